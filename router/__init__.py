@@ -1,0 +1,1 @@
+"""The router. Private: programs import from `warmroute`."""

@@ -1,0 +1,1 @@
+"""The `warmroute` command: one file per subcommand, each importing its work lazily."""

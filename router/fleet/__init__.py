@@ -1,0 +1,1 @@
+"""Which workers exist and what they hold: discovery, health and the feed."""

@@ -1,0 +1,1 @@
+"""The request path: accept, forward, relay."""

@@ -1,0 +1,1 @@
+"""Where a request goes. Pure: time and randomness are passed in."""

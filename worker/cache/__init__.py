@@ -1,0 +1,1 @@
+"""The prefix cache. Pure: it names blocks and never touches their contents."""

@@ -1,0 +1,1 @@
+"""What router and worker must agree on: block hashes, prompt rendering and feed messages."""

@@ -1,0 +1,1 @@
+"""Publishes the feed of cached blocks, to Redis and over HTTP."""
