@@ -1,0 +1,95 @@
+"""Remembers the tokens of chunks of text, so that a returning conversation tokenizes only its end.
+
+A text is cut just before an added token, since a tokenizer splits there first and treats the sides apart.
+The later chunk then opens with that token, so rules for the start of a text (a prefix space) find nothing
+to act on. Each cut depends only on the text up to it, so a conversation keeps its chunks as it grows.
+"""
+
+import re
+import string
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from hashlib import blake2b
+
+from tokenizers import AddedToken
+
+from .hashing import pack_tokens
+from .tokenizer import Tokenizer
+
+_ENTRY_OVERHEAD_BYTES = 200
+_NON_WORD_CHARS = frozenset(string.punctuation) - {"_"}
+
+
+class ChunkCache:
+    """Thread-safe, and keyed by digest: it holds token ids but no text."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, template_text: str, *, capacity_bytes: int = 32 << 20, min_chunk_chars: int = 1024
+    ) -> None:
+        """Cuts only at tokens that `template_text` mentions: a search for every added token would be slow."""
+        added = tokenizer.added_tokens
+        cuts = [token.content for token in added if token.content in template_text and _is_safe_cut(token, added)]
+        self._cut = re.compile("|".join(map(re.escape, cuts))) if cuts else None
+        self._tokenizer = tokenizer
+        self._capacity_bytes = capacity_bytes
+        self._min_chunk_chars = min_chunk_chars
+        self._lock = threading.Lock()
+        self._tokens_by_digest: OrderedDict[bytes, bytes] = OrderedDict()
+        self.used_bytes = 0
+
+    def encode(self, text: str) -> bytes:
+        """The packed tokens of `text`, with no special tokens added."""
+        parts = []
+        start = 0
+        for end in self._cuts(text):
+            parts.append(self._encode_chunk(text[start:end]))
+            start = end
+        # The end of a prompt is different on the next turn, so it is not worth keeping.
+        parts.append(pack_tokens(self._tokenizer.encode(text[start:])))
+        return b"".join(parts)
+
+    def _cuts(self, text: str) -> Iterator[int]:
+        position = 0
+        while self._cut and (match := self._cut.search(text, position + self._min_chunk_chars)):
+            position = match.start()
+            yield position
+
+    def _encode_chunk(self, chunk: str) -> bytes:
+        # A collision would give one client another's tokens, so this hash is cryptographic.
+        digest = blake2b(chunk.encode(), digest_size=16).digest()
+        with self._lock:
+            tokens = self._tokens_by_digest.get(digest)
+            if tokens is not None:
+                self._tokens_by_digest.move_to_end(digest)
+                return tokens
+        tokens = pack_tokens(self._tokenizer.encode(chunk))
+        with self._lock:
+            if digest not in self._tokens_by_digest and _cost_bytes(tokens) <= self._capacity_bytes:
+                self._tokens_by_digest[digest] = tokens
+                self.used_bytes += _cost_bytes(tokens)
+                while self.used_bytes > self._capacity_bytes:
+                    self.used_bytes -= _cost_bytes(self._tokens_by_digest.popitem(last=False)[1])
+        return tokens
+
+
+def _cost_bytes(tokens: bytes) -> int:
+    return len(tokens) + _ENTRY_OVERHEAD_BYTES
+
+
+def _is_safe_cut(token: AddedToken, added: Sequence[AddedToken]) -> bool:
+    """Whether the tokenizer splits before every occurrence of `token`, whatever stands around it."""
+    text = token.content
+    if token.normalized or token.single_word or token.lstrip:
+        return False
+    # To the token before it, the first character must look like the end of the text: that one may swallow
+    # whitespace, or match only at the end of a word.
+    if text[:1] not in _NON_WORD_CHARS:
+        return False
+    for other in added:
+        if other.content != text and other.content.startswith(text):
+            return False
+        tails = (other.content[start:] for start in range(1, len(other.content)) if other.content[start] == text[0])
+        if any(tail.startswith(text) or text.startswith(tail) for tail in tails):
+            return False
+    return True

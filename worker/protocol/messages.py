@@ -1,0 +1,146 @@
+"""Turns an OpenAI chat request into what a chat template sees, in the way vLLM does.
+
+Engines differ here, and one differing character changes every later block hash. All such choices are in this file.
+"""
+
+import json
+from typing import Any
+
+from .errors import RequestError
+from .fields import expect, optional, required
+
+Message = dict[str, Any]
+
+_TEXT_KEY_BY_PART_TYPE = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+    "thinking": "thinking",
+}
+
+
+def template_variables(body: dict[str, Any]) -> dict[str, Any]:
+    """Every variable but `messages`. Always has `tools`, `documents` and the two flags for the prompt's end."""
+    kwargs = optional(body, "chat_template_kwargs", dict) or {}
+    for parent, param in ((body, "chat_template"), (kwargs, "chat_template_kwargs.chat_template")):
+        if parent.get("chat_template") is not None:
+            raise RequestError(f"A request cannot bring its own template: remove `{param}`.", param=param)
+    variables: dict[str, Any] = {"tools": _tools(body), "documents": None}
+    variables |= {name: value for name, value in kwargs.items() if value is not None}
+    variables["add_generation_prompt"] = optional(body, "add_generation_prompt", bool) is not False
+    variables["continue_final_message"] = optional(body, "continue_final_message", bool) is True
+    if variables["add_generation_prompt"] and variables["continue_final_message"]:
+        raise RequestError(
+            "`continue_final_message` needs `add_generation_prompt` set to false.", param="continue_final_message"
+        )
+    if (documents := optional(body, "documents", list)) is not None:
+        variables["documents"] = [expect(item, dict, f"documents[{index}]") for index, item in enumerate(documents)]
+    if (effort := optional(body, "reasoning_effort", str)) is not None:
+        variables["reasoning_effort"] = effort
+        variables.setdefault("enable_thinking", effort != "none")
+    return variables
+
+
+def template_messages(body: dict[str, Any], *, as_parts: bool, knows_developer: bool) -> list[Message]:
+    """Each `content` comes back as a string, or with `as_parts` as a list of text parts."""
+    sent = required(body, "messages", list)
+    if not sent:
+        raise RequestError("`messages` must hold at least one message.", param="messages")
+    messages = [_message(item, f"messages[{index}]", as_parts) for index, item in enumerate(sent)]
+    if not knows_developer and any(message["role"] == "developer" for message in messages):
+        return _developer_as_system(messages)
+    return messages
+
+
+def _message(item: object, where: str, as_parts: bool) -> Message:
+    sent = expect(item, dict, where)
+    role = required(sent, "role", str, where)
+    texts = _texts(sent.get("content"), where)
+    message: Message = {"role": role}
+    if as_parts and role != "tool":
+        message["content"] = [{"type": "text", "text": text} for text in texts]
+    else:
+        message["content"] = "\n".join(texts)
+    if role == "assistant":
+        if calls := optional(sent, "tool_calls", list, where):
+            message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(calls)]
+        reasoning = optional(sent, "reasoning", str, where)
+        if reasoning is None:
+            reasoning = optional(sent, "reasoning_content", str, where)
+        if reasoning is not None:
+            message["reasoning"] = message["reasoning_content"] = reasoning
+    elif role == "tool" and (call_id := optional(sent, "tool_call_id", str, where)) is not None:
+        message["tool_call_id"] = call_id
+    if (name := optional(sent, "name", str, where)) is not None:
+        message["name"] = name
+    if role == "developer":
+        message["tools"] = optional(sent, "tools", list, where)
+    return message
+
+
+def _texts(content: object, where: str) -> list[str]:
+    if isinstance(content, str):
+        return [content]
+    if content is None:
+        return []
+    if not isinstance(content, list):
+        raise RequestError(f"`{where}.content` must be a string or a list of parts.", param=f"{where}.content")
+    return [_part_text(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
+
+
+def _part_text(item: object, where: str) -> str:
+    if isinstance(item, str):
+        return item
+    part = expect(item, dict, where)
+    key = _TEXT_KEY_BY_PART_TYPE.get(required(part, "type", str, where))
+    if key is None:
+        raise RequestError(
+            f"`{where}` is not text, and only text is supported.", code="unsupported_content", param=where
+        )
+    return required(part, key, str, where)
+
+
+def _tool_call(item: object, where: str) -> dict[str, Any]:
+    call = expect(item, dict, where)
+    function = required(call, "function", dict, where)
+    required(function, "name", str, f"{where}.function")
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            arguments = None
+    return call | {"function": function | {"arguments": arguments if isinstance(arguments, dict) else {}}}
+
+
+def _developer_as_system(messages: list[Message]) -> list[Message]:
+    """Many templates take a system message only in first place, so several are merged there."""
+    instructions = [message for message in messages if message["role"] in ("system", "developer")]
+    rest = [message for message in messages if message["role"] not in ("system", "developer")]
+    if len(instructions) == 1 and instructions[0] is messages[0]:
+        return [{key: value for key, value in messages[0].items() if key != "tools"} | {"role": "system"}, *rest]
+    texts = ("\n".join(_texts(message["content"], "")) for message in instructions)
+    return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *rest]
+
+
+def _tools(body: dict[str, Any]) -> list[dict[str, Any]] | None:
+    tools = optional(body, "tools", list)
+    return None if tools is None else [_tool(item, f"tools[{index}]") for index, item in enumerate(tools)]
+
+
+def _tool(item: object, where: str) -> dict[str, Any]:
+    """Known keys in a fixed order. Inside `parameters` the client's order stays."""
+    tool = expect(item, dict, where)
+    if tool.get("type", "function") != "function":
+        raise RequestError(f'`{where}.type` must be "function".', param=f"{where}.type")
+    sent = required(tool, "function", dict, where)
+    where += ".function"
+    function: dict[str, Any] = {
+        "name": required(sent, "name", str, where),
+        "description": optional(sent, "description", str, where),
+        "parameters": optional(sent, "parameters", dict, where),
+    }
+    if (strict := optional(sent, "strict", bool, where)) is not None:
+        function["strict"] = strict
+    return {"type": "function", "function": function}

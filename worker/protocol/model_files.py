@@ -1,0 +1,96 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub, and reads the small ones."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from .errors import SetupError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+_WEIGHT_FILES = ("*.safetensors", "model.safetensors.index.json")
+# The hub's `*` also matches `/`. Subfolders and `consolidated` files hold the same weights in other layouts.
+_DUPLICATE_WEIGHTS = ("*/*.safetensors", "consolidated*")
+
+
+def fetch_model(model: str, *, weights: bool) -> Path:
+    """The folder that holds `model`: the folder of that name, or else a download from the hub."""
+    folder = Path(model).expanduser()
+    if not model or not folder.is_dir():
+        if folder.is_file():
+            raise SetupError(f"{model} is a file: give the folder that holds the model's tokenizer.json")
+        if not model or model.startswith((".", "/", "~")) or model.count("/") > 1:
+            raise SetupError(f"there is no folder {model!r}: give a model's folder, or a hub name like {DEFAULT_MODEL}")
+        folder = _download(model, weights)
+    if not (folder / "tokenizer.json").is_file():
+        raise SetupError(f"{model} has no tokenizer.json: use a model that has one, or save one with transformers")
+    if weights and not any(folder.glob("*.safetensors")):
+        raise SetupError(f"{model} has no .safetensors weights: use a model that has them, or convert its weights")
+    return folder
+
+
+def read_text(path: Path) -> str:
+    """A file's text, without the BOM and CRLF line ends that some editors add."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise SetupError(f"{path} is not UTF-8: save it as UTF-8") from error
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """An optional JSON file's object, which is empty when the file is absent."""
+    if not path.exists():
+        return {}
+    try:
+        config = json.loads(read_text(path))
+    except ValueError as error:
+        raise SetupError(f"{path} is not valid JSON ({error}): repair it or download it again") from error
+    if not isinstance(config, dict):
+        raise SetupError(f"{path} must hold a JSON object: repair it or download it again")
+    return config
+
+
+def _download(name: str, weights: bool) -> Path:
+    # Imported here because it is slow, and every command reads DEFAULT_MODEL.
+    from huggingface_hub import errors, snapshot_download
+
+    wanted = [*_SMALL_FILES, *(_WEIGHT_FILES if weights else ())]
+
+    def snapshot(*, cached: bool) -> Path:
+        return Path(
+            snapshot_download(
+                name, allow_patterns=wanted, ignore_patterns=list(_DUPLICATE_WEIGHTS), local_files_only=cached
+            )
+        )
+
+    try:
+        return snapshot(cached=False)
+    except errors.HFValidationError as error:
+        raise SetupError(f"{name!r} is neither a folder nor a hub name like {DEFAULT_MODEL}") from error
+    except errors.GatedRepoError as error:
+        raise SetupError(f"{name} is gated: accept its terms on its hub page, then set HF_TOKEN") from error
+    except errors.RepositoryNotFoundError as error:
+        raise SetupError(
+            f"{name} is neither a folder nor a model on the hub: check the name, or set HF_TOKEN if it is private"
+        ) from error
+    except Exception as error:
+        # The hub's HTTP library, and so its errors, differ between releases; not all fall back to the cache.
+        try:
+            return snapshot(cached=True)
+        except OSError:
+            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise SetupError(
+                f"cannot download {name} ({reason}): check the name and the connection, or give a model's folder"
+            ) from error

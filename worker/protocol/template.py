@@ -1,0 +1,139 @@
+"""A model's chat templates: where they are stored, and the Jinja environment that transformers gives them."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from .errors import RequestError, SetupError
+from .model_files import read_config, read_text
+
+_END_MARK = "WARMROUTE_END_OF_FINAL_MESSAGE"
+
+
+class ChatTemplate:
+    """One compiled template, and what its source says about the messages it expects."""
+
+    def __init__(self, source: str) -> None:
+        tree = _ENVIRONMENT.parse(source)
+        self.takes_parts = _loops_over_content(tree)
+        self.knows_developer = "'developer'" in source or '"developer"' in source
+        self._variables = meta.find_undeclared_variables(tree)
+        self._compiled = _ENVIRONMENT.from_string(source)
+
+    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        context = {name: value for name, value in variables.items() if name in self._variables}
+        try:
+            return self._compiled.render(context | {"messages": messages})
+        except Exception as error:
+            # A template is a program run on the client's data, and can fail in any way that Python can.
+            raise RequestError(f"The model's chat template refused the request: {error}", param="messages") from error
+
+    def render_unfinished(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        """The prompt up to the end of the last message's text, for the model to continue."""
+        *earlier, last = messages
+        content = last["content"]
+        if not isinstance(content, str) and not content:
+            raise RequestError("The last message has no text to continue.", param="continue_final_message")
+        text = content if isinstance(content, str) else content[-1]["text"]
+        # The space after the mark shows whether the template trims messages.
+        marked = f"{text}{_END_MARK} "
+        content = marked if isinstance(content, str) else [*content[:-1], content[-1] | {"text": marked}]
+        before, mark, after = self.render([*earlier, last | {"content": content}], variables).rpartition(_END_MARK)
+        if not mark or text.strip() not in before:
+            raise RequestError(
+                "The model's chat template rewrites the last message, so it cannot be continued.",
+                param="continue_final_message",
+            )
+        return before if after.startswith(" ") else before.rstrip()
+
+
+def read_template_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+    """The templates by name. Jinja files replace those in tokenizer_config.json; chat_template.json comes last."""
+    files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    stored = tokenizer_config.get("chat_template") or read_config(folder / "chat_template.json").get("chat_template")
+    try:
+        if isinstance(stored, list):
+            stored = {entry["name"]: entry["template"] for entry in stored}
+        named = {"default": stored} if isinstance(stored, str) else stored or {}
+        return {name: source.replace("\r\n", "\n") for name, source in named.items()}
+    except (AttributeError, KeyError, TypeError) as error:
+        raise SetupError(f"chat_template in {folder} must be a string, or a list of names and templates") from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only outputs its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance variable)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own filter, keeps the order of keys and escapes no HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
+
+
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+)
+_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+
+
+def _loops_over_content(tree: nodes.Template) -> bool:
+    """Whether some loop runs over the content of a message, which must then be a list of parts."""
+    lists = {"messages"}
+    assignments = [(_name(node.target), _name(node.node)) for node in tree.find_all(nodes.Assign)]
+    while aliases := {target for target, source in assignments if target and source in lists} - lists:
+        lists |= aliases
+    loops = list(tree.find_all(nodes.For))
+    messages = {_name(loop.target) for loop in loops if _name(loop.iter) in lists} - {None}
+    return any(_content_owner(loop.iter) in messages for loop in loops)
+
+
+def _unwrap(node: nodes.Node | None) -> nodes.Node | None:
+    """An expression without the filters and slices around it."""
+    while isinstance(node, nodes.Filter) or (isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)):
+        node = node.node
+    return node
+
+
+def _name(node: nodes.Node) -> str | None:
+    inner = _unwrap(node)
+    return inner.name if isinstance(inner, nodes.Name) else None
+
+
+def _content_owner(node: nodes.Node) -> str | None:
+    """`x` for `x.content` and `x["content"]`."""
+    match _unwrap(node):
+        case nodes.Getattr(node=owner, attr="content") | nodes.Getitem(node=owner, arg=nodes.Const(value="content")):
+            return _name(owner)
+    return None

@@ -1,0 +1,89 @@
+"""Text to token ids and back, by a model's tokenizer.json."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from .errors import SetupError
+from .model_files import read_text
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others from U+0100 upwards."""
+    visible = {byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")}
+    others = sorted(set(range(256)) - visible)
+    return {chr(byte): byte for byte in visible} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """Thread-safe. Never pads or truncates, whatever the file asks for."""
+
+    def __init__(self, definition: str) -> None:
+        editable = tokenizers.Tokenizer.from_str(definition)
+        editable.padding = None
+        editable.truncation = None
+        self._compiled = editable.compile()
+        self._byte_level = _has_byte_level(editable.decoder)
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self._anchor_chars = len(self.decode(self._anchor, skip_special_tokens=False))
+        self._bytes_by_token: dict[int, bytes] = {}
+        self.vocab_size = self._compiled.get_vocab_size()
+        self.added_tokens = list(self._compiled.added_tokens.values())
+        self.special_ids = frozenset(token for token, added in self._compiled.added_tokens.items() if added.special)
+
+    @classmethod
+    def load(cls, path: Path) -> "Tokenizer":
+        try:
+            return cls(read_text(path))
+        except ValueError as error:
+            reason = str(error).partition("\n")[0]
+            raise SetupError(f"{path} is not a usable tokenizer ({reason}): download it again") from error
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return self._compiled.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        """Ids outside the vocabulary decode to nothing."""
+        return self._compiled.decode(ids, skip_special_tokens)
+
+    def token_id(self, spelling: str) -> int | None:
+        return self._compiled.token_to_id(spelling)
+
+    def has_token(self, token: int) -> bool:
+        return self._compiled.id_to_token(token) is not None
+
+    def token_bytes(self, token: int, *, first: bool = False) -> bytes:
+        """The UTF-8 that `token` adds to a text, which may be part of a character.
+
+        Some decoders drop the leading space of a text's `first` token.
+        """
+        if first:
+            return self._exact_bytes(token, self.decode([token], skip_special_tokens=False))
+        piece = self._bytes_by_token.get(token)
+        if piece is None:
+            text = self.decode([*self._anchor, token], skip_special_tokens=False)[self._anchor_chars :]
+            piece = self._bytes_by_token[token] = self._exact_bytes(token, text)
+        return piece
+
+    def _exact_bytes(self, token: int, decoded: str) -> bytes:
+        """Decoders turn part of a character into U+FFFD; the token's spelling still has the bytes."""
+        if "\ufffd" in decoded:
+            spelling = self._compiled.id_to_token(token) or ""
+            if byte := _BYTE_TOKEN.fullmatch(spelling):
+                return bytes.fromhex(byte[1])
+            if self._byte_level and all(letter in _BYTE_OF_LETTER for letter in spelling):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
+        return decoded.encode()
+
+
+def _has_byte_level(decoder: tokenizers.decoders.Decoder | None) -> bool:
+    if isinstance(decoder, tokenizers.decoders.Sequence):
+        return any(_has_byte_level(decoder[index]) for index in range(len(decoder)))
+    return isinstance(decoder, tokenizers.decoders.ByteLevel)

@@ -1,0 +1,67 @@
+"""Turns generated tokens into text that is safe to stream."""
+
+import codecs
+from collections.abc import Sequence
+
+from ..protocol.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """One reply's text. The work for a token does not grow with the reply.
+
+    `prompt_tail` is the prompt's last few tokens. They decide whether the reply keeps a leading space, and may
+    begin a character that the reply ends. Stop strings are looked for in the reply only.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_tail: Sequence[int] = (),
+        stop: Sequence[str] = (),
+        skip_special_tokens: bool = True,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._stops = [text for text in stop if text]
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._at_start = True
+        self._held = ""
+        self.stopped = False
+        for token in prompt_tail:
+            self._decode(token)
+
+    def push(self, token: int) -> str:
+        """The text that can be sent now: whole characters, and none that may turn out to begin a stop string."""
+        if self.stopped:
+            return ""
+        text = self._held + self._decode(token)
+        if not self._stops:
+            return text
+        # The stop string that ends first wins, so that the result does not depend on where tokens end.
+        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:
+            self.stopped = True
+            self._held = ""
+            return text[: min(found)[1]]
+        safe_chars = self._safe_chars(text)
+        self._held = text[safe_chars:]
+        return text[:safe_chars]
+
+    def flush(self) -> str:
+        """The text still held when the reply ends. A character that was cut short is dropped."""
+        held, self._held = self._held, ""
+        return held
+
+    def _decode(self, token: int) -> str:
+        if token in self._skipped or not self._tokenizer.has_token(token):
+            return ""
+        piece = self._tokenizer.token_bytes(token, first=self._at_start)
+        self._at_start = False
+        return self._utf8.decode(piece)
+
+    def _safe_chars(self, text: str) -> int:
+        for start in range(len(text)):
+            rest = text[start:]
+            if any(stop.startswith(rest) for stop in self._stops):
+                return start
+        return len(text)
