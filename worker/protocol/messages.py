@@ -27,7 +27,7 @@ def template_variables(body: dict[str, Any]) -> dict[str, Any]:
         if parent.get("chat_template") is not None:
             raise RequestError(f"A request cannot bring its own template: remove `{param}`.", param=param)
     variables: dict[str, Any] = {"tools": _tools(body), "documents": None}
-    variables |= {name: value for name, value in kwargs.items() if value is not None}
+    variables |= {name: value for name, value in kwargs.items() if value not in (None, "auto")}
     variables["add_generation_prompt"] = optional(body, "add_generation_prompt", bool) is not False
     variables["continue_final_message"] = optional(body, "continue_final_message", bool) is True
     if variables["add_generation_prompt"] and variables["continue_final_message"]:
@@ -38,7 +38,8 @@ def template_variables(body: dict[str, Any]) -> dict[str, Any]:
         variables["documents"] = [expect(item, dict, f"documents[{index}]") for index, item in enumerate(documents)]
     if (effort := optional(body, "reasoning_effort", str)) is not None:
         variables["reasoning_effort"] = effort
-        variables.setdefault("enable_thinking", effort != "none")
+        if "enable_thinking" not in kwargs:
+            variables["enable_thinking"] = effort != "none"
     return variables
 
 
@@ -57,11 +58,13 @@ def _message(item: object, where: str, as_parts: bool) -> Message:
     sent = expect(item, dict, where)
     role = required(sent, "role", str, where)
     texts = _texts(sent.get("content"), where)
+    if role == "system":
+        texts = _without_billing_header(texts)
     message: Message = {"role": role}
     if as_parts and role != "tool":
         message["content"] = [{"type": "text", "text": text} for text in texts]
     else:
-        message["content"] = "\n".join(texts)
+        message["content"] = "\n".join(texts if as_parts else filter(None, texts))
     if role == "assistant":
         if calls := optional(sent, "tool_calls", list, where):
             message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(calls)]
@@ -69,7 +72,8 @@ def _message(item: object, where: str, as_parts: bool) -> Message:
         if reasoning is None:
             reasoning = optional(sent, "reasoning_content", str, where)
         if reasoning is not None:
-            message["reasoning"] = message["reasoning_content"] = reasoning
+            # vLLM sets the first two names, and transformers adds the third.
+            message["reasoning"] = message["reasoning_content"] = message["thinking"] = reasoning
     elif role == "tool" and (call_id := optional(sent, "tool_call_id", str, where)) is not None:
         message["tool_call_id"] = call_id
     if (name := optional(sent, "name", str, where)) is not None:
@@ -99,6 +103,17 @@ def _part_text(item: object, where: str) -> str:
             f"`{where}` is not text, and only text is supported.", code="unsupported_content", param=where
         )
     return required(part, key, str, where)
+
+
+def _without_billing_header(texts: list[str]) -> list[str]:
+    """Some clients open the system prompt with a line of billing details, which would keep prefixes apart."""
+    kept = []
+    for text in texts:
+        if not text.startswith("x-anthropic-billing-header"):
+            kept.append(text)
+        elif rest := text.partition("\n")[2]:
+            kept.append(rest)
+    return kept
 
 
 def _tool_call(item: object, where: str) -> dict[str, Any]:
@@ -143,4 +158,8 @@ def _tool(item: object, where: str) -> dict[str, Any]:
     }
     if (strict := optional(sent, "strict", bool, where)) is not None:
         function["strict"] = strict
-    return {"type": "function", "function": function}
+    deferred = optional(tool, "defer_loading", bool, where.removesuffix(".function"))
+    function_deferred = optional(sent, "defer_loading", bool, where)
+    if deferred is not None or function_deferred is not None:
+        function["defer_loading"] = deferred if function_deferred is None else function_deferred
+    return {"type": "function", "function": function} | ({} if deferred is None else {"defer_loading": deferred})

@@ -48,7 +48,7 @@ class Renderer:
         tokenizer = Tokenizer.load(folder / "tokenizer.json")
         config = read_config(folder / "tokenizer_config.json")
         stored = read_template_sources(folder, config)
-        sources = {name: stored[name] for name in ("default", "tool_use") if name in stored}
+        sources = {name: source for name, source in stored.items() if name in ("default", "tool_use")}
         special_tokens = _read_special_tokens(folder, config)
         fingerprint = _fingerprint(read_config(folder / "tokenizer.json"), sources, special_tokens)
         try:

@@ -12,6 +12,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from .content_loops import loops_over_content
 from .errors import RequestError, SetupError
 from .model_files import read_config, read_text
 
@@ -23,7 +24,7 @@ class ChatTemplate:
 
     def __init__(self, source: str) -> None:
         tree = _ENVIRONMENT.parse(source)
-        self.takes_parts = _loops_over_content(tree)
+        self.takes_parts = loops_over_content(tree)
         self.knows_developer = "'developer'" in source or '"developer"' in source
         self._variables = meta.find_undeclared_variables(tree)
         self._compiled = _ENVIRONMENT.from_string(source)
@@ -34,7 +35,8 @@ class ChatTemplate:
             return self._compiled.render(context | {"messages": messages})
         except Exception as error:
             # A template is a program run on the client's data, and can fail in any way that Python can.
-            raise RequestError(f"The model's chat template refused the request: {error}", param="messages") from error
+            reason = str(error).encode(errors="backslashreplace").decode()
+            raise RequestError(f"The model's chat template refused the request: {reason}", param="messages") from error
 
     def render_unfinished(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         """The prompt up to the end of the last message's text, for the model to continue."""
@@ -106,34 +108,3 @@ _ENVIRONMENT = ImmutableSandboxedEnvironment(
 )
 _ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
-
-
-def _loops_over_content(tree: nodes.Template) -> bool:
-    """Whether some loop runs over the content of a message, which must then be a list of parts."""
-    lists = {"messages"}
-    assignments = [(_name(node.target), _name(node.node)) for node in tree.find_all(nodes.Assign)]
-    while aliases := {target for target, source in assignments if target and source in lists} - lists:
-        lists |= aliases
-    loops = list(tree.find_all(nodes.For))
-    messages = {_name(loop.target) for loop in loops if _name(loop.iter) in lists} - {None}
-    return any(_content_owner(loop.iter) in messages for loop in loops)
-
-
-def _unwrap(node: nodes.Node | None) -> nodes.Node | None:
-    """An expression without the filters and slices around it."""
-    while isinstance(node, nodes.Filter) or (isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)):
-        node = node.node
-    return node
-
-
-def _name(node: nodes.Node) -> str | None:
-    inner = _unwrap(node)
-    return inner.name if isinstance(inner, nodes.Name) else None
-
-
-def _content_owner(node: nodes.Node) -> str | None:
-    """`x` for `x.content` and `x["content"]`."""
-    match _unwrap(node):
-        case nodes.Getattr(node=owner, attr="content") | nodes.Getitem(node=owner, arg=nodes.Const(value="content")):
-            return _name(owner)
-    return None

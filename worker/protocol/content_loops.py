@@ -1,0 +1,57 @@
+"""Tells from a template's syntax tree whether it wants a message's content as a list of parts.
+
+The rules are vLLM's, also where they miss a loop: a better guess would give tokens that the engine does not have.
+"""
+
+from jinja2 import nodes
+
+
+def loops_over_content(tree: nodes.Template) -> bool:
+    messages = _message_names(tree)
+    loops = list(tree.find_all(nodes.For))
+    if any(_is_content(loop.iter, messages) for loop in loops):
+        return True
+    # Outside macros, a variable named `content` is taken at its word.
+    content_names = {id(loop): {"content"} for loop in loops}
+    for macro in tree.find_all(nodes.Macro):
+        parameters = _content_parameters(tree, macro, messages)
+        content_names |= {id(loop): parameters for loop in macro.find_all(nodes.For)}
+    return any(isinstance(loop.iter, nodes.Name) and loop.iter.name in content_names[id(loop)] for loop in loops)
+
+
+def _message_names(tree: nodes.Template) -> set[str]:
+    """The variables of loops over `messages`, or over a name assigned from it."""
+    lists = {"messages"}
+    assignments = [(_name(node.target), _name(node.node)) for node in tree.find_all(nodes.Assign)]
+    while aliases := {target for target, source in assignments if target and source in lists} - lists:
+        lists |= aliases
+    return {name for loop in tree.find_all(nodes.For) if _name(loop.iter) in lists and (name := _name(loop.target))}
+
+
+def _content_parameters(tree: nodes.Template, macro: nodes.Macro, messages: set[str]) -> set[str]:
+    """The parameters of `macro` to which some call passes a message's content."""
+    passed: list[tuple[str, nodes.Node]] = []
+    for call in tree.find_all(nodes.Call):
+        if _name(call.node) == macro.name:
+            passed += zip((parameter.name for parameter in macro.args), call.args, strict=False)
+            passed += ((keyword.key, keyword.value) for keyword in call.kwargs)
+    return {parameter for parameter, value in passed if _is_content(value, messages)}
+
+
+def _is_content(node: nodes.Node, messages: set[str]) -> bool:
+    match _unwrap(node):
+        case nodes.Getattr(node=owner, attr="content") | nodes.Getitem(node=owner, arg=nodes.Const(value="content")):
+            return _name(owner) in messages
+    return False
+
+
+def _name(node: nodes.Node) -> str | None:
+    inner = _unwrap(node)
+    return inner.name if isinstance(inner, nodes.Name) else None
+
+
+def _unwrap(node: nodes.Node | None) -> nodes.Node | None:
+    """An expression without the filters and slices around it."""
+    while isinstance(node, nodes.Filter) or (isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)):
+        node = node.node
+    return node
