@@ -1,0 +1,176 @@
+"""A checkpoint's configuration: what shape the model has, and whether this engine can run it."""
+
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ..protocol.errors import SetupError
+
+_T = TypeVar("_T")
+_Count = Annotated[int, Meta(gt=0)]
+_Positive = Annotated[float, Meta(gt=0)]
+
+_ARCHITECTURES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
+
+
+class Llama3Scaling(Struct, frozen=True):
+    factor: _Positive
+    low_freq_factor: _Positive
+    high_freq_factor: _Positive
+    original_max_position_embeddings: _Count
+
+
+class ModelConfig(Struct, frozen=True, kw_only=True):
+    layers: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab_size: int
+    max_context_tokens: int
+    norm_eps: float
+    rope_theta: float
+    rope_scaling: Llama3Scaling | None
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    tied_embeddings: bool
+    checkpoint_dtype: str | None
+    eos_token_ids: frozenset[int]
+
+
+class _Identity(Struct):
+    """Read before the rest, since another architecture's file need not have the other fields."""
+
+    architectures: list[str] | None = None
+    model_type: str | None = None
+    quantization_config: dict[str, Any] | None = None
+
+
+class _ConfigFile(Struct):
+    num_hidden_layers: _Count
+    hidden_size: _Count
+    intermediate_size: _Count
+    num_attention_heads: _Count
+    vocab_size: _Count
+    num_key_value_heads: _Count | None = None
+    head_dim: _Count | None = None
+    max_position_embeddings: _Count | None = None
+    rms_norm_eps: float = 1e-6
+    hidden_act: str = "silu"
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    rope_theta: _Positive = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    partial_rotary_factor: float | None = None
+    use_sliding_window: bool = False
+    sliding_window: int | None = 4096
+    max_window_layers: int = 28
+    layer_types: list[str] | None = None
+    dtype: str | None = None
+    torch_dtype: str | None = None
+    eos_token_id: int | list[int] | None = None
+
+
+class _GenerationFile(Struct):
+    eos_token_id: int | list[int] | None = None
+
+
+def read_json(path: Path, schema: type[_T]) -> _T:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=schema)
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from error
+    except msgspec.DecodeError as error:
+        raise SetupError(f"{path} is not valid: {error}") from error
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    family = _family(read_json(path, _Identity))
+    file = read_json(path, _ConfigFile)
+    if file.hidden_act not in ("silu", "swish"):
+        raise SetupError(f"the activation {file.hidden_act!r} is not supported; only silu is")
+    if _uses_sliding_window(file):
+        raise SetupError("the model uses sliding-window attention, which is not supported")
+    heads = file.num_attention_heads
+    kv_heads = file.num_key_value_heads or heads
+    if heads % kv_heads:
+        raise SetupError(f"{path} is not valid: {heads} attention heads cannot share {kv_heads} key-value heads")
+    rope_theta, rope_scaling = _rope(file, path)
+    return ModelConfig(
+        layers=file.num_hidden_layers,
+        hidden_size=file.hidden_size,
+        mlp_size=file.intermediate_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=file.head_dim or (128 if family == "qwen3" else file.hidden_size // heads),
+        vocab_size=file.vocab_size,
+        max_context_tokens=file.max_position_embeddings or (2048 if family == "llama" else 32768),
+        norm_eps=file.rms_norm_eps,
+        rope_theta=rope_theta,
+        rope_scaling=rope_scaling,
+        qkv_bias=family == "qwen2" or file.attention_bias,
+        output_bias=family != "qwen2" and file.attention_bias,
+        mlp_bias=family == "llama" and file.mlp_bias,
+        qk_norm=family == "qwen3",
+        tied_embeddings=file.tie_word_embeddings,
+        checkpoint_dtype=file.dtype or file.torch_dtype,
+        eos_token_ids=_eos_token_ids(file, folder / "generation_config.json"),
+    )
+
+
+def _family(identity: _Identity) -> str:
+    if identity.architectures:
+        name = identity.architectures[0]
+        family = _ARCHITECTURES.get(name, "")
+    else:
+        name = family = identity.model_type or "(none named)"
+    if family not in _ARCHITECTURES.values():
+        raise SetupError(f"the architecture {name} is not supported; use one of {', '.join(_ARCHITECTURES)}")
+    if identity.quantization_config:
+        method = identity.quantization_config.get("quant_method", "an unnamed method")
+        raise SetupError(f"the checkpoint is quantized with {method}; use one in bfloat16, float16 or float32")
+    return family
+
+
+def _uses_sliding_window(file: _ConfigFile) -> bool:
+    if file.layer_types is not None:
+        return any(kind != "full_attention" for kind in file.layer_types)
+    # Qwen checkpoints name a window even when it is off, or starts after their last layer.
+    return (
+        file.use_sliding_window and file.sliding_window is not None and file.max_window_layers < file.num_hidden_layers
+    )
+
+
+def _rope(file: _ConfigFile, path: Path) -> tuple[float, Llama3Scaling | None]:
+    # `rope_parameters` is the newer spelling of `rope_scaling`, and takes in `rope_theta` too.
+    parameters = {**(file.rope_parameters or {}), **(file.rope_scaling or {})}
+    kind = _rope_type(file.rope_scaling) or _rope_type(file.rope_parameters) or "default"
+    if kind not in ("default", "llama3"):
+        raise SetupError(f"the RoPE type {kind!r} is not supported; only 'default' and 'llama3' are")
+    if parameters.get("partial_rotary_factor", file.partial_rotary_factor) not in (None, 1):
+        raise SetupError("RoPE over part of a head (partial_rotary_factor) is not supported")
+    try:
+        theta: float = msgspec.convert(parameters.get("rope_theta", file.rope_theta), _Positive)
+        return theta, msgspec.convert(parameters, Llama3Scaling) if kind == "llama3" else None
+    except msgspec.ValidationError as error:
+        raise SetupError(f"the RoPE parameters in {path} are not valid: {error}") from error
+
+
+def _rope_type(parameters: dict[str, Any] | None) -> object:
+    return parameters and parameters.get("rope_type", parameters.get("type"))
+
+
+def _eos_token_ids(file: _ConfigFile, generation_path: Path) -> frozenset[int]:
+    generation = read_json(generation_path, _GenerationFile) if generation_path.exists() else _GenerationFile()
+    ids: set[int] = set()
+    for named in (file.eos_token_id, generation.eos_token_id):
+        ids.update([named] if isinstance(named, int) else named or [])
+    return frozenset(ids)
