@@ -88,7 +88,7 @@ def load_runner(
     torch_device = choose_device(device)
     config = read_config(folder)
     torch_dtype = choose_dtype(dtype, torch_device, config.checkpoint_dtype)
-    backend = _choose_backend(torch_device)
+    backend = choose_backend(torch_device)
     _set_up_thread(torch_device, threads)
     try:
         model = Transformer(config, Checkpoint(folder, torch_device, torch_dtype))
@@ -106,8 +106,14 @@ def _set_up_thread(device: torch.device, threads: int | None) -> None:
         torch.cuda.set_device(device)
 
 
-def _choose_backend(device: torch.device) -> Backend:
-    return TorchAttention
+def choose_backend(device: torch.device) -> Backend:
+    if device.type != "cuda":
+        return TorchAttention
+    try:
+        from ..kernels.triton_attention import TritonAttention  # not at the top: triton exists only for Linux
+    except ImportError as error:
+        raise SetupError(f"a GPU needs triton, which cannot be imported ({error}); or use --device cpu") from error
+    return TritonAttention
 
 
 def _allocate(

@@ -1,0 +1,141 @@
+"""Checks of a backend against attention written out naively, over ragged spans and shuffled block tables.
+
+Run as a program it checks the Triton backend and prints each check's failure, or null, as JSON. That takes a process
+of its own, because TRITON_INTERPRET must be set before triton is imported.
+"""
+
+import json
+import mmap
+import random
+import tempfile
+import traceback
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tests.support.tiny_models import write_tiny_model
+from worker.engine.plan import Chunk, Plan, Sampling
+from worker.kernels.paged import Paging, Span
+from worker.model.checkpoint import Checkpoint
+from worker.model.config import read_config
+from worker.model.kv_memory import KVMemory
+from worker.model.runner import ModelRunner, choose_backend
+from worker.model.transformer import Transformer
+
+LAYERS, LAYER = 3, 1
+# (cached tokens, new tokens): decodes and prefills, cold and cached, on both sides of block and tile edges.
+RAGGED = [(0, 1), (0, 70), (63, 1), (64, 1), (130, 5), (17, 1), (31, 33), (200, 1), (0, 2), (140, 5), (16, 16), (0, 2)]
+
+
+def naive_attention(queries, keys, values):
+    """`queries` belong to the last tokens of the sequence."""
+    queries, keys, values = (tensor.double().numpy() for tensor in (queries, keys, values))
+    tokens, heads, head_dim = queries.shape
+    attended = np.empty(queries.shape)
+    for token, head in np.ndindex(tokens, heads):
+        seen, kv_head = len(keys) - tokens + token + 1, head // (heads // keys.shape[1])
+        weights = np.exp(keys[:seen, kv_head] @ queries[token, head] / np.sqrt(head_dim))
+        attended[token, head] = weights @ values[:seen, kv_head] / weights.sum()
+    return torch.from_numpy(attended)
+
+
+def sparse_cache(shape, dtype):
+    """A tensor that takes memory only where it is touched, however large."""
+    memory = mmap.mmap(-1, int(np.prod(shape)) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def check_attention(
+    backend, heads, kv_heads, head_dim, block_size, dtype=torch.float32, shapes=RAGGED, skip_elements=0
+):
+    torch.manual_seed(0)
+    block_shape = (LAYERS, 2, block_size, kv_heads, head_dim)
+    table_lengths = [(cached + new) // block_size + 1 for cached, new in shapes]
+    first_block = -(-skip_elements // int(np.prod(block_shape)))
+    cache = sparse_cache((first_block + sum(table_lengths), *block_shape), dtype)
+    cache[first_block:] = torch.nan
+    expected_cache = cache[first_block:].clone()
+    free = random.Random(0).sample(range(first_block, len(cache)), sum(table_lengths))
+
+    spans, new_tokens, expected = [], [], []
+    for (cached, new), table_length in zip(shapes, table_lengths, strict=True):
+        table = [free.pop() for _ in range(table_length)]
+        qkv = torch.randn(cached + new, heads + 2 * kv_heads, head_dim).to(dtype)
+        queries, keys, values = qkv.split([heads, kv_heads, kv_heads], dim=1)
+        for position, key_and_value in enumerate(torch.stack([keys, values], dim=1)):
+            block, offset = table[position // block_size], position % block_size
+            expected_cache[block - first_block, LAYER, :, offset] = key_and_value
+            if position < cached:
+                cache[block, LAYER, :, offset] = key_and_value
+        spans.append(Span(cached, new, table))
+        new_tokens.append(qkv[cached:])
+        expected.append(naive_attention(queries[cached:], keys, values))
+
+    queries, keys, values = torch.cat(new_tokens).split([heads, kv_heads, kv_heads], dim=1)
+    attention = backend(cache, Paging(spans, block_size), heads)
+    attention.write(LAYER, keys.contiguous(), values)
+    torch.testing.assert_close(cache[first_block:], expected_cache, rtol=0, atol=0, equal_nan=True)
+    tolerance = 1e-5 if dtype == torch.float32 else 3e-3
+    torch.testing.assert_close(attention.attend(LAYER, queries).double(), torch.cat(expected), rtol=0, atol=tolerance)
+
+
+def check_model(backend):
+    """A cold prompt, one that reads its blocks in the same step, then decode beside a late prefill."""
+    cases = json.loads((Path(__file__).parents[2] / "fixtures" / "greedy.json").read_text())["qwen3"]
+    with tempfile.TemporaryDirectory() as folder:
+        folder = write_tiny_model("qwen3", folder)
+        model = Transformer(read_config(folder), Checkpoint(folder, torch.device("cpu"), torch.float32))
+    memory = KVMemory(model, block_size=16, device_blocks=8)
+    memory.device.fill_(torch.nan)
+    runner = ModelRunner(model, memory, backend)
+
+    # (case, block table, cached tokens, the step at which it arrives)
+    requests = [(cases[3], [5, 2, 7, 0, 3], 0, 0), (cases[2], [5, 2, 6, 1], 32, 0), (cases[0], [4], 0, 1)]
+    for step in range(4):
+        chunks, expected = [], []
+        for case, table, cached, arrival in requests:
+            if step >= arrival:
+                tokens = case["prompt"] + case["output"][: step - arrival]
+                start = cached if step == arrival else len(tokens) - 1
+                chunks.append(Chunk(tokens[start:], start, table, Sampling(temperature=0)))
+                expected.append(case["output"][step - arrival])
+        assert runner.run(Plan(chunks)) == expected
+
+
+def attention_check(heads, kv_heads, head_dim, block_size, **options):
+    return partial(check_attention, heads=heads, kv_heads=kv_heads, head_dim=head_dim, block_size=block_size, **options)
+
+
+CHECKS = {
+    "groups of 3": attention_check(6, 2, 64, 16),
+    "no groups, block 4": attention_check(2, 2, 16, 4),
+    "float16, head 128, block 32": attention_check(4, 1, 128, 32, dtype=torch.float16),
+    "no powers of two": attention_check(3, 3, 24, 6),
+    "block larger than a tile": attention_check(2, 1, 8, 100),
+    "group larger than a tile": attention_check(70, 1, 16, 16, shapes=[(20, 3), (5, 1)]),
+    "only decode": attention_check(4, 2, 32, 16, shapes=[(40, 1), (33, 1), (62, 1)]),
+    "only cold prefill": attention_check(4, 2, 32, 16, shapes=[(0, 33)]),
+    "offsets past 2**31": attention_check(
+        4, 2, 32, 16, dtype=torch.float16, shapes=[(70, 1), (20, 9)], skip_elements=2**31
+    ),
+    "whole model": check_model,
+}
+
+
+def main():
+    torch.set_num_threads(1)
+    backend = choose_backend(torch.device("cuda"))
+    assert backend.__name__ == "TritonAttention"
+    failures = dict.fromkeys(CHECKS)
+    for name, check in CHECKS.items():
+        try:
+            check(backend)
+        except Exception:
+            failures[name] = traceback.format_exc()
+    print(json.dumps(failures))
+
+
+if __name__ == "__main__":
+    main()
