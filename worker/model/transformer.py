@@ -2,11 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, linear, rms_norm, silu
+from torch.nn.functional import embedding, rms_norm, silu
 
 from ..kernels.paged import PagedAttention
 from .checkpoint import Checkpoint
 from .config import ModelConfig
+from .linear import linear
 from .rope import Rotation, rope_frequencies
 
 
