@@ -2,23 +2,43 @@
 
 import msgspec
 
+_ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
+
 
 class SetupError(Exception):
     """A flag, file or model that a process cannot start with. Commands print it as one line and exit 2."""
 
 
 class RequestError(Exception):
-    """A request that cannot be served. Servers answer it in OpenAI's error shape."""
+    """A request that cannot be served. Servers answer it in OpenAI's error shape, or Anthropic's on its route."""
 
-    def __init__(self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int = 400,
+        code: str | None = None,
+        param: str | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.status = status
         self.code = code
         self.param = param
+        self.headers = headers or {}
 
-    def body(self) -> bytes:
+    def body(self, path: str = "") -> bytes:
+        message = self.message.encode(errors="replace").decode()
+        if path.startswith("/v1/messages"):
+            kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+            return msgspec.json.encode({"type": "error", "error": {"type": kind, "message": message}})
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return msgspec.json.encode(
-            {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+            {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
         )
+
+    def event(self, path: str = "") -> bytes:
+        """The error as the last event of a stream."""
+        name = b"event: error\n" if path.startswith(("/v1/messages", "/v1/responses")) else b""
+        return name + b"data: " + self.body(path) + b"\n\n"

@@ -24,6 +24,10 @@ def pack_tokens(tokens: Iterable[int]) -> bytes:
     return _little_endian(array("I", tokens)).tobytes()
 
 
+def unpack_tokens(packed: bytes) -> "array[int]":
+    return _little_endian(array("I", packed))
+
+
 def hash_block(parent: int, packed_tokens: bytes) -> int:
     return xxh3_64_intdigest(packed_tokens, parent)
 

@@ -1,5 +1,6 @@
 """From a request body to prompt tokens. Router and worker share it, so that their block hashes agree."""
 
+import functools
 from collections.abc import Mapping
 from hashlib import blake2b
 from pathlib import Path
@@ -11,9 +12,9 @@ import msgspec
 from .chunk_cache import ChunkCache
 from .errors import RequestError, SetupError
 from .fields import expect, optional
-from .hashing import TOKEN_BYTES, pack_tokens
+from .hashing import TOKEN_BYTES, pack_tokens, unpack_tokens
 from .messages import template_messages, template_variables
-from .model_files import read_config
+from .model_files import fetch_model, read_config
 from .template import ChatTemplate, read_template_sources
 from .tokenizer import Tokenizer
 
@@ -108,6 +109,19 @@ class Renderer:
         if not tokens:
             raise RequestError(f"`{param}` gives no tokens, and a prompt needs at least one.", param=param)
         return Prompt(tokens)
+
+
+def prompt_tokens(model: str, body: dict[str, Any]) -> list[int]:
+    """The tokens that a worker serving `model`, a hub name or a folder, makes of a chat or completion body."""
+    prompts = _renderer_of(model).render(body)
+    if len(prompts) > 1:
+        raise RequestError("Give one prompt at a time.", param="prompt")
+    return unpack_tokens(prompts[0].tokens).tolist()
+
+
+@functools.lru_cache(maxsize=4)
+def _renderer_of(model: str) -> Renderer:
+    return Renderer.load(fetch_model(model, weights=False))
 
 
 def _read_special_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:

@@ -1,0 +1,61 @@
+"""A cached block, and the token sequence whose pieces blocks hold."""
+
+from array import array
+from collections.abc import Iterable
+
+from ..protocol.feed import Tier
+from ..protocol.hashing import TOKEN_BYTES, chain_root, hash_block, hash_chain, pack_tokens
+
+
+class TokenChain:
+    """A request's tokens, with the hash of each full block."""
+
+    __slots__ = ("_root", "block_size", "hashes", "salt", "tokens")
+
+    def __init__(self, tokens: Iterable[int], block_size: int, salt: str | None = None) -> None:
+        self.tokens = array("I", tokens)
+        self.block_size = block_size
+        self.salt = salt or ""
+        self._root = chain_root(salt)
+        self.hashes = hash_chain(self._root, pack_tokens(self.tokens), block_size * TOKEN_BYTES)
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        if len(self.tokens) % self.block_size == 0:
+            parent = self.hashes[-1] if self.hashes else self._root
+            self.hashes.append(hash_block(parent, pack_tokens(self.tokens[-self.block_size :])))
+
+    def block_tokens(self, index: int) -> "array[int]":
+        return self.tokens[index * self.block_size : (index + 1) * self.block_size]
+
+
+class Block:
+    """One full block of KV in the cache. `slot` numbers its place within its tier."""
+
+    __slots__ = ("hash", "parent", "refs", "salt", "slot", "tier", "tokens", "used_s")
+
+    def __init__(self, chain: TokenChain, index: int, parent: "Block | None", slot: int, now_s: float) -> None:
+        self.hash = chain.hashes[index]
+        self.tokens = chain.block_tokens(index)
+        self.salt = chain.salt
+        self.parent = parent
+        self.tier = Tier.DEVICE
+        self.slot = slot
+        self.refs = 1
+        self.used_s = now_s
+
+    def holds(self, chain: TokenChain, index: int, parent: "Block | None") -> bool:
+        """Hashes can be made to collide, so a hit also compares what the hash stands for."""
+        return self.parent is parent and self.salt == chain.salt and self.tokens == chain.block_tokens(index)
+
+
+class BlockTable:
+    """The device slots of one request, in order. Slots are only ever appended."""
+
+    __slots__ = ("blocks", "cacheable", "slots", "uncached_slots")
+
+    def __init__(self, blocks: list[Block]) -> None:
+        self.blocks = blocks  # the cached blocks that it refers to: a prefix of its chain
+        self.slots = [block.slot for block in blocks]
+        self.uncached_slots: list[int] = []  # its own copies of blocks that another request had in use
+        self.cacheable = True  # false after a hash collision

@@ -1,0 +1,49 @@
+"""The hashes of evicted blocks, and how large a cache would still hold each."""
+
+from collections import OrderedDict
+from itertools import pairwise
+
+CACHE_MULTIPLES = (1.5, 2.0, 4.0)
+
+
+class EvictionHistory:
+    """Continues the cache's eviction order through one imaginary tier for each of `CACHE_MULTIPLES`.
+
+    It holds at most three times as many hashes as the cache holds blocks.
+    """
+
+    def __init__(self, capacity_blocks: int) -> None:
+        self.evicted_blocks = 0
+        bounds = [round(multiple * capacity_blocks) for multiple in (1, *CACHE_MULTIPLES)]
+        self._tiers = [(OrderedDict[int, None](), high - low) for low, high in pairwise(bounds)]
+
+    def __len__(self) -> int:
+        return sum(len(hashes) for hashes, _ in self._tiers)
+
+    def add(self, block_hash: int) -> None:
+        self.evicted_blocks += 1
+        for hashes, size in self._tiers:
+            hashes[block_hash] = None
+            if len(hashes) <= size:
+                return
+            block_hash = hashes.popitem(last=False)[0]
+
+    def forget(self, block_hash: int) -> None:
+        """The block is cached again."""
+        for hashes, _ in self._tiers:
+            hashes.pop(block_hash, None)
+
+    def clear(self) -> None:
+        for hashes, _ in self._tiers:
+            hashes.clear()
+
+    def recoverable_blocks(self, missed: list[int]) -> list[int]:
+        """For each of `CACHE_MULTIPLES`, how many of the leading `missed` blocks a cache of that size would hold."""
+        counts = []
+        count = 0
+        for depth in range(1, len(self._tiers) + 1):
+            within = [hashes for hashes, _ in self._tiers[:depth]]
+            while count < len(missed) and any(missed[count] in hashes for hashes in within):
+                count += 1
+            counts.append(count)
+        return counts

@@ -1,0 +1,191 @@
+"""The engine as programs and the HTTP server see it: run prompts, and look into the cache."""
+
+import heapq
+import queue
+import time
+import uuid
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from msgspec import Struct
+
+from ..cache.blocks import TokenChain
+from ..cache.pool import BlockPool
+from ..cache.statistics import CacheStats
+from ..protocol.errors import RequestError, SetupError
+from ..protocol.feed import Tier
+from ..protocol.hashing import format_hash
+from ..protocol.model_files import fetch_model
+from .loop import Deliver, StepLoop
+from .plan import Runner, Sampling
+from .request import Output, Request
+from .scheduler import Limits, Scheduler
+
+RECENT_REQUESTS = 1024
+RECENT_HASHES = 1 << 20
+CPU_STEP_TOKENS = 512  # a CPU prefills so slowly that a longer chunk would stall every stream for seconds
+
+
+class PromptBlocks(Struct):
+    """`cached_tokens` is None for a request that is still waiting."""
+
+    prompt_tokens: int
+    cached_tokens: int | None
+    block_hashes: list[str]
+
+
+class CachedBlock(Struct):
+    hash: str
+    tier: Tier
+    pinned: bool
+
+
+class BlockPage(Struct):
+    block_size: int
+    blocks: list[CachedBlock]
+    next: str | None
+
+
+class Generation(Struct):
+    request_id: str
+    tokens: list[int]
+    cached_tokens: int
+
+
+class Engine:
+    """A model with a prefix cache. Every method may be called from any thread."""
+
+    def __init__(self, runner: Runner, pool: BlockPool, limits: Limits) -> None:
+        self.runner = runner
+        self.block_size = pool.block_size
+        self.loop = StepLoop(runner, Scheduler(pool, limits))
+        self._recent: OrderedDict[str, list[Request]] = OrderedDict()
+        self._recent_blocks = 0
+
+    @classmethod
+    def load(
+        cls,
+        model: str | Path,
+        *,
+        block_size: int = 16,
+        cache_tokens: int | None = None,
+        host_cache_tokens: int = 0,
+        pin_budget: float = 0.5,
+        device: str = "auto",
+        dtype: str = "auto",
+        step_tokens: int | None = None,
+        threads: int | None = None,
+    ) -> Self:
+        """Loads a hub name or a folder. The arguments are the flags of `warmroute worker`."""
+        if not 0 <= pin_budget <= 1:
+            raise SetupError(f"--pin-budget is a share of the cache, from 0 to 1, not {pin_budget}")
+        from ..model.runner import load_runner
+
+        gpu_step_tokens = step_tokens or 8192
+        runner = load_runner(
+            fetch_model(str(model), weights=True),
+            device=device,
+            dtype=dtype,
+            block_size=block_size,
+            cache_tokens=cache_tokens,
+            host_cache_tokens=host_cache_tokens,
+            step_tokens=gpu_step_tokens,
+            threads=threads,
+        )
+        step_tokens = (step_tokens or CPU_STEP_TOKENS) if runner.device_name == "cpu" else gpu_step_tokens
+        pool = BlockPool(block_size, runner.device_blocks, runner.host_blocks)
+        return cls(runner, pool, Limits(runner.max_context_tokens, step_tokens, pin_budget=pin_budget))
+
+    def close(self) -> None:
+        self.loop.close()
+
+    def chain(self, tokens: Sequence[int], salt: str | None = None) -> TokenChain:
+        if not tokens:
+            raise RequestError("the prompt is empty", param="prompt")
+        if min(tokens) < 0 or max(tokens) >= self.runner.vocab_size:
+            raise RequestError(f"token ids must be from 0 to {self.runner.vocab_size - 1}", param="prompt")
+        return TokenChain(tokens, self.block_size, salt)
+
+    def submit(self, request_id: str, requests: list[Request], deliver: Deliver) -> None:
+        """Starts the prompts of one API request. `deliver` is called on the step loop's thread."""
+        with self.loop.scheduler():
+            self.loop.submit(requests, deliver)
+            self._forget(request_id)
+            self._recent[request_id] = requests
+            self._recent_blocks += self._prompt_blocks(requests)
+            while len(self._recent) > RECENT_REQUESTS or (self._recent_blocks > RECENT_HASHES and self._recent):
+                self._forget(next(iter(self._recent)))
+
+    def generate(self, tokens: Sequence[int], max_tokens: int, *, salt: str | None = None) -> Generation:
+        """Continues `tokens` greedily for exactly `max_tokens` tokens, and waits for the result."""
+        if max_tokens < 1:
+            raise RequestError("max_tokens must be at least 1", param="max_tokens")
+        request_id = uuid.uuid4().hex
+        request = Request(self.chain(tokens, salt), sampling=Sampling(temperature=0), max_tokens=max_tokens)
+        outputs: queue.SimpleQueue[Output] = queue.SimpleQueue()
+        self.submit(request_id, [request], outputs.put)
+        try:
+            while not (output := outputs.get()).finish_reason:
+                if output.error:
+                    raise output.error
+        finally:
+            self.loop.abort([request])
+        assert request.hit is not None
+        return Generation(request_id, request.chain.tokens[request.prompt_tokens :].tolist(), request.hit.tokens)
+
+    def lookup(self, tokens: Sequence[int], *, salt: str | None = None) -> PromptBlocks:
+        """What the prompt would hit now. Changes nothing, not even the eviction order."""
+        chain = self.chain(tokens, salt)
+        with self.loop.scheduler() as scheduler:
+            cached_tokens = len(scheduler.lookup(chain)) * self.block_size
+        return PromptBlocks(len(tokens), cached_tokens, [format_hash(block_hash) for block_hash in chain.hashes])
+
+    def request_blocks(self, request_id: str) -> PromptBlocks | None:
+        """The full prompt blocks of a running or recent request, and what it hit."""
+        with self.loop.scheduler():
+            requests = self._recent.get(request_id)
+        if requests is None:
+            return None
+        hits = [request.hit.tokens for request in requests if request.hit]
+        return PromptBlocks(
+            sum(request.prompt_tokens for request in requests),
+            sum(hits) if hits else None,
+            [format_hash(h) for r in requests for h in r.chain.hashes[: r.prompt_tokens // self.block_size]],
+        )
+
+    def cached_blocks(self, cursor: str | None = None, limit: int = 1000) -> BlockPage:
+        """One page of the cache, in hash order, so that a block cached throughout is listed exactly once."""
+        try:
+            after = int(cursor, 16) if cursor else -1
+        except ValueError:
+            raise RequestError("cursor must be the `next` of an earlier page", param="cursor") from None
+        if limit < 1:
+            raise RequestError("limit must be at least 1", param="limit")
+        with self.loop.scheduler() as scheduler:
+            hashes = array("Q", scheduler.pool.cached)
+        page = heapq.nsmallest(limit + 1, (block_hash for block_hash in hashes if block_hash > after))
+        with self.loop.scheduler() as scheduler:
+            blocks = [
+                CachedBlock(format_hash(block_hash), block.tier, block_hash in scheduler.pins)
+                for block_hash in page[:limit]
+                if (block := scheduler.pool.cached.get(block_hash))
+            ]
+        return BlockPage(self.block_size, blocks, format_hash(page[limit - 1]) if len(page) > limit else None)
+
+    def eviction_order(self) -> list[str]:
+        """The hashes of the device's unused blocks, the next to leave first."""
+        with self.loop.scheduler() as scheduler:
+            return [format_hash(block.hash) for block in scheduler.pool.eviction_order()]
+
+    def stats(self) -> CacheStats:
+        with self.loop.scheduler() as scheduler:
+            return scheduler.hits.stats(scheduler.pins.pinned_blocks, time.monotonic())
+
+    def _forget(self, request_id: str) -> None:
+        self._recent_blocks -= self._prompt_blocks(self._recent.pop(request_id, []))
+
+    def _prompt_blocks(self, requests: list[Request]) -> int:
+        return sum(request.prompt_tokens // self.block_size for request in requests)

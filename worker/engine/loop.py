@@ -1,0 +1,114 @@
+"""The step loop: a thread that runs the scheduler's plans on the model.
+
+One lock guards the scheduler. The model runs outside it, so callers never wait for a step.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ..protocol.errors import RequestError
+from ..protocol.feed import Moves
+from .plan import Runner
+from .request import Output, Request
+from .scheduler import Scheduler
+
+log = logging.getLogger("warmroute.engine")
+
+PIN_EXPIRY_INTERVAL_S = 0.25
+
+Deliver = Callable[[Output], None]
+Publish = Callable[[Moves, bool], None]  # the moves, and whether a reset caused them
+
+
+class StepLoop:
+    """`Deliver` and `Publish` callbacks are called under the lock, in order, and must not block."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        self.publish: Publish | None = None
+        self.failure: str | None = None
+        self._runner = runner
+        self._scheduler = scheduler
+        self._deliveries: dict[Request, Deliver] = {}
+        self._changed = threading.Condition()
+        self._next_expiry_s = 0.0
+        self._thread = threading.Thread(target=self._run, name="step-loop", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def scheduler(self) -> Iterator[Scheduler]:
+        with self._changed:
+            yield self._scheduler
+
+    def submit(self, requests: list[Request], deliver: Deliver) -> None:
+        """Queues all of the requests, or raises and queues none."""
+        with self._changed:
+            if self.failure:
+                raise RequestError(self.failure, status=503)
+            try:
+                for request in requests:
+                    self._scheduler.add(request, time.monotonic())
+                    self._deliveries[request] = deliver
+            except RequestError:
+                self.abort(requests)
+                raise
+            self._changed.notify()
+
+    def abort(self, requests: list[Request]) -> None:
+        with self._changed:
+            for request in requests:
+                if self._deliveries.pop(request, None):
+                    self._scheduler.abort(request, time.monotonic())
+
+    def reset(self) -> int:
+        with self._changed:
+            dropped_blocks = self._scheduler.pool.reset()
+            self._publish_moves(reset=True)
+            return dropped_blocks
+
+    def close(self) -> None:
+        self._fail("the engine has stopped")
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not self.failure:
+                self._step()
+        except Exception as error:
+            # Blocks were cached when planned, so after a failed step nothing in the cache can be trusted.
+            log.exception("the step loop failed; this worker serves no more requests")
+            self._fail(f"the engine failed: {type(error).__name__}")
+
+    def _step(self) -> None:
+        with self._changed:
+            now_s = time.monotonic()
+            if now_s >= self._next_expiry_s:
+                self._scheduler.pins.expire(now_s)
+                self._next_expiry_s = now_s + PIN_EXPIRY_INTERVAL_S
+            if not self._scheduler.busy:
+                self._changed.wait(PIN_EXPIRY_INTERVAL_S)
+                return
+            step = self._scheduler.schedule(now_s)
+            self._publish_moves(reset=False)
+        tokens = self._runner.run(step.plan) if step.plan.chunks else []
+        with self._changed:
+            for output in self._scheduler.commit(step, tokens, time.monotonic()):
+                if deliver := self._deliveries.get(output.request):
+                    deliver(output)
+                    if output.request.finished:
+                        del self._deliveries[output.request]
+
+    def _publish_moves(self, *, reset: bool) -> None:
+        moves = self._scheduler.pool.take_moves()
+        if self.publish and (moves or reset):
+            self.publish(moves, reset)
+
+    def _fail(self, reason: str) -> None:
+        with self._changed:
+            self.failure = self.failure or reason
+            for request, deliver in self._deliveries.items():
+                deliver(Output(request, error=RequestError(reason, status=500)))
+            self._deliveries.clear()
+            self._changed.notify()

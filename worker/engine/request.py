@@ -1,0 +1,49 @@
+"""One prompt on its way through the scheduler, and what comes out."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ..cache.blocks import BlockTable, TokenChain
+from ..cache.pins import Pin, PinSpec
+from ..cache.statistics import Hit
+from ..protocol.errors import RequestError
+from .plan import Sampling
+
+
+class Request:
+    """`chain` holds the prompt and the output so far. The first `computed_tokens` of it have KV, or are planned to."""
+
+    def __init__(
+        self,
+        chain: TokenChain,
+        *,
+        sampling: Sampling,
+        max_tokens: int | None = None,
+        stop_token_ids: frozenset[int] = frozenset(),
+        pin: PinSpec | None = None,
+        warming: bool = False,
+    ) -> None:
+        self.chain = chain
+        self.prompt_tokens = len(chain.tokens)
+        self.sampling = sampling
+        self.max_tokens = max_tokens  # None: as many as fit
+        self.stop_token_ids = stop_token_ids
+        self.pin_spec = pin
+        self.warming = warming  # made only to fill the cache, so left out of the hit rate
+        self.pin: Pin | None = None
+        self.table: BlockTable | None = None
+        self.computed_tokens = 0
+        self.hit: Hit | None = None  # as of its first admission
+        self.arrival_s = 0.0
+        self.end_tokens = 0  # the chain's length at which it stops
+        self.finished = False
+
+
+class Output(Struct):
+    """A request's next token, its end, or both."""
+
+    request: Request
+    token: int | None = None
+    finish_reason: Literal["stop", "length"] | None = None
+    error: RequestError | None = None

@@ -1,0 +1,108 @@
+"""The feed: the messages in which a worker tells routers what it holds.
+
+Messages are JSON, the same in Redis and over HTTP. Readers skip unknown fields and unknown message types, so
+either may be added within a version. Every set of hashes is closed under prefixes.
+"""
+
+from enum import StrEnum
+
+import msgspec
+from msgspec import Struct
+
+FEED_VERSION = 1
+
+
+class FeedError(Exception):
+    """A feed that cannot be read."""
+
+
+class Tier(StrEnum):
+    DEVICE = "device"
+    HOST = "host"
+
+
+# The new place of each block that moved; None for a block that is gone.
+Moves = dict[int, Tier | None]
+
+
+class Announcement(Struct, frozen=True):
+    """Who a worker is, and how to compute its keys. Fixed for one epoch."""
+
+    id: str
+    url: str
+    models: tuple[str, ...]
+    block_size: int
+    capacity_tokens: int
+    host_capacity_tokens: int = 0
+    fingerprint: str | None = None  # of tokenizer and chat template
+    rank: int = 0
+
+
+class Load(Struct, frozen=True):
+    waiting: int = 0
+    running: int = 0
+    free_tokens: int = 0  # KV that no running request or pin holds
+    waiting_tokens: int = 0  # prompt tokens of the waiting requests
+
+
+class Message(Struct, tag_field="type", kw_only=True):
+    version: int = FEED_VERSION
+    epoch: str  # new at each start of the worker
+    seq: int  # the number of the latest change
+
+
+class Status(Message, tag="status"):
+    """The lease in Redis, and the heartbeat over HTTP."""
+
+    worker: Announcement
+    load: Load
+
+
+class Snapshot(Message, tag="snapshot"):
+    """One page of all that a worker holds as of change `seq`. Hashes are packed, 8 little-endian bytes each."""
+
+    device: bytes
+    host: bytes
+    first: bool
+    last: bool
+
+
+class Change(Message, tag="change"):
+    """Change number `seq`. It states where blocks now are, so applying it to a later state does no harm."""
+
+    device: bytes = b""
+    host: bytes = b""
+    gone: bytes = b""
+    reset: bool = False  # the blocks were dropped on request, not evicted
+
+
+class _Envelope(Struct):
+    version: int
+    type: str
+
+
+_KNOWN_TYPES = ("status", "snapshot", "change")
+_decoder = msgspec.json.Decoder(Status | Snapshot | Change)
+
+
+def encode_message(message: Message) -> bytes:
+    return msgspec.json.encode(message)
+
+
+def decode_message(data: bytes) -> Status | Snapshot | Change | None:
+    """The message, or None for a type that a later release added."""
+    try:
+        envelope = msgspec.json.decode(data, type=_Envelope)
+        if envelope.version != FEED_VERSION:
+            raise FeedError(f"the feed has format version {envelope.version}; this release reads {FEED_VERSION}")
+        if envelope.type not in _KNOWN_TYPES:
+            return None
+        message: Status | Snapshot | Change = _decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise FeedError(f"malformed feed message: {error}") from None
+    if isinstance(message, Status):
+        if message.worker.block_size < 1:
+            raise FeedError(f"the worker announces block size {message.worker.block_size}")
+    elif len(message.device) % 8 or len(message.host) % 8 or (isinstance(message, Change) and len(message.gone) % 8):
+        raise FeedError("malformed feed message: hashes must be 8 bytes each")
+    return message

@@ -1,0 +1,183 @@
+"""What the router's and the worker's HTTP servers have in common: JSON, errors, request ids and the admin rule."""
+
+import asyncio
+import errno
+import hmac
+import ipaddress
+import re
+import signal
+import socket
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from yarl import URL
+
+from .errors import RequestError, SetupError
+
+MAX_BODY_BYTES = 64 << 20
+INLINE_BODY_BYTES = 32 << 10  # a larger body is rendered on a thread, so that it stalls no stream
+REQUEST_ID = "x-request-id"
+CACHED_TOKENS = "x-warmroute-cached-tokens"
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_USABLE_ID = re.compile(r"[!-~]{1,128}")
+
+
+def request_id(headers: Mapping[str, str]) -> str:
+    """The caller's own id, if it is fit for a header and a URL."""
+    given = headers.get(REQUEST_ID, "")
+    return given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex
+
+
+def parse_object(body: bytes) -> dict[str, Any]:
+    try:
+        value = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}", code="invalid_json") from None
+    except RecursionError:
+        raise RequestError("the body's JSON is nested too deeply", code="invalid_json") from None
+    if not isinstance(value, dict):
+        raise RequestError("the body must be a JSON object", code="invalid_json")
+    return value
+
+
+def too_large() -> RequestError:
+    return RequestError(f"the body is over the limit of {MAX_BODY_BYTES} bytes", status=413, code="body_too_large")
+
+
+async def read_body(request: web.Request) -> bytes:
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise too_large()
+    try:
+        return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large() from None
+    except web.RequestPayloadError as error:
+        raise RequestError(f"the body cannot be read: {error}") from None
+
+
+async def read_object(request: web.Request) -> dict[str, Any]:
+    return parse_object(await read_body(request))
+
+
+def json_reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.Response(
+        body=msgspec.json.encode(value), status=status, headers=headers, content_type="application/json"
+    )
+
+
+def metrics_reply(registry: CollectorRegistry) -> web.Response:
+    return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+def error_reply(error: RequestError, path: str) -> web.Response:
+    return web.Response(
+        body=error.body(path), status=error.status, headers=error.headers, content_type="application/json"
+    )
+
+
+@web.middleware
+async def _json_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RequestError as error:
+        return error_reply(error, request.path)
+    except web.HTTPError as error:
+        refusal = RequestError(f"{error.reason}: {request.method} {request.path}", status=error.status)
+        return error_reply(refusal, request.path)
+
+
+def new_app() -> web.Application:
+    return web.Application(middlewares=[_json_errors], client_max_size=MAX_BODY_BYTES + 1)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def join_host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def normalize_url(text: str) -> str:
+    """A server's base URL. A missing scheme and a trailing `/v1` are forgiven."""
+    try:
+        url = URL(text.strip() if "://" in text else f"http://{text.strip()}")
+        if url.scheme in ("http", "https") and url.host and url.port and not (url.query_string or url.user):
+            return str(url).rstrip("/").removesuffix("/v1")
+    except ValueError:
+        pass
+    raise SetupError(f"{text.rpartition('@')[2]!r} is not a server's URL; write it like http://127.0.0.1:8000")
+
+
+def base_url(sock: socket.socket) -> str:
+    return f"http://{join_host_port(*sock.getsockname()[:2])}"
+
+
+class AdminRule:
+    """Goes by the address that the port is bound to: behind a mesh, every peer looks local."""
+
+    def __init__(self, bound_host: str, token: str | None) -> None:
+        self._loopback = is_loopback(bound_host)
+        self._expected = f"Bearer {token}".encode() if token else None
+
+    def guard(self, handler: Handler) -> Handler:
+        async def guarded(request: web.Request) -> web.StreamResponse:
+            self._check(request)
+            return await handler(request)
+
+        return guarded
+
+    def _check(self, request: web.Request) -> None:
+        if self._expected:
+            given = request.headers.get("Authorization", "").encode(errors="replace")
+            if not hmac.compare_digest(given, self._expected):
+                raise RequestError("this route needs `Authorization: Bearer` with the admin token", status=401)
+        elif not self._loopback:
+            raise RequestError("beyond loopback this route is closed until --admin-token is set", status=403)
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """Binds at once, so that a taken port is reported before any slow start-up work."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=4096)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SetupError(f"port {port} on {host} is taken: stop what uses it, or choose another {flag}") from None
+        raise SetupError(f"cannot listen on {host}:{port} ({error.strerror}): check --host and {flag}") from None
+
+
+@asynccontextmanager
+async def serving(app: web.Application, sock: socket.socket, drain_s: float, **options: Any) -> AsyncIterator[None]:
+    """Serves until the block ends, then lets running requests finish. A handler is cancelled if its client leaves."""
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=drain_s / 2, **options)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, sock, backlog=4096).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def stop_event() -> asyncio.Event:
+    """Set by the first SIGINT or SIGTERM. A second one ends the process at once."""
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+
+    def on_signal(number: signal.Signals) -> None:
+        stop.set()
+        loop.remove_signal_handler(number)
+        signal.signal(number, signal.SIG_DFL)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, on_signal, number)
+    return stop

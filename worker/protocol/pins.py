@@ -1,0 +1,61 @@
+"""A named pin, as operators write it for a worker, for a router or in a file."""
+
+import difflib
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from .errors import RequestError
+
+MAX_NAME_CHARS = 128
+_PREFIX_FIELDS = ("messages", "prompt", "tools", "chat_template_kwargs", "cache_salt")
+
+
+class NamedPin(Struct, omit_defaults=True):
+    """`model` and `replicas` concern only a router. A `ttl_s` of 0 or none means never."""
+
+    name: str
+    messages: list[Any] | None = None
+    prompt: str | list[int] | None = None
+    tools: list[Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = False  # off, so that the pin is a prefix of every chat that starts with it
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    ttl_s: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    model: str | None = None
+    replicas: Annotated[int, Meta(ge=1, le=100_000)] = 1
+
+    def prefix_body(self) -> dict[str, Any]:
+        """The request body whose prompt is the pinned prefix."""
+        body = {field: getattr(self, field) for field in _PREFIX_FIELDS if getattr(self, field) is not None}
+        return body | {"add_generation_prompt": self.add_generation_prompt}
+
+
+class PinReport(Struct):
+    """A pin that a worker holds."""
+
+    name: str
+    named: bool
+    tokens: int
+    blocks: int
+    prefix_hash: str
+    expires_in_s: float | None
+
+
+def parse_pin(body: object) -> NamedPin:
+    for key in body if isinstance(body, dict) else ():
+        if key not in NamedPin.__struct_fields__:
+            near = difflib.get_close_matches(str(key).lower(), NamedPin.__struct_fields__, n=1)
+            raise RequestError(f"a pin has no field {key!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
+    try:
+        pin = msgspec.convert(body, NamedPin)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"invalid pin: {error}") from None
+    if (pin.messages is None) == (pin.prompt is None):
+        raise RequestError("a pin needs either `messages` or `prompt`", param="messages")
+    if not (0 < len(pin.name) <= MAX_NAME_CHARS and pin.name.isprintable() and pin.name.strip(". ")):
+        raise RequestError(f"a pin's name must be 1 to {MAX_NAME_CHARS} printable characters", param="name")
+    if pin.name.startswith("request:"):
+        raise RequestError("names that start with `request:` are kept for pins made by `pin_prefix`", param="name")
+    return pin

@@ -1,0 +1,58 @@
+"""Where things are in Redis, and how both sides connect to it."""
+
+from urllib.parse import quote, urlsplit
+
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError
+
+from .errors import SetupError
+from .feed import FEED_VERSION
+
+PREFIX = f"warmroute:v{FEED_VERSION}"
+FEEDS_KEY = f"{PREFIX}:feeds"  # a set of feed names, for discovery
+TIMEOUT_S = 1.5
+REDIS_FAULTS = (RedisError, OSError, TimeoutError)
+
+
+def feed_name(worker_id: str, rank: int = 0) -> str:
+    """Quoting keeps an id's braces and colons from changing the key's hash tag or structure."""
+    return f"{quote(worker_id, safe='')}/{rank}"
+
+
+class FeedKeys:
+    """One worker's keys. They share a hash tag, so one script may change them all."""
+
+    def __init__(self, name: str) -> None:
+        base = f"{PREFIX}:{{{name}}}"
+        self.lease = f"{base}:lease"  # hash: epoch, seq, status
+        self.blocks = f"{base}:blocks"  # set: reachable on any tier
+        self.host = f"{base}:host"  # set: those of `blocks` that need the host tier
+        self.changes = f"{base}:changes"  # stream: entry <seq>-0 holds change <seq>
+        self._base = base
+
+    def staging(self, epoch: str) -> tuple[str, str]:
+        return f"{self._base}:staging:{epoch}:blocks", f"{self._base}:staging:{epoch}:host"
+
+
+def connect(url: str) -> Redis:
+    """A client that connects on first use and fails fast: its callers have their own fallback and retry."""
+    try:
+        client: Redis = Redis.from_url(
+            url,
+            socket_timeout=TIMEOUT_S,
+            socket_connect_timeout=TIMEOUT_S,
+            retry=Retry(NoBackoff(), 0),
+            protocol=2,
+            max_connections=1 << 16,
+        )
+    except ValueError:
+        raise SetupError("--redis-url must look like redis://HOST:PORT, rediss://HOST:PORT or unix://PATH") from None
+    return client
+
+
+def display_url(url: str) -> str:
+    """The URL without its password."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

@@ -1,0 +1,23 @@
+"""`GET /cache/events`: the feed over HTTP, one JSON message a line."""
+
+import contextlib
+
+from aiohttp import web
+
+from ..protocol.errors import RequestError
+from ..protocol.feed import encode_message
+from .feed import Feed
+
+
+async def serve_events(feed: Feed, http: web.Request) -> web.StreamResponse:
+    """With `?epoch=E&after=N` the snapshot is left out, if the changes after N are still kept."""
+    try:
+        after = int(http.query.get("after", -1))
+    except ValueError:
+        raise RequestError("after must be a change number", param="after") from None
+    response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson", "X-Accel-Buffering": "no"})
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(http)
+        async for message in feed.messages(http.query.get("epoch"), after):
+            await response.write(encode_message(message) + b"\n")
+    return response

@@ -1,0 +1,131 @@
+"""Keeps a worker's feed in Redis, through outages and restarts of either side."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from msgspec import Struct
+
+from ..protocol.feed import encode_message
+from ..protocol.redis_layout import FEEDS_KEY, REDIS_FAULTS, FeedKeys, connect, display_url, feed_name
+from . import redis_scripts
+from .feed import HEARTBEAT_S, Feed
+from .log import KEPT_CHANGES, Entry
+
+log = logging.getLogger("warmroute.publisher")
+
+LEASE_MS = 5000
+RETRY_S = 0.5
+CHANGES_PER_WRITE = 16
+
+
+class Written(Struct):
+    """What Redis should hold."""
+
+    seq: int
+    blocks: int
+    host_blocks: int
+
+
+class RedisWriter:
+    def __init__(self, url: str, feed: Feed) -> None:
+        self.problem: str | None = "not connected yet"
+        self._url = display_url(url)
+        self._redis = connect(url)
+        self._feed = feed
+        self._name = feed_name(feed.log.worker.id, feed.log.worker.rank)
+        self._keys = FeedKeys(self._name)
+        self._key_list = [self._keys.lease, self._keys.blocks, self._keys.host, self._keys.changes]
+        self._append = self._redis.register_script(redis_scripts.APPEND)
+        self._swap = self._redis.register_script(redis_scripts.SWAP)
+        self._written: Written | None = None
+        # A new process takes the lease from its predecessor once. Never again, or two with one id would fight.
+        self._may_take_lease = True
+        self._register_due_s = 0.0
+
+    async def run(self) -> None:
+        """Until cancelled; then it removes the worker's keys."""
+        try:
+            while True:
+                await self._write_and_wait()
+        finally:
+            await self._resign()
+
+    async def _write_and_wait(self) -> None:
+        try:
+            outcome = await self._write()
+        except REDIS_FAULTS as error:
+            self._report(f"cannot write to Redis at {self._url}: {str(error) or type(error).__name__}")
+            await asyncio.sleep(RETRY_S)
+            return
+        if outcome == redis_scripts.LEASE_TAKEN:
+            self._report(f"another process publishes as {self._feed.log.worker.id!r}; give each worker its own --id")
+            await asyncio.sleep(HEARTBEAT_S)
+        elif self._written:
+            self._report(None)
+            await self._feed.wait(self._written.seq, HEARTBEAT_S)
+
+    async def _write(self) -> int:
+        entries = self._feed.log.since(self._written.seq) if self._written else None
+        outcome = await (self._republish() if entries is None else self._send(entries[:CHANGES_PER_WRITE]))
+        if outcome == redis_scripts.OUT_OF_STEP:
+            self._written = None
+        elif outcome == redis_scripts.OK and time.monotonic() >= self._register_due_s:
+            async with self._redis.pipeline(transaction=False) as pipe:
+                pipe.sadd(FEEDS_KEY, self._name)
+                pipe.pexpire(FEEDS_KEY, 2 * LEASE_MS)
+                await pipe.execute()
+            self._register_due_s = time.monotonic() + HEARTBEAT_S / 2
+        return outcome
+
+    async def _send(self, entries: list[Entry]) -> int:
+        written = self._written
+        assert written is not None
+        args = [*self._arguments(written), KEPT_CHANGES]
+        for entry in entries:
+            change = entry.change
+            args += [change.seq, encode_message(change), change.device, change.host, change.gone]
+        outcome = int(await self._append(self._key_list, args))
+        if outcome == redis_scripts.OK and entries:
+            self._written = Written(entries[-1].change.seq, entries[-1].blocks, entries[-1].host_blocks)
+        return outcome
+
+    async def _republish(self) -> int:
+        """Fills staging sets and swaps them in at once, so that no reader sees half a cache."""
+        staging = self._keys.staging(self._feed.log.epoch)
+        await self._redis.unlink(*staging)
+        written = Written(0, 0, 0)
+        for page in self._feed.log.snapshot():
+            written.seq = page.seq
+            written.blocks += (len(page.device) + len(page.host)) // 8
+            written.host_blocks += len(page.host) // 8
+            async with self._redis.pipeline(transaction=True) as pipe:
+                for key, packed in zip(staging, (page.device + page.host, page.host), strict=True):
+                    if packed:
+                        pipe.sadd(key, *(packed[start : start + 8] for start in range(0, len(packed), 8)))
+                    pipe.pexpire(key, 2 * LEASE_MS)
+                await pipe.execute()
+        args = [*self._arguments(written), int(self._may_take_lease)]
+        outcome = int(await self._swap([*self._key_list, *staging], args))
+        if outcome == redis_scripts.OK:
+            self._written, self._may_take_lease, self._register_due_s = written, False, 0.0
+        return outcome
+
+    def _arguments(self, written: Written) -> list[str | bytes | int]:
+        status = encode_message(self._feed.status())
+        return [self._feed.log.epoch, LEASE_MS, status, written.seq, written.blocks, written.host_blocks]
+
+    async def _resign(self) -> None:
+        with contextlib.suppress(*REDIS_FAULTS):  # the keys expire anyway
+            resign = self._redis.register_script(redis_scripts.RESIGN)
+            if await resign(self._key_list, [self._feed.log.epoch]) == redis_scripts.OK:
+                await self._redis.srem(FEEDS_KEY, self._name)
+        await self._redis.aclose()
+
+    def _report(self, problem: str | None) -> None:
+        if problem and problem != self.problem:
+            log.warning("%s; routers read this worker's feed over HTTP meanwhile", problem)
+        elif self.problem and not problem:
+            log.info("publishing to Redis at %s", self._url)
+        self.problem = problem

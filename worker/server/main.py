@@ -1,0 +1,112 @@
+"""Starts a worker: loads the model, publishes its feed and serves until told to stop."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import socket
+from pathlib import Path
+
+from aiohttp import web
+from msgspec import Struct
+from prometheus_client import CollectorRegistry
+from yarl import URL
+
+from ..engine.engine import Engine
+from ..protocol.errors import RequestError, SetupError
+from ..protocol.feed import Announcement, Load
+from ..protocol.http import AdminRule, join_host_port, json_reply, metrics_reply, new_app, serving, stop_event
+from ..protocol.pins import NamedPin
+from ..publisher.events_route import serve_events
+from ..publisher.feed import Feed
+from ..publisher.redis_writer import RedisWriter
+from .cache_routes import CacheRoutes
+from .inference_routes import InferenceRoutes
+from .metrics import EngineMetrics
+from .pin_routes import PinRoutes
+from .served import ServedModel
+
+log = logging.getLogger("warmroute.worker")
+
+DRAIN_S = 120.0
+
+
+class WorkerSettings(Struct, kw_only=True):
+    host: str
+    id: str | None = None
+    advertise_url: str | None = None
+    redis_url: str | None = None
+    admin_token: str | None = None
+    pins: list[NamedPin] = []
+    pin_file: Path | None = None
+
+
+async def serve_worker(model: ServedModel, sock: socket.socket, settings: WorkerSettings) -> None:
+    stop = stop_event()
+    engine = model.engine
+    feed = Feed(_announce(model, sock, settings), functools.partial(_load, engine))
+    engine.loop.publish = feed.publish
+    writer = RedisWriter(settings.redis_url, feed) if settings.redis_url else None
+    pins = PinRoutes(model)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.callback(engine.close)
+        for pin in settings.pins:
+            try:
+                await pins.add(pin)
+            except RequestError as error:
+                raise SetupError(f"{settings.pin_file}, pin {pin.name!r}: {error}") from None
+        await stack.enter_async_context(serving(_app(model, feed, writer, pins, settings), sock, DRAIN_S))
+        stack.callback(feed.close)
+        worker = feed.log.worker
+        log.info(
+            "%s serves %s at %s, caching %d tokens", worker.id, worker.models[0], worker.url, worker.capacity_tokens
+        )
+        async with asyncio.TaskGroup() as tasks:
+            writing = tasks.create_task(writer.run()) if writer else None
+            await stop.wait()
+            if writing:
+                writing.cancel()
+
+
+def _announce(model: ServedModel, sock: socket.socket, settings: WorkerSettings) -> Announcement:
+    host = socket.getfqdn() if settings.host in ("0.0.0.0", "::") else settings.host
+    url = (settings.advertise_url or f"http://{join_host_port(host, sock.getsockname()[1])}").rstrip("/")
+    engine = model.engine
+    return Announcement(
+        id=settings.id or join_host_port(URL(url).host or host, URL(url).port or 80),
+        url=url,
+        models=model.names,
+        block_size=engine.block_size,
+        capacity_tokens=engine.runner.device_blocks * engine.block_size,
+        host_capacity_tokens=engine.runner.host_blocks * engine.block_size,
+        fingerprint=model.renderer.fingerprint,
+    )
+
+
+def _load(engine: Engine) -> Load:
+    with engine.loop.scheduler() as scheduler:
+        return scheduler.load()
+
+
+def _app(
+    model: ServedModel, feed: Feed, writer: RedisWriter | None, pins: PinRoutes, settings: WorkerSettings
+) -> web.Application:
+    admin = AdminRule(settings.host, settings.admin_token)
+    registry = CollectorRegistry()
+    registry.register(EngineMetrics(model.engine, writer))
+
+    async def health(_: web.Request) -> web.Response:
+        if failure := model.engine.loop.failure:
+            raise RequestError(failure, status=503)
+        redis = "off" if writer is None else "down" if writer.problem else "ok"
+        position = {"id": feed.log.worker.id, "epoch": feed.log.epoch, "seq": feed.log.seq}
+        return json_reply({"status": "ok", "redis": redis, "feed": position})
+
+    async def metrics(_: web.Request) -> web.Response:
+        return metrics_reply(registry)
+
+    app = new_app()
+    app.add_routes(InferenceRoutes(model).routes() + CacheRoutes(model).routes(admin) + pins.routes(admin))
+    events = admin.guard(functools.partial(serve_events, feed))
+    app.add_routes([web.get("/cache/events", events), web.get("/health", health), web.get("/metrics", metrics)])
+    return app

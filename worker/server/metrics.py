@@ -1,0 +1,54 @@
+"""The worker's Prometheus metrics, read from the engine at each scrape."""
+
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from ..engine.engine import Engine
+from ..publisher.redis_writer import RedisWriter
+
+PREFIX = "warmroute_worker_"
+
+
+class EngineMetrics(Collector):
+    def __init__(self, engine: Engine, writer: RedisWriter | None) -> None:
+        self._engine = engine
+        self._writer = writer
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._engine.stats()
+        with self._engine.loop.scheduler() as scheduler:
+            load, preemptions = scheduler.load(), scheduler.preemptions
+        counters = [
+            ("miss_tokens", "Prompt tokens that were computed.", stats.miss_tokens),
+            ("thrash_tokens", "Missed tokens whose blocks had been evicted.", stats.thrash_tokens),
+            ("evicted_blocks", "Blocks dropped from the last tier to make room.", stats.evicted_blocks),
+            ("preemptions", "Running requests sent back to wait for blocks.", preemptions),
+        ]
+        gauges = [
+            ("requests_running", "Requests in the batch.", load.running),
+            ("requests_waiting", "Requests waiting for the batch.", load.waiting),
+            ("free_tokens", "Device KV that no running request or pin holds.", load.free_tokens),
+            ("cached_blocks", "Blocks cached on any tier.", stats.cached_blocks),
+            ("pinned_blocks", "Blocks that pins hold.", stats.pinned_blocks),
+            ("capacity_blocks", "Blocks that the device holds.", stats.capacity_blocks),
+            ("thrashing", "1 while recent prompts miss on evicted blocks.", stats.thrashing),
+        ]
+        if self._writer:
+            gauges.append(("redis_up", "1 while the feed reaches Redis.", self._writer.problem is None))
+        for name, text, value in counters:
+            yield CounterMetricFamily(PREFIX + name, text, value)
+        for name, text, value in gauges:
+            yield GaugeMetricFamily(PREFIX + name, text, value)
+        hits = CounterMetricFamily(PREFIX + "hit_tokens", "Prompt tokens served from the cache.", labels=["tier"])
+        hits.add_metric(["device"], stats.hit_tokens - stats.host_hit_tokens)
+        hits.add_metric(["host"], stats.host_hit_tokens)
+        yield hits
+        text = "The hit rate since start-up, had the cache been this many times larger."
+        estimates = GaugeMetricFamily(PREFIX + "estimated_hit_ratio", text, labels=["cache"])
+        for multiple, rate in stats.estimated_hit_rate.items():
+            if rate is not None:
+                estimates.add_metric([multiple], rate)
+        yield estimates

@@ -1,0 +1,120 @@
+"""The generation options of a request: those we honour, and those we refuse rather than ignore."""
+
+import math
+import secrets
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ..cache.pins import PinSpec
+from ..engine.plan import Sampling
+from ..protocol.errors import RequestError
+
+DEFAULT_PIN_TTL_S = 3600.0
+
+# Each known option that would change the reply, with the values that change nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "top_logprobs": (0,),
+    "prompt_logprobs": (),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "repetition_penalty": (1,),
+    "length_penalty": (1,),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "logit_bias": ({},),
+    "echo": (False,),
+    "suffix": ("",),
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("auto", "none"),
+    "functions": ([],),
+    "function_call": ("none",),
+    "modalities": (["text"],),
+    "audio": (),
+    "web_search_options": (),
+    "use_beam_search": (False,),
+    "structured_outputs": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "regex": (),
+    "ebnf": (),
+    "bad_words": ([],),
+    "allowed_token_ids": (),
+    "truncate_prompt_tokens": (),
+    "include_stop_str_in_output": (False,),
+    "return_token_ids": (False,),
+    "prompt_embeds": (),
+    "lora_path": (),
+}
+
+Count = Annotated[int, Meta(ge=1)]
+StopString = Annotated[str, Meta(max_length=1024)]
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Options(Struct):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**31)] | None = None
+    seed: int | None = None
+    stop: StopString | Annotated[list[StopString], Meta(max_length=64)] | None = None
+    stop_token_ids: list[int] | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    pin_prefix: bool | Annotated[int, Meta(ge=0)] | None = None
+    pin_ttl_s: Annotated[float, Meta(ge=0)] | None = None
+    return_cached_tokens_details: bool | None = None
+    return_block_hashes: bool | None = None
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    def sampling(self) -> Sampling:
+        return Sampling(
+            temperature=0.0 if self.top_p == 0 else 1.0 if self.temperature is None else self.temperature,
+            top_p=self.top_p or 1.0,
+            top_k=max(0, self.top_k or 0),
+            seed=secrets.randbits(64) if self.seed is None else self.seed % 2**64,
+        )
+
+    def pin(self, prompt_tokens: int) -> PinSpec | None:
+        if not self.pin_prefix:
+            return None
+        tokens = prompt_tokens if self.pin_prefix is True else min(self.pin_prefix, prompt_tokens)
+        return PinSpec(tokens, ttl_s=DEFAULT_PIN_TTL_S if self.pin_ttl_s is None else self.pin_ttl_s or math.inf)
+
+
+def parse_options(body: dict[str, Any]) -> Options:
+    try:
+        return msgspec.convert(body, Options)
+    except msgspec.ValidationError as error:
+        param = str(error).partition("`$.")[2].rstrip("`") or None
+        raise RequestError(f"invalid request: {error}", param=param) from None
+
+
+def refuse_unsupported(body: dict[str, Any]) -> None:
+    refused = [name for name, harmless in _UNSUPPORTED.items() if body.get(name) not in (None, *harmless)]
+    if body.get("logprobs") is not None and body["logprobs"] is not False:  # 0 asks for them, on completions
+        refused.append("logprobs")
+    if refused:
+        raise RequestError(
+            f"this worker does not support `{refused[0]}` with that value; leave it out",
+            param=refused[0],
+            code="unsupported_parameter",
+        )

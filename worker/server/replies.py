@@ -1,0 +1,101 @@
+"""The OpenAI shapes of a reply: whole, or as the events of a stream."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from ..protocol.hashing import format_hash
+from ..protocol.http import CACHED_TOKENS, REQUEST_ID
+from .generation import Generation, Piece
+from .options import Options, StreamOptions
+
+MAX_HEADER_HASHES = 128  # 2.2 KB: all headers together stay within nginx's default buffer of 4 KB
+
+
+class Reply:
+    def __init__(self, generation: Generation, options: Options, request_id: str, model: str, chat: bool) -> None:
+        self._generation = generation
+        self._options = options
+        self._stream_options = options.stream_options or StreamOptions()
+        self._request_id = request_id
+        self._chat = chat
+        self._prompt_tokens = sum(request.prompt_tokens for request in generation.requests)
+        self._head = {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{request_id}",
+            "object": ("chat.completion.chunk" if options.stream else "chat.completion") if chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def headers(self) -> dict[str, str]:
+        requests = self._generation.requests
+        headers = {REQUEST_ID: self._request_id}
+        if all(request.hit is not None for request in requests):
+            headers[CACHED_TOKENS] = str(self._generation.hit.tokens)
+        chain = requests[0].chain
+        hashes = chain.hashes[: requests[0].prompt_tokens // chain.block_size]
+        if hashes:
+            headers["x-warmroute-prefix-hash"] = format_hash(hashes[-1])
+        if self._options.return_block_hashes:
+            headers["x-warmroute-block-count"] = str(len(hashes))
+            headers["x-warmroute-block-hashes"] = ",".join(map(format_hash, hashes[:MAX_HEADER_HASHES]))
+        if self._options.pin_prefix:
+            pinned_blocks = sum(len(request.pin.hashes) for request in requests if request.pin)
+            headers["x-warmroute-pinned-tokens"] = str(pinned_blocks * chain.block_size)
+        return headers
+
+    def whole(self, pieces: list[Piece]) -> dict[str, Any]:
+        by_choice: list[list[Piece]] = [[] for _ in self._generation.requests]
+        for piece in pieces:
+            by_choice[piece.index].append(piece)
+        choices = []
+        for own in by_choice:
+            text = "".join(piece.text for piece in own)
+            content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
+            choices.append(_choice(own[-1], content))
+        return self._head | {"choices": choices, "usage": self._usage()} | self._sglext()
+
+    def opening(self) -> bytes:
+        if not self._chat:
+            return b""
+        return self._chunk([_choice(Piece(0, "", None), {"delta": {"role": "assistant", "content": ""}})])
+
+    def event(self, piece: Piece) -> bytes:
+        if not piece.text and not piece.finish_reason:
+            return b""
+        content = {"delta": {"content": piece.text} if piece.text else {}} if self._chat else {"text": piece.text}
+        return self._chunk([_choice(piece, content)])
+
+    def ending(self) -> bytes:
+        events = [self._event({"choices": []} | sglext)] if (sglext := self._sglext()) else []
+        if self._stream_options.include_usage:
+            events.append(self._event({"choices": [], "usage": self._usage()}))
+        return b"".join(events) + b"data: [DONE]\n\n"
+
+    def _chunk(self, choices: list[dict[str, Any]]) -> bytes:
+        fields: dict[str, Any] = {"choices": choices}
+        if self._stream_options.include_usage:
+            fields["usage"] = self._usage() if self._stream_options.continuous_usage_stats else None
+        return self._event(fields)
+
+    def _event(self, fields: dict[str, Any]) -> bytes:
+        return b"data: " + msgspec.json.encode(self._head | fields) + b"\n\n"
+
+    def _usage(self) -> dict[str, Any]:
+        hit, completion_tokens = self._generation.hit, self._generation.completion_tokens
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": self._prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": hit.tokens, "cached_tokens_details": hit},
+        }
+
+    def _sglext(self) -> dict[str, Any]:
+        if not self._options.return_cached_tokens_details:
+            return {}
+        return {"sglext": {"cached_tokens_details": self._generation.hit}}
+
+
+def _choice(piece: Piece, content: dict[str, Any]) -> dict[str, Any]:
+    return {"index": piece.index, **content, "logprobs": None, "finish_reason": piece.finish_reason}

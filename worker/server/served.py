@@ -1,0 +1,43 @@
+"""The model that a worker serves, as its routes see it."""
+
+import asyncio
+from array import array
+from typing import Any
+
+from msgspec import Struct
+
+from ..engine.engine import Engine
+from ..protocol.errors import RequestError
+from ..protocol.hashing import unpack_tokens
+from ..protocol.renderer import Renderer
+
+MAX_BATCH_PROMPTS = 1024
+
+
+class ServedModel(Struct):
+    engine: Engine
+    renderer: Renderer
+    names: tuple[str, ...]
+    request_pins: bool = True
+
+    def check_name(self, name: str | None) -> str:
+        if name and name not in self.names:
+            raise RequestError(
+                f"the model {name!r} is not served here; this worker serves {', '.join(self.names)}",
+                status=404,
+                code="model_not_found",
+                param="model",
+            )
+        return name or self.names[0]
+
+    async def prompts(self, body: dict[str, Any], chat: bool | None = None) -> list["array[int]"]:
+        """Renders on a thread, so that a long prompt stalls no stream. Without `chat`, the body's fields decide."""
+        as_chat = "messages" in body if chat is None else chat
+
+        def render() -> list["array[int]"]:
+            prompts = [self.renderer.chat(body)] if as_chat else self.renderer.completion(body)
+            if len(prompts) > MAX_BATCH_PROMPTS:
+                raise RequestError(f"a batch holds at most {MAX_BATCH_PROMPTS} prompts", param="prompt")
+            return [unpack_tokens(prompt.tokens) for prompt in prompts]
+
+        return await asyncio.to_thread(render)
