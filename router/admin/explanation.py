@@ -1,0 +1,116 @@
+"""A placement and its outcome, as the JSON of `/explain` and `/requests/{id}`, and in words."""
+
+from typing import Any
+
+from ..gateway.journal import Placement, Record
+from ..placement.divergence import UNSTABLE_PROMPTS
+from ..placement.ledger import CAUSES, Account, account
+
+_REASONS = {
+    "cache_match": "it holds the longest cached prefix",
+    "pending_match": "the same prefix was just sent there, though its feed has not confirmed that yet",
+    "approximate_match": "the same prefix was sent there before; no feed confirms that it is still cached",
+    "cold": "no worker holds any of it, and this one costs least",
+    "load": "another worker holds more of it, but going there costs more than it saves",
+    "least_load": "it has the fewest requests in flight",
+    "round_robin": "it is its turn",
+    "consistent_hash": "the session or first message hashes to it",
+}
+_CAUSES = {
+    "new": "new: no worker has held them lately",
+    "evicted": "evicted: they were cached, and pushed out before they were wanted again; more cache would keep them",
+    "elsewhere": "elsewhere: another worker held them",
+    "stale": "stale: the index promised them, and the worker did not find them",
+    "partial_block": "partial block: only whole blocks of {size} tokens hit, and the last token is always computed",
+    "unknown": "unknown: the worker gave no count of cached tokens",
+}
+
+
+def explain_placement(placement: Placement) -> dict[str, Any]:
+    outlook = placement.outlook
+    expected = account(outlook, None, outlook.predicted_tokens)
+    lines = _placement_lines(placement, "would go") + _account_lines(placement, expected, "would be")
+    return _placement_fields(placement) | {"missed_tokens": expected.missed_tokens, "explanation": lines}
+
+
+def explain_record(record: Record) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        name: getattr(record, name)
+        for name in ("id", "path", "model", "outcome", "status", "failed_on", "first_byte_s", "duration_s")
+    }
+    lines = [f"It failed on {worker}." for worker in record.failed_on]
+    if record.placement:
+        fields |= _placement_fields(record.placement)
+        lines += _placement_lines(record.placement, "went")
+        if entry := record.account:
+            fields["prompt_tokens"], fields["missed_tokens"] = entry.prompt_tokens, entry.missed_tokens
+            fields["cached_tokens"] = entry.cached_tokens
+            lines += _account_lines(record.placement, entry, "were")
+    if record.outcome != "served":
+        status = f" (HTTP {record.status})" if record.status else ""
+        lines.append("It is still running." if record.outcome == "running" else f"Outcome: {record.outcome}{status}.")
+    return fields | {"explanation": lines}
+
+
+def _placement_fields(placement: Placement) -> dict[str, Any]:
+    return {
+        "prompt_tokens": placement.outlook.prompt_tokens,
+        "chosen": placement.chosen,
+        "reason": placement.reason,
+        "predicted_tokens": placement.outlook.predicted_tokens,
+        "best_tokens": placement.outlook.best_tokens,
+        "rendered": placement.rendered,
+        "workers": placement.workers,
+        "divergence": placement.divergence,
+    }
+
+
+def _placement_lines(placement: Placement, verb: str) -> list[str]:
+    tokens = placement.outlook.prompt_tokens
+    lines = [f"The prompt of {tokens} tokens {verb} to {placement.chosen}: {_REASONS[placement.reason]}."]
+    if not placement.rendered:
+        lines.append("The router could not tokenize it, so it matched on text and its counts are estimates.")
+    for offer in sorted(placement.workers, key=lambda offer: offer.cost_s):
+        held = f"{offer.cached_tokens} tokens cached"
+        if offer.host_tokens:
+            held += f", {offer.host_tokens} of them in host memory"
+        if unconfirmed := offer.cached_tokens - offer.confirmed_tokens:
+            held += f", {unconfirmed} of them unconfirmed"
+        terms = ", ".join(f"{name} {seconds:.3f}" for name, seconds in offer.terms_s.items())
+        lines.append(f"  {offer.id}: {held}; {offer.in_flight} in flight; cost {offer.cost_s:.3f} s ({terms})")
+    return lines
+
+
+def _account_lines(placement: Placement, entry: Account, verb: str) -> list[str]:
+    missed_tokens = entry.prompt_tokens - entry.cached_tokens
+    if entry.missed_tokens.unknown:
+        lines = ["Its hit was not reported:"]
+    else:
+        lines = [f"{entry.cached_tokens} tokens {verb} served from the cache, and {missed_tokens} missed:"]
+    for cause in CAUSES:
+        if tokens := getattr(entry.missed_tokens, cause):
+            lines.append(f"  {tokens} {_CAUSES[cause].format(size=placement.block_size)}")
+    return lines + _advice(placement)
+
+
+def _advice(placement: Placement) -> list[str]:
+    divergence, size = placement.divergence, placement.block_size
+    if divergence and divergence.prompts >= UNSTABLE_PROMPTS:
+        return [
+            f"{divergence.prompts} recent prompts diverge near token {divergence.position} and then agree again for "
+            f"about {divergence.rejoined_tokens} tokens, which no cache can reuse. If a timestamp, a counter or an id "
+            "stands there, move it to the end of the prompt."
+        ]
+    if divergence and 0 < divergence.position < size:
+        return [
+            f"It shares its first {divergence.position} tokens with a recent prompt. That is less than one block of "
+            f"{size}, so none of them can hit."
+        ]
+    if divergence and divergence.position % size:
+        return [
+            f"It shares its first {divergence.position} tokens with a recent prompt. The last "
+            f"{divergence.position % size} of those are less than one block of {size}, so they cannot hit."
+        ]
+    if placement.rendered and 0 < placement.outlook.prompt_tokens <= size:
+        return [f"Its last token aside, the prompt is shorter than one block of {size}, so it can never hit."]
+    return []

@@ -1,0 +1,80 @@
+"""The router's Prometheus metrics. They are read at each scrape, so a departed worker leaves no series."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from ..fleet.pins import PinKeeper
+from ..gateway.exchange import Services
+from ..gateway.intake import Intake
+from ..placement.ledger import CAUSES
+
+PREFIX = "warmroute_"
+
+
+class RouterMetrics(Collector):
+    def __init__(self, services: Services, intake: Intake, pins: PinKeeper) -> None:
+        self._services = services
+        self._intake = intake
+        self._pins = pins
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._requests()
+        yield from self._tokens()
+        yield from self._fleet()
+
+    def _requests(self) -> Iterable[Metric]:
+        journal = self._services.journal
+        return [
+            _counters("requests", "Requests that have ended.", "outcome", journal.outcomes),
+            _counters("placements", "Requests placed.", "reason", journal.reasons),
+            _counters("unrendered_requests", "Requests matched on text alone.", "path", self._intake.unrendered),
+            CounterMetricFamily(PREFIX + "failed_attempts", "Attempts that failed before any byte.", journal.retries),
+            *journal.first_token.collect(),
+            *journal.duration.collect(),
+        ]
+
+    def _tokens(self) -> Iterable[Metric]:
+        ledger = self._services.journal.ledger
+        misses = {cause: getattr(ledger.total.missed_tokens, cause) for cause in CAUSES}
+        return [
+            CounterMetricFamily(PREFIX + "prompt_tokens", "Prompt tokens served.", ledger.total.prompt_tokens),
+            CounterMetricFamily(PREFIX + "cached_tokens", "Those that workers had cached.", ledger.total.cached_tokens),
+            CounterMetricFamily(PREFIX + "predicted_tokens", "Those expected to be cached.", ledger.predicted_tokens),
+            _counters("missed_tokens", "The other prompt tokens.", "cause", misses),
+            GaugeMetricFamily(PREFIX + "thrashing", "1 while the fleet thrashes.", ledger.thrashing(time.monotonic())),
+        ]
+
+    def _fleet(self) -> Iterator[Metric]:
+        fleet = self._services.fleet
+        members = {member.view.id: member for member in fleet.members.values()}
+        views = {worker_id: member.view for worker_id, member in members.items()}
+        ready = {worker_id: member.state == "ready" for worker_id, member in members.items()}
+        exact = {worker_id: view.holdings.quality == "exact" for worker_id, view in views.items()}
+        blocks = {worker_id: view.holdings.cached_blocks for worker_id, view in views.items()}
+        yield _gauges("ready", "1 while the worker takes requests.", "worker", ready)
+        yield _gauges("index_exact", "1 while the index follows the worker's feed.", "worker", exact)
+        yield _gauges("index_blocks", "Blocks in the index.", "worker", blocks)
+        yield _gauges("in_flight", "Requests in flight.", "worker", {k: view.in_flight for k, view in views.items()})
+        pins = self._pins.statuses()
+        yield _gauges("pin_replicas_wanted", "Workers that should hold it.", "pin", {p.name: p.replicas for p in pins})
+        yield _gauges("pin_replicas_actual", "Workers that hold it.", "pin", {p.name: p.actual for p in pins})
+        if fleet.leases:
+            yield GaugeMetricFamily(PREFIX + "redis_up", "1 while Redis answers.", fleet.leases.problem is None)
+
+
+def _counters(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
+    return _fill(CounterMetricFamily(PREFIX + name, text, labels=[label]), values)
+
+
+def _gauges(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
+    return _fill(GaugeMetricFamily(PREFIX + name, text, labels=[label]), values)
+
+
+def _fill(family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[str, float]) -> Metric:
+    for label, value in values.items():
+        family.add_metric([label], value)
+    return family

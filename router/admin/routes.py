@@ -1,0 +1,113 @@
+"""The admin port's routes."""
+
+import asyncio
+import time
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from worker.protocol.errors import RequestError
+from worker.protocol.http import AdminRule, json_reply, metrics_reply, read_object
+from worker.protocol.pins import parse_pin
+
+from ..fleet.member import Member
+from ..fleet.pins import PinKeeper
+from ..gateway.exchange import Services
+from ..gateway.intake import CHAT, COMPLETIONS, Intake
+from ..gateway.routes import probe_routes
+from .explanation import explain_placement, explain_record
+from .metrics import RouterMetrics
+
+
+class Admin:
+    def __init__(self, services: Services, intake: Intake, pins: PinKeeper) -> None:
+        self._services = services
+        self._intake = intake
+        self._pins = pins
+        self._registry = CollectorRegistry()
+        self._registry.register(RouterMetrics(services, intake, pins))
+        ProcessCollector(namespace="warmroute", registry=self._registry)
+
+    def routes(self, admin: AdminRule) -> list[web.RouteDef]:
+        return [
+            *probe_routes(self._services.fleet),
+            web.get("/metrics", self._metrics),
+            web.get("/workers", admin.guard(self._workers)),
+            web.post("/explain", admin.guard(self._explain)),
+            web.get("/stats", admin.guard(self._stats)),
+            web.get("/requests/{id:.+}", admin.guard(self._request)),
+            web.get("/pins", admin.guard(self._list_pins)),
+            web.post("/pins", admin.guard(self._add_pin)),
+            web.delete("/pins/{name:.+}", admin.guard(self._remove_pin)),
+        ]
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        return metrics_reply(self._registry)
+
+    async def _workers(self, _: web.Request) -> web.Response:
+        return json_reply({"workers": [_worker_fields(member) for member in self._services.fleet.members.values()]})
+
+    async def _explain(self, request: web.Request) -> web.Response:
+        fields = await read_object(request)
+        path = CHAT if "messages" in fields else COMPLETIONS
+        parsed = await asyncio.to_thread(self._intake.from_fields, path, request.headers, fields, strict=True)
+        services = self._services
+        decision = services.placer.decide(parsed.job, services.fleet.candidates(parsed.model), time.monotonic())
+        return json_reply(explain_placement(services.journal.describe(parsed.job, decision, every_worker=True)))
+
+    async def _stats(self, _: web.Request) -> web.Response:
+        journal = self._services.journal
+        ledger = journal.ledger
+        return json_reply(
+            {
+                "prompt_tokens": ledger.total.prompt_tokens,
+                "cached_tokens": ledger.total.cached_tokens,
+                "missed_tokens": ledger.total.missed_tokens,
+                "predicted_tokens": ledger.predicted_tokens,
+                "best_tokens": ledger.best_tokens,
+                "hit_rate": ledger.hit_rate,
+                "thrashing": ledger.thrashing(time.monotonic()),
+                "unstable_prefixes": journal.divergences.unstable(),
+                "requests": journal.outcomes,
+            }
+        )
+
+    async def _request(self, request: web.Request) -> web.Response:
+        request_id, recent = request.match_info["id"], self._services.journal.recent
+        record = recent.get(request_id) or recent.get(request_id.removeprefix("chatcmpl-").removeprefix("cmpl-"))
+        if record is None:
+            raise RequestError(f"no recent request on this router has the id {request_id!r}", status=404)
+        return json_reply(explain_record(record))
+
+    async def _list_pins(self, _: web.Request) -> web.Response:
+        return json_reply({"pins": self._pins.statuses()})
+
+    async def _add_pin(self, request: web.Request) -> web.Response:
+        return json_reply(await self._pins.add(parse_pin(await read_object(request))))
+
+    async def _remove_pin(self, request: web.Request) -> web.Response:
+        name = request.match_info["name"]
+        return json_reply({"name": name, "removed": await self._pins.remove(name)})
+
+
+def _worker_fields(member: Member) -> dict[str, Any]:
+    view, holdings, announced = member.view, member.view.holdings, member.announcement
+    return {
+        "id": view.id,
+        "url": member.url,
+        "model": next(iter(member.models or ()), None),
+        "models": list(member.models or ()),
+        "pool": "default",
+        "state": member.state,
+        "index": holdings.quality,
+        "feed": member.feed_source,
+        "in_flight": view.in_flight,
+        "cached_blocks": holdings.cached_blocks,
+        "host_blocks": len(holdings.index.host) if holdings.index else 0,
+        "block_size": announced.block_size if announced else None,
+        "capacity_tokens": announced.capacity_tokens if announced else None,
+        "load": view.reported if announced else None,
+        "prefill_tokens_per_s": round(1 / view.token_s),
+        "problems": member.problems,
+    }

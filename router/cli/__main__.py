@@ -1,0 +1,7 @@
+"""How `warmroute up` starts its workers."""
+
+import sys
+
+from .main import main
+
+sys.exit(main())

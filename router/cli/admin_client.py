@@ -1,0 +1,64 @@
+"""Calls a router's admin port for the commands that report."""
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from worker.protocol.errors import SetupError
+
+TIMEOUT_S = 660.0  # a pin answers once its prefix is computed
+
+
+class RefusalError(Exception):
+    """The router understood the command, and said no. Commands exit 1."""
+
+
+def call(args: Namespace, method: str, path: str, body: object = None) -> Any:
+    import httpx
+
+    base = (args.admin_url if "://" in args.admin_url else f"http://{args.admin_url}").rstrip("/")
+    headers = {"Authorization": f"Bearer {args.admin_token}"} if args.admin_token else {}
+    content = None if body is None else json.dumps(body)
+    try:
+        timeout = httpx.Timeout(TIMEOUT_S, connect=5.0)
+        reply = httpx.request(method, base + path, content=content, headers=headers, timeout=timeout)
+        document = reply.json()
+        message = None if reply.is_success else document["error"]["message"]
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise SetupError(f"cannot reach a router at {base} ({error}): start one, or set --admin-url") from None
+    except (ValueError, LookupError, TypeError):
+        raise SetupError(f"{base} is not a router's admin port: set --admin-url") from None
+    if reply.status_code in (400, 401, 403):
+        raise SetupError(message)
+    if message and message.startswith("Not Found: "):
+        raise SetupError(f"{base} is not a router's admin port: set --admin-url")
+    if message:
+        raise RefusalError(message)
+    return document
+
+
+def read_text(source: str) -> str:
+    """A file, or standard input for `-`, as an editor may have saved it: with a BOM, with CRLF, or as UTF-16."""
+    try:
+        data = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
+    except OSError as error:
+        raise SetupError(f"cannot read {source}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{source} is not UTF-8 text: save it as UTF-8") from None
+
+
+def read_json(source: str) -> Any:
+    """JSON given in place, in a file, or on standard input."""
+    inline = source.lstrip().startswith(("{", "["))
+    try:
+        return json.loads(source if inline else read_text(source))
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{'the argument' if inline else source} is not valid JSON: {error}") from None
+
+
+def printable(text: object) -> str:
+    """Names come from users and workers, and must not drive the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))

@@ -1,0 +1,118 @@
+"""Flags that also read the environment, their value types, and those that several commands share."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from worker.protocol.model_files import DEFAULT_MODEL
+
+from ..placement.policies import DEFAULT_POLICY, POLICIES
+
+_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+class Parser(argparse.ArgumentParser):
+    """Each flag falls back to `WARMROUTE_<FLAG>`, and then to its default."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+        self._flags: list[tuple[argparse.Action, bool, object]] = []
+
+    def flag(self, name: str, text: str, default: object = None, *, many: bool = False, **options: Any) -> None:
+        """With `many`, values may follow one flag or each have their own; a variable separates them by commas."""
+        if many:
+            options |= {"action": "extend", "nargs": options.get("nargs", "+")}
+        if default not in (None, []) and "action" not in options:
+            text += f" (default: {default})"
+        self._flags.append((self.add_argument(name, help=text, default=None, **options), many, default))
+
+    def switch(self, name: str, text: str) -> None:
+        self.flag(name, text, False, action="store_true")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        namespace, rest = super().parse_known_args(args, namespace)
+        for action, many, default in self._flags:
+            if getattr(namespace, action.dest) is None:
+                variable = f"WARMROUTE_{action.dest.upper()}"
+                text = os.environ.get(variable, "").strip()
+                setattr(namespace, action.dest, self._from_text(action, many, variable, text) if text else default)
+        return namespace, rest
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+    def _from_text(self, action: argparse.Action, many: bool, variable: str, text: str) -> object:
+        if action.nargs == 0:
+            if text.lower() not in _TRUE + _FALSE:
+                self.error(f"{variable} must be true or false, not {text!r}")
+            return text.lower() in _TRUE
+        convert = action.type if callable(action.type) else str
+        try:
+            values = [convert(part) for part in (text.replace(",", " ").split() if many else [text])]
+        except argparse.ArgumentTypeError as error:
+            self.error(f"{variable}: {error}")
+        if action.choices and not set(values) <= set(action.choices):
+            self.error(f"{variable} must be one of {', '.join(action.choices)}, not {text!r}")
+        return values if many else values[0]
+
+
+def whole(low: int, high: float = math.inf) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        digits = text.replace("_", "").replace(",", "")
+        if not (digits.isascii() and digits.isdigit() and len(digits) < 19 and low <= int(digits) <= high):
+            bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {bounds}")
+        return int(digits)
+
+    return convert
+
+
+def number(low: float, high: float = 1e9) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        try:
+            if low <= float(text) <= high:
+                return float(text)
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from {low:g} to {high:g}")
+
+    return convert
+
+
+def keyword(text: str) -> str:
+    return text.lower().replace("-", "_")
+
+
+def add_listen_flags(parser: Parser, port: int) -> None:
+    parser.flag("--host", "the address to listen on", "127.0.0.1")
+    parser.flag("--port", "the port for inference", port, type=whole(0, 65535))
+    parser.flag("--admin-token", "the bearer token of the admin routes; needed beyond loopback", metavar="TOKEN")
+    parser.flag("--redis-url", "the Redis that carries the feeds", metavar="URL")
+    parser.flag("--log-level", "how much to log", "info", type=keyword, choices=["debug", "info", "warning", "error"])
+
+
+def add_router_flags(parser: Parser) -> None:
+    add_listen_flags(parser, 30000)
+    parser.flag("--admin-port", "the port for metrics and admin routes", 29000, type=whole(0, 65535))
+    parser.flag("--policy", "how to choose a worker", DEFAULT_POLICY, type=keyword, choices=list(POLICIES))
+    parser.switch("--no-reply-headers", "add no headers to replies")
+
+
+def add_model_flag(parser: Parser) -> None:
+    parser.flag("--model", "a hub name or a folder", DEFAULT_MODEL)
+
+
+def add_cache_flags(parser: Parser) -> None:
+    parser.flag("--block-size", "tokens in a cache block", 16, type=whole(1, 4096))
+    parser.flag("--cache-tokens", "a worker's cache (default: free GPU memory, or 32768 on a CPU)", type=whole(1))
+    parser.flag("--host-cache-tokens", "a second tier in host memory", 0, type=whole(0))
+    parser.flag("--pin-budget", "the share of the cache that pins may hold", 0.5, type=number(0, 1))
+    parser.flag("--dtype", "auto, float32, bfloat16 or float16", "auto")
+
+
+def add_admin_client_flags(parser: Parser) -> None:
+    parser.flag("--admin-url", "the router's admin port", "http://127.0.0.1:29000", metavar="URL")
+    parser.flag("--admin-token", "the router's admin token", metavar="TOKEN")
+    parser.switch("--json", "print JSON")

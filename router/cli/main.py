@@ -1,0 +1,54 @@
+"""The entry point: picks the subcommand, and turns users' mistakes into one line."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+from worker.protocol.errors import SetupError
+
+from . import explain, pin, router, up, worker
+from .admin_client import RefusalError, printable
+from .flags import Parser
+
+COMMANDS = {"up": up, "router": router, "worker": worker, "explain": explain, "pin": pin}
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="warmroute", description="A cache-aware router for LLM fleets.")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0]
+        epilog = "Each flag also reads the variable WARMROUTE_<FLAG>."
+        module.configure(commands.add_parser(name, help=summary, description=summary, epilog=epilog))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    if args.version:
+        from importlib.metadata import version
+
+        print(f"warmroute {version('warmroute')}")
+        return 0
+    if args.command is None:
+        parser.print_help()
+        return 2
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("warmroute").setLevel(getattr(args, "log_level", "warning").upper())
+    try:
+        return int(COMMANDS[args.command].run(args))
+    except KeyboardInterrupt:
+        return 130
+    except RefusalError as error:
+        print(f"warmroute {args.command}: {printable(error)}", file=sys.stderr)
+        return 1
+    except (SetupError, ExceptionGroup) as error:
+        cause: BaseException = error
+        while isinstance(cause, ExceptionGroup) and len(cause.exceptions) == 1:
+            cause = cause.exceptions[0]
+        if not isinstance(cause, SetupError):
+            raise
+        print(f"warmroute {args.command}: {cause}", file=sys.stderr)
+        return 2

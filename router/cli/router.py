@@ -1,0 +1,60 @@
+"""Route requests to running workers."""
+
+import logging
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from .flags import Parser, add_router_flags
+
+if TYPE_CHECKING:
+    from ..service import RouterSettings
+
+
+def configure(parser: Parser) -> None:
+    parser.flag("--worker-urls", "the workers (default: those with a lease in Redis)", [], many=True, metavar="URL")
+    parser.flag("--model", "a hub name or folder, for its tokenizer and chat template")
+    parser.flag("--worker-admin-token", "the workers' admin token", metavar="TOKEN")
+    add_router_flags(parser)
+
+
+def router_settings(args: Namespace, worker_urls: list[str], worker_admin_token: str | None) -> "RouterSettings":
+    from worker.protocol.http import normalize_url
+
+    from ..service import RouterSettings
+
+    return RouterSettings(
+        worker_urls=[normalize_url(url) for urls in worker_urls for url in urls.split(",") if url],
+        redis_url=args.redis_url,
+        policy=args.policy,
+        admin_token=args.admin_token,
+        worker_admin_token=worker_admin_token,
+        reply_headers=not args.no_reply_headers,
+    )
+
+
+def run(args: Namespace) -> int:
+    import uvloop
+
+    from worker.protocol.errors import SetupError
+    from worker.protocol.http import base_url, listen, stop_event
+    from worker.protocol.model_files import fetch_model
+    from worker.protocol.renderer import Renderer
+
+    from ..service import running_router
+
+    if not args.worker_urls and not args.redis_url:
+        raise SetupError("name the workers with --worker-urls, or give --redis-url to find them by their leases")
+    settings = router_settings(args, args.worker_urls, args.worker_admin_token)
+    sock, admin_sock = listen(args.host, args.port, "--port"), listen(args.host, args.admin_port, "--admin-port")
+    renderer = Renderer.load(fetch_model(args.model, weights=False)) if args.model else None
+
+    async def serve() -> None:
+        stop = stop_event()
+        async with running_router(settings, renderer, sock, admin_sock):
+            logging.getLogger("warmroute.router").info(
+                "routing at %s, admin at %s", base_url(sock), base_url(admin_sock)
+            )
+            await stop.wait()
+
+    uvloop.run(serve())
+    return 0

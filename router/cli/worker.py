@@ -1,0 +1,87 @@
+"""Serve a model, with a prefix cache that routers can see."""
+
+import argparse
+import os
+import signal
+import sys
+import threading
+from argparse import Namespace
+from importlib.util import find_spec
+from pathlib import Path
+
+from .flags import Parser, add_cache_flags, add_listen_flags, add_model_flag, whole
+
+
+def configure(parser: Parser) -> None:
+    add_model_flag(parser)
+    parser.flag("--served-model-name", "the names that clients use (default: --model)", many=True, metavar="NAME")
+    add_listen_flags(parser, 8000)
+    parser.flag("--id", "the worker's name in the fleet (default: its host:port)")
+    parser.flag("--advertise-url", "where routers reach it (default: its own address)", metavar="URL")
+    add_cache_flags(parser)
+    parser.flag("--pin-file", "a YAML or JSON file of prefixes to pin at start-up", type=Path, metavar="FILE")
+    parser.switch("--no-request-pins", "refuse `pin_prefix` in requests")
+    parser.flag("--device", "auto, cpu, cuda or cuda:N", "auto")
+    parser.flag("--threads", "CPU threads for the model (default: every core)", type=whole(1, 4096))
+    parser.flag("--step-tokens", "the most tokens in one step (default: 8192, or 512 on a CPU)", type=whole(1))
+    parser.add_argument("--stop-with-stdin", action="store_true", help=argparse.SUPPRESS)
+
+
+def require_worker_extra() -> None:
+    from worker.protocol.errors import SetupError
+
+    if missing := [name for name in ("torch", "safetensors", "numpy") if find_spec(name) is None]:
+        raise SetupError(f'the worker needs {missing[0]}: in the checkout, run pip install ".[worker]"')
+
+
+def run(args: Namespace) -> int:
+    require_worker_extra()
+    if args.stop_with_stdin:
+        threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
+
+    import uvloop
+
+    from worker.engine.engine import Engine
+    from worker.protocol.errors import SetupError
+    from worker.protocol.http import listen, normalize_url
+    from worker.protocol.model_files import fetch_model
+    from worker.protocol.renderer import Renderer
+    from worker.server.main import WorkerSettings, serve_worker
+    from worker.server.pin_file import read_pin_file
+    from worker.server.served import ServedModel
+
+    if args.id is not None and not (0 < len(args.id) <= 128 and args.id.isprintable()):
+        raise SetupError("--id must be 1 to 128 printable characters")
+    settings = WorkerSettings(
+        host=args.host,
+        id=args.id,
+        advertise_url=args.advertise_url and normalize_url(args.advertise_url),
+        redis_url=args.redis_url,
+        admin_token=args.admin_token,
+        pins=read_pin_file(args.pin_file) if args.pin_file else [],
+        pin_file=args.pin_file,
+    )
+    sock = listen(args.host, args.port, "--port")
+    folder = fetch_model(args.model, weights=True)
+    renderer = Renderer.load(folder)
+    engine = Engine.load(
+        folder,
+        block_size=args.block_size,
+        cache_tokens=args.cache_tokens,
+        host_cache_tokens=args.host_cache_tokens,
+        pin_budget=args.pin_budget,
+        device=args.device,
+        dtype=args.dtype,
+        step_tokens=args.step_tokens,
+        threads=args.threads,
+    )
+    model = ServedModel(engine, renderer, tuple(args.served_model_name or [args.model]), not args.no_request_pins)
+    uvloop.run(serve_worker(model, sock, settings))
+    return 0
+
+
+def _stop_when_stdin_closes() -> None:
+    """The pipe closes when `warmroute up` ends, however it ends."""
+    while os.read(sys.stdin.fileno(), 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,67 @@
+"""Control calls to workers. They use their own connections, so that traffic never delays a health check."""
+
+from collections.abc import AsyncGenerator
+
+import aiohttp
+import msgspec
+
+CONTROL_FAULTS = (aiohttp.ClientError, OSError, TimeoutError)
+KEEP_ALIVE_S = 4.0  # vLLM and SGLang close an idle connection after 5 s
+FEED_SILENCE_S = 5.0
+MAX_LINE_BYTES = 16 << 20
+
+
+class RefusedError(Exception):
+    """The worker answered with an error."""
+
+    def __init__(self, status: int, body: bytes) -> None:
+        try:
+            self.message = str(msgspec.json.decode(body)["error"]["message"])[:500]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            self.message = f"HTTP {status}"
+        super().__init__(self.message)
+        self.status = status
+
+
+def describe(error: BaseException) -> str:
+    return "no answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
+
+
+class Control:
+    def __init__(self, admin_token: str | None) -> None:
+        self._admin_headers = {"Authorization": f"Bearer {admin_token}"} if admin_token else {}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S), cookie_jar=aiohttp.DummyCookieJar()
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def call(self, method: str, url: str, *, timeout_s: float, body: object = None, admin: bool = False) -> bytes:
+        async with self._session.request(
+            method,
+            url,
+            data=None if body is None else msgspec.json.encode(body),
+            headers=self._admin_headers if admin else None,
+            timeout=aiohttp.ClientTimeout(total=timeout_s),
+            allow_redirects=False,
+        ) as response:
+            reply = await response.read()
+        if not 200 <= response.status < 300:
+            raise RefusedError(response.status, reply)
+        return reply
+
+    async def lines(self, url: str, params: dict[str, str]) -> AsyncGenerator[bytes]:
+        timeout = aiohttp.ClientTimeout(sock_connect=FEED_SILENCE_S, sock_read=FEED_SILENCE_S)
+        async with self._session.get(
+            url, params=params, headers=self._admin_headers, timeout=timeout, allow_redirects=False
+        ) as response:
+            if response.status != 200:
+                raise RefusedError(response.status, await response.read())
+            rest = b""
+            async for chunk in response.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
+                if len(rest) > MAX_LINE_BYTES:
+                    raise aiohttp.ClientPayloadError(f"a line is over {MAX_LINE_BYTES} bytes")
+                for line in lines:
+                    yield line

@@ -1,0 +1,107 @@
+"""The fleet's membership: which workers exist, and which of them may take a request."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from worker.protocol.errors import RequestError, SetupError
+from worker.protocol.http import normalize_url
+
+from ..placement.placer import Placer
+from ..placement.view import WorkerView
+from .control import Control
+from .follower import Follower
+from .health import HealthCheck, mark_down
+from .leases import Leases
+from .member import Member
+
+log = logging.getLogger("warmroute.fleet")
+
+SETTLE_S = 3.0
+
+
+class Fleet:
+    def __init__(
+        self, urls: list[str], placer: Placer, control: Control, leases: Leases | None, fingerprint: str | None
+    ) -> None:
+        self.members: dict[str, Member] = {}
+        self.leases = leases
+        self.on_ready: Callable[[], None] = lambda: None
+        self._urls = urls
+        self._placer = placer
+        self._control = control
+        self._fingerprint = fingerprint
+        self._tasks: dict[str, list[asyncio.Task[None]]] = {}
+        self._group = asyncio.TaskGroup()
+        self._unusable_urls: set[str] = set()
+
+    async def run(self) -> None:
+        """Until cancelled. A bug in any of its tasks ends the router, rather than leaving it blind."""
+        async with self._group:
+            for url in dict.fromkeys(self._urls):
+                self._add(url)
+            await (self.leases.run(self._follow_leases) if self.leases else asyncio.Event().wait())
+
+    async def settle(self) -> None:
+        """Waits briefly for the first word from Redis and from each worker."""
+        until_s = time.monotonic() + SETTLE_S
+        while time.monotonic() < until_s:
+            await asyncio.sleep(0.02)
+            if (not self.leases or self.leases.polled.is_set()) and all(m.probed for m in self.members.values()):
+                return
+
+    def ready(self, model: str | None = None) -> list[Member]:
+        return [member for member in self.members.values() if member.state == "ready" and member.serves(model)]
+
+    def candidates(self, model: str | None) -> list[WorkerView]:
+        """The workers that may take a request for `model`, or the error to answer with."""
+        if ready := self.ready(model):
+            return [member.view for member in ready]
+        known = {name for member in self.members.values() for name in member.models or ()}
+        if model is not None and model not in known and self.ready():
+            message = f"the model {model[:200]!r} is not served here; this fleet serves {', '.join(sorted(known))}"
+            raise RequestError(message, status=404, code="model_not_found", param="model")
+        message = "no worker is ready" + (f" for the model {model[:200]!r}" if model else "")
+        raise RequestError(message, status=503, code="no_worker", headers={"Retry-After": "1"})
+
+    def model_cards(self) -> list[dict[str, Any]]:
+        return list({name: card for member in self.ready() for name, card in (member.models or {}).items()}.values())
+
+    def report_unreachable(self, worker: WorkerView, problem: str) -> None:
+        if member := self.members.get(worker.url):
+            mark_down(member, problem)
+
+    def _follow_leases(self) -> None:
+        """Without a list of workers, a lease admits one. It leaves when its lease and its health are both gone."""
+        if self._urls or not self.leases:
+            return
+        advertised = {lease.worker.url for lease in self.leases.by_name.values()}
+        self._unusable_urls &= advertised
+        leased = set()
+        for url in advertised - self._unusable_urls:
+            try:
+                leased.add(normalize_url(url))
+            except SetupError as error:
+                log.warning("a lease cannot be used: %s", error)
+                self._unusable_urls.add(url)
+        for url in sorted(leased - self.members.keys()):
+            self._add(url)
+        for member in list(self.members.values()):
+            if member.url not in leased and member.state == "down":
+                self._remove(member)
+
+    def _add(self, url: str) -> None:
+        member = self.members[url] = Member(url)
+        health = HealthCheck(member, self._control, lambda: self.on_ready())
+        follower = Follower(member, self._placer, self._control, self.leases, self._fingerprint)
+        self._tasks[url] = [self._group.create_task(health.run()), self._group.create_task(follower.run())]
+        self._placer.set_workers([each.view for each in self.members.values()])
+
+    def _remove(self, member: Member) -> None:
+        log.info("worker %s has left", member.view.id)
+        del self.members[member.url]
+        for task in self._tasks.pop(member.url):
+            task.cancel()
+        self._placer.set_workers([each.view for each in self.members.values()])

@@ -1,0 +1,81 @@
+"""Watches the workers' leases in Redis."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from worker.protocol.feed import FeedError, Status, decode_message
+from worker.protocol.redis_layout import FEEDS_KEY, REDIS_FAULTS, FeedKeys, connect, display_url, feed_name
+
+from .control import describe
+from .member import Member
+
+log = logging.getLogger("warmroute.fleet")
+
+INTERVAL_S = 0.5
+
+
+class Leases:
+    def __init__(self, url: str) -> None:
+        self.redis = connect(url)
+        self.problem: str | None = None
+        self.by_name: dict[str, Status] = {}
+        self.polled = asyncio.Event()
+        self._url = display_url(url)
+        self._unreadable: set[str] = set()
+
+    def current(self, member: Member) -> Status | None:
+        """The member's lease, if Redis has its present epoch and is keeping up with its changes."""
+        if self.problem or not member.positions:
+            return None
+        settled = member.positions[0]
+        lease = self.by_name.get(feed_name(settled.id))
+        if lease is None or lease.epoch != settled.epoch:
+            return None
+        return lease if lease.seq >= settled.seq or len(member.positions) < 3 else None
+
+    def report(self, error: BaseException) -> None:
+        if not self.problem:
+            log.warning("Redis at %s is unavailable (%s); reading feeds from the workers", self._url, describe(error))
+        self.problem = describe(error)
+
+    async def run(self, on_poll: Callable[[], None]) -> None:
+        while True:
+            try:
+                await self._poll()
+                if self.problem:
+                    log.info("Redis at %s is back", self._url)
+                self.problem = None
+                on_poll()
+            except REDIS_FAULTS as error:
+                self.report(error)
+            self.polled.set()
+            await asyncio.sleep(INTERVAL_S)
+
+    async def _poll(self) -> None:
+        members: Any = await self.redis.smembers(FEEDS_KEY)
+        names = [name.decode(errors="replace") for name in members]
+        async with self.redis.pipeline(transaction=False) as pipe:
+            for name in names:
+                pipe.hmget(FeedKeys(name).lease, ["seq", "status"])
+            rows = dict(zip(names, await pipe.execute(), strict=True))
+            if lapsed := [name for name, (_, status) in rows.items() if status is None]:
+                pipe.srem(FEEDS_KEY, *lapsed)  # a live worker adds its name again within a second
+                await pipe.execute(raise_on_error=False)
+        leases = {name: self._read(name, seq, status) for name, (seq, status) in rows.items() if status}
+        self.by_name = {name: lease for name, lease in leases.items() if lease}
+        self._unreadable &= leases.keys()
+
+    def _read(self, name: str, seq: bytes | None, status: bytes) -> Status | None:
+        try:
+            lease = decode_message(status)
+            if not isinstance(lease, Status) or not seq or not seq.isdigit():
+                raise FeedError("it holds no status")
+        except FeedError as error:
+            if name not in self._unreadable:
+                log.warning("cannot read the lease of %r: %s", name, error)
+                self._unreadable.add(name)
+            return None
+        lease.seq = int(seq)  # how far Redis has got, which the worker itself may be beyond
+        return lease

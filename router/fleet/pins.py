@@ -1,0 +1,199 @@
+"""Fleet pins: keeps each prefix pinned on as many workers as were asked for.
+
+Every router runs this, with no leader. They agree because each prefers the workers that already hold a pin, and
+then the same order of workers. On a worker the pin is a lease, so nothing is held for ever by a router that is gone.
+"""
+
+import asyncio
+import contextlib
+import time
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from worker.protocol.errors import RequestError
+from worker.protocol.pins import NamedPin, PinReport
+from worker.protocol.redis_layout import REDIS_FAULTS
+
+from .control import CONTROL_FAULTS, Control, RefusedError, describe
+from .fleet import Fleet
+from .member import Member
+from .pin_store import FleetPin, PinStore
+
+INTERVAL_S = 1.0
+LEASE_S = 3600.0
+CALL_TIMEOUT_S = 3.0
+WARM_TIMEOUT_S = 600.0
+MAX_PINS = 1024
+_CALL_FAULTS = (*CONTROL_FAULTS, RefusedError, msgspec.DecodeError)
+
+
+class PinStatus(Struct):
+    name: str
+    model: str | None
+    replicas: int  # wanted
+    actual: int
+    workers: list[str]
+    tokens: int | None
+    expires_in_s: float | None
+    problem: str | None
+
+
+class _Listing(Struct):
+    pins: list[PinReport]
+
+
+class PinKeeper:
+    def __init__(self, fleet: Fleet, control: Control, store: PinStore) -> None:
+        self._fleet = fleet
+        self._control = control
+        self._store = store
+        self._held: dict[str, dict[Member, PinReport]] = {}  # by label
+        self._refusals: dict[str, RequestError] = {}  # by label
+        self._lock = asyncio.Lock()
+
+    def statuses(self) -> list[PinStatus]:
+        return [self._status(pin) for _, pin in sorted(self._store.pins.items())]
+
+    async def add(self, wanted: NamedPin) -> PinStatus:
+        """Pins first and stores second, so that a pin which no worker takes is refused and leaves no trace."""
+        if len(self._store.pins) >= MAX_PINS and wanted.name not in self._store.pins:
+            raise RequestError(f"a fleet has at most {MAX_PINS} pins", status=409)
+        self._fleet.candidates(wanted.model)
+        if wanted.model is None and len({frozenset(m.models or ()) for m in self._fleet.ready()}) > 1:
+            raise RequestError("this fleet serves several models, so the pin needs a `model`", param="model")
+        pin = FleetPin(wanted, time.time() + wanted.ttl_s if wanted.ttl_s else None)
+        async with self._lock:
+            try:
+                await self._survey()
+                await self._place(pin)
+                if not self._held.get(_label(pin)):
+                    raise self._refusals[_label(pin)]
+                await self._store.put(pin)
+            finally:
+                await asyncio.shield(self._unpin_unwanted())
+        return self._status(pin)
+
+    async def remove(self, name: str) -> bool:
+        async with self._lock:
+            await self._refresh()
+            known = name in self._store.pins
+            await self._store.delete(name)
+            await self._survey()
+            await self._unpin_unwanted()
+        return known
+
+    async def run(self) -> None:
+        while True:
+            async with self._lock:
+                await self._refresh()
+                if self._store.pins or self._held:
+                    await self._reconcile()
+            await asyncio.sleep(INTERVAL_S)
+
+    async def _reconcile(self) -> None:
+        for pin in list(self._store.pins.values()):
+            if pin.expires_at and pin.expires_at <= time.time():
+                with contextlib.suppress(RequestError):
+                    await self._store.delete(pin.pin.name)
+        await self._survey()
+        await self._unpin_unwanted()
+        for pin in list(self._store.pins.values()):
+            if not pin.expires_at or pin.expires_at > time.time():
+                await self._place(pin)
+
+    async def _refresh(self) -> None:
+        if not (self._fleet.leases and self._fleet.leases.problem):
+            with contextlib.suppress(*REDIS_FAULTS):  # the pins in memory hold until Redis is back
+                await self._store.refresh()
+
+    async def _survey(self) -> None:
+        """Asks the workers which of this router's pins they hold. Another router's are left alone."""
+        self._held = {label: {} for label in (*self._held, *map(_label, self._store.pins.values()))} | self._held
+        members = [member for member in self._fleet.ready() if member.positions]
+        listings = dict(zip(members, await asyncio.gather(*map(self._list, members)), strict=True))
+        for label, before in self._held.items():
+            silent = {m: report for m, report in before.items() if m in listings and listings[m] is None}
+            self._held[label] = silent | {m: pins[label] for m, pins in listings.items() if pins and label in pins}
+
+    async def _list(self, member: Member) -> dict[str, PinReport] | None:
+        try:
+            reply = await self._control.call("GET", f"{member.url}/cache/pins", timeout_s=CALL_TIMEOUT_S, admin=True)
+            return {report.name: report for report in msgspec.json.decode(reply, type=_Listing).pins}
+        except _CALL_FAULTS:
+            return None
+
+    async def _place(self, pin: FleetPin) -> None:
+        label, replicas = _label(pin), pin.pin.replicas
+        holders = self._held.setdefault(label, {})
+        key = xxh3_64_intdigest(pin.pin.name.encode())
+        able = [member for member in self._fleet.ready(pin.pin.model) if member.positions]
+        able.sort(key=lambda member: (member not in holders, member.view.rank(key)))
+        self._refusals[label] = RequestError(
+            f"{len(able)} ready worker(s) can hold pins, and {replicas} are wanted", status=503, code="no_worker"
+        )
+        for member in able[replicas:]:
+            if member in holders:
+                await self._unpin(label, member)
+        await asyncio.gather(
+            *(self._pin(pin, member) for member in able[:replicas] if _is_due(pin, holders.get(member)))
+        )
+        for member in able[replicas:]:
+            if len(holders) < replicas:
+                await self._pin(pin, member)
+
+    async def _pin(self, pin: FleetPin, member: Member) -> None:
+        label = _label(pin)
+        ttl_s = max(0.001, min(LEASE_S, pin.expires_at - time.time())) if pin.expires_at else LEASE_S
+        body = msgspec.structs.replace(pin.pin, name=label, ttl_s=ttl_s)
+        url = f"{member.url}/cache/pins"
+        try:
+            reply = await self._control.call("POST", url, timeout_s=WARM_TIMEOUT_S, body=body, admin=True)
+            self._held[label][member] = msgspec.json.decode(reply, type=PinReport)
+        except _CALL_FAULTS as error:
+            status = error.status if isinstance(error, RefusedError) and error.status in (400, 409) else 502
+            code = "pin_budget_exceeded" if status == 409 else None
+            self._refusals[label] = RequestError(f"{member.view.id}: {describe(error)}", status=status, code=code)
+
+    async def _unpin_unwanted(self) -> None:
+        for label in self._held.keys() - set(map(_label, self._store.pins.values())):
+            await asyncio.gather(*(self._unpin(label, member) for member in list(self._held[label])))
+            if not self._held[label]:
+                del self._held[label]
+                self._refusals.pop(label, None)
+
+    async def _unpin(self, label: str, member: Member) -> None:
+        url = f"{member.url}/cache/pins/{quote(label, safe='')}"
+        with contextlib.suppress(*_CALL_FAULTS):
+            await self._control.call("DELETE", url, timeout_s=CALL_TIMEOUT_S, admin=True)
+            del self._held[label][member]
+
+    def _status(self, pin: FleetPin) -> PinStatus:
+        holders = {m: report for m, report in self._held.get(_label(pin), {}).items() if m.state == "ready"}
+        refusal = self._refusals.get(_label(pin)) if len(holders) < pin.pin.replicas else None
+        return PinStatus(
+            name=pin.pin.name,
+            model=pin.pin.model,
+            replicas=pin.pin.replicas,
+            actual=len(holders),
+            workers=sorted(member.view.id for member in holders),
+            tokens=max((report.tokens for report in holders.values()), default=None),
+            expires_in_s=round(max(0.0, pin.expires_at - time.time()), 1) if pin.expires_at else None,
+            problem=refusal.message if refusal else None,
+        )
+
+
+def _label(pin: FleetPin) -> str:
+    """The pin's name on workers. It covers the content, so a changed pin is held beside the old until it is whole."""
+    content = msgspec.json.encode([pin.pin.name, pin.pin.prefix_body(), pin.expires_at])
+    return f"fleet:{pin.pin.name[:96]}:{xxh3_64_hexdigest(content)[:12]}"
+
+
+def _is_due(pin: FleetPin, report: PinReport | None) -> bool:
+    """Whether a worker lacks the pin, or its lease is half over while the pin itself goes on."""
+    if report is None:
+        return True
+    lease_left_s = report.expires_in_s or 0.0
+    return lease_left_s < LEASE_S / 2 and (not pin.expires_at or pin.expires_at - time.time() > lease_left_s + 5)

@@ -1,0 +1,127 @@
+"""What happened to requests: the recent ones singly, and all of them in the ledger and the counters."""
+
+from collections import Counter, OrderedDict
+
+from msgspec import Struct
+from prometheus_client import Histogram
+
+from ..placement.cost import Offer
+from ..placement.divergence import Divergence, Divergences
+from ..placement.job import Job
+from ..placement.ledger import Account, Ledger, Outlook, account
+from ..placement.placer import Decision, Placer
+from .usage import Usage
+
+KEPT_REQUESTS = 4096
+KEPT_OFFERS = 16
+SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+
+
+class WorkerOffer(Struct):
+    id: str
+    cached_tokens: int
+    confirmed_tokens: int
+    host_tokens: int
+    cost_s: float
+    terms_s: dict[str, float]
+    index: str
+    in_flight: int
+
+    @classmethod
+    def of(cls, offer: Offer) -> "WorkerOffer":
+        match, worker = offer.match, offer.worker
+        terms_s = {
+            "queue": offer.queue_s,
+            "prefill": offer.prefill_s,
+            "decode": offer.decode_s,
+            "eviction": offer.eviction_s,
+        }
+        tokens = match.tokens, match.confirmed_tokens, match.host_tokens
+        return cls(worker.id, *tokens, offer.cost_s, terms_s, worker.holdings.quality, worker.in_flight)
+
+
+class Placement(Struct):
+    """A decision, without any reference to the prompt or to live state."""
+
+    chosen: str
+    reason: str
+    rendered: bool
+    block_size: int
+    outlook: Outlook
+    workers: list[WorkerOffer]
+    divergence: Divergence | None
+
+
+class Record(Struct):
+    id: str
+    path: str
+    model: str | None
+    arrival_s: float
+    placement: Placement | None = None
+    failed_on: list[str] = []
+    outcome: str = "running"  # then: served, refused, failed, broken or cancelled
+    status: int | None = None
+    first_byte_s: float | None = None  # since arrival, as is `duration_s`
+    duration_s: float | None = None
+    account: Account | None = None
+
+
+class Journal:
+    def __init__(self, placer: Placer) -> None:
+        self.ledger = Ledger()
+        self.divergences = Divergences()
+        self.recent: OrderedDict[str, Record] = OrderedDict()
+        self.outcomes: Counter[str] = Counter()
+        self.reasons: Counter[str] = Counter()
+        self.retries = 0
+        self.first_token = Histogram(
+            "warmroute_time_to_first_token_seconds",
+            "From arrival to the first byte of a streamed reply.",
+            buckets=SECONDS_BUCKETS,
+            registry=None,
+        )
+        self.duration = Histogram(
+            "warmroute_request_duration_seconds", "From arrival to the end.", buckets=SECONDS_BUCKETS, registry=None
+        )
+        self._placer = placer
+
+    def open(self, record: Record) -> None:
+        self.recent.pop(record.id, None)
+        self.recent[record.id] = record
+        if len(self.recent) > KEPT_REQUESTS:
+            self.recent.popitem(last=False)
+
+    def describe(
+        self, job: Job, decision: Decision, *, remember: bool = False, every_worker: bool = False
+    ) -> Placement:
+        """With `remember`, later prompts are compared with this one."""
+        offers = decision.offers
+        if len(offers) > KEPT_OFFERS and not every_worker:
+            shown = [decision.chosen, decision.best, *sorted(offers, key=lambda offer: offer.cost_s)[:KEPT_OFFERS]]
+            offers = list({id(offer): offer for offer in shown}.values())[:KEPT_OFFERS]
+        compare = self.divergences.record if remember else self.divergences.inspect
+        return Placement(
+            chosen=decision.chosen.worker.id,
+            reason=decision.reason,
+            rendered=job.rendered,
+            block_size=decision.chosen.worker.holdings.block_size,
+            outlook=Outlook.of(job, decision, self._placer.once_cached_tokens(job, decision)),
+            workers=[WorkerOffer.of(offer) for offer in offers],
+            divergence=compare(job, decision.best.worker.holdings.block_size, decision.best.match.tokens),
+        )
+
+    def close(self, record: Record, usage: Usage, streamed: bool, now_s: float) -> None:
+        record.duration_s = now_s - record.arrival_s
+        self.outcomes[record.outcome] += 1
+        self.retries += len(record.failed_on)
+        placement = record.placement
+        if placement is None:
+            return
+        self.reasons[placement.reason] += 1
+        if record.first_byte_s is None or not placement.outlook.prompt_tokens:
+            return
+        self.duration.observe(record.duration_s)
+        if streamed:
+            self.first_token.observe(record.first_byte_s)
+        record.account = account(placement.outlook, usage.prompt_tokens, usage.cached_tokens)
+        self.ledger.book(placement.outlook, record.account, self._placer.capacity_tokens, now_s)

@@ -1,0 +1,76 @@
+"""Passes one worker's reply to the client, byte for byte."""
+
+import contextlib
+from collections.abc import Mapping
+
+from aiohttp import web
+
+from worker.protocol.errors import RequestError
+from worker.protocol.http import CACHED_TOKENS
+
+from .transport import Reply, UpstreamError
+from .usage import StreamScanner, Usage
+
+MAX_HELD_BYTES = 16 << 20
+
+
+class Relay:
+    """First `receive`, which the client does not notice if it fails; then `deliver`."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+        self.usage = Usage()
+        self.complete = False  # the client has been given all that matters
+        self.breakage: str | None = None
+        self._scanner = StreamScanner(self.usage) if reply.content_type == "text/event-stream" else None
+        self._held = b""
+        self._ended = False
+        cached = reply.headers.get(CACHED_TOKENS, "")
+        if cached.isascii() and cached.isdigit() and len(cached) < 12:
+            self.usage.cached_tokens = int(cached)
+
+    async def receive(self) -> None:
+        """Reads a JSON reply whole, and of any other only the first bytes."""
+        chunks, size = [], 0
+        while not self._ended and size < (MAX_HELD_BYTES if self.reply.content_type == "application/json" else 1):
+            chunks.append(await self.reply.read())
+            size += len(chunks[-1])
+            self._ended = not chunks[-1]
+        self._held = b"".join(chunks)
+
+    async def deliver(self, request: web.Request, added: Mapping[str, str]) -> web.StreamResponse:
+        headers = self.reply.headers
+        headers.update(added)
+        if self._ended:
+            self.usage.read(self._held)
+            self.complete = True
+            return web.Response(body=self._held, status=self.reply.status, headers=headers)
+        response = web.StreamResponse(status=self.reply.status, headers=headers)
+        with contextlib.suppress(ConnectionError):  # the client left
+            await response.prepare(request)
+            try:
+                await self._stream(response)
+            except UpstreamError as error:
+                if not self.complete:
+                    await self._break_off(request, response, error)
+        return response
+
+    async def _stream(self, response: web.StreamResponse) -> None:
+        chunk = self._held
+        while chunk:
+            self._held = chunk
+            if self._scanner:
+                self._scanner.feed(chunk)
+                self.complete = self._scanner.done
+            await response.write(chunk)
+            chunk = await self.reply.read()
+        self.complete = True
+
+    async def _break_off(self, request: web.Request, response: web.StreamResponse, error: UpstreamError) -> None:
+        """A broken reply must never look finished: it gets an error event, or else loses its connection."""
+        self.breakage = str(error)
+        if self._scanner:
+            failure = RequestError("the worker broke off its reply", status=502, code="worker_failed")
+            await response.write((b"" if self._held.endswith(b"\n\n") else b"\n\n") + failure.event(request.path))
+        elif request.transport:
+            request.transport.close()

@@ -1,0 +1,160 @@
+"""One worker's cache as the router knows it: its index, and the prompts on their way there."""
+
+import math
+from collections import Counter
+from typing import Literal
+
+from msgspec import Struct
+
+from worker.protocol.feed import Change
+
+from .index import BlockIndex, SentIndex, leading
+from .job import Job
+from .prefill import HOST_TOKEN_WORK, prefill_work
+
+APPROXIMATE_BLOCK_SIZE = 16
+APPROXIMATE_CAPACITY_TOKENS = 1 << 19
+CLAIM_GRACE_S = 5.0  # how long after its first token a prompt may take to show in the feed
+INFLOW_HALF_LIFE_S = 60.0
+
+Quality = Literal["exact", "partial", "approximate"]
+
+
+class Match(Struct):
+    tokens: int  # all that the worker is expected to find
+    confirmed_tokens: int  # those that its feed vouches for
+    host_tokens: int
+    work: float  # what is left to do, in the unit of `prefill_work`
+
+
+class Claim(Struct, eq=False):
+    """Blocks that count as cached because they were sent, until the feed confirms or denies them."""
+
+    hashes: list[int]
+    lapses_s: float = math.inf
+
+
+class Holdings:
+    def __init__(self) -> None:
+        self.block_size = APPROXIMATE_BLOCK_SIZE
+        self.capacity_tokens = 0  # on the device; 0 while unknown
+        self.host_capacity_tokens = 0
+        self.index: BlockIndex | None = None
+        self.current = False  # whether the index is following the feed now
+        self.comparable = True  # false when the worker's tokenizer or template is not the router's
+        self._sent = SentIndex()
+        self._claims: dict[Claim, None] = {}
+        self._claimed: Counter[int] = Counter()
+        self._inflow_tokens = 0.0
+        self._inflow_at_s = 0.0
+
+    @property
+    def quality(self) -> Quality:
+        if self.index is None or not self.comparable:
+            return "approximate"
+        return "exact" if self.current else "partial"
+
+    @property
+    def cached_blocks(self) -> int:
+        return len(self.index.blocks if self.index else self._sent.blocks)
+
+    def inflow_tokens(self, now_s: float) -> float:
+        """Tokens stored lately. The more there are for its size, the younger the blocks that a cache evicts."""
+        return self._inflow_tokens * math.exp2((self._inflow_at_s - now_s) / INFLOW_HALF_LIFE_S)
+
+    def match(self, job: Job) -> Match:
+        size = self.block_size
+        index = self.index if self.comparable else None
+        match = Match(0, 0, 0, 0.0)
+        for chain in job.chains(size):
+            hashes, end = chain.hashes, chain.hittable
+            confirmed = leading(hashes, index.blocks, 0, end) if index else 0
+            on_host = confirmed - index.device_blocks(hashes, confirmed) if index and index.host else 0
+            held = leading(hashes, self._sent.blocks, confirmed, end) if self._sent.blocks else confirmed
+            if self._claimed:
+                held = leading(hashes, self._claimed, held, end)
+            match.tokens += held * size
+            match.confirmed_tokens += confirmed * size
+            match.host_tokens += on_host * size
+            match.work += prefill_work(held * size, chain.tokens) + HOST_TOKEN_WORK * on_host * size
+        return match
+
+    def install(self, index: BlockIndex, now_s: float) -> None:
+        if self.index is None:
+            self._note_inflow(len(index.blocks), now_s)
+        self.index = index
+        self.resume()
+
+    def resume(self) -> None:
+        """The index has caught up with the feed."""
+        if not self.current and self.comparable:
+            self._sent = SentIndex()
+        self.current = True
+        self._settle_claims(reset=False)
+
+    def apply(self, change: Change, now_s: float) -> bool:
+        assert self.index is not None
+        before = len(self.index.blocks)
+        if not self.index.apply(change):
+            return False
+        self._note_inflow(len(self.index.blocks) - before + len(change.gone) // 8, now_s)
+        self._settle_claims(change.reset)
+        return True
+
+    def distrust(self) -> None:
+        """The index has missed changes."""
+        self.index, self.current = None, False
+
+    def forget(self) -> None:
+        """The worker has lost its cache."""
+        self.distrust()
+        self._sent = SentIndex()
+        self._inflow_tokens = 0.0
+        self.withdraw(list(self._claims))
+
+    def claim(self, job: Job) -> list[Claim]:
+        held = self.index.blocks if self.index and self.comparable else self._sent.blocks
+        claims = []
+        for chain in job.chains(self.block_size):
+            if hashes := chain.hashes[leading(chain.hashes, held, 0, len(chain.hashes)) :]:
+                claims.append(Claim(hashes))
+                self._claims[claims[-1]] = None
+                self._claimed.update(hashes)
+        return claims
+
+    def computed(self, job: Job, claims: list[Claim], now_s: float) -> None:
+        """The worker has answered, so it holds the prompt: either its feed will say so, or nothing will."""
+        if job.rendered and self.quality == "exact":
+            for claim in claims:
+                claim.lapses_s = now_s + CLAIM_GRACE_S
+            return
+        capacity_tokens = self.capacity_tokens + self.host_capacity_tokens or APPROXIMATE_CAPACITY_TOKENS
+        for chain in job.chains(self.block_size):
+            self._sent.add(chain.hashes, capacity_tokens // self.block_size)
+        if not self.current:
+            self._note_inflow(sum(len(claim.hashes) for claim in claims), now_s)
+        self.withdraw(claims)
+
+    def withdraw(self, claims: list[Claim]) -> None:
+        claimed = self._claimed
+        for claim in claims:
+            if claim in self._claims:
+                del self._claims[claim]
+                for block_hash in claim.hashes:
+                    if claimed[block_hash] == 1:
+                        claimed.pop(block_hash)
+                    else:
+                        claimed[block_hash] -= 1
+
+    def lapse_claims(self, now_s: float) -> None:
+        if self._claims:
+            self.withdraw([claim for claim in self._claims if claim.lapses_s <= now_s])
+
+    def _settle_claims(self, reset: bool) -> None:
+        if self._claims and self.index:
+            blocks = self.index.blocks
+            self.withdraw([c for c in self._claims if c.hashes[-1] in blocks or (reset and c.lapses_s < math.inf)])
+
+    def _note_inflow(self, blocks: int, now_s: float) -> None:
+        self._inflow_tokens = self.inflow_tokens(now_s) + blocks * self.block_size
+        self._inflow_at_s = now_s

@@ -1,0 +1,89 @@
+"""The miss ledger: every prompt token is either served from a cache or missed for one cause."""
+
+from msgspec import Struct
+
+from worker.protocol.thrash import ThrashWindow
+
+from .job import Job
+from .placer import Decision
+
+
+class Outlook(Struct):
+    """What the router knew when it placed a prompt. Each is a count of leading tokens."""
+
+    prompt_tokens: int
+    predicted_tokens: int  # on the chosen worker
+    best_tokens: int  # on any worker
+    once_cached_tokens: int  # had nothing been evicted
+    hittable_tokens: int  # in whole blocks, the last token aside
+
+    @classmethod
+    def of(cls, job: Job, decision: Decision, once_cached_tokens: int) -> "Outlook":
+        size = decision.chosen.worker.holdings.block_size
+        hittable_tokens = size * sum(chain.hittable for chain in job.chains(size))
+        matched = decision.chosen.match.tokens, decision.best.match.tokens
+        return cls(job.tokens, *matched, once_cached_tokens, hittable_tokens)
+
+
+class Misses(Struct):
+    new: int = 0
+    evicted: int = 0
+    elsewhere: int = 0
+    stale: int = 0
+    partial_block: int = 0
+    unknown: int = 0
+
+
+CAUSES = Misses.__struct_fields__
+
+
+class Account(Struct):
+    """`cached_tokens` and the misses add up to `prompt_tokens`."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    missed_tokens: Misses
+
+
+def account(outlook: Outlook, prompt_tokens: int | None, cached_tokens: int | None) -> Account:
+    """Splits a prompt by the worker's counts, where it gave any. The causes lie end to end after the hit."""
+    total = outlook.prompt_tokens if prompt_tokens is None else prompt_tokens
+    if cached_tokens is None:
+        return Account(total, 0, Misses(unknown=total))
+    position = cached_tokens = min(cached_tokens, total)
+    lengths = []
+    for end in (outlook.predicted_tokens, outlook.best_tokens, outlook.once_cached_tokens, outlook.hittable_tokens):
+        # The router's count differs from the worker's when it matched on text.
+        scaled_end = max(position, end * total // max(1, outlook.prompt_tokens))
+        lengths.append(scaled_end - position)
+        position = scaled_end
+    stale, elsewhere, evicted, new = lengths
+    return Account(total, cached_tokens, Misses(new, evicted, elsewhere, stale, partial_block=total - position))
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.total = Account(0, 0, Misses())
+        self.predicted_tokens = 0
+        self.best_tokens = 0
+        self._window = ThrashWindow()
+
+    @property
+    def hit_rate(self) -> float | None:
+        """Over the prompts whose worker gave a count."""
+        counted_tokens = self.total.prompt_tokens - self.total.missed_tokens.unknown
+        return self.total.cached_tokens / counted_tokens if counted_tokens else None
+
+    def thrashing(self, now_s: float) -> bool:
+        return self._window.thrashing(now_s)
+
+    def book(self, outlook: Outlook, entry: Account, capacity_tokens: int, now_s: float) -> None:
+        self.total.prompt_tokens += entry.prompt_tokens
+        self.total.cached_tokens += entry.cached_tokens
+        self.predicted_tokens += outlook.predicted_tokens
+        self.best_tokens += outlook.best_tokens
+        totals, misses = self.total.missed_tokens, entry.missed_tokens
+        for cause in CAUSES:
+            setattr(totals, cause, getattr(totals, cause) + getattr(misses, cause))
+        if not misses.unknown:
+            self._window.record(entry.prompt_tokens, misses.evicted, capacity_tokens, now_s)

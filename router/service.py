@@ -1,0 +1,73 @@
+"""Puts a router together, and runs it."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import AsyncIterator
+
+from msgspec import Struct
+
+from worker.protocol.http import AdminRule, new_app, serving
+from worker.protocol.renderer import Renderer
+
+from .admin.routes import Admin
+from .fleet.control import Control
+from .fleet.fleet import Fleet
+from .fleet.leases import Leases
+from .fleet.pin_store import PinStore
+from .fleet.pins import PinKeeper
+from .gateway.exchange import Services
+from .gateway.intake import Intake
+from .gateway.journal import Journal
+from .gateway.routes import Gateway
+from .gateway.session_names import SessionNames
+from .gateway.transport import Transport
+from .placement.placer import Placer
+from .placement.policies import DEFAULT_POLICY
+
+log = logging.getLogger("warmroute.router")
+
+
+class RouterSettings(Struct, kw_only=True):
+    worker_urls: list[str] = []
+    redis_url: str | None = None
+    policy: str = DEFAULT_POLICY
+    admin_token: str | None = None
+    worker_admin_token: str | None = None
+    reply_headers: bool = True
+    drain_s: float = 120.0
+
+
+@contextlib.asynccontextmanager
+async def running_router(
+    settings: RouterSettings, renderer: Renderer | None, sock: socket.socket, admin_sock: socket.socket
+) -> AsyncIterator[Services]:
+    """Serves until the block ends, and then lets running requests finish."""
+    if renderer is None:
+        log.warning("without --model there is no tokenizer, so prompts are matched approximately, on their text")
+    async with contextlib.AsyncExitStack() as stack:
+        leases = Leases(settings.redis_url) if settings.redis_url else None
+        control, transport = Control(settings.worker_admin_token), Transport()
+        if leases:
+            stack.push_async_callback(leases.redis.aclose)
+        stack.push_async_callback(control.close)
+        stack.push_async_callback(transport.close)
+        placer = Placer(settings.policy)
+        fleet = Fleet(settings.worker_urls, placer, control, leases, renderer.fingerprint if renderer else None)
+        services = Services(fleet, placer, Journal(placer), transport, settings.reply_headers)
+        intake = Intake(renderer, SessionNames())
+        pins = PinKeeper(fleet, control, PinStore(leases.redis if leases else None))
+
+        tasks = await stack.enter_async_context(asyncio.TaskGroup())
+        for work in (fleet.run(), pins.run()):
+            stack.callback(tasks.create_task(work).cancel)
+        await fleet.settle()
+
+        admin_app, app = new_app(), new_app()
+        admin_rule = AdminRule(admin_sock.getsockname()[0], settings.admin_token)
+        admin_app.add_routes(Admin(services, intake, pins).routes(admin_rule))
+        app.add_routes(Gateway(services, intake).routes())
+        await stack.enter_async_context(serving(admin_app, admin_sock, drain_s=1.0))
+        await stack.enter_async_context(serving(app, sock, settings.drain_s, auto_decompress=False))
+        yield services
