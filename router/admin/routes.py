@@ -102,6 +102,7 @@ def _worker_fields(member: Member) -> dict[str, Any]:
         "state": member.state,
         "index": holdings.quality,
         "feed": member.feed_source,
+        "feed_position": [holdings.index.epoch, holdings.index.seq] if holdings.index else None,
         "in_flight": view.in_flight,
         "cached_blocks": holdings.cached_blocks,
         "host_blocks": len(holdings.index.host) if holdings.index else 0,

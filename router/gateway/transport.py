@@ -12,7 +12,7 @@ from ..fleet.control import CONTROL_FAULTS, KEEP_ALIVE_S, describe
 CONNECT_TIMEOUT_S = 3.0
 
 _HOP_BY_HOP = frozenset(
-    "connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding "  # noqa: SIM905
+    "connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding "
     "upgrade host content-length expect".split()
 )
 

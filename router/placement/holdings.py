@@ -124,6 +124,7 @@ class Holdings:
 
     def computed(self, job: Job, claims: list[Claim], now_s: float) -> None:
         """The worker has answered, so it holds the prompt: either its feed will say so, or nothing will."""
+        self._note_inflow(len(job.prompts), now_s)  # the last, partial block takes a slot that no feed shows
         if job.rendered and self.quality == "exact":
             for claim in claims:
                 claim.lapses_s = now_s + CLAIM_GRACE_S

@@ -94,7 +94,7 @@ async def _json_errors(request: web.Request, handler: Handler) -> web.StreamResp
 
 
 def new_app() -> web.Application:
-    return web.Application(middlewares=[_json_errors], client_max_size=MAX_BODY_BYTES + 1)
+    return web.Application(middlewares=[_json_errors], client_max_size=MAX_BODY_BYTES)
 
 
 def is_loopback(host: str) -> bool:

@@ -1,5 +1,7 @@
 """Reads the pins that a worker makes at start-up."""
 
+import contextlib
+import json
 from pathlib import Path
 
 import yaml
@@ -29,7 +31,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_pin_file(path: Path) -> list[NamedPin]:
-    document = _read_yaml(path)
+    document = _read_document(path)
     if not isinstance(document, dict) or set(document) != {"version", "pins"} or not isinstance(document["pins"], list):
         raise SetupError(f"{path} must have exactly two keys: `version: {PIN_FILE_VERSION}` and the list `pins`")
     if document["version"] != PIN_FILE_VERSION:
@@ -45,12 +47,20 @@ def read_pin_file(path: Path) -> list[NamedPin]:
     return list(pins.values())
 
 
-def _read_yaml(path: Path) -> object:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if len(members := dict(pairs)) < len(pairs):
+        raise yaml.MarkedYAMLError(problem="an object repeats a key")
+    return members
+
+
+def _read_document(path: Path) -> object:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise SetupError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+        with contextlib.suppress(ValueError):  # JSON may be indented with tabs, which YAML forbids
+            return json.loads(data, object_pairs_hook=_without_repeats)
         return yaml.load(data, _Loader)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
+TORCH := 2.13.0
+
+.PHONY: run test test-slow lint bench redis
+
+run: $(VENV)/.runs
+	$(BIN)/warmroute up $(ARGS)
+
+test: $(VENV)/.tests redis
+	$(BIN)/pytest $(ARGS)
+
+test-slow: $(VENV)/.tests redis
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: $(VENV)/.tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.tests redis
+	$(BIN)/python -m benchmarks.cache_hit
+	$(BIN)/python -m benchmarks.policies
+	$(BIN)/python -m benchmarks.step_overhead
+
+# Linux's default torch brings gigabytes of CUDA. Without a GPU, take the CPU build: from pip's own sources if they
+# have it, and otherwise through uv, which knows where it is published.
+$(VENV)/.runs: pyproject.toml requirements.lock
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	@echo "Installing into $(VENV); the first time takes a few minutes."
+	@if [ "$$(uname -s)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+		$(PIP) 'torch==$(TORCH)+cpu' 2>/dev/null || \
+		{ $(PIP) uv && $(BIN)/uv pip install --python $(BIN)/python --torch-backend cpu 'torch==$(TORCH)'; }; \
+	fi
+	$(PIP) --editable '.[worker]'
+	touch $@
+
+$(VENV)/.tests: $(VENV)/.runs
+	$(PIP) --editable '.[worker,dev]'
+	touch $@
+
+redis:
+	@command -v redis-server >/dev/null || { \
+		echo "Installing Redis for the tests."; \
+		as_root=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+		if command -v apt-get >/dev/null; then \
+			$$as_root apt-get update -qq && $$as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq redis-server; \
+		elif command -v brew >/dev/null; then brew install redis; \
+		elif command -v dnf >/dev/null; then $$as_root dnf install -y redis; \
+		else echo "Install Redis 7 or newer, so that redis-server is on the PATH." >&2; exit 1; fi; }

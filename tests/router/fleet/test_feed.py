@@ -1,0 +1,152 @@
+"""A worker's feed, through a real Redis and over HTTP, to a router's index."""
+
+import asyncio
+import contextlib
+import random
+
+import pytest
+from aiohttp import web
+
+from router.fleet.redis_feed import load_index
+from tests.support.stand_in import StandIn, live_router, until
+from worker.protocol.feed import Announcement, Load, Tier
+from worker.protocol.redis_layout import FeedKeys, connect, feed_name
+from worker.publisher.events_route import serve_events
+from worker.publisher.feed import Feed
+from worker.publisher.redis_writer import RedisWriter
+
+NAME = "w {1}:é"
+KEYS = FeedKeys(feed_name(NAME))
+
+
+class Publisher(StandIn):
+    """A stand-in with the shipped publisher, and a cache that changes at random."""
+
+    def __init__(self, fingerprint=None):
+        super().__init__()
+        self.announcement = Announcement(NAME, self.url, ("m",), 16, 1 << 20, fingerprint=fingerprint)
+        self.rng = random.Random(0)
+        self.restart()
+        self.app.add_routes([web.get("/health", self._health), web.get("/cache/events", self._events)])
+
+    def restart(self):
+        with contextlib.suppress(AttributeError):
+            self.feed.close()
+        self.feed, self.tiers = Feed(self.announcement, Load), {}
+
+    def churn(self, count=50):
+        moves = {
+            self.rng.randrange(30_000) << 40: self.rng.choice([Tier.DEVICE, Tier.HOST, None]) for _ in range(count)
+        }
+        self.tiers = {block: tier for block, tier in (self.tiers | moves).items() if tier}
+        self.feed.publish(moves, False)
+
+    def equals(self, index):
+        on_host = {block for block, tier in self.tiers.items() if tier is Tier.HOST}
+        return index is not None and (index.blocks, index.host) == (self.tiers.keys(), on_host)
+
+    async def _health(self, _):
+        return web.json_response({"feed": {"id": NAME, "epoch": self.feed.log.epoch, "seq": self.feed.log.seq}})
+
+    async def _events(self, request):
+        return await serve_events(self.feed, request)
+
+
+@contextlib.asynccontextmanager
+async def writing(url, feed):
+    writer = RedisWriter(url, feed)
+    task = asyncio.create_task(writer.run())
+    try:
+        yield writer
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+async def agrees(router, worker, source):
+    def check():
+        member = router.services.fleet.members.get(worker.url)
+        return member and member.feed_source == source and worker.equals(member.view.holdings.index)
+
+    await until(check)
+
+
+async def test_a_reader_gets_a_true_copy_while_the_sets_change(enter, redis):
+    worker = await enter(Publisher())
+    worker.churn(40_000)
+    await enter(writing(redis.url, worker.feed))
+    await until(lambda: redis.client.exists(KEYS.blocks))
+    client, states = connect(redis.url), {}
+    loading = asyncio.create_task(load_index(client, KEYS, worker.feed.log.epoch))
+    while not loading.done():
+        await asyncio.sleep(0)
+        states[worker.feed.log.seq] = set(worker.tiers)
+        worker.churn(20)
+        await asyncio.sleep(0.001)
+    index = loading.result()
+    assert index.seq > min(states) and index.blocks == states[index.seq]
+    await client.aclose()
+
+
+@pytest.mark.parametrize("damage", ["trim", "delete", "garbage", "read_only"])
+async def test_the_index_heals_after_damage_in_redis(enter, redis, renderer, damage):
+    worker = await enter(Publisher())
+    worker.churn()
+    await enter(writing(redis.url, worker.feed))
+    router = await enter(live_router([], renderer, redis_url=redis.url))
+    await agrees(router, worker, "redis")
+    if damage == "read_only":
+        redis.client.config_set("min-replicas-to-write", 1)
+        worker.churn()
+        await agrees(router, worker, "http")
+        redis.client.config_set("min-replicas-to-write", 0)
+    elif damage == "delete":
+        redis.client.delete(KEYS.blocks)
+    elif damage == "garbage":
+        redis.client.xadd(KEYS.changes, {"change": "{"}, id=f"{worker.feed.log.seq}-5")
+    else:
+        redis.client.xtrim(KEYS.changes, 0, approximate=False)
+        for _ in range(1500):  # more than the worker keeps, so that no reader can catch up change by change
+            worker.churn(1)
+    worker.churn()
+    await agrees(router, worker, "redis")
+    assert redis.client.scard(KEYS.blocks) == len(worker.tiers)
+
+
+async def test_a_restart_takes_the_lease_and_the_old_process_cannot_write(enter, redis, renderer):
+    worker = await enter(Publisher())
+    worker.churn()
+    old_feed = worker.feed
+    old = await enter(writing(redis.url, old_feed))
+    router = await enter(live_router([worker], renderer, redis_url=redis.url))
+    await agrees(router, worker, "redis")
+    worker.restart()
+    worker.churn(3)
+    await enter(writing(redis.url, worker.feed))
+    await until(lambda: "its own --id" in (old.problem or ""))
+    old_feed.publish({1: Tier.DEVICE}, False)
+    await agrees(router, worker, "redis")
+    assert redis.client.scard(KEYS.blocks) == len(worker.tiers)
+
+
+async def test_a_worker_leaves_only_when_lease_and_health_are_both_gone(enter, redis, renderer):
+    worker = await enter(Publisher())
+    worker.churn()
+    router = await enter(live_router([], renderer, redis_url=redis.url))
+    async with writing(redis.url, worker.feed):
+        await agrees(router, worker, "redis")
+    await agrees(router, worker, "http")
+    await until(lambda: redis.client.keys() == [])
+    await worker.stop()
+    await until(lambda: not router.services.fleet.members)
+    assert "worker=" not in await router.admin("/metrics")
+
+
+async def test_another_tokenizer_is_named_and_the_worker_still_serves(enter, renderer):
+    worker = await enter(Publisher(fingerprint="0123"))
+    router = await enter(live_router([worker], renderer))
+    [seen] = (await router.admin("/workers"))["workers"]
+    assert (seen["id"], seen["index"]) == (NAME, "approximate")
+    assert "tokenizer or chat template (fingerprint 0123)" in seen["problems"][0]
+    replies = [await router.post({"prompt": "word " * 50}) for _ in range(2)]
+    assert [reply.headers["x-warmroute-reason"] for reply in replies] == ["cold", "approximate_match"]

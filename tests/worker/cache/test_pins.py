@@ -1,0 +1,106 @@
+import math
+
+import pytest
+
+from tests.support.stepper import Stepper
+from tests.support.traffic import tokens
+from worker.cache.pins import PinSpec
+from worker.protocol.errors import RequestError
+
+
+def pin(stepper, prompt, name=None, ttl_s=math.inf):
+    return stepper.run(prompt, pin=PinSpec(len(prompt), name, ttl_s))
+
+
+def test_the_unused_budget_is_ordinary_cache():
+    stepper = Stepper(device_blocks=16)
+    pin(stepper, tokens(1, 8), "a")
+    stepper.run(tokens(2, 53))
+    assert stepper.run(tokens(2, 53)).hit.tokens == 52
+
+
+def test_overlapping_pins_share_blocks_until_the_last_one_ends():
+    stepper = Stepper()
+    pins = stepper.scheduler.pins
+    pin(stepper, tokens(1, 16), "first")
+    pin(stepper, tokens(1, 8) + tokens(2, 8), "vanishes", ttl_s=5)
+    assert pins.pinned_blocks == 6
+    assert [pins.remove("first", 0), pins.remove("first", 0), pins.pinned_blocks] == [True, False, 4]
+    pins.expire(5)
+    assert (pins.pinned_blocks, stepper.pool.free_blocks) == (0, 16)
+
+
+def test_a_pin_aborted_midway_pins_nothing():
+    stepper = Stepper(step_tokens=8)
+    request = stepper.add(tokens(1, 24), pin=PinSpec(24, "a"))
+    stepper.step()
+    stepper.scheduler.abort(request, 0)
+    assert (stepper.scheduler.pins.pinned_blocks, stepper.scheduler.pins.held, stepper.pool.free_blocks) == (0, {}, 16)
+
+
+def test_a_pin_over_budget_gets_the_numbers_and_displaces_nothing():
+    stepper = Stepper()
+    pin(stepper, tokens(1, 16), "a")
+    pin(stepper, tokens(2, 8))
+    with pytest.raises(RequestError, match=r"pinning 20 tokens .* budget of 32 tokens by 4; 24 are pinned") as caught:
+        pin(stepper, tokens(3, 20), "b")
+    assert caught.value.status == 409
+    assert len(stepper.scheduler.pins.held) == 2
+
+
+def test_request_pins_give_way_to_named_ones_oldest_first_but_not_to_each_other():
+    stepper = Stepper()
+    pin(stepper, tokens(1, 16))
+    stepper.now_s = 1
+    newer = pin(stepper, tokens(2, 16))
+    with pytest.raises(RequestError):
+        pin(stepper, tokens(3, 8))
+    pin(stepper, tokens(3, 8), "named")
+    assert set(stepper.scheduler.pins.held) == {newer.pin.name, "named"}
+
+
+def test_use_renews_a_request_pin_but_not_a_named_one():
+    stepper = Stepper()
+    unnamed = pin(stepper, tokens(1, 8), ttl_s=10)
+    pin(stepper, tokens(2, 8), "named", ttl_s=10)
+    stepper.now_s = 9
+    for seed in (1, 2):
+        stepper.run(tokens(seed, 11))
+    stepper.scheduler.pins.expire(18)
+    assert list(stepper.scheduler.pins.held) == [unnamed.pin.name]
+    stepper.scheduler.pins.expire(19)
+    assert not stepper.scheduler.pins.held
+
+
+def test_a_client_cannot_cut_anothers_pin_short():
+    stepper = Stepper()
+    pin(stepper, tokens(1, 8))
+    pin(stepper, tokens(1, 8), ttl_s=1)
+    stepper.scheduler.pins.expire(100)
+    assert stepper.scheduler.pins.pinned_blocks == 2
+
+
+def test_a_named_pin_can_be_replaced_when_both_would_not_fit():
+    stepper = Stepper()
+    pin(stepper, tokens(1, 32), "a")
+    replacement = pin(stepper, tokens(2, 32), "a")
+    assert stepper.scheduler.pins.held == {"a": replacement.pin}
+
+
+def test_a_request_that_cannot_fit_beside_the_pins_fails_at_once():
+    stepper = Stepper()
+    pin(stepper, tokens(1, 32), "a")
+    with pytest.raises(RequestError, match="room for 32 tokens beside 32 pinned"):
+        stepper.add(tokens(2, 33))
+    assert stepper.run(tokens(1, 64)).hit.tokens == 32
+
+
+def test_a_waiting_request_that_a_pin_crowds_out_fails_instead_of_hanging():
+    stepper = Stepper()
+    stepper.run(tokens(1, 32))
+    waiting = stepper.add(tokens(2, 60))
+    chain = stepper.add(tokens(1, 32)).chain
+    pins = stepper.scheduler.pins
+    pins.take_hold(pins.reserve(PinSpec(32, "a"), chain.hashes, 0), stepper.pool.match(chain, 8), 0)
+    stepper.drain()
+    assert [each.error.status for each in stepper.outputs if each.request is waiting] == [400]

@@ -1,0 +1,46 @@
+import pytest
+
+from worker.protocol.feed import Change, FeedError, Status, decode_message, encode_message
+from worker.protocol.hashing import unpack_hashes
+from worker.protocol.redis_layout import FeedKeys, display_url, feed_name
+
+CHANGE = b'{"type":"change","version":1,"epoch":"e","seq":7,"device":"AQAAAAAAAAA=","host":"","gone":"","reset":false}'
+STATUS = (
+    b'{"type":"status","version":1,"epoch":"e","seq":7,"worker":{"id":"a","url":"http://a:1","models":["m"],'
+    b'"block_size":16,"capacity_tokens":64},"load":{"waiting":1}}'
+)
+
+
+def test_version_1_messages_stay_readable():
+    change, status = decode_message(CHANGE), decode_message(STATUS)
+    assert isinstance(change, Change) and list(unpack_hashes(change.device)) == [1]
+    assert decode_message(encode_message(change)) == change
+    assert isinstance(status, Status) and (status.worker.block_size, status.load.waiting) == (16, 1)
+
+
+def test_unknown_fields_and_types_are_skipped():
+    assert decode_message(CHANGE[:-1] + b',"later":[1]}') == decode_message(CHANGE)
+    assert decode_message(b'{"type":"later","version":1}') is None
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (CHANGE.replace(b'"version":1', b'"version":2'), "format version 2"),
+        (CHANGE.replace(b"AQAAAAAAAAA=", b"AQ=="), "8 bytes"),
+        (STATUS.replace(b":16", b":0"), "block size 0"),
+        (CHANGE[:30], "malformed"),
+        (b"\xff", "malformed"),
+    ],
+)
+def test_an_unreadable_message_names_its_fault(data, cause):
+    with pytest.raises(FeedError, match=cause):
+        decode_message(data)
+
+
+def test_an_id_cannot_change_the_shape_of_its_keys():
+    assert FeedKeys(feed_name("a}:lease {b")).blocks == "warmroute:v1:{a%7D%3Alease%20%7Bb/0}:blocks"
+
+
+def test_a_password_is_never_shown():
+    assert display_url("redis://user:s3cret@host:1/2?password=s3cret") == "redis://host:1/2"

@@ -1,0 +1,50 @@
+import json
+
+import pytest
+
+from worker.protocol.errors import SetupError
+from worker.server.pin_file import read_pin_file
+
+CLEAN = """version: 1
+pins:
+  - name: no
+    messages:
+      - role: system
+        content: |
+          é
+          b
+"""
+MESSAGES = [{"role": "system", "content": "é\nb\n"}]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        ("---\n\n" + CLEAN + "\n\n").replace("\n", "\r\n").encode(),
+        json.dumps({"version": 1, "pins": [{"name": "no", "messages": MESSAGES}]}, indent="\t").encode(),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
+    (tmp_path / "pins").write_bytes(data)
+    [pin] = read_pin_file(tmp_path / "pins")
+    assert (pin.name, pin.messages) == ("no", MESSAGES)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "version: 1"),
+        (CLEAN.replace("version: 1", "version: 2"), "version 2"),
+        (CLEAN.replace("messages", "Mesages"), "pin 1.*did you mean 'messages'"),
+        (CLEAN + "    name: again\n", "line 9: the key 'name' is repeated"),
+        (CLEAN + "  - {name: 'no', prompt: x}\n", "pin 2: the name 'no' is already used"),
+        (CLEAN.replace("    messages", "\tmessages"), "line 4"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, text, cause):
+    (tmp_path / "pins").write_text(text)
+    with pytest.raises(SetupError, match=cause):
+        read_pin_file(tmp_path / "pins")

@@ -1,0 +1,183 @@
+"""One real worker, through its HTTP routes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+import warmroute
+
+from tests.support.processes import Worker, http, wait_for
+from tests.support.traffic import cached, events, tokens, words
+
+CHAT = {"model": "m", "messages": [{"role": "user", "content": words(1, 20)}], "max_tokens": 24, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def worker(tiny_model):
+    with Worker(tiny_model, "--cache-tokens", 8192) as worker:
+        yield worker.ready()
+
+
+@pytest.fixture(scope="module")
+def client(worker):
+    return openai.OpenAI(base_url=f"{worker.url}/v1", api_key="none", max_retries=0)
+
+
+def running(worker):
+    return "warmroute_worker_requests_running 1.0" in http.get(f"{worker.url}/metrics").text
+
+
+def test_a_stream_equals_the_whole_reply(client):
+    whole = client.chat.completions.create(**CHAT)
+    *chunks, last = client.chat.completions.create(**CHAT, stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
+    assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason == "length"
+    assert (last.choices, last.usage.completion_tokens) == ([], 24)
+    assert last.usage.prompt_tokens_details.cached_tokens == (whole.usage.prompt_tokens - 1) // 16 * 16
+
+
+def test_a_stream_has_no_extra_chunk_unless_asked(worker):
+    reply = worker.post("/v1/chat/completions", CHAT | {"stream": True})
+    assert all(event["choices"] and "usage" not in event for event in events(reply))
+    assert reply.headers["x-warmroute-cached-tokens"].isdigit()
+
+
+def test_a_batch_equals_its_prompts_alone(client):
+    prompts = [words(seed, 5 + seed) for seed in range(3)]
+    options = {"model": "m", "max_tokens": 6, "temperature": 0}
+    alone = [client.completions.create(prompt=prompt, **options).choices[0].text for prompt in prompts]
+    assert [choice.text for choice in client.completions.create(prompt=prompts, **options).choices] == alone
+    streamed = [chunk.choices[0] for chunk in client.completions.create(prompt=prompts, stream=True, **options)]
+    assert ["".join(choice.text for choice in streamed if choice.index == index) for index in range(3)] == alone
+
+
+def test_a_stop_string_ends_the_reply_and_is_left_out(client):
+    text = client.chat.completions.create(**CHAT).choices[0].message.content
+    stop = text[30:37]
+    choice = client.chat.completions.create(**CHAT, stop=["never said", stop]).choices[0]
+    assert (choice.message.content, choice.finish_reason) == (text[: text.index(stop)], "stop")
+
+
+def test_a_seed_repeats_whatever_else_is_in_the_batch(worker):
+    def sample(seed):
+        return worker.complete("one", seed=seed, temperature=1, max_tokens=12).json()["choices"][0]["text"]
+
+    alone = sample(-7)
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(sample, [-7, 1, 2, 3]))
+    assert together[0] == alone and len(set(together)) == 4
+
+
+@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0}, {"top_p": 1e-9}])
+def test_narrow_sampling_is_greedy(worker, narrowing):
+    greedy = worker.complete("one", max_tokens=8).json()["choices"]
+    assert worker.complete("one", max_tokens=8, temperature=2, **narrowing).json()["choices"] == greedy
+
+
+def test_max_completion_tokens_wins(client):
+    assert client.chat.completions.create(**CHAT, max_completion_tokens=3).usage.completion_tokens == 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "named"),
+    [
+        ({"n": 2}, 400, "`n`"),
+        ({"logprobs": 0}, 400, "`logprobs`"),
+        ({"frequency_penalty": 0.5}, 400, "`frequency_penalty`"),
+        ({"response_format": {"type": "json_object"}}, 400, "`response_format`"),
+        ({"tool_choice": "required"}, 400, "`tool_choice`"),
+        ({"temperature": "hot"}, 400, "temperature"),
+        ({"max_tokens": 0}, 400, "max_tokens"),
+        ({"max_tokens": 10**30}, 400, "context"),
+        ({"prompt": [49152]}, 400, "token ids"),
+        ({"prompt": ["fits", "x " * 9000]}, 400, "tokens"),
+        ({"model": "other"}, 404, "'other'"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(worker, fields, status, named):
+    reply = worker.post("/v1/completions", {"prompt": "one"} | fields)
+    assert reply.status_code == status and named in reply.json()["error"]["message"]
+
+
+def test_harmless_and_unknown_fields_are_ignored(worker):
+    fields = {"n": 1, "logprobs": None, "presence_penalty": 0.0, "session_id": "s", "user": "u", "invented": [1]}
+    assert worker.complete("one", **fields).status_code == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_work_stops_when_the_client_leaves(worker, stream):
+    body = {"prompt": "one", "max_tokens": 8000, "ignore_eos": True, "stream": stream}
+    before = worker.get("/cache/stats")["cached_blocks"]
+    if stream:
+        with http.stream("POST", f"{worker.url}/v1/completions", json=body):
+            assert running(worker)
+    else:
+        with pytest.raises(httpx.ReadTimeout):
+            worker.post("/v1/completions", body, timeout=0.2)
+    wait_for(lambda: not running(worker))
+    assert worker.get("/cache/stats")["cached_blocks"] - before < 400
+
+
+def test_outsiders_compute_the_same_tokens_and_hashes(worker, tiny_model):
+    body = CHAT | {"cache_salt": "tenant", "return_block_hashes": True}
+    prompt = warmroute.prompt_tokens(str(tiny_model), body)
+    hashes = [warmroute.format_hash(each) for each in warmroute.block_hashes(prompt, salt="tenant")]
+    assert worker.post("/tokenize", body).json()["tokens"] == prompt
+    expected = {"prompt_tokens": len(prompt), "cached_tokens": 0, "block_hashes": hashes}
+    assert worker.post("/cache/lookup", body).json() == expected
+    reply = worker.post("/v1/chat/completions", body)
+    assert reply.headers["x-warmroute-block-hashes"].split(",") == hashes
+    assert reply.headers["x-warmroute-prefix-hash"] == hashes[-1]
+    for request_id in (reply.headers["x-request-id"], reply.json()["id"]):
+        assert worker.get(f"/cache/requests/{request_id}") == expected
+    assert set(hashes) <= {block["hash"] for block in worker.get("/cache/blocks")["blocks"]}
+
+
+def test_the_headers_of_a_long_prompt_fit_a_proxy(worker):
+    headers = worker.complete(tokens(5, 4000), return_block_hashes=True).headers
+    assert headers["x-warmroute-block-count"] == "250"
+    assert sum(len(name) + len(value) + 4 for name, value in headers.items()) < 4000
+
+
+def test_reset_drops_everything_but_pins(worker):
+    assert worker.complete(tokens(6, 70), pin_prefix=40).headers["x-warmroute-pinned-tokens"] == "32"
+    assert worker.post("/reset_prefix_cache").json()["success"]
+    assert [block["pinned"] for block in worker.get("/cache/blocks")["blocks"]] == [True, True]
+    assert cached(worker.complete(tokens(6, 70))) == 32
+    [pin] = worker.get("/cache/pins")["pins"]
+    assert 3500 < pin["expires_in_s"] <= 3600
+    assert http.delete(f"{worker.url}/cache/pins/{pin['name']}").json()["removed"]
+
+
+def test_a_pin_lapses_on_an_idle_worker(worker):
+    assert worker.post("/cache/pins", {"name": "a/b c?", "prompt": tokens(7, 40), "ttl_s": 0.3}).json()["tokens"] == 32
+    wait_for(lambda: worker.get("/cache/stats")["pinned_blocks"] == 0)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status"),
+    [
+        ("/cache/pins", {"name": "big", "prompt": tokens(8, 5000)}, 409),
+        ("/v1/completions", {"prompt": tokens(8, 5000), "pin_prefix": True}, 409),
+        ("/cache/pins", {"name": "short", "prompt": "hi"}, 400),
+        ("/cache/pins", {"name": "a\nb", "prompt": tokens(8, 50)}, 400),
+    ],
+)
+def test_a_refused_pin_pins_nothing(worker, path, body, status):
+    assert worker.post(path, body).status_code == status
+    assert worker.get("/cache/pins")["pinned_tokens"] == 0
+
+
+def test_start_up_pins_the_admin_token_and_switching_request_pins_off(start, tiny_model, tmp_path):
+    system = {"role": "system", "content": words(2, 80)}
+    (tmp_path / "pins.yaml").write_text(f"version: 1\npins:\n  - name: support\n    messages: [{system}]\n")
+    flags = ["--pin-file", tmp_path / "pins.yaml", "--no-request-pins", "--admin-token", "secret"]
+    worker = start(Worker(tiny_model, *flags)).ready()
+    for path in ("/cache/pins", "/cache/blocks", "/cache/stats", "/cache/events"):
+        assert http.get(worker.url + path).status_code == 401
+    assert worker.post("/reset_prefix_cache").status_code == 401
+    [pin] = http.get(f"{worker.url}/cache/pins", headers={"Authorization": "Bearer secret"}).json()["pins"]
+    reply = worker.post("/v1/chat/completions", CHAT | {"messages": [system, *CHAT["messages"]]})
+    assert cached(reply) == pin["tokens"] >= 80
+    assert worker.complete(tokens(1, 40), pin_prefix=True).status_code == 403
