@@ -20,7 +20,7 @@ def run(*command, **options):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_serves_beside_the_users_own_modules(tmp_path, source):
-    url = f"git+{ROOT.as_uri()}"
+    url = f"git+file://localhost{ROOT}"
     if source == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, url, check=True)
         url = next(tmp_path.glob("*.whl")).as_uri()

@@ -18,6 +18,7 @@ log = logging.getLogger("warmroute.publisher")
 LEASE_MS = 5000
 RETRY_S = 0.5
 CHANGES_PER_WRITE = 16
+GATHER_S = 0.025  # after a write, so that a busy worker sends several steps' changes in one
 
 
 class Written(Struct):
@@ -64,6 +65,8 @@ class RedisWriter:
             await asyncio.sleep(HEARTBEAT_S)
         elif self._written:
             self._report(None)
+            if self._feed.log.seq - self._written.seq < CHANGES_PER_WRITE:
+                await asyncio.sleep(GATHER_S)
             await self._feed.wait(self._written.seq, HEARTBEAT_S)
 
     async def _write(self) -> int:
