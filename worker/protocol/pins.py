@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from .errors import RequestError
 
 MAX_NAME_CHARS = 128
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _PREFIX_FIELDS = ("messages", "prompt", "tools", "chat_template_kwargs", "cache_salt")
 
 
@@ -54,8 +55,12 @@ def parse_pin(body: object) -> NamedPin:
         raise RequestError(f"invalid pin: {error}") from None
     if (pin.messages is None) == (pin.prompt is None):
         raise RequestError("a pin needs either `messages` or `prompt`", param="messages")
-    if not (0 < len(pin.name) <= MAX_NAME_CHARS and pin.name.isprintable() and pin.name.strip(". ")):
+    if not (0 < len(pin.name) <= MAX_NAME_CHARS and pin.name.replace("\u200d", "").isprintable() and pin.name.strip(". ")):
         raise RequestError(f"a pin's name must be 1 to {MAX_NAME_CHARS} printable characters", param="name")
     if pin.name.startswith("request:"):
         raise RequestError("names that start with `request:` are kept for pins made by `pin_prefix`", param="name")
+    for index, message in enumerate(pin.messages or ()):
+        # A template would render `System` without complaint, and pin a prefix that no request has.
+        if isinstance(message, dict) and message.get("role") not in _ROLES:
+            raise RequestError(f"the role of message {index + 1} must be one of {', '.join(_ROLES)}", param="messages")
     return pin

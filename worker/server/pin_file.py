@@ -34,7 +34,7 @@ def read_pin_file(path: Path) -> list[NamedPin]:
     document = _read_document(path)
     if not isinstance(document, dict) or set(document) != {"version", "pins"} or not isinstance(document["pins"], list):
         raise SetupError(f"{path} must have exactly two keys: `version: {PIN_FILE_VERSION}` and the list `pins`")
-    if document["version"] != PIN_FILE_VERSION:
+    if str(document["version"]) != str(PIN_FILE_VERSION):
         raise SetupError(f"{path} has version {document['version']!r}; this release reads version {PIN_FILE_VERSION}")
     pins: dict[str, NamedPin] = {}
     for number, entry in enumerate(document["pins"], 1):
@@ -66,7 +66,8 @@ def _read_document(path: Path) -> object:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SetupError(f"{path}{line}: {error.problem}") from None
+        hint = "; the file has non-breaking spaces, which YAML does not read as spaces" if b"\xc2\xa0" in data else ""
+        raise SetupError(f"{path}{line}: {error.problem}{hint}") from None
     except yaml.YAMLError:
         raise SetupError(f"{path} is not UTF-8 or UTF-16 text: save it as UTF-8") from None
     except RecursionError:

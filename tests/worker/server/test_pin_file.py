@@ -39,6 +39,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         ("", "version: 1"),
         (CLEAN.replace("version: 1", "version: 2"), "version 2"),
         (CLEAN.replace("messages", "Mesages"), "pin 1.*did you mean 'messages'"),
+        (CLEAN.replace("role: system", "role: System"), "pin 1: the role of message 1"),
         (CLEAN + "    name: again\n", "line 9: the key 'name' is repeated"),
         (CLEAN + "  - {name: 'no', prompt: x}\n", "pin 2: the name 'no' is already used"),
         (CLEAN.replace("    messages", "\tmessages"), "line 4"),
