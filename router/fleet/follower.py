@@ -132,7 +132,7 @@ class Follower:
 
     def _note_status(self, status: Status) -> None:
         member, holdings, worker = self._member, self._holdings, status.worker
-        member.view.reported = status.load
+        member.view.note_report(status.load, time.monotonic())
         if worker == member.announcement:
             return
         member.announcement = worker

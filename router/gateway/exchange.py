@@ -99,7 +99,7 @@ class Exchange:
         record.status, self.usage = status, relay.usage
         if status < 300:
             now_s = time.monotonic()
-            flight.worker.first_token(flight, now_s)
+            self._services.placer.first_token(flight, now_s)
             record.first_byte_s = now_s - record.arrival_s
         try:
             return await relay.deliver(self._request, self._reply_headers(decision))

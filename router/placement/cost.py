@@ -1,10 +1,11 @@
 """The cost of sending a job to each worker, in seconds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from .holdings import APPROXIMATE_CAPACITY_TOKENS, Match
+from .job import Job
 from .view import WorkerView
 
 # A second of prefill also delays every request behind it, and is done again elsewhere when its blocks are evicted.
@@ -12,6 +13,8 @@ PREFILL_WEIGHT = 16.0
 EVICTION_WEIGHT = 8.0
 DECODE_STEPS = 20  # how many steps of the worker's decode load count against it
 CONTEXT_TOKEN_WORK = 1 / 628  # reading one token of context in a decode step, as a share of computing a token
+ROOM_WORK = 185_000  # the wait for KV to come free, as tokens of prefill: about five seconds on an H100
+CLASH = 1.0
 
 
 class Offer(Struct):
@@ -19,7 +22,8 @@ class Offer(Struct):
 
     worker: WorkerView
     match: Match
-    queue_s: float  # prefill already queued there
+    lacking_tokens: int  # KV that must come free first
+    queue_s: float  # waiting: for the prefill that is ahead of it, and for KV
     prefill_s: float  # this job's own, weighted up
     decode_s: float
     eviction_s: float
@@ -29,21 +33,40 @@ class Offer(Struct):
         return self.queue_s + self.prefill_s + self.decode_s + self.eviction_s
 
 
-def price(workers: Sequence[WorkerView], matches: list[Match], opening_share: float, now_s: float) -> list[Offer]:
-    """`opening_share` scales the work that a worker has beyond the least that any has."""
+class Situation(Struct):
+    """What a price depends on, beyond the job and the workers."""
+
+    now_s: float
+    opening_share: float  # scales the work that a worker has beyond the least that any has
+    output_tokens: int  # expected
+    typical_work: float
+    held_s: Mapping[WorkerView, float]  # the prefill of the jobs that are held for each worker, ahead of this one
+
+
+def price(job: Job, workers: Sequence[WorkerView], matches: list[Match], situation: Situation) -> list[Offer]:
+    now_s = situation.now_s
     least_work = min(match.work for match in matches)
     turnovers = [_turnover(worker, now_s) for worker in workers]
     mean_turnover = sum(turnovers) / len(turnovers)
     offers = []
     for worker, match, turnover in zip(workers, matches, turnovers, strict=True):
-        work_s = worker.token_s * (least_work + opening_share * (match.work - least_work))
-        step_s = worker.token_s * (worker.in_flight + CONTEXT_TOKEN_WORK * worker.context_tokens)
+        token_s = worker.token_s
+        work_s = token_s * (least_work + situation.opening_share * (match.work - least_work))
+        context_tokens = worker.context_tokens + worker.others.total.context_tokens
+        step_s = token_s * (worker.requests + CONTEXT_TOKEN_WORK * context_tokens)
         pressure = turnover / (turnover + mean_turnover) if turnover else 0.0
+        lacking_tokens = worker.lacking_tokens(job, situation.output_tokens)
+        queue_s = worker.queued_s(now_s) + situation.held_s.get(worker, 0.0)
+        if lacking_tokens:
+            queue_s += token_s * ROOM_WORK
+        if not worker.first_pick:
+            queue_s += token_s * CLASH * situation.typical_work
         offers.append(
             Offer(
                 worker,
                 match,
-                queue_s=worker.queued_s(now_s),
+                lacking_tokens,
+                queue_s,
                 prefill_s=PREFILL_WEIGHT * work_s,
                 decode_s=DECODE_STEPS * step_s,
                 eviction_s=EVICTION_WEIGHT * work_s * pressure,

@@ -45,6 +45,7 @@ class Holdings:
         self._sent = SentIndex()
         self._claims: dict[Claim, None] = {}
         self._claimed: Counter[int] = Counter()
+        self._next_lapse_s = math.inf
         self._inflow_tokens = 0.0
         self._inflow_at_s = 0.0
 
@@ -62,7 +63,9 @@ class Holdings:
         """Tokens stored lately. The more there are for its size, the younger the blocks that a cache evicts."""
         return self._inflow_tokens * math.exp2((self._inflow_at_s - now_s) / INFLOW_HALF_LIFE_S)
 
-    def match(self, job: Job) -> Match:
+    def match(self, job: Job, now_s: float) -> Match:
+        if now_s >= self._next_lapse_s:
+            self._lapse_claims(now_s)
         size = self.block_size
         index = self.index if self.comparable else None
         match = Match(0, 0, 0, 0.0)
@@ -128,6 +131,7 @@ class Holdings:
         if job.rendered and self.quality == "exact":
             for claim in claims:
                 claim.lapses_s = now_s + CLAIM_GRACE_S
+            self._next_lapse_s = min(self._next_lapse_s, now_s + CLAIM_GRACE_S)
             return
         capacity_tokens = self.capacity_tokens + self.host_capacity_tokens or APPROXIMATE_CAPACITY_TOKENS
         for chain in job.chains(self.block_size):
@@ -147,9 +151,9 @@ class Holdings:
                     else:
                         claimed[block_hash] -= 1
 
-    def lapse_claims(self, now_s: float) -> None:
-        if self._claims:
-            self.withdraw([claim for claim in self._claims if claim.lapses_s <= now_s])
+    def _lapse_claims(self, now_s: float) -> None:
+        self.withdraw([claim for claim in self._claims if claim.lapses_s <= now_s])
+        self._next_lapse_s = min((claim.lapses_s for claim in self._claims), default=math.inf)
 
     def _settle_claims(self, reset: bool) -> None:
         if self._claims and self.index:

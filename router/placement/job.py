@@ -1,5 +1,7 @@
 """A request as placement sees it: tokens and their block hashes, and nothing that a live router could not know."""
 
+import math
+
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
@@ -20,7 +22,18 @@ class Job:
     Unless `rendered`, they are the request's text cut into token-sized pieces, and match no worker's feed.
     """
 
-    __slots__ = ("_chains", "conversation", "key", "prompts", "rendered", "root", "streamed", "tokens")
+    __slots__ = (
+        "_chains",
+        "conversation",
+        "key",
+        "max_tokens",
+        "prompts",
+        "rendered",
+        "root",
+        "session",
+        "streamed",
+        "tokens",
+    )
 
     def __init__(
         self,
@@ -30,9 +43,13 @@ class Job:
         rendered: bool = True,
         streamed: bool = True,
         conversation: int | None = None,
+        session: int | None = None,
+        max_tokens: float = math.inf,
     ) -> None:
         self.prompts = prompts
         self.root = root
+        self.session = session
+        self.max_tokens = max_tokens  # the client's own limit on the output
         self.rendered = rendered
         self.streamed = streamed  # whether the router will see its first token
         self.tokens = sum(map(len, prompts)) // TOKEN_BYTES

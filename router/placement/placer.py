@@ -1,21 +1,26 @@
 """Chooses a worker for each job, and follows the job until it ends."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from worker.protocol.feed import Change
 from worker.protocol.hashing import unpack_hashes
 
-from .cost import Offer, price
+from .cost import Offer, Situation, price
 from .index import EvictedHashes, leading
 from .job import Job
 from .openings import Openings
-from .policies import MATCHING_POLICIES, POLICIES
+from .policies import DEFAULT_POLICY, MATCHING_POLICIES, POLICIES
 from .prefill import PrefillFit, prefill_work
+from .replicas import Replicas
+from .sessions import SessionRules, Sessions
 from .view import Flight, WorkerView
 
 MIN_SAMPLE_TOKENS = 32
+AVERAGED_JOBS = 64
+# A session leaves a worker that costs more than this many times the cheapest, and this much on top.
+SESSION_COST_RATIO, SESSION_COST_S = 2.0, 5.0
 
 
 class Decision(Struct):
@@ -25,53 +30,95 @@ class Decision(Struct):
     best: Offer  # the longest match
 
 
+class Average:
+    """Of about the last `AVERAGED_JOBS` values."""
+
+    def __init__(self) -> None:
+        self.value = 0.0
+        self._count = 0
+
+    def add(self, value: float) -> None:
+        self._count = min(self._count + 1, AVERAGED_JOBS)
+        self.value += (value - self.value) / self._count
+
+
 class Placer:
-    def __init__(self, policy: str, seed: int = 0) -> None:
+    def __init__(self, policy: str, router_id: str = "", rules: SessionRules | None = None, seed: int = 0) -> None:
         self.policy = policy
+        self.holds = policy == DEFAULT_POLICY
         self.workers: list[WorkerView] = []
+        self.sessions = Sessions(rules or SessionRules())
+        self.replicas = Replicas(router_id)
+        self.capacity_tokens = 0
         self._key = POLICIES[policy]
         self._seed = seed
         self._openings = Openings()
         self._evicted = EvictedHashes()
         self._fit = PrefillFit()
+        self._output_tokens, self._work = Average(), Average()
         self._turn = 0
         self._fleet_blocks = 0
-        self.capacity_tokens = 0
 
     def set_workers(self, workers: list[WorkerView]) -> None:
-        """Called whenever a worker joins, leaves or announces its size."""
+        """Called whenever a worker joins, leaves, or announces its name or size."""
         self.workers = workers
         sizes = [(w.holdings.capacity_tokens + w.holdings.host_capacity_tokens, w.holdings.block_size) for w in workers]
         self.capacity_tokens = sum(tokens for tokens, _ in sizes)
         self._fleet_blocks = sum(tokens // block_size for tokens, block_size in sizes)
+        self.replicas.set_workers(workers)
         self._update_rates()
 
     def apply(self, worker: WorkerView, change: Change, now_s: float) -> None:
         if worker.holdings.apply(change, now_s) and change.gone and not change.reset:
             self._evicted.add(unpack_hashes(change.gone), self._fleet_blocks)
 
-    def decide(self, job: Job, workers: Sequence[WorkerView], now_s: float) -> Decision:
+    def expected_output_tokens(self, job: Job) -> int:
+        return round(min(self._output_tokens.value, job.max_tokens))
+
+    def decide(
+        self, job: Job, workers: Sequence[WorkerView], now_s: float, held_s: Mapping[WorkerView, float] | None = None
+    ) -> Decision:
         """Where the job would go now. Changes nothing that a later decision depends on."""
-        for worker in workers:
-            worker.holdings.lapse_claims(now_s)
-        matches = [worker.holdings.match(job) for worker in workers]
+        matches = [worker.holdings.match(job, now_s) for worker in workers]
         longest = max(range(len(workers)), key=lambda index: matches[index].tokens)
         share = self._openings.share(job, workers[longest].holdings.block_size, matches[longest].tokens, now_s)
-        offers = price(workers, matches, share, now_s)
-        key = self._key if job.prompts else POLICIES["least_load"]
-        keys = [key(offer, job) for offer in offers]
-        lowest = min(keys)
-        tied = [offer for offer, each in zip(offers, keys, strict=True) if each == lowest]
-        tie_key = (job.key if job.prompts else self._turn) ^ self._seed
-        chosen = min(tied, key=lambda offer: offer.worker.rank(tie_key)) if len(tied) > 1 else tied[0]
+        situation = Situation(now_s, share, self.expected_output_tokens(job), self._work.value, held_s or {})
+        offers = price(job, workers, matches, situation)
+        if home := self._session_home(job, offers, now_s):
+            return Decision(home, "session", offers, offers[longest])
+        chosen = self._lowest(job, offers)
         return Decision(chosen, self._reason(job, chosen, offers[longest]), offers, offers[longest])
 
     def dispatch(self, job: Job, decision: Decision, now_s: float) -> Flight:
         best, worker = decision.best, decision.chosen.worker
         self._openings.record(job, best.worker.holdings.block_size, best.match.tokens, now_s)
+        if job.session is not None:
+            self.sessions.bind(job.session, worker.id, now_s)
+        self._work.add(decision.chosen.match.work)
         self._turn += 1
         worker.last_turn = self._turn
-        return worker.begin(job, decision.chosen.match, now_s)
+        self.replicas.changed[worker] = None
+        return worker.begin(job, decision.chosen.match, self.expected_output_tokens(job), now_s)
+
+    def first_token(self, flight: Flight, now_s: float) -> None:
+        flight.worker.first_token(flight, now_s)
+        self.replicas.changed[flight.worker] = None
+
+    def finish(self, flight: Flight, cached_tokens: int | None, output_tokens: int | None, now_s: float) -> None:
+        """Ends the flight, and learns from its timing if the worker served it."""
+        job, worker = flight.job, flight.worker
+        worker.end(flight, now_s)
+        self.replicas.changed[worker] = None
+        if output_tokens and job.prompts:
+            self._output_tokens.add(output_tokens / len(job.prompts))
+        steps = 1 if job.streamed else output_tokens
+        if flight.first_token_s is None or not (flight.alone and steps and job.rendered):
+            return
+        cached_tokens = flight.match.tokens if cached_tokens is None else cached_tokens
+        if job.tokens - cached_tokens >= MIN_SAMPLE_TOKENS:
+            for fit in (worker.fit, self._fit):
+                fit.observe(prefill_work(cached_tokens, job.tokens), steps, flight.first_token_s - flight.sent_s)
+            self._update_rates()
 
     def once_cached_tokens(self, job: Job, decision: Decision) -> int:
         """The longest match that the fleet would have, had it evicted nothing lately."""
@@ -82,18 +129,22 @@ class Placer:
             total += size * leading(chain.hashes, self._evicted, start, chain.hittable)
         return total
 
-    def finish(self, flight: Flight, cached_tokens: int | None, output_tokens: int | None, now_s: float) -> None:
-        """Ends the flight, and learns from its timing if the worker served it."""
-        job, worker = flight.job, flight.worker
-        worker.end(flight, now_s)
-        steps = 1 if job.streamed else output_tokens
-        if flight.first_token_s is None or not (flight.alone and steps and job.rendered):
-            return
-        cached_tokens = flight.match.tokens if cached_tokens is None else cached_tokens
-        if job.tokens - cached_tokens >= MIN_SAMPLE_TOKENS:
-            for fit in (worker.fit, self._fit):
-                fit.observe(prefill_work(cached_tokens, job.tokens), steps, flight.first_token_s - flight.sent_s)
-            self._update_rates()
+    def _lowest(self, job: Job, offers: list[Offer]) -> Offer:
+        key = self._key if job.prompts else POLICIES["least_load"]
+        keys = [key(offer, job) for offer in offers]
+        lowest = min(keys)
+        tied = [offer for offer, each in zip(offers, keys, strict=True) if each == lowest]
+        # Matching policies break ties alike on every router. The others must not gain an affinity by it.
+        tie_key = (job.key if job.prompts and self.policy in MATCHING_POLICIES else self._turn) ^ self._seed
+        return min(tied, key=lambda offer: offer.worker.rank(tie_key)) if len(tied) > 1 else tied[0]
+
+    def _session_home(self, job: Job, offers: list[Offer], now_s: float) -> Offer | None:
+        home_id = self.sessions.home(job.session, now_s)
+        home = next((offer for offer in offers if offer.worker.id == home_id), None) if home_id else None
+        if home is None or self.sessions.rules.strict:
+            return home
+        bearable_s = SESSION_COST_RATIO * min(offer.cost_s for offer in offers) + SESSION_COST_S
+        return home if home.cost_s <= bearable_s else None
 
     def _update_rates(self) -> None:
         for worker in self.workers:

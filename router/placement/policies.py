@@ -13,8 +13,8 @@ Policy = Callable[["Offer", "Job"], tuple[float, ...]]
 
 POLICIES: dict[str, Policy] = {
     "cache_aware": lambda offer, job: (offer.cost_s,),
-    "longest_match": lambda offer, job: (-offer.match.tokens, offer.worker.in_flight),
-    "least_load": lambda offer, job: (offer.worker.in_flight,),
+    "longest_match": lambda offer, job: (-offer.match.tokens, offer.worker.requests),
+    "least_load": lambda offer, job: (offer.worker.requests,),
     "round_robin": lambda offer, job: (offer.worker.last_turn,),
     "consistent_hash": lambda offer, job: (offer.worker.rank(job.conversation),),
 }

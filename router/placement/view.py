@@ -7,18 +7,23 @@ from worker.protocol.feed import Load
 from .holdings import Claim, Holdings, Match
 from .job import Job
 from .prefill import DEFAULT_TOKEN_S, PrefillFit
+from .traffic import Footprint, KvInUse, OtherSenders, Share, remaining_s
 
-OVERDUE_SHARE = 0.25  # of queued prefill, still counted when it should have ended by now
+REPORT_LAG_S = 2.0  # how old a worker's report of its load may be
+_UNKNOWN_SENDERS = ""
 
 
 class Flight:
-    __slots__ = ("alone", "claims", "first_token_s", "job", "match", "sent_s", "worker")
+    __slots__ = ("alone", "claims", "first_token_s", "footprint", "job", "match", "sent_s", "worker")
 
-    def __init__(self, job: Job, worker: "WorkerView", match: Match, claims: list[Claim], now_s: float) -> None:
+    def __init__(
+        self, job: Job, worker: "WorkerView", match: Match, claims: list[Claim], footprint: Footprint, now_s: float
+    ) -> None:
         self.job = job
         self.worker = worker
         self.match = match
         self.claims = claims
+        self.footprint = footprint
         self.sent_s = now_s
         self.first_token_s: float | None = None
         self.alone = False  # no other prefill overlapped it, so its time shows the worker's speed
@@ -32,34 +37,80 @@ class WorkerView:
         self.fit = PrefillFit()
         self.token_s = DEFAULT_TOKEN_S
         self.reported = Load()
+        self.others = OtherSenders()
+        self.first_pick = True  # whether this router, of all the replicas, has first call on it
         self.last_turn = 0  # the number of the last job that was sent here
         self.in_flight = 0
         self.context_tokens = 0
+        self._kv = KvInUse()
         self._prefilling: dict[Flight, None] = {}
         self._queued_work = 0.0
         self._head_started_s = 0.0
+        self._peaks = [0, 0]  # the most requests that routers had here, in this period and the one before
+        self._period_s = 0.0
+
+    @property
+    def requests(self) -> int:
+        """From every sender."""
+        return self.in_flight + self.others.total.in_flight
 
     def rank(self, key: int) -> int:
         """Rendezvous hashing: each key orders the workers, alike on every router and whoever joins or leaves."""
         return xxh3_64_intdigest(self.id.encode(), key)
 
+    def share(self, now_s: float) -> Share:
+        return Share(self.in_flight, self.context_tokens, self._kv.tokens, self._own_queued_s(now_s))
+
     def queued_s(self, now_s: float) -> float:
         """The prefill that a new request would wait for."""
-        self._pass_unseen_prefills(now_s)
-        total_s = self._queued_work * self.token_s
-        return max(total_s - (now_s - self._head_started_s), OVERDUE_SHARE * total_s)
+        queued_s = self._own_queued_s(now_s) if self._prefilling else 0.0
+        if others_s := self.others.total.queued_s:
+            queued_s += remaining_s(others_s, now_s - self.others.at_s)
+        return queued_s
 
-    def begin(self, job: Job, match: Match, now_s: float) -> Flight:
-        flight = Flight(job, self, match, self.holdings.claim(job), now_s)
+    def lacking_tokens(self, job: Job, output_tokens: int) -> int:
+        """The KV that must come free before the job fits. None on an idle worker, or one of unknown size."""
+        if not self.holdings.capacity_tokens or not self.requests:
+            return 0
+        room = self.holdings.capacity_tokens - self.reported.pinned_tokens - self._kv.tokens
+        room -= self.others.total.kv_tokens
+        if room > job.tokens + len(job.prompts) * (output_tokens + self.holdings.block_size):
+            return 0
+        return max(0, self._kv.added_tokens(self._footprint(job, output_tokens)) - room)
+
+    def note_peer(self, router_id: str, share: Share | None, now_s: float) -> None:
+        self.others.note(router_id, share, now_s)
+        self._note_peak()
+
+    def note_report(self, load: Load, now_s: float) -> None:
+        """Requests beyond the most that routers have lately had here came by another way."""
+        self.reported = load
+        if now_s - self._period_s >= REPORT_LAG_S:
+            self._peaks, self._period_s = [0, self._peaks[0]], now_s
+        self._note_peak()
+        reported = load.running + load.waiting
+        unknown = reported - max(self._peaks)
+        share = None
+        if unknown > 0:
+            used_tokens = max(0, self.holdings.capacity_tokens - load.free_tokens - load.pinned_tokens)
+            tokens = (used_tokens + load.waiting_tokens) * unknown // reported
+            share = Share(unknown, tokens, tokens, load.waiting_tokens * self.token_s * unknown / reported)
+        self.others.note(_UNKNOWN_SENDERS, share, now_s)
+
+    def begin(self, job: Job, match: Match, output_tokens: int, now_s: float) -> Flight:
+        flight = Flight(job, self, match, self.holdings.claim(job), self._footprint(job, output_tokens), now_s)
         self._pass_unseen_prefills(now_s)
         if self._prefilling:
             next(iter(self._prefilling)).alone = False
         else:
-            flight.alone, self._head_started_s = not self.reported.waiting, now_s
+            flight.alone = not (self.reported.waiting or self.others.total.queued_s)
+            self._head_started_s = now_s
         self._prefilling[flight] = None
         self._queued_work += match.work
+        self._kv.add(flight.footprint)
         self.in_flight += 1
         self.context_tokens += job.tokens
+        self._note_peak()
         return flight
 
     def first_token(self, flight: Flight, now_s: float) -> None:
@@ -71,8 +122,22 @@ class WorkerView:
         if flight.first_token_s is None:
             self._end_prefill(flight, now_s)
             self.holdings.withdraw(flight.claims)
+        self._kv.remove(flight.footprint)
         self.in_flight -= 1
         self.context_tokens -= flight.job.tokens
+        if not self.in_flight:
+            self._kv = KvInUse()  # exactly zero, even if the worker changed its size meanwhile
+
+    def _footprint(self, job: Job, output_tokens: int) -> Footprint:
+        size = self.holdings.block_size
+        return KvInUse.footprint(job.chains(size), size, self.holdings.capacity_tokens, output_tokens)
+
+    def _note_peak(self) -> None:
+        self._peaks[0] = max(self._peaks[0], self.requests - self.others.in_flight_of(_UNKNOWN_SENDERS))
+
+    def _own_queued_s(self, now_s: float) -> float:
+        self._pass_unseen_prefills(now_s)
+        return remaining_s(self._queued_work * self.token_s, now_s - self._head_started_s)
 
     def _pass_unseen_prefills(self, now_s: float) -> None:
         """A whole reply shows no first token, so its prefill is taken to end on time."""

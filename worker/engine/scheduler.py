@@ -54,6 +54,7 @@ class Scheduler:
             running=len(self._running),
             free_tokens=self.pool.free_blocks * self.pool.block_size,
             waiting_tokens=sum(request.prompt_tokens for request in self._waiting),
+            pinned_tokens=self.pins.pinned_blocks * self.pool.block_size,
         )
 
     def lookup(self, chain: TokenChain) -> list[Block]:

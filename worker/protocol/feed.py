@@ -43,6 +43,7 @@ class Load(Struct, frozen=True):
     running: int = 0
     free_tokens: int = 0  # KV that no running request or pin holds
     waiting_tokens: int = 0  # prompt tokens of the waiting requests
+    pinned_tokens: int = 0
 
 
 class Message(Struct, tag_field="type", kw_only=True):

@@ -55,7 +55,9 @@ def parse_pin(body: object) -> NamedPin:
         raise RequestError(f"invalid pin: {error}") from None
     if (pin.messages is None) == (pin.prompt is None):
         raise RequestError("a pin needs either `messages` or `prompt`", param="messages")
-    if not (0 < len(pin.name) <= MAX_NAME_CHARS and pin.name.replace("\u200d", "").isprintable() and pin.name.strip(". ")):
+    if not (
+        0 < len(pin.name) <= MAX_NAME_CHARS and pin.name.replace("\u200d", "").isprintable() and pin.name.strip(". ")
+    ):
         raise RequestError(f"a pin's name must be 1 to {MAX_NAME_CHARS} printable characters", param="name")
     if pin.name.startswith("request:"):
         raise RequestError("names that start with `request:` are kept for pins made by `pin_prefix`", param="name")

@@ -1,0 +1,71 @@
+"""What routers tell each other of their load. Whoever carries the reports owns the I/O."""
+
+from msgspec import Struct
+
+from .traffic import Share
+from .view import WorkerView
+
+REPLICAS_VERSION = 1
+HEARTBEAT_S = 1.0
+LAPSE_S = 3.5
+
+
+class Report(Struct):
+    router_id: str
+    shares: dict[str, Share]  # by worker id
+    complete: bool  # whether the workers that it leaves out have none of this router's load
+    version: int = REPLICAS_VERSION
+
+
+class Replicas:
+    def __init__(self, router_id: str) -> None:
+        self.id = router_id
+        self.changed: dict[WorkerView, None] = {}  # since the last report
+        self._workers: dict[str, WorkerView] = {}
+        self._heard_s: dict[str, float] = {}
+        self._complete_due_s = 0.0
+
+    def __len__(self) -> int:
+        """This router included."""
+        return 1 + len(self._heard_s)
+
+    def set_workers(self, workers: list[WorkerView]) -> None:
+        self._workers = {worker.id: worker for worker in workers}
+        self.changed = {worker: None for worker in workers if worker in self.changed}
+        self._deal_first_picks()
+
+    def report(self, now_s: float) -> Report | None:
+        """What peers have not heard yet, and everything once a second."""
+        self._lapse(now_s)
+        complete = now_s >= self._complete_due_s
+        if complete:
+            self._complete_due_s = now_s + HEARTBEAT_S
+        told = [worker for worker in self._workers.values() if worker.in_flight] if complete else list(self.changed)
+        self.changed.clear()
+        return Report(self.id, {w.id: w.share(now_s) for w in told}, complete) if complete or told else None
+
+    def hear(self, report: Report, now_s: float) -> None:
+        if report.router_id == self.id:
+            return
+        is_new = report.router_id not in self._heard_s
+        self._heard_s[report.router_id] = now_s
+        if is_new:
+            self._complete_due_s = now_s  # so that it learns of this router at once
+            self._deal_first_picks()
+        for worker_id in self._workers if report.complete else report.shares:
+            if worker := self._workers.get(worker_id):
+                worker.note_peer(report.router_id, report.shares.get(worker_id), now_s)
+
+    def _lapse(self, now_s: float) -> None:
+        for router_id in [each for each, heard_s in self._heard_s.items() if now_s - heard_s > LAPSE_S]:
+            del self._heard_s[router_id]
+            for worker in self._workers.values():
+                worker.note_peer(router_id, None, now_s)
+            self._deal_first_picks()
+
+    def _deal_first_picks(self) -> None:
+        """Routers that decide at the same instant would all pick the same idle worker, so each favours its own few."""
+        routers = sorted([self.id, *self._heard_s])
+        seat, seats = routers.index(self.id), max(1, min(len(routers), len(self._workers)))
+        for index, worker_id in enumerate(sorted(self._workers)):
+            self._workers[worker_id].first_pick = index % seats == seat % seats

@@ -1,0 +1,130 @@
+"""Reads traces in Mooncake's format: JSON Lines, plain or gzipped, of any block size."""
+
+import gzip
+import io
+import math
+import zlib
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from worker.protocol.errors import SetupError
+
+TRACE_VERSION = 1
+USUAL_BLOCK_SIZE = 512
+MAX_LINE_CHARS = 16 << 20
+MAX_TOKENS = 1 << 24
+
+Length = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
+
+
+class TraceRecord(Struct, omit_defaults=True):
+    """One line. Equal ids at the start of two prompts mean an equal prefix; the last block may be partial."""
+
+    timestamp: Annotated[float, Meta(ge=0, le=1e15)]  # in milliseconds
+    input_length: Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
+    output_length: Length
+    hash_ids: list[int | str]
+    block_size: Annotated[int, Meta(ge=1, le=MAX_TOKENS)] | None = None
+    version: int | None = None
+
+
+class TraceRequest(Struct):
+    arrival_s: float
+    prompt_tokens: int
+    output_tokens: int
+    blocks: "array[int]"  # the full ones, each as a small number
+
+
+class Trace(Struct):
+    block_size: int
+    requests: list[TraceRequest]  # by arrival, the first at 0
+
+
+def read_trace(path: Path, block_size: int | None = None) -> Trace:
+    """Without `block_size`, it is the records' own, or else the one that their lengths and ids imply."""
+    numbers: dict[int | str, int] = {}
+    requests: list[TraceRequest] = []
+    low, high = (block_size, block_size) if block_size else (1, MAX_TOKENS)
+    for where, record in _records(path):
+        least, most = _block_sizes(record)
+        if least > high or most < low or least > most:
+            expected = record.block_size if least > most else low if low == high else f"{low} to {high}"
+            raise SetupError(
+                f"{where}: {len(record.hash_ids)} hash_ids for {record.input_length} tokens do not fit "
+                f"the trace's block size, {expected}"
+            )
+        low, high = max(low, least), min(high, most)
+        blocks = array("I", [numbers.setdefault(each, len(numbers)) for each in record.hash_ids])
+        requests.append(
+            TraceRequest(record.timestamp / 1000, record.input_length, max(1, record.output_length), blocks)
+        )
+    if not requests:
+        raise SetupError(f"{path} holds no requests")
+    block_size = _choose_block_size(path, low, high)
+    requests.sort(key=lambda request: request.arrival_s)
+    start_s = requests[0].arrival_s
+    for request in requests:
+        request.arrival_s -= start_s
+        del request.blocks[request.prompt_tokens // block_size :]
+    return Trace(block_size, requests)
+
+
+def _block_sizes(record: TraceRecord) -> tuple[int, int]:
+    """The least and most that the block size can be, whether or not a partial last block has an id."""
+    count, tokens = len(record.hash_ids), record.input_length
+    least = tokens // (count + 1) + 1
+    most = (tokens - 1) // (count - 1) if count > 1 else MAX_TOKENS
+    return (max(least, record.block_size), min(most, record.block_size)) if record.block_size else (least, most)
+
+
+def _choose_block_size(path: Path, low: int, high: int) -> int:
+    if low == high:
+        return low
+    if low <= USUAL_BLOCK_SIZE <= high:
+        return USUAL_BLOCK_SIZE
+    powers = [1 << power for power in range(math.ceil(math.log2(low)), high.bit_length())]
+    if len(powers) != 1:
+        raise SetupError(f"the block size of {path} could be anything from {low} to {high}: give --trace-block-size")
+    return powers[0]
+
+
+def _records(path: Path) -> Iterator[tuple[str, TraceRecord]]:
+    number = 0
+    try:
+        with path.open("rb") as file, _as_text(file) as text:
+            while line := text.readline(MAX_LINE_CHARS + 1):
+                number += 1
+                if line := line.lstrip("\ufeff").strip():
+                    yield f"{path}, line {number}", _parse(f"{path}, line {number}", line)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise SetupError(f"{path} is damaged after line {number}: {error}") from None
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise SetupError(f"{path} is not UTF-8 or UTF-16 text after line {number}") from None
+
+
+def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
+    source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    wide = source.peek(2).startswith((b"\xff\xfe", b"\xfe\xff"))
+    return io.TextIOWrapper(source, encoding="utf-16" if wide else "utf-8")
+
+
+def _parse(where: str, line: str) -> TraceRecord:
+    if len(line) > MAX_LINE_CHARS:
+        raise SetupError(f"{where} is over the limit of {MAX_LINE_CHARS} characters")
+    try:
+        fields = msgspec.json.decode(line, type=dict)
+        record = msgspec.convert(
+            {key.strip().lower(): value for key, value in fields.items()}, TraceRecord, strict=False
+        )
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise SetupError(f"{where}: {error}; a trace has one JSON object on each line") from None
+    if record.version not in (None, TRACE_VERSION):
+        raise SetupError(f"{where} has format version {record.version}; this release reads {TRACE_VERSION}")
+    return record
