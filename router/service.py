@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import secrets
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -15,16 +17,22 @@ from .admin.routes import Admin
 from .fleet.control import Control
 from .fleet.fleet import Fleet
 from .fleet.leases import Leases
+from .fleet.peers import Peers
 from .fleet.pin_store import PinStore
 from .fleet.pins import PinKeeper
 from .gateway.exchange import Services
 from .gateway.intake import Intake
 from .gateway.journal import Journal
+from .gateway.recorder import Recorder
 from .gateway.routes import Gateway
-from .gateway.session_names import SessionNames
+from .gateway.session_names import DEFAULT_SOURCES, SessionNames
 from .gateway.transport import Transport
+from .gateway.waiting import Waiting
 from .placement.placer import Placer
 from .placement.policies import DEFAULT_POLICY
+from .placement.queue import QueueLimits
+from .placement.sessions import SessionRules
+from .placement.shadow import Shadow
 
 log = logging.getLogger("warmroute.router")
 
@@ -37,6 +45,13 @@ class RouterSettings(Struct, kw_only=True):
     worker_admin_token: str | None = None
     reply_headers: bool = True
     drain_s: float = 120.0
+    queue: QueueLimits = QueueLimits()
+    sessions: SessionRules = SessionRules()
+    session_sources: Sequence[str] = DEFAULT_SOURCES
+    session_cookie: bool = False
+    observe: bool = False
+    record_trace: Path | None = None
+    record_key: str | None = None
 
 
 @contextlib.asynccontextmanager
@@ -53,16 +68,23 @@ async def running_router(
             stack.push_async_callback(leases.redis.aclose)
         stack.push_async_callback(control.close)
         stack.push_async_callback(transport.close)
-        placer = Placer(settings.policy)
+        placer = Placer(settings.policy, secrets.token_hex(8), settings.sessions)
+        waiting = Waiting(placer, settings.queue)
         fleet = Fleet(settings.worker_urls, placer, control, leases, renderer.fingerprint if renderer else None)
-        services = Services(fleet, placer, Journal(placer), transport, settings.reply_headers)
-        intake = Intake(renderer, SessionNames())
+        services = Services(fleet, placer, waiting, Journal(placer), transport, settings.reply_headers)
+        if settings.observe:
+            services.shadow = Shadow(settings.sessions)
+        if settings.record_trace:
+            services.recorder = Recorder(settings.record_trace, settings.record_key)
+            stack.callback(services.recorder.close)
+        intake = Intake(renderer, SessionNames(settings.session_sources, settings.session_cookie))
+        peers = Peers(placer, leases, waiting.changed) if leases else None
         pins = PinKeeper(fleet, control, PinStore(leases.redis if leases else None))
 
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
-        for work in (fleet.run(), pins.run()):
+        for work in (fleet.run(), pins.run(), *([peers.run()] if peers else ())):
             stack.callback(tasks.create_task(work).cancel)
-        await fleet.settle()
+        await fleet.settle(peers.caught_up if peers else None)
 
         admin_app, app = new_app(), new_app()
         admin_rule = AdminRule(admin_sock.getsockname()[0], settings.admin_token)

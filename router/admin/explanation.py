@@ -12,6 +12,7 @@ _REASONS = {
     "approximate_match": "the same prefix was sent there before; no feed confirms that it is still cached",
     "cold": "no worker holds any of it, and this one costs least",
     "load": "another worker holds more of it, but going there costs more than it saves",
+    "session": "its session lives there",
     "least_load": "it has the fewest requests in flight",
     "round_robin": "it is its turn",
     "consistent_hash": "the session or first message hashes to it",
@@ -36,9 +37,11 @@ def explain_placement(placement: Placement) -> dict[str, Any]:
 def explain_record(record: Record) -> dict[str, Any]:
     fields: dict[str, Any] = {
         name: getattr(record, name)
-        for name in ("id", "path", "model", "outcome", "status", "failed_on", "first_byte_s", "duration_s")
+        for name in ("id", "path", "model", "outcome", "status", "failed_on", "held_s", "first_byte_s", "duration_s")
     }
     lines = [f"It failed on {worker}." for worker in record.failed_on]
+    if record.held_s >= 0.01:
+        lines.append(f"The router held it for {record.held_s:.2f} s, for want of a worker with room.")
     if record.placement:
         fields |= _placement_fields(record.placement)
         lines += _placement_lines(record.placement, "went")

@@ -24,10 +24,11 @@ class RouterMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._requests()
         yield from self._tokens()
+        yield from self._trials()
         yield from self._fleet()
 
     def _requests(self) -> Iterable[Metric]:
-        journal = self._services.journal
+        services, journal = self._services, self._services.journal
         return [
             _counters("requests", "Requests that have ended.", "outcome", journal.outcomes),
             _counters("placements", "Requests placed.", "reason", journal.reasons),
@@ -35,7 +36,22 @@ class RouterMetrics(Collector):
             CounterMetricFamily(PREFIX + "failed_attempts", "Attempts that failed before any byte.", journal.retries),
             *journal.first_token.collect(),
             *journal.duration.collect(),
+            *journal.held.collect(),
+            GaugeMetricFamily(PREFIX + "queue_length", "Requests held now.", len(services.waiting.queue)),
+            GaugeMetricFamily(PREFIX + "sessions", "Named sessions remembered.", len(services.placer.sessions)),
+            GaugeMetricFamily(
+                PREFIX + "routers", "Routers that share load, this one too.", len(services.placer.replicas)
+            ),
         ]
+
+    def _trials(self) -> Iterator[Metric]:
+        if shadow := self._services.shadow:
+            text = "Prompt tokens that cache_aware would have hit."
+            yield CounterMetricFamily(PREFIX + "observed_cache_aware_tokens", text, shadow.total.cache_aware_tokens)
+        if recorder := self._services.recorder:
+            yield CounterMetricFamily(
+                PREFIX + "unrecorded_requests", "Requests left out of the trace.", recorder.dropped
+            )
 
     def _tokens(self) -> Iterable[Metric]:
         ledger = self._services.journal.ledger

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from aiohttp import web
+from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from worker.protocol.errors import RequestError
@@ -16,6 +17,7 @@ from ..fleet.pins import PinKeeper
 from ..gateway.exchange import Services
 from ..gateway.intake import CHAT, COMPLETIONS, Intake
 from ..gateway.routes import probe_routes
+from ..placement.shadow import Observation
 from .explanation import explain_placement, explain_record
 from .metrics import RouterMetrics
 
@@ -57,7 +59,7 @@ class Admin:
         return json_reply(explain_placement(services.journal.describe(parsed.job, decision, every_worker=True)))
 
     async def _stats(self, _: web.Request) -> web.Response:
-        journal = self._services.journal
+        services, journal = self._services, self._services.journal
         ledger = journal.ledger
         return json_reply(
             {
@@ -70,6 +72,10 @@ class Admin:
                 "thrashing": ledger.thrashing(time.monotonic()),
                 "unstable_prefixes": journal.divergences.unstable(),
                 "requests": journal.outcomes,
+                "queue_length": len(services.waiting.queue),
+                "sessions": len(services.placer.sessions),
+                "routers": len(services.placer.replicas),
+                "observed": _observed_fields(services.shadow.total) if services.shadow else None,
             }
         )
 
@@ -91,6 +97,15 @@ class Admin:
         return json_reply({"name": name, "removed": await self._pins.remove(name)})
 
 
+def _observed_fields(total: Observation) -> dict[str, Any]:
+    prompt_tokens = total.prompt_tokens
+    return asdict(total) | {
+        "added_tokens": total.added_tokens,
+        "hit_rate": total.cached_tokens / prompt_tokens if prompt_tokens else None,
+        "cache_aware_hit_rate": total.cache_aware_tokens / prompt_tokens if prompt_tokens else None,
+    }
+
+
 def _worker_fields(member: Member) -> dict[str, Any]:
     view, holdings, announced = member.view, member.view.holdings, member.announcement
     return {
@@ -104,6 +119,7 @@ def _worker_fields(member: Member) -> dict[str, Any]:
         "feed": member.feed_source,
         "feed_position": [holdings.index.epoch, holdings.index.seq] if holdings.index else None,
         "in_flight": view.in_flight,
+        "other_in_flight": view.others.total.in_flight,
         "cached_blocks": holdings.cached_blocks,
         "host_blocks": len(holdings.index.host) if holdings.index else 0,
         "block_size": announced.block_size if announced else None,

@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from worker.protocol.model_files import DEFAULT_MODEL
@@ -96,8 +97,18 @@ def add_listen_flags(parser: Parser, port: int) -> None:
 def add_router_flags(parser: Parser) -> None:
     add_listen_flags(parser, 30000)
     parser.flag("--admin-port", "the port for metrics and admin routes", 29000, type=whole(0, 65535))
-    parser.flag("--policy", "how to choose a worker", DEFAULT_POLICY, type=keyword, choices=list(POLICIES))
+    parser.flag("--policy", f"how to choose a worker (default: {DEFAULT_POLICY})", type=keyword, choices=list(POLICIES))
     parser.switch("--no-reply-headers", "add no headers to replies")
+    parser.flag("--queue-size", "the most requests held at the router", 4096, type=whole(0), metavar="N")
+    parser.flag("--queue-timeout-s", "the longest that one is held", 600.0, type=number(0), metavar="S")
+    parser.flag("--session-idle-s", "how long an unused session is kept", 1800.0, type=number(0.001), metavar="S")
+    parser.flag("--session-limit", "the most sessions kept", 100_000, type=whole(1), metavar="N")
+    parser.flag("--session-sources", "header:NAME, body:NAME or cookie:NAME, in order", many=True, metavar="SOURCE")
+    parser.switch("--strict-sessions", "move a session only when its worker is gone or draining")
+    parser.switch("--session-cookie", "give a cookie to a request that names no session")
+    parser.switch("--observe", "route by --policy (default: least_load), and report what cache_aware would add")
+    parser.flag("--record-trace", "append the traffic to a trace, without its text", type=Path, metavar="FILE")
+    parser.flag("--record-key", "a secret that makes ids agree across routers and restarts", metavar="KEY")
 
 
 def add_model_flag(parser: Parser) -> None:
@@ -109,6 +120,7 @@ def add_cache_flags(parser: Parser) -> None:
     parser.flag("--cache-tokens", "a worker's cache (default: free GPU memory, or 32768 on a CPU)", type=whole(1))
     parser.flag("--host-cache-tokens", "a second tier in host memory", 0, type=whole(0))
     parser.flag("--pin-budget", "the share of the cache that pins may hold", 0.5, type=number(0, 1))
+    parser.flag("--eviction", "which blocks leave first", "adaptive", type=keyword, choices=["adaptive", "lru"])
     parser.flag("--dtype", "auto, float32, bfloat16 or float16", "auto")
 
 

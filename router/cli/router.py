@@ -4,6 +4,7 @@ import logging
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
+from ..placement.policies import DEFAULT_POLICY
 from .flags import Parser, add_router_flags
 
 if TYPE_CHECKING:
@@ -18,17 +19,30 @@ def configure(parser: Parser) -> None:
 
 
 def router_settings(args: Namespace, worker_urls: list[str], worker_admin_token: str | None) -> "RouterSettings":
+    from worker.protocol.errors import SetupError
     from worker.protocol.http import normalize_url
 
+    from ..gateway.session_names import DEFAULT_SOURCES
+    from ..placement.queue import QueueLimits
+    from ..placement.sessions import SessionRules
     from ..service import RouterSettings
 
+    if args.observe and args.policy == DEFAULT_POLICY:
+        raise SetupError(f"--observe compares another policy with {DEFAULT_POLICY}: change --policy, or leave it out")
     return RouterSettings(
         worker_urls=[normalize_url(url) for urls in worker_urls for url in urls.split(",") if url],
         redis_url=args.redis_url,
-        policy=args.policy,
+        policy=args.policy or ("least_load" if args.observe else DEFAULT_POLICY),
         admin_token=args.admin_token,
         worker_admin_token=worker_admin_token,
         reply_headers=not args.no_reply_headers,
+        queue=QueueLimits(args.queue_size, args.queue_timeout_s),
+        sessions=SessionRules(args.session_idle_s, args.session_limit, args.strict_sessions),
+        session_sources=args.session_sources or DEFAULT_SOURCES,
+        session_cookie=args.session_cookie,
+        observe=args.observe,
+        record_trace=args.record_trace,
+        record_key=args.record_key,
     )
 
 

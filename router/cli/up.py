@@ -66,7 +66,7 @@ def _local_workers(args: Namespace, folder: Path) -> list["LocalWorker"]:
     from ..fleet.local import LocalWorker, share_hardware
 
     flags = [f"--model={folder}", f"--served-model-name={args.model}"]
-    for name in ("block_size", "host_cache_tokens", "pin_budget", "dtype", "log_level"):
+    for name in ("block_size", "host_cache_tokens", "pin_budget", "eviction", "dtype", "log_level"):
         flags.append(f"--{name.replace('_', '-')}={getattr(args, name)}")
     variables = {"WARMROUTE_REDIS_URL": args.redis_url} if args.redis_url else {}
     return [LocalWorker(flags + own, variables) for own in share_hardware(args.workers, args.cache_tokens)]

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from typing import Any
 
 from worker.protocol.errors import RequestError, SetupError
@@ -28,7 +27,6 @@ class Fleet:
     ) -> None:
         self.members: dict[str, Member] = {}
         self.leases = leases
-        self.on_ready: Callable[[], None] = lambda: None
         self._urls = urls
         self._placer = placer
         self._control = control
@@ -44,12 +42,13 @@ class Fleet:
                 self._add(url)
             await (self.leases.run(self._follow_leases) if self.leases else asyncio.Event().wait())
 
-    async def settle(self) -> None:
+    async def settle(self, sessions_read: asyncio.Event | None) -> None:
         """Waits briefly for the first word from Redis and from each worker."""
         until_s = time.monotonic() + SETTLE_S
         while time.monotonic() < until_s:
             await asyncio.sleep(0.02)
-            if (not self.leases or self.leases.polled.is_set()) and all(m.probed for m in self.members.values()):
+            heard = all(event.is_set() for event in (self.leases and self.leases.polled, sessions_read) if event)
+            if heard and all(member.probed for member in self.members.values()):
                 return
 
     def ready(self, model: str | None = None) -> list[Member]:
@@ -94,14 +93,17 @@ class Fleet:
 
     def _add(self, url: str) -> None:
         member = self.members[url] = Member(url)
-        health = HealthCheck(member, self._control, lambda: self.on_ready())
+        health = HealthCheck(member, self._control, self._announce_workers)
         follower = Follower(member, self._placer, self._control, self.leases, self._fingerprint)
         self._tasks[url] = [self._group.create_task(health.run()), self._group.create_task(follower.run())]
-        self._placer.set_workers([each.view for each in self.members.values()])
+        self._announce_workers()
 
     def _remove(self, member: Member) -> None:
         log.info("worker %s has left", member.view.id)
         del self.members[member.url]
         for task in self._tasks.pop(member.url):
             task.cancel()
+        self._announce_workers()
+
+    def _announce_workers(self) -> None:
         self._placer.set_workers([each.view for each in self.members.values()])

@@ -13,12 +13,16 @@ from worker.protocol.http import REQUEST_ID
 
 from ..fleet.fleet import Fleet
 from ..placement.placer import Decision, Placer
+from ..placement.queue import Placed
+from ..placement.shadow import Shadow
 from ..placement.view import Flight, WorkerView
-from .intake import Parsed
+from .intake import Parsed, priority_of
 from .journal import Journal, Record
+from .recorder import Recorder
 from .relay import Relay
 from .transport import Transport, UpstreamError, end_to_end
 from .usage import Usage
+from .waiting import Waiting
 
 log = logging.getLogger("warmroute.gateway")
 
@@ -32,9 +36,12 @@ class Services(Struct):
 
     fleet: Fleet
     placer: Placer
+    waiting: Waiting
     journal: Journal
     transport: Transport
     reply_headers: bool
+    shadow: Shadow | None = None
+    recorder: Recorder | None = None
 
 
 class Exchange:
@@ -43,39 +50,44 @@ class Exchange:
         self._services = services
         self._request = request
         self._body = body
+        self._parsed = parsed
         self._job = parsed.job
-        self._model = parsed.model
         self._record = record
         self._tried: list[WorkerView] = []
+        self._shadow_flight: Flight | None = None
 
     async def run(self) -> web.StreamResponse:
         services, record = self._services, self._record
-        workers = services.fleet.candidates(self._model)
-        while workers:
-            decision = services.placer.decide(self._job, workers, time.monotonic())
-            record.placement = services.journal.describe(self._job, decision, remember=not self._tried)
-            self._tried.append(decision.chosen.worker)
-            if (response := await self._attempt(decision)) is not None:
+        priority = priority_of(self._request.headers)
+        while True:
+            queued_s = time.monotonic()
+            try:
+                placed = await services.waiting.place(self._job, priority, self._candidates)
+            finally:
+                record.held_s += time.monotonic() - queued_s
+            if (response := await self._attempt(placed)) is not None:
                 return response
-            record.failed_on.append(decision.chosen.worker.id)
-            workers = self._untried()
-        if not services.fleet.ready(self._model):
-            services.fleet.candidates(self._model)
-        raise RequestError(f"the request failed on {len(self._tried)} worker(s)", status=502, code="worker_failed")
+            record.failed_on.append(placed.flight.worker.id)
+
+    def _candidates(self) -> list[WorkerView]:
+        workers = self._services.fleet.candidates(self._parsed.model)
+        if self._tried and not (workers := self._untried()):
+            raise RequestError(f"the request failed on {len(self._tried)} worker(s)", status=502, code="worker_failed")
+        return workers
 
     def _untried(self) -> list[WorkerView]:
         if len(self._tried) >= MAX_ATTEMPTS:
             return []
-        return [member.view for member in self._services.fleet.ready(self._model) if member.view not in self._tried]
+        return [each.view for each in self._services.fleet.ready(self._parsed.model) if each.view not in self._tried]
 
-    async def _attempt(self, decision: Decision) -> web.StreamResponse | None:
+    async def _attempt(self, placed: Placed) -> web.StreamResponse | None:
         """None if the worker failed before the client had a byte."""
-        services, request, worker = self._services, self._request, decision.chosen.worker
+        services, request, worker = self._services, self._request, placed.flight.worker
         headers = end_to_end(request.headers)
         headers[REQUEST_ID] = self._record.id
-        flight = services.placer.dispatch(self._job, decision, time.monotonic())
         relay = None
         try:
+            self._begin(placed.decision)
             relay = Relay(
                 await services.transport.send(request.method, worker.url + request.raw_path, headers, self._body)
             )
@@ -83,7 +95,7 @@ class Exchange:
             if relay.reply.status in RETRIED_STATUSES and self._untried():
                 log.warning("request %s got HTTP %d from %s", self._record.id, relay.reply.status, worker.id)
                 return None
-            return await self._deliver(relay, flight, decision)
+            return await self._deliver(relay, placed)
         except UpstreamError as error:
             log.warning("request %s failed on %s: %s", self._record.id, worker.id, error)
             if error.unreachable:
@@ -92,27 +104,53 @@ class Exchange:
         finally:
             if relay:
                 relay.reply.close()
-            services.placer.finish(flight, self.usage.cached_tokens, self.usage.output_tokens, time.monotonic())
+            self._end(placed.flight, relay.output_tokens if relay else None)
 
-    async def _deliver(self, relay: Relay, flight: Flight, decision: Decision) -> web.StreamResponse:
+    async def _deliver(self, relay: Relay, placed: Placed) -> web.StreamResponse:
         record, status = self._record, relay.reply.status
         record.status, self.usage = status, relay.usage
         if status < 300:
-            now_s = time.monotonic()
-            self._services.placer.first_token(flight, now_s)
-            record.first_byte_s = now_s - record.arrival_s
+            self._first_token(placed.flight)
+        if self._services.reply_headers:
+            relay.reply.headers.update(self._reply_headers(placed.decision))
+        if self._parsed.set_cookie:
+            relay.reply.headers.add("Set-Cookie", self._parsed.set_cookie)
         try:
-            return await relay.deliver(self._request, self._reply_headers(decision))
+            return await relay.deliver(self._request)
         finally:
             if relay.breakage:
-                log.warning("request %s broke off on %s: %s", record.id, flight.worker.id, relay.breakage)
+                log.warning("request %s broke off on %s: %s", record.id, placed.flight.worker.id, relay.breakage)
                 record.outcome = "broken"
             elif relay.complete:
                 record.outcome = "served" if status < 400 else "refused" if status < 500 else "failed"
 
+    def _begin(self, decision: Decision) -> None:
+        services = self._services
+        self._record.placement = services.journal.describe(self._job, decision, remember=not self._tried)
+        self._tried.append(decision.chosen.worker)
+        if services.shadow:
+            workers = [offer.worker for offer in decision.offers]
+            self._shadow_flight = services.shadow.begin(self._job, workers, time.monotonic())
+
+    def _first_token(self, flight: Flight) -> None:
+        services, now_s = self._services, time.monotonic()
+        self._record.first_byte_s = now_s - self._record.arrival_s
+        services.placer.first_token(flight, now_s)
+        services.waiting.changed()
+        if services.shadow and self._shadow_flight:
+            services.shadow.first_token(self._shadow_flight, now_s)
+
+    def _end(self, flight: Flight, output_tokens: int | None) -> None:
+        services, usage, now_s = self._services, self.usage, time.monotonic()
+        services.placer.finish(flight, usage.cached_tokens, output_tokens, now_s)
+        services.waiting.changed()
+        if services.shadow and self._shadow_flight:
+            cached_tokens = flight.match.tokens if usage.cached_tokens is None else usage.cached_tokens
+            services.shadow.finish(self._shadow_flight, usage.prompt_tokens, cached_tokens, now_s)
+        if services.recorder and flight.first_token_s is not None and self._job.prompts:
+            services.recorder.record(self._job, time.time() - (now_s - self._record.arrival_s), output_tokens or 0)
+
     def _reply_headers(self, decision: Decision) -> dict[str, str]:
-        if not self._services.reply_headers:
-            return {}
         return {
             REQUEST_ID: self._record.id,
             "x-warmroute-worker": quote(decision.chosen.worker.id, safe=_HEADER_SAFE),

@@ -1,6 +1,7 @@
 """From a copy of a request's body to the job that placement sees. The body itself is never changed."""
 
 import asyncio
+import math
 import zlib
 from collections import Counter
 from collections.abc import Mapping
@@ -16,17 +17,21 @@ from worker.protocol.http import INLINE_BODY_BYTES, MAX_BODY_BYTES, parse_object
 from worker.protocol.renderer import Renderer
 
 from ..placement.job import Job
-from .session_names import SessionNames
+from ..placement.queue import Priority
+from .session_names import SessionNames, session_key
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MATCHED_PATHS = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages")
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _OPENING_CHARS = 256
+PRIORITY = "x-warmroute-priority"
 
 
 class Parsed(Struct):
     model: str | None
     job: Job
+    set_cookie: str | None = None
 
 
 class Intake:
@@ -57,15 +62,22 @@ class Intake:
         except RequestError as error:
             if strict and error.code != "unsupported_content":
                 raise
-        session = self._session_names.find(headers, fields)
+        name, set_cookie = self._session_names.find(headers, fields), None
+        if name is None and (cookie := self._session_names.new_cookie()):
+            name, set_cookie = cookie
+        session = None if name is None else session_key(name, model or None)
         job = Job(
             prompts or [_as_text(fields)],
             chain_root(salt if isinstance(salt, str) else None, None if prompts else "text"),
             rendered=bool(prompts),
             streamed=fields.get("stream") is True,
             conversation=_conversation(fields) if session is None else session,
+            session=session,
+            max_tokens=min(
+                (n for key in _LIMIT_FIELDS if type(n := fields.get(key)) is int and n > 0), default=math.inf
+            ),
         )
-        return Parsed(model or None, job)
+        return Parsed(model or None, job, set_cookie)
 
     def _parse(self, path: str, headers: Mapping[str, str], body: bytes, block_sizes: set[int]) -> Parsed:
         fields = parse_object(_decoded(headers, body))
@@ -83,6 +95,13 @@ class Intake:
         if self._renderer and path == COMPLETIONS:
             return [prompt.tokens for prompt in self._renderer.completion(fields)]
         return None
+
+
+def priority_of(headers: Mapping[str, str]) -> Priority:
+    name = headers.get(PRIORITY, "").strip().upper() or Priority.STANDARD.name
+    if name not in Priority.__members__:
+        raise RequestError(f"the header {PRIORITY} must be interactive, standard or batch")
+    return Priority[name]
 
 
 def _decoded(headers: Mapping[str, str], body: bytes) -> bytes:

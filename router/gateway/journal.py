@@ -37,7 +37,7 @@ class WorkerOffer(Struct):
             "eviction": offer.eviction_s,
         }
         tokens = match.tokens, match.confirmed_tokens, match.host_tokens
-        return cls(worker.id, *tokens, offer.cost_s, terms_s, worker.holdings.quality, worker.in_flight)
+        return cls(worker.id, *tokens, offer.cost_s, terms_s, worker.holdings.quality, offer.requests)
 
 
 class Placement(Struct):
@@ -61,6 +61,7 @@ class Record(Struct):
     failed_on: list[str] = []
     outcome: str = "running"  # then: served, refused, failed, broken or cancelled
     status: int | None = None
+    held_s: float = 0.0  # in the router's queue
     first_byte_s: float | None = None  # since arrival, as is `duration_s`
     duration_s: float | None = None
     account: Account | None = None
@@ -82,6 +83,9 @@ class Journal:
         )
         self.duration = Histogram(
             "warmroute_request_duration_seconds", "From arrival to the end.", buckets=SECONDS_BUCKETS, registry=None
+        )
+        self.held = Histogram(
+            "warmroute_queue_wait_seconds", "Time held at the router.", buckets=SECONDS_BUCKETS, registry=None
         )
         self._placer = placer
 
@@ -118,6 +122,7 @@ class Journal:
         if placement is None:
             return
         self.reasons[placement.reason] += 1
+        self.held.observe(record.held_s)
         if record.first_byte_s is None or not placement.outlook.prompt_tokens:
             return
         self.duration.observe(record.duration_s)

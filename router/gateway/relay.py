@@ -1,7 +1,6 @@
 """Passes one worker's reply to the client, byte for byte."""
 
 import contextlib
-from collections.abc import Mapping
 
 from aiohttp import web
 
@@ -29,6 +28,11 @@ class Relay:
         if cached.isascii() and cached.isdigit() and len(cached) < 12:
             self.usage.cached_tokens = int(cached)
 
+    @property
+    def output_tokens(self) -> int | None:
+        """A stream without usage is taken to have one token in each event."""
+        return self.usage.output_tokens or (self._scanner.events if self._scanner else None)
+
     async def receive(self) -> None:
         """Reads a JSON reply whole, and of any other only the first bytes."""
         chunks, size = [], 0
@@ -38,9 +42,11 @@ class Relay:
             self._ended = not chunks[-1]
         self._held = b"".join(chunks)
 
-    async def deliver(self, request: web.Request, added: Mapping[str, str]) -> web.StreamResponse:
+    async def deliver(
+        self,
+        request: web.Request,
+    ) -> web.StreamResponse:
         headers = self.reply.headers
-        headers.update(added)
         if self._ended:
             self.usage.read(self._held)
             self.complete = True

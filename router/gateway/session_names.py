@@ -1,5 +1,7 @@
 """Finds the session that a request belongs to."""
 
+import re
+import secrets
 from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 from typing import Any
@@ -19,23 +21,33 @@ DEFAULT_SOURCES = (
 )
 
 
-def session_key(name: str) -> int:
-    """Only this hash is kept or shared, so a name of any length or content costs the same."""
-    return int.from_bytes(blake2b(name.encode(errors="replace"), digest_size=8).digest())
+def session_key(name: str, model: str | None) -> int:
+    """Only this hash is kept or shared. It covers the model, since one session may use several."""
+    return int.from_bytes(blake2b(repr((name, model)).encode(errors="replace"), digest_size=8).digest())
 
 
 class SessionNames:
-    def __init__(self, sources: Sequence[str] = DEFAULT_SOURCES) -> None:
+    def __init__(self, sources: Sequence[str] = DEFAULT_SOURCES, sets_cookie: bool = False) -> None:
         self._sources = [(kind.lower(), name) for kind, _, name in (source.partition(":") for source in sources)]
         for source, (kind, name) in zip(sources, self._sources, strict=True):
             if kind not in ("header", "body", "cookie") or not name:
                 raise SetupError(f"{source!r} names no session source; write header:NAME, body:NAME or cookie:NAME")
+        self._cookie = next((name for kind, name in self._sources if kind == "cookie"), "") if sets_cookie else None
+        if self._cookie is not None and not re.fullmatch(r"[\w.-]+", self._cookie, re.ASCII):
+            raise SetupError("to set a cookie, the session sources need a cookie:NAME of letters, digits, _ . and -")
 
-    def find(self, headers: Mapping[str, str], fields: Mapping[str, Any]) -> int | None:
+    def new_cookie(self) -> tuple[str, str] | None:
+        """A new session's name and the `Set-Cookie` value that gives it out, if the router sets cookies."""
+        if self._cookie is None:
+            return None
+        name = secrets.token_urlsafe(16)
+        return name, f"{self._cookie}={name}; Path=/; HttpOnly; SameSite=Lax"
+
+    def find(self, headers: Mapping[str, str], fields: Mapping[str, Any]) -> str | None:
         for kind, name in self._sources:
             value = _cookie(headers, name) if kind == "cookie" else (headers if kind == "header" else fields).get(name)
             if type(value) in (str, int) and value != "":
-                return session_key(str(value))
+                return str(value)
         return None
 
 

@@ -56,6 +56,7 @@ class StreamScanner:
 
     def __init__(self, usage: Usage) -> None:
         self.done = False  # it has seen OpenAI's end marker
+        self.events = 0  # about one for each token
         self._usage = usage
         self._line = bytearray()
 
@@ -64,6 +65,7 @@ class StreamScanner:
         if end:
             lines = bytes(self._line) + chunk[:end] if self._line else chunk[:end]
             self._line.clear()
+            self.events += lines.count(b"data:")
             if _MARK in lines or b"[DONE]" in lines:
                 self._read(lines)
         if len(self._line) < MAX_LINE_BYTES:

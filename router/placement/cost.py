@@ -22,11 +22,16 @@ class Offer(Struct):
 
     worker: WorkerView
     match: Match
-    lacking_tokens: int  # KV that must come free first
+    requests: int  # in flight there, from every sender
     queue_s: float  # waiting: for the prefill that is ahead of it, and for KV
     prefill_s: float  # this job's own, weighted up
     decode_s: float
     eviction_s: float
+
+    @property
+    def own_s(self) -> float:
+        """The job's prefill as a clock would show it."""
+        return self.match.work * self.worker.token_s
 
     @property
     def cost_s(self) -> float:
@@ -55,9 +60,8 @@ def price(job: Job, workers: Sequence[WorkerView], matches: list[Match], situati
         context_tokens = worker.context_tokens + worker.others.total.context_tokens
         step_s = token_s * (worker.requests + CONTEXT_TOKEN_WORK * context_tokens)
         pressure = turnover / (turnover + mean_turnover) if turnover else 0.0
-        lacking_tokens = worker.lacking_tokens(job, situation.output_tokens)
         queue_s = worker.queued_s(now_s) + situation.held_s.get(worker, 0.0)
-        if lacking_tokens:
+        if not worker.has_room(job, situation.output_tokens):
             queue_s += token_s * ROOM_WORK
         if not worker.first_pick:
             queue_s += token_s * CLASH * situation.typical_work
@@ -65,7 +69,7 @@ def price(job: Job, workers: Sequence[WorkerView], matches: list[Match], situati
             Offer(
                 worker,
                 match,
-                lacking_tokens,
+                worker.requests,
                 queue_s,
                 prefill_s=PREFILL_WEIGHT * work_s,
                 decode_s=DECODE_STEPS * step_s,

@@ -97,18 +97,18 @@ class Placer:
         self._work.add(decision.chosen.match.work)
         self._turn += 1
         worker.last_turn = self._turn
-        self.replicas.changed[worker] = None
+        self.replicas.note_change(worker)
         return worker.begin(job, decision.chosen.match, self.expected_output_tokens(job), now_s)
 
     def first_token(self, flight: Flight, now_s: float) -> None:
         flight.worker.first_token(flight, now_s)
-        self.replicas.changed[flight.worker] = None
+        self.replicas.note_change(flight.worker)
 
     def finish(self, flight: Flight, cached_tokens: int | None, output_tokens: int | None, now_s: float) -> None:
         """Ends the flight, and learns from its timing if the worker served it."""
         job, worker = flight.job, flight.worker
         worker.end(flight, now_s)
-        self.replicas.changed[worker] = None
+        self.replicas.note_change(worker)
         if output_tokens and job.prompts:
             self._output_tokens.add(output_tokens / len(job.prompts))
         steps = 1 if job.streamed else output_tokens

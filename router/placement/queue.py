@@ -5,6 +5,7 @@ still change its worker, and a cheap one can pass a dear one.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 
@@ -12,6 +13,7 @@ from msgspec import Struct
 
 from worker.protocol.errors import RequestError
 
+from .cost import Offer
 from .job import Job
 from .placer import Decision, Placer
 from .view import Flight, WorkerView
@@ -22,7 +24,8 @@ CLASS_S = 30.0  # and by this for each priority class below the first
 BACKLOG_WORK = 4096  # prefill that a worker may have queued and still be sent more
 RESERVE_AFTER_S = 10.0
 RECONSIDER_S = 0.25
-CONSIDERED_JOBS = 64
+RECONSIDERED_JOBS = 64  # in one pass
+CONSIDERED_PER_WORKER = 16
 
 
 class Priority(IntEnum):
@@ -44,7 +47,7 @@ class Placed(Struct):
 class Ticket:
     """`workers` gives those that may take the job now. `settle` is called once, with the outcome."""
 
-    __slots__ = ("arrival_s", "decided_s", "decision", "due_s", "job", "priority", "settle", "workers")
+    __slots__ = ("arrival_s", "decided_s", "due_s", "job", "offer", "priority", "settle", "workers")
 
     def __init__(
         self,
@@ -57,92 +60,85 @@ class Ticket:
         self.priority = priority
         self.workers = workers
         self.settle = settle
-        self.arrival_s = self.due_s = 0.0
-        self.decided_s = -math.inf
-        self.decision: Decision | None = None
+        self.arrival_s = self.due_s = self.decided_s = 0.0
+        self.offer: Offer  # of the worker that it waits for
 
 
 class HoldQueue:
     def __init__(self, placer: Placer, limits: QueueLimits) -> None:
+        self.limits = limits
         self._placer = placer
-        self._limits = limits
-        self._held: list[Ticket] = []
+        self._held: dict[Ticket, None] = {}
+        self._held_s: dict[WorkerView, float] = {}  # the prefill that is held for each worker
+        self._reserved_s: dict[WorkerView, float] = {}  # a job that is due after this may not have the worker
 
     def __len__(self) -> int:
         return len(self._held)
 
     def submit(self, ticket: Ticket, now_s: float) -> None:
         ticket.arrival_s = now_s
-        if not self._decide(ticket, {}, now_s):
-            return
-        if not (self._placer.holds and ticket.job.prompts) or (not self._held and self._can_start(ticket, now_s)):
-            self._dispatch(ticket, now_s)
-            return
-        self._held.append(ticket)
-        self.release(now_s)
-        if len(self._held) > self._limits.size:
-            last = max(self._held, key=lambda each: (each.priority, each.arrival_s))
-            self._held.remove(last)
-            last.settle(_refusal(f"the router's queue is full, at {self._limits.size} requests", 429, "queue_full"))
+        if not self._held:
+            self._held_s, self._reserved_s = {}, {}
+        if not self._place(ticket, now_s):
+            self._hold(ticket, now_s)
+        if len(self._held) > self.limits.size:
+            last = max(reversed(self._held), key=lambda each: (each.priority, each.arrival_s))
+            del self._held[last]
+            last.settle(_refusal(f"the router's queue is full, at {self.limits.size} requests", 429, "queue_full"))
 
     def withdraw(self, ticket: Ticket) -> None:
-        if ticket in self._held:
-            self._held.remove(ticket)
+        self._held.pop(ticket, None)
 
     def release(self, now_s: float) -> None:
-        """Sends each job that can start, the most due first. One that is overdue keeps others from its worker."""
-        held_s: dict[WorkerView, float] = {}
-        reserved: set[WorkerView] = set()
-        waiting, self._held = sorted(self._held, key=lambda ticket: ticket.due_s), []
+        """Sends each job that can start, the most due first. A long queue costs little more than a short one."""
+        waiting = sorted(self._held, key=lambda ticket: ticket.due_s)
+        self._held, self._held_s, self._reserved_s = {}, {}, {}
+        ahead: Counter[WorkerView] = Counter()
+        reconsidered = 0
         for ticket in waiting:
-            if self._stays(ticket, held_s, reserved, now_s):
-                assert ticket.decision is not None
-                offer = ticket.decision.chosen
-                held_s[offer.worker] = held_s.get(offer.worker, 0.0) + offer.match.work * offer.worker.token_s
-                if now_s - ticket.due_s > RESERVE_AFTER_S:
-                    reserved.add(offer.worker)
-                self._held.append(ticket)
+            if now_s - ticket.arrival_s > self.limits.wait_s:
+                ticket.settle(_refusal(f"no worker had room within {self.limits.wait_s:g} s", 503, "queue_timeout"))
+                continue
+            if ahead[ticket.offer.worker] < CONSIDERED_PER_WORKER:
+                stale = now_s - ticket.decided_s >= RECONSIDER_S and reconsidered < RECONSIDERED_JOBS
+                reconsidered += stale
+                if (stale or self._can_start(ticket, now_s)) and self._place(ticket, now_s):
+                    continue
+            ahead[ticket.offer.worker] += 1
+            self._hold(ticket, now_s)
 
-    def _stays(self, ticket: Ticket, held_s: dict[WorkerView, float], reserved: set[WorkerView], now_s: float) -> bool:
-        def can_start() -> bool:
-            assert ticket.decision is not None
-            return ticket.decision.chosen.worker not in reserved and self._can_start(ticket, now_s)
-
-        if now_s - ticket.arrival_s > self._limits.wait_s:
-            ticket.settle(_refusal(f"no worker had room within {self._limits.wait_s:g} s", 503, "queue_timeout"))
-            return False
-        stale = now_s - ticket.decided_s >= RECONSIDER_S and len(self._held) < CONSIDERED_JOBS
-        if not (stale or can_start() or ticket.arrival_s == now_s):
-            return True
-        if not self._decide(ticket, held_s, now_s):
-            return False
-        if not can_start():
-            return True
-        self._dispatch(ticket, now_s)
-        return False
-
-    def _decide(self, ticket: Ticket, held_s: dict[WorkerView, float], now_s: float) -> bool:
+    def _place(self, ticket: Ticket, now_s: float) -> bool:
+        """Chooses a worker, and settles the ticket unless it must wait for that one."""
         try:
             workers = ticket.workers()
         except RequestError as error:
             ticket.settle(error)
+            return True
+        decision = self._placer.decide(ticket.job, workers, now_s, self._held_s)
+        ticket.offer, ticket.decided_s = decision.chosen, now_s
+        ticket.due_s = ticket.arrival_s + AGEING * ticket.offer.own_s + CLASS_S * (ticket.priority - Priority.STANDARD)
+        if not self._can_start(ticket, now_s):
             return False
-        ticket.decision, ticket.decided_s = self._placer.decide(ticket.job, workers, now_s, held_s), now_s
-        offer = ticket.decision.chosen
-        own_s = offer.match.work * offer.worker.token_s
-        ticket.due_s = ticket.arrival_s + AGEING * own_s + CLASS_S * (ticket.priority - Priority.STANDARD)
+        ticket.settle(Placed(decision, self._placer.dispatch(ticket.job, decision, now_s)))
         return True
 
+    def _hold(self, ticket: Ticket, now_s: float) -> None:
+        """A job that is overdue keeps later ones from its worker, so that small ones cannot starve it."""
+        worker = ticket.offer.worker
+        self._held[ticket] = None
+        self._held_s[worker] = self._held_s.get(worker, 0.0) + ticket.offer.own_s
+        if now_s - ticket.due_s > RESERVE_AFTER_S:
+            self._reserved_s.setdefault(worker, ticket.due_s)
+
     def _can_start(self, ticket: Ticket, now_s: float) -> bool:
-        assert ticket.decision is not None
-        worker = ticket.decision.chosen.worker
+        job, worker = ticket.job, ticket.offer.worker
+        if not (self._placer.holds and job.prompts and worker.holdings.capacity_tokens):
+            return True
+        if ticket.due_s > self._reserved_s.get(worker, math.inf):
+            return False
         if worker.queued_s(now_s) > BACKLOG_WORK * worker.token_s:
             return False
-        return not worker.lacking_tokens(ticket.job, self._placer.expected_output_tokens(ticket.job))
-
-    def _dispatch(self, ticket: Ticket, now_s: float) -> None:
-        assert ticket.decision is not None
-        ticket.settle(Placed(ticket.decision, self._placer.dispatch(ticket.job, ticket.decision, now_s)))
+        return worker.has_room(job, self._placer.expected_output_tokens(job))
 
 
 def _refusal(message: str, status: int, code: str) -> RequestError:

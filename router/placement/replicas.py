@@ -1,5 +1,7 @@
 """What routers tell each other of their load. Whoever carries the reports owns the I/O."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
 from .traffic import Share
@@ -20,7 +22,8 @@ class Report(Struct):
 class Replicas:
     def __init__(self, router_id: str) -> None:
         self.id = router_id
-        self.changed: dict[WorkerView, None] = {}  # since the last report
+        self.on_change: Callable[[], None] | None = None  # set by whoever carries the reports
+        self._changed: dict[WorkerView, None] = {}  # since the last report
         self._workers: dict[str, WorkerView] = {}
         self._heard_s: dict[str, float] = {}
         self._complete_due_s = 0.0
@@ -31,8 +34,14 @@ class Replicas:
 
     def set_workers(self, workers: list[WorkerView]) -> None:
         self._workers = {worker.id: worker for worker in workers}
-        self.changed = {worker: None for worker in workers if worker in self.changed}
+        self._changed = {worker: None for worker in workers if worker in self._changed}
         self._deal_first_picks()
+
+    def note_change(self, worker: WorkerView) -> None:
+        if self._heard_s:
+            self._changed[worker] = None
+        if self.on_change:
+            self.on_change()
 
     def report(self, now_s: float) -> Report | None:
         """What peers have not heard yet, and everything once a second."""
@@ -40,8 +49,8 @@ class Replicas:
         complete = now_s >= self._complete_due_s
         if complete:
             self._complete_due_s = now_s + HEARTBEAT_S
-        told = [worker for worker in self._workers.values() if worker.in_flight] if complete else list(self.changed)
-        self.changed.clear()
+        told = [worker for worker in self._workers.values() if worker.in_flight] if complete else list(self._changed)
+        self._changed.clear()
         return Report(self.id, {w.id: w.share(now_s) for w in told}, complete) if complete or told else None
 
     def hear(self, report: Report, now_s: float) -> None:

@@ -54,8 +54,6 @@ class Sessions:
             return
         ours = self._live(theirs.key, now_s)
         winner = ours if ours and ours.outranks(theirs) else theirs
-        if winner is ours:  # the sender may have missed it
-            self._untold[ours.key] = ours
         self._told_s[theirs.key] = max(theirs.used_s, self._told_s.get(theirs.key, theirs.used_s))
         self._keep(
             Binding(theirs.key, winner.worker_id, winner.moves, max(theirs.used_s, (ours or theirs).used_s)), now_s
@@ -65,8 +63,8 @@ class Sessions:
         untold, self._untold = self._untold, {}
         return list(untold.values())
 
-    def tell_all_again(self) -> None:
-        self._untold = dict(self._bindings)
+    def tell_all_again(self, now_s: float) -> None:
+        self._untold = {key: binding for key, binding in self._bindings.items() if self._live(key, now_s)}
 
     def _live(self, key: int, now_s: float) -> Binding | None:
         binding = self._bindings.get(key)

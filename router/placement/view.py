@@ -68,15 +68,15 @@ class WorkerView:
             queued_s += remaining_s(others_s, now_s - self.others.at_s)
         return queued_s
 
-    def lacking_tokens(self, job: Job, output_tokens: int) -> int:
-        """The KV that must come free before the job fits. None on an idle worker, or one of unknown size."""
+    def has_room(self, job: Job, output_tokens: int) -> bool:
+        """Whether the job's KV fits now. It always does on an idle worker, or one of unknown size."""
         if not self.holdings.capacity_tokens or not self.requests:
-            return 0
+            return True
         room = self.holdings.capacity_tokens - self.reported.pinned_tokens - self._kv.tokens
         room -= self.others.total.kv_tokens
         if room > job.tokens + len(job.prompts) * (output_tokens + self.holdings.block_size):
-            return 0
-        return max(0, self._kv.added_tokens(self._footprint(job, output_tokens)) - room)
+            return True
+        return self._kv.added_tokens(self._footprint(job, output_tokens)) <= room
 
     def note_peer(self, router_id: str, share: Share | None, now_s: float) -> None:
         self.others.note(router_id, share, now_s)

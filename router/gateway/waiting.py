@@ -1,0 +1,67 @@
+"""Runs the hold queue on the event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+
+from worker.protocol.errors import RequestError
+
+from ..placement.job import Job
+from ..placement.placer import Placer
+from ..placement.queue import TICK_S, HoldQueue, Placed, Priority, QueueLimits, Ticket
+from ..placement.view import WorkerView
+
+REST_RATIO = 4  # after a pass over the queue, the loop is left alone for this many times as long
+
+
+class Waiting:
+    def __init__(self, placer: Placer, limits: QueueLimits) -> None:
+        self.queue = HoldQueue(placer, limits)
+        self._placer = placer
+        self._timer: asyncio.Handle | None = None
+        self._due_s = self._rested_s = 0.0
+
+    async def place(self, job: Job, priority: Priority, workers: Callable[[], Sequence[WorkerView]]) -> Placed:
+        """The caller owns the flight once this returns."""
+        outcomes: list[Placed | RequestError] = []
+        settled = asyncio.Event()
+
+        def settle(outcome: Placed | RequestError) -> None:
+            outcomes.append(outcome)
+            settled.set()
+
+        ticket = Ticket(job, priority, workers, settle)
+        self.queue.submit(ticket, time.monotonic())
+        self._release_in(TICK_S)
+        try:
+            await settled.wait()
+        except asyncio.CancelledError:
+            self.queue.withdraw(ticket)
+            if outcomes and isinstance(outcomes[0], Placed):
+                self._placer.finish(outcomes[0].flight, None, None, time.monotonic())
+            raise
+        if isinstance(outcomes[0], RequestError):
+            raise outcomes[0]
+        return outcomes[0]
+
+    def changed(self) -> None:
+        """A worker may have room now."""
+        self._release_in(0)
+
+    def _release_in(self, delay_s: float) -> None:
+        if not self.queue:
+            return
+        now_s = time.monotonic()
+        due_s = max(now_s + delay_s, self._rested_s)
+        if self._timer and self._due_s <= due_s:
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._due_s = asyncio.get_running_loop().call_later(due_s - now_s, self._release), due_s
+
+    def _release(self) -> None:
+        self._timer, started_s = None, time.monotonic()
+        self.queue.release(started_s)
+        ended_s = time.monotonic()
+        self._rested_s = ended_s + REST_RATIO * (ended_s - started_s)
+        self._release_in(TICK_S)
