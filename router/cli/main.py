@@ -6,11 +6,20 @@ from collections.abc import Sequence
 
 from worker.protocol.errors import SetupError
 
-from . import explain, pin, router, up, worker
+from . import explain, generate, pin, replay, router, simulate, up, worker
 from .admin_client import RefusalError, printable
 from .flags import Parser
 
-COMMANDS = {"up": up, "router": router, "worker": worker, "explain": explain, "pin": pin}
+COMMANDS = {
+    "up": up,
+    "router": router,
+    "worker": worker,
+    "explain": explain,
+    "pin": pin,
+    "simulate": simulate,
+    "replay": replay,
+    "generate": generate,
+}
 
 
 def build_parser() -> Parser:

@@ -1,12 +1,25 @@
 """The figures of a run, simulated or live."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from statistics import fmean
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
+from ..placement.ledger import Misses
 from .trace import Trace
+
+COLUMNS = {
+    "hit_rate": "hit rate",
+    "ttft_mean_s": "mean TTFT",
+    "ttft_p50_s": "p50",
+    "ttft_p90_s": "p90",
+    "ttft_p99_s": "p99",
+    "latency_mean_s": "mean latency",
+    "completed": "completed",
+    "failed": "failed",
+}
 
 
 class Served(Struct):
@@ -18,6 +31,66 @@ class Served(Struct):
     prompt_tokens: int
     cached_tokens: int | None
     worker_id: str
+
+
+class Run(Struct):
+    served: list[Served]
+    failures: dict[str, int]  # by cause
+    worker_ids: list[str]
+    missed_tokens: Misses | None  # only a router knows why a token missed
+
+    def requests_by_worker(self) -> dict[str, int]:
+        return dict.fromkeys(self.worker_ids, 0) | Counter(each.worker_id for each in self.served)
+
+    def document(self) -> dict[str, Any]:
+        """What `--json` prints of it."""
+        return figures(self.served, len(self.served) + sum(self.failures.values())) | {
+            "failures": self.failures,
+            "unknown_hits": sum(each.cached_tokens is None for each in self.served),
+            "prompt_tokens": sum(each.prompt_tokens for each in self.served),
+            "cached_tokens": sum(each.cached_tokens or 0 for each in self.served),
+            "missed_tokens": asdict(self.missed_tokens) if self.missed_tokens else None,
+            "requests_by_worker": self.requests_by_worker(),
+        }
+
+
+class Study(Struct):
+    """Runs of one trace, to be shown side by side."""
+
+    trace_name: str
+    trace: Trace
+    setting: str  # in words
+    runs: dict[str, Run]
+    fleet_cache_tokens: int | None  # of every tier; None when the runs were live
+
+    @property
+    def simulated(self) -> bool:
+        return self.fleet_cache_tokens is not None
+
+    def table(self) -> list[list[str]]:
+        """A heading, and then a row for each run."""
+        rows = [["policy" if self.simulated else "endpoint", *COLUMNS.values()]]
+        for name, run in self.runs.items():
+            document = run.document()
+            rows.append([name, *(_cell(key, document[key]) for key in COLUMNS)])
+        return rows
+
+    def notes(self) -> list[str]:
+        """What the table's figures leave out."""
+        notes = []
+        for name, run in self.runs.items():
+            if run.failures:
+                causes = ", ".join(f"{count} {cause}" for cause, count in run.failures.items())
+                notes.append(f"{name}: the figures leave out requests that failed: {causes}.")
+            if unknown := sum(each.cached_tokens is None for each in run.served):
+                notes.append(f"{name}: the hit rate leaves out {unknown} replies with no count of cached tokens.")
+        return notes
+
+
+def _cell(key: str, value: float | None) -> str:
+    if value is None:
+        return "unknown"
+    return f"{value:.3f} s" if key.endswith("_s") else f"{value:.1%}" if key == "hit_rate" else f"{value:,}"
 
 
 def percentile(ordered: list[float], percent: int) -> float:
@@ -40,6 +113,11 @@ def figures(served: list[Served], requests: int) -> dict[str, Any]:
         "completed": len(served),
         "failed": requests - len(served),
     }
+
+
+def distinct_tokens(trace: Trace) -> int:
+    """The size of a cache that would never evict."""
+    return len({block for request in trace.requests for block in request.blocks}) * trace.block_size
 
 
 def pooled_hit_rate(trace: Trace, cache_tokens: int) -> float:

@@ -3,7 +3,9 @@
 A router here learns only what a live one does: the feed, load reports, its peers' reports, first tokens and ends.
 """
 
+import math
 import random
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -18,13 +20,13 @@ from ..placement.index import BlockIndex
 from ..placement.job import Job
 from ..placement.ledger import Ledger, Outlook, account
 from ..placement.placer import Placer
-from ..placement.queue import TICK_S, HoldQueue, Placed, Priority, QueueLimits, Ticket
+from ..placement.queue import HoldQueue, Placed, Priority, QueueLimits, Ticket
 from ..placement.replicas import Report
 from ..placement.view import WorkerView
 from .clock import Clock
 from .engine import SimulatedEngine, Timing
 from .own_engine import OwnEngine
-from .results import Served
+from .results import Run, Served
 from .stock_engine import StockEngine
 from .trace import Trace, TraceRequest
 
@@ -40,12 +42,16 @@ class Scenario(Struct, frozen=True, kw_only=True):
     eviction: str = "adaptive"
     timing: Timing = Timing()
     slowdowns: tuple[float, ...] = ()  # of the first workers; the others have 1
+    own_cache_tokens: tuple[int, ...] = ()  # of the first workers; the others have `cache_tokens`
     speed: float = 1.0
     routers: int = 1
     feed_delay_s: float = 0.0
     peer_delay_s: float = 0.01
     resizes: tuple[tuple[float, int], ...] = ()  # when, and how many workers join or (below 0) drain
     seed: int = 0
+
+    def cache_tokens_of(self, number: int) -> int:
+        return self.own_cache_tokens[number] if number < len(self.own_cache_tokens) else self.cache_tokens
 
 
 class _Router:
@@ -55,7 +61,7 @@ class _Router:
         self.views: dict[str, WorkerView] = {}
         self._simulation = simulation
         self._clock = simulation.clock
-        self._ticking = False
+        self._tick_s = math.inf
 
     def workers(self) -> list[WorkerView]:
         return self.placer.workers
@@ -66,9 +72,9 @@ class _Router:
         self.settle()
 
     def settle(self) -> None:
-        if self.queue and not self._ticking:
-            self._ticking = True
-            self._clock.after(TICK_S, self._tick)
+        if self.queue and (due_s := self.queue.next_release_s(self._clock.now_s)) < self._tick_s:
+            self._tick_s = due_s
+            self._clock.at(due_s, self._tick)
         peers = self._simulation.routers
         if len(peers) > 1 and (report := self.placer.replicas.report(self._clock.now_s)):
             for peer in peers:
@@ -80,8 +86,9 @@ class _Router:
         self.changed()
 
     def _tick(self) -> None:
-        self._ticking = False
-        self.changed()
+        if self._clock.now_s == self._tick_s:
+            self._tick_s = math.inf
+            self.changed()
 
 
 class _Call:
@@ -97,6 +104,7 @@ class _Call:
 
     def settle(self, outcome: Placed | RequestError) -> None:
         if isinstance(outcome, RequestError):
+            self._simulation.failures[outcome.code or "refused"] += 1
             self._simulation.count_end()
             return
         self._flight, decision = outcome.flight, outcome.decision
@@ -118,6 +126,7 @@ class _Call:
         self._finish(self.output_tokens)
 
     def refuse(self) -> None:
+        self._simulation.failures["too_large_for_cache"] += 1
         self._finish(None)
 
     def _finish(self, output_tokens: int | None) -> None:
@@ -132,6 +141,7 @@ class Simulation:
         self.clock = Clock()
         self.engines: dict[str, SimulatedEngine] = {}
         self.served: list[Served] = []
+        self.failures: Counter[str] = Counter()
         self.ledger = Ledger()
         self._trace = trace
         self._random = random.Random(scenario.seed)
@@ -151,6 +161,9 @@ class Simulation:
         self.clock.at(0, self._arrive, 0)
         self.clock.run(until=lambda: self._ended == len(self._trace.requests))
         return self
+
+    def result(self) -> Run:
+        return Run(self.served, dict(self.failures), list(self.engines), self.ledger.total.missed_tokens)
 
     def count_end(self) -> None:
         self._ended += 1
@@ -185,16 +198,17 @@ class Simulation:
     def _add_worker(self, worker_id: str) -> None:
         scenario, size = self.scenario, self._trace.block_size
         number = len(self.engines)
+        cache_tokens = scenario.cache_tokens_of(number)
         timing = scenario.timing.slowed(scenario.slowdowns[number] if number < len(scenario.slowdowns) else 1.0)
-        worker = Announcement(worker_id, "", (), size, scenario.cache_tokens, scenario.host_cache_tokens)
+        worker = Announcement(worker_id, "", (), size, cache_tokens, scenario.host_cache_tokens)
         publish = partial(self._publish, FeedLog(worker, ""))
         if scenario.engine == "stock":
-            self.engines[worker_id] = StockEngine(self.clock, timing, publish, size, scenario.cache_tokens)
+            self.engines[worker_id] = StockEngine(self.clock, timing, publish, size, cache_tokens)
         else:
             self.engines[worker_id] = OwnEngine(self.clock, timing, publish, worker, scenario.eviction)
         for router in self.routers:
             holdings = router.views.setdefault(worker_id, WorkerView(worker_id)).holdings
-            holdings.block_size, holdings.capacity_tokens = size, scenario.cache_tokens // size * size
+            holdings.block_size, holdings.capacity_tokens = size, cache_tokens // size * size
             holdings.host_capacity_tokens = scenario.host_cache_tokens
             holdings.install(BlockIndex("", 0), self.clock.now_s)
 

@@ -1,11 +1,11 @@
-"""Reads traces in Mooncake's format: JSON Lines, plain or gzipped, of any block size."""
+"""Reads, writes and shrinks traces in Mooncake's format: JSON Lines, plain or gzipped, of any block size."""
 
 import gzip
 import io
 import math
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -47,10 +47,15 @@ class Trace(Struct):
 
 def read_trace(path: Path, block_size: int | None = None) -> Trace:
     """Without `block_size`, it is the records' own, or else the one that their lengths and ids imply."""
+    return assemble(str(path), _records(path), block_size)
+
+
+def assemble(name: str, records: Iterable[tuple[str, TraceRecord]], block_size: int | None = None) -> Trace:
+    """Each record comes with its place, for messages."""
     numbers: dict[int | str, int] = {}
     requests: list[TraceRequest] = []
     low, high = (block_size, block_size) if block_size else (1, MAX_TOKENS)
-    for where, record in _records(path):
+    for where, record in records:
         least, most = _block_sizes(record)
         if least > high or most < low or least > most:
             expected = record.block_size if least > most else low if low == high else f"{low} to {high}"
@@ -64,14 +69,47 @@ def read_trace(path: Path, block_size: int | None = None) -> Trace:
             TraceRequest(record.timestamp / 1000, record.input_length, max(1, record.output_length), blocks)
         )
     if not requests:
-        raise SetupError(f"{path} holds no requests")
-    block_size = _choose_block_size(path, low, high)
+        raise SetupError(f"{name} holds no requests")
+    block_size = _choose_block_size(name, low, high)
     requests.sort(key=lambda request: request.arrival_s)
     start_s = requests[0].arrival_s
     for request in requests:
         request.arrival_s -= start_s
         del request.blocks[request.prompt_tokens // block_size :]
     return Trace(block_size, requests)
+
+
+def as_records(trace: Trace) -> Iterator[TraceRecord]:
+    """A partial last block gets an id of its own, since other readers of the format expect one."""
+    spare_id = max(max(request.blocks, default=0) for request in trace.requests) + 1
+    for index, request in enumerate(trace.requests):
+        partial_ids = [spare_id + index] if request.prompt_tokens % trace.block_size else []
+        lengths = request.prompt_tokens, request.output_tokens
+        ids: list[int | str] = [*request.blocks, *partial_ids]
+        yield TraceRecord(round(request.arrival_s * 1000), *lengths, ids, trace.block_size, TRACE_VERSION)
+
+
+def as_lines(trace: Trace) -> Iterator[bytes]:
+    return (msgspec.json.encode(record) + b"\n" for record in as_records(trace))
+
+
+def shrink(trace: Trace, factor: int) -> Trace:
+    """Divides every length, the block's included, so that each request keeps exactly its blocks."""
+    if trace.block_size % factor:
+        raise SetupError(f"--shrink {factor} does not divide the trace's block size, {trace.block_size}")
+    size = trace.block_size // factor
+    if size == 1 and any(not request.blocks for request in trace.requests) and factor > 1:
+        raise SetupError(f"--shrink {factor} leaves nothing of the prompts under one block: choose a smaller factor")
+    requests = [
+        TraceRequest(
+            each.arrival_s,
+            max(1, each.prompt_tokens // factor),
+            max(1, round(each.output_tokens / factor)),
+            each.blocks,
+        )
+        for each in trace.requests
+    ]
+    return Trace(size, requests)
 
 
 def _block_sizes(record: TraceRecord) -> tuple[int, int]:
@@ -82,14 +120,14 @@ def _block_sizes(record: TraceRecord) -> tuple[int, int]:
     return (max(least, record.block_size), min(most, record.block_size)) if record.block_size else (least, most)
 
 
-def _choose_block_size(path: Path, low: int, high: int) -> int:
+def _choose_block_size(name: str, low: int, high: int) -> int:
     if low == high:
         return low
     if low <= USUAL_BLOCK_SIZE <= high:
         return USUAL_BLOCK_SIZE
     powers = [1 << power for power in range(math.ceil(math.log2(low)), high.bit_length())]
     if len(powers) != 1:
-        raise SetupError(f"the block size of {path} could be anything from {low} to {high}: give --trace-block-size")
+        raise SetupError(f"the block size of {name} could be anything from {low} to {high}: give --trace-block-size")
     return powers[0]
 
 

@@ -14,8 +14,9 @@ MAX_PROMPT_TOKENS = 128_000
 class _Prompts:
     """Grows prompts from one another. A block that was partial gets a new number when it fills."""
 
-    def __init__(self, rng: random.Random) -> None:
+    def __init__(self, rng: random.Random, load: float) -> None:
         self.rng = rng
+        self._load = load
         self._numbers = itertools.count()
 
     def length(self, median: int, spread: float = 1.0) -> int:
@@ -30,7 +31,7 @@ class _Prompts:
         return TraceRequest(arrival_s, tokens, output_tokens, blocks)
 
     def arrivals(self, per_s: float) -> Iterator[float]:
-        return itertools.accumulate(self.rng.expovariate(per_s) for _ in itertools.count())
+        return itertools.accumulate(self.rng.expovariate(per_s * self._load) for _ in itertools.count())
 
 
 def _chat(prompts: _Prompts) -> Iterator[list[TraceRequest]]:
@@ -80,11 +81,14 @@ WORKLOADS: dict[str, Callable[[_Prompts], Iterator[list[TraceRequest]]]] = {
 }
 
 
-def generate(workload: str, requests: int, seed: int = 0) -> Trace:
-    """The first `requests` of an endless workload, at a rate that keeps eight default workers busy."""
+def generate(workload: str, requests: int, seed: int = 0, load: float = 1.0) -> Trace:
+    """The first `requests` of an endless workload, which at a `load` of 1 keeps eight default workers busy.
+
+    `load` scales how often conversations start, and leaves their pauses alone.
+    """
     made: list[TraceRequest] = []
     horizon_s = math.inf
-    for conversation in WORKLOADS[workload](_Prompts(random.Random(seed))):
+    for conversation in WORKLOADS[workload](_Prompts(random.Random(seed), load)):
         if conversation[0].arrival_s > horizon_s:
             break
         made += (turn for turn in conversation if turn.prompt_tokens <= MAX_PROMPT_TOKENS)

@@ -1,0 +1,100 @@
+"""Draws charts as inline SVG. Colours come from the page's classes, so that they follow its theme."""
+
+import math
+from collections.abc import Callable, Sequence
+from html import escape
+
+from msgspec import Struct
+
+WIDTH, HEIGHT = 520, 280
+LEFT, RIGHT, TOP, BOTTOM = 46, 490, 10, 238
+
+Point = tuple[float, float]
+
+
+class Axis(Struct):
+    """Runs from its first tick to its last."""
+
+    ticks: list[float]
+    label: Callable[[float], str]
+    logarithmic: bool = False
+
+    def share(self, value: float) -> float:
+        low, high = self.ticks[0], self.ticks[-1]
+        value = min(max(value, low), high)
+        return math.log(value / low, high / low) if self.logarithmic else (value - low) / (high - low)
+
+
+class Series(Struct):
+    style: str
+    name: str
+    points: Sequence[Point]  # a single one is drawn as a dot
+
+
+def linear_axis(high: float, label: Callable[[float], str]) -> Axis:
+    """From zero, in round steps."""
+    power = 10.0 ** math.floor(math.log10(high / 6))
+    step = next(power * multiple for multiple in (1, 2, 5, 10, 20) if power * multiple * 6 >= high)
+    return Axis([step * index for index in range(math.ceil(high / step - 1e-9) + 1)], label)
+
+
+def log_axis(low: float, high: float, label: Callable[[float], str]) -> Axis:
+    first = math.floor(math.log10(low))
+    last = max(first + 1, math.ceil(math.log10(high)))
+    return Axis([10.0**power for power in range(first, last + 1)], label, logarithmic=True)
+
+
+def line_chart(series: list[Series], x: Axis, y: Axis, x_title: str) -> str:
+    def place(point: Point) -> Point:
+        return round(LEFT + x.share(point[0]) * (RIGHT - LEFT), 1), round(
+            BOTTOM - y.share(point[1]) * (BOTTOM - TOP), 1
+        )
+
+    parts = [_text((LEFT + RIGHT) / 2, HEIGHT - 4, x_title)]
+    for tick in x.ticks:
+        left, _ = place((tick, 0))
+        parts += f'<path class="grid" d="M{left} {TOP}V{BOTTOM}"/>', _text(left, BOTTOM + 17, x.label(tick))
+    for tick in y.ticks:
+        _, top = place((0, tick))
+        parts += f'<path class="grid" d="M{LEFT} {top}H{RIGHT}"/>', _text(LEFT - 7, top + 4, y.label(tick), "end")
+    for each in reversed(series):  # the first lies on top
+        places, title = [place(point) for point in each.points], f"<title>{escape(each.name)}</title>"
+        if len(places) == 1:
+            parts.append(f'<circle class="{each.style}" cx="{places[0][0]}" cy="{places[0][1]}" r="5">{title}</circle>')
+        elif places:
+            path = " ".join(f"{left},{top}" for left, top in places)
+            parts.append(f'<polyline class="{each.style}" points="{path}">{title}</polyline>')
+    return _svg(WIDTH, HEIGHT, x_title, parts)
+
+
+def heat_map(style: str, rows: dict[str, list[float]], notes: list[str], end_label: str) -> str:
+    """A row of cells for each name, with a note after it. The highest value is fully coloured."""
+    width, right = 340, 290
+    left = min(150, 8 + 6.5 * max(map(len, rows)))
+    row_height = max(1.0, min(16.0, 400 / len(rows)))
+    label_every = math.ceil(12 / row_height)
+    highest = max(max(values) for values in rows.values()) or 1.0
+    bottom = row_height * len(rows)
+    parts = [_text(left, bottom + 14, "0", "start"), _text(right, bottom + 14, end_label, "end")]
+    for index, ((name, values), note) in enumerate(zip(rows.items(), notes, strict=True)):
+        top, cell_width = index * row_height, (right - left) / len(values)
+        box = f'y="{top:.1f}" height="{row_height * 0.9:.1f}"'
+        parts.append(f'<g class="cells {style}"><title>{escape(name)}: {note}</title>')
+        parts.append(f'<rect class="empty" x="{left}" width="{right - left}" {box}/>')
+        parts += (
+            f'<rect x="{left + n * cell_width:.2f}" width="{cell_width:.2f}" {box} opacity="{value / highest:.2f}"/>'
+            for n, value in enumerate(values)
+            if value
+        )
+        parts.append("</g>")
+        if index % label_every == 0:
+            parts += _text(left - 6, top + 11, name[-22:], "end"), _text(width - 2, top + 11, note, "end")
+    return _svg(width, bottom + 18, "load on each worker over time", parts)
+
+
+def _text(left: float, top: float, text: str, anchor: str = "middle") -> str:
+    return f'<text x="{left:.1f}" y="{top:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+
+
+def _svg(width: float, height: float, label: str, parts: list[str]) -> str:
+    return f'<svg viewBox="0 0 {width} {height:.0f}" role="img" aria-label="{escape(label)}">{"".join(parts)}</svg>'
