@@ -8,7 +8,7 @@ from worker.protocol.errors import RequestError
 
 from ..placement.job import Job
 from ..placement.placer import Placer
-from ..placement.queue import TICK_S, HoldQueue, Placed, Priority, QueueLimits, Ticket
+from ..placement.queue import HoldQueue, Placed, Priority, QueueLimits, Ticket
 from ..placement.view import WorkerView
 
 REST_RATIO = 4  # after a pass over the queue, the loop is left alone for this many times as long
@@ -32,7 +32,7 @@ class Waiting:
 
         ticket = Ticket(job, priority, workers, settle)
         self.queue.submit(ticket, time.monotonic())
-        self._release_in(TICK_S)
+        self._release_by(self.queue.next_release_s(ticket.arrival_s))
         try:
             await settled.wait()
         except asyncio.CancelledError:
@@ -46,22 +46,22 @@ class Waiting:
 
     def changed(self) -> None:
         """A worker may have room now."""
-        self._release_in(0)
+        self._release_by(0)
 
-    def _release_in(self, delay_s: float) -> None:
+    def _release_by(self, due_s: float) -> None:
         if not self.queue:
             return
-        now_s = time.monotonic()
-        due_s = max(now_s + delay_s, self._rested_s)
+        due_s = max(due_s, self._rested_s)
         if self._timer and self._due_s <= due_s:
             return
         if self._timer:
             self._timer.cancel()
-        self._timer, self._due_s = asyncio.get_running_loop().call_later(due_s - now_s, self._release), due_s
+        self._due_s = due_s
+        self._timer = asyncio.get_running_loop().call_later(max(0.0, due_s - time.monotonic()), self._release)
 
     def _release(self) -> None:
         self._timer, started_s = None, time.monotonic()
         self.queue.release(started_s)
         ended_s = time.monotonic()
         self._rested_s = ended_s + REST_RATIO * (ended_s - started_s)
-        self._release_in(TICK_S)
+        self._release_by(self.queue.next_release_s(ended_s))

@@ -12,9 +12,9 @@ from .view import WorkerView
 PREFILL_WEIGHT = 16.0
 EVICTION_WEIGHT = 8.0
 DECODE_STEPS = 20  # how many steps of the worker's decode load count against it
+FAN_OUT_DECODE_STEPS = 40  # and how many more for a prompt that many share, which any worker serves as well
 CONTEXT_TOKEN_WORK = 1 / 628  # reading one token of context in a decode step, as a share of computing a token
 ROOM_WORK = 185_000  # the wait for KV to come free, as tokens of prefill: about five seconds on an H100
-CLASH = 1.0
 
 
 class Offer(Struct):
@@ -44,7 +44,6 @@ class Situation(Struct):
     now_s: float
     opening_share: float  # scales the work that a worker has beyond the least that any has
     output_tokens: int  # expected
-    typical_work: float
     held_s: Mapping[WorkerView, float]  # the prefill of the jobs that are held for each worker, ahead of this one
 
 
@@ -53,6 +52,7 @@ def price(job: Job, workers: Sequence[WorkerView], matches: list[Match], situati
     least_work = min(match.work for match in matches)
     turnovers = [_turnover(worker, now_s) for worker in workers]
     mean_turnover = sum(turnovers) / len(turnovers)
+    decode_steps = DECODE_STEPS + FAN_OUT_DECODE_STEPS * (1 - situation.opening_share)
     offers = []
     for worker, match, turnover in zip(workers, matches, turnovers, strict=True):
         token_s = worker.token_s
@@ -63,8 +63,6 @@ def price(job: Job, workers: Sequence[WorkerView], matches: list[Match], situati
         queue_s = worker.queued_s(now_s) + situation.held_s.get(worker, 0.0)
         if not worker.has_room(job, situation.output_tokens):
             queue_s += token_s * ROOM_WORK
-        if not worker.first_pick:
-            queue_s += token_s * CLASH * situation.typical_work
         offers.append(
             Offer(
                 worker,
@@ -72,7 +70,7 @@ def price(job: Job, workers: Sequence[WorkerView], matches: list[Match], situati
                 worker.requests,
                 queue_s,
                 prefill_s=PREFILL_WEIGHT * work_s,
-                decode_s=DECODE_STEPS * step_s,
+                decode_s=decode_steps * step_s,
                 eviction_s=EVICTION_WEIGHT * work_s * pressure,
             )
         )

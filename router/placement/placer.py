@@ -30,18 +30,6 @@ class Decision(Struct):
     best: Offer  # the longest match
 
 
-class Average:
-    """Of about the last `AVERAGED_JOBS` values."""
-
-    def __init__(self) -> None:
-        self.value = 0.0
-        self._count = 0
-
-    def add(self, value: float) -> None:
-        self._count = min(self._count + 1, AVERAGED_JOBS)
-        self.value += (value - self.value) / self._count
-
-
 class Placer:
     def __init__(self, policy: str, router_id: str = "", rules: SessionRules | None = None, seed: int = 0) -> None:
         self.policy = policy
@@ -55,7 +43,7 @@ class Placer:
         self._openings = Openings()
         self._evicted = EvictedHashes()
         self._fit = PrefillFit()
-        self._output_tokens, self._work = Average(), Average()
+        self._mean_output_tokens, self._averaged_jobs = 0.0, 0
         self._turn = 0
         self._fleet_blocks = 0
 
@@ -73,7 +61,7 @@ class Placer:
             self._evicted.add(unpack_hashes(change.gone), self._fleet_blocks)
 
     def expected_output_tokens(self, job: Job) -> int:
-        return round(min(self._output_tokens.value, job.max_tokens))
+        return round(min(self._mean_output_tokens, job.max_tokens))
 
     def decide(
         self, job: Job, workers: Sequence[WorkerView], now_s: float, held_s: Mapping[WorkerView, float] | None = None
@@ -82,7 +70,7 @@ class Placer:
         matches = [worker.holdings.match(job, now_s) for worker in workers]
         longest = max(range(len(workers)), key=lambda index: matches[index].tokens)
         share = self._openings.share(job, workers[longest].holdings.block_size, matches[longest].tokens, now_s)
-        situation = Situation(now_s, share, self.expected_output_tokens(job), self._work.value, held_s or {})
+        situation = Situation(now_s, share, self.expected_output_tokens(job), held_s or {})
         offers = price(job, workers, matches, situation)
         if home := self._session_home(job, offers, now_s):
             return Decision(home, "session", offers, offers[longest])
@@ -94,7 +82,6 @@ class Placer:
         self._openings.record(job, best.worker.holdings.block_size, best.match.tokens, now_s)
         if job.session is not None:
             self.sessions.bind(job.session, worker.id, now_s)
-        self._work.add(decision.chosen.match.work)
         self._turn += 1
         worker.last_turn = self._turn
         self.replicas.note_change(worker)
@@ -110,7 +97,10 @@ class Placer:
         worker.end(flight, now_s)
         self.replicas.note_change(worker)
         if output_tokens and job.prompts:
-            self._output_tokens.add(output_tokens / len(job.prompts))
+            self._averaged_jobs = min(self._averaged_jobs + 1, AVERAGED_JOBS)
+            self._mean_output_tokens += (
+                output_tokens / len(job.prompts) - self._mean_output_tokens
+            ) / self._averaged_jobs
         steps = 1 if job.streamed else output_tokens
         if flight.first_token_s is None or not (flight.alone and steps and job.rendered):
             return

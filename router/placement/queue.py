@@ -18,11 +18,14 @@ from .job import Job
 from .placer import Decision, Placer
 from .view import Flight, WorkerView
 
-TICK_S = 0.05  # how often to call `release` while anything is held, besides whenever something changes
+TICK_S = 0.05
+TURN_S = 0.012  # long enough for one replica to hear of another's choice
+TURNS = 4
+DEAR_S = 10 * TURN_S
 AGEING = 10.0  # a job waits as if it had arrived later by this many times its own prefill
 CLASS_S = 30.0  # and by this for each priority class below the first
 BACKLOG_WORK = 4096  # prefill that a worker may have queued and still be sent more
-RESERVE_AFTER_S = 10.0
+RESERVE_AFTER_S = 10.0  # past its due time
 RECONSIDER_S = 0.25
 RECONSIDERED_JOBS = 64  # in one pass
 CONSIDERED_PER_WORKER = 16
@@ -47,7 +50,7 @@ class Placed(Struct):
 class Ticket:
     """`workers` gives those that may take the job now. `settle` is called once, with the outcome."""
 
-    __slots__ = ("arrival_s", "decided_s", "due_s", "job", "offer", "priority", "settle", "workers")
+    __slots__ = ("arrival_s", "decided_s", "due_s", "job", "offer", "priority", "settle", "turn_s", "workers")
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class Ticket:
         self.priority = priority
         self.workers = workers
         self.settle = settle
-        self.arrival_s = self.due_s = self.decided_s = 0.0
+        self.arrival_s = self.due_s = self.decided_s = self.turn_s = 0.0
         self.offer: Offer  # of the worker that it waits for
 
 
@@ -71,6 +74,7 @@ class HoldQueue:
         self._held: dict[Ticket, None] = {}
         self._held_s: dict[WorkerView, float] = {}  # the prefill that is held for each worker
         self._reserved_s: dict[WorkerView, float] = {}  # a job that is due after this may not have the worker
+        self._next_turn_s = math.inf
 
     def __len__(self) -> int:
         return len(self._held)
@@ -78,7 +82,7 @@ class HoldQueue:
     def submit(self, ticket: Ticket, now_s: float) -> None:
         ticket.arrival_s = now_s
         if not self._held:
-            self._held_s, self._reserved_s = {}, {}
+            self._held_s, self._reserved_s, self._next_turn_s = {}, {}, math.inf
         if not self._place(ticket, now_s):
             self._hold(ticket, now_s)
         if len(self._held) > self.limits.size:
@@ -86,13 +90,17 @@ class HoldQueue:
             del self._held[last]
             last.settle(_refusal(f"the router's queue is full, at {self.limits.size} requests", 429, "queue_full"))
 
+    def next_release_s(self, now_s: float) -> float:
+        """When to call `release` while anything is held, besides whenever something changes."""
+        return min(now_s + TICK_S, self._next_turn_s)
+
     def withdraw(self, ticket: Ticket) -> None:
         self._held.pop(ticket, None)
 
     def release(self, now_s: float) -> None:
         """Sends each job that can start, the most due first. A long queue costs little more than a short one."""
         waiting = sorted(self._held, key=lambda ticket: ticket.due_s)
-        self._held, self._held_s, self._reserved_s = {}, {}, {}
+        self._held, self._held_s, self._reserved_s, self._next_turn_s = {}, {}, {}, math.inf
         ahead: Counter[WorkerView] = Counter()
         reconsidered = 0
         for ticket in waiting:
@@ -116,6 +124,7 @@ class HoldQueue:
             return True
         decision = self._placer.decide(ticket.job, workers, now_s, self._held_s)
         ticket.offer, ticket.decided_s = decision.chosen, now_s
+        ticket.turn_s = ticket.arrival_s + self._turn_delay_s(decision)
         ticket.due_s = ticket.arrival_s + AGEING * ticket.offer.own_s + CLASS_S * (ticket.priority - Priority.STANDARD)
         if not self._can_start(ticket, now_s):
             return False
@@ -127,14 +136,23 @@ class HoldQueue:
         worker = ticket.offer.worker
         self._held[ticket] = None
         self._held_s[worker] = self._held_s.get(worker, 0.0) + ticket.offer.own_s
+        if ticket.turn_s > now_s:
+            self._next_turn_s = min(self._next_turn_s, ticket.turn_s)
         if now_s - ticket.due_s > RESERVE_AFTER_S:
             self._reserved_s.setdefault(worker, ticket.due_s)
+
+    def _turn_delay_s(self, decision: Decision) -> float:
+        """Replicas that place a burst at one instant would pile it on the same workers, so dear jobs take turns."""
+        replicas = self._placer.replicas
+        if len(replicas) == 1 or decision.chosen.own_s < DEAR_S or not any(each.requests for each in decision.offers):
+            return 0.0
+        return TURN_S * (1 + replicas.seat % TURNS)
 
     def _can_start(self, ticket: Ticket, now_s: float) -> bool:
         job, worker = ticket.job, ticket.offer.worker
         if not (self._placer.holds and job.prompts and worker.holdings.capacity_tokens):
             return True
-        if ticket.due_s > self._reserved_s.get(worker, math.inf):
+        if ticket.due_s > self._reserved_s.get(worker, math.inf) or now_s < ticket.turn_s:
             return False
         if worker.queued_s(now_s) > BACKLOG_WORK * worker.token_s:
             return False

@@ -22,6 +22,7 @@ class Report(Struct):
 class Replicas:
     def __init__(self, router_id: str) -> None:
         self.id = router_id
+        self.seat = 0  # its place among the routers, in an order that they all agree on
         self.on_change: Callable[[], None] | None = None  # set by whoever carries the reports
         self._changed: dict[WorkerView, None] = {}  # since the last report
         self._workers: dict[str, WorkerView] = {}
@@ -35,7 +36,6 @@ class Replicas:
     def set_workers(self, workers: list[WorkerView]) -> None:
         self._workers = {worker.id: worker for worker in workers}
         self._changed = {worker: None for worker in workers if worker in self._changed}
-        self._deal_first_picks()
 
     def note_change(self, worker: WorkerView) -> None:
         if self._heard_s:
@@ -60,7 +60,7 @@ class Replicas:
         self._heard_s[report.router_id] = now_s
         if is_new:
             self._complete_due_s = now_s  # so that it learns of this router at once
-            self._deal_first_picks()
+            self._take_seat()
         for worker_id in self._workers if report.complete else report.shares:
             if worker := self._workers.get(worker_id):
                 worker.note_peer(report.router_id, report.shares.get(worker_id), now_s)
@@ -70,11 +70,7 @@ class Replicas:
             del self._heard_s[router_id]
             for worker in self._workers.values():
                 worker.note_peer(router_id, None, now_s)
-            self._deal_first_picks()
+            self._take_seat()
 
-    def _deal_first_picks(self) -> None:
-        """Routers that decide at the same instant would all pick the same idle worker, so each favours its own few."""
-        routers = sorted([self.id, *self._heard_s])
-        seat, seats = routers.index(self.id), max(1, min(len(routers), len(self._workers)))
-        for index, worker_id in enumerate(sorted(self._workers)):
-            self._workers[worker_id].first_pick = index % seats == seat % seats
+    def _take_seat(self) -> None:
+        self.seat = sum(router_id < self.id for router_id in self._heard_s)

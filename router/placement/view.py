@@ -3,11 +3,13 @@
 from xxhash import xxh3_64_intdigest
 
 from worker.protocol.feed import Load
+from worker.protocol.hashing import pack_hashes
 
 from .holdings import Claim, Holdings, Match
 from .job import Job
+from .kv_use import Footprint, KvInUse, footprint, mark_blocks
 from .prefill import DEFAULT_TOKEN_S, PrefillFit
-from .traffic import Footprint, KvInUse, OtherSenders, Share, remaining_s
+from .traffic import OtherSenders, Share, remaining_s
 
 REPORT_LAG_S = 2.0  # how old a worker's report of its load may be
 _UNKNOWN_SENDERS = ""
@@ -37,12 +39,11 @@ class WorkerView:
         self.fit = PrefillFit()
         self.token_s = DEFAULT_TOKEN_S
         self.reported = Load()
-        self.others = OtherSenders()
-        self.first_pick = True  # whether this router, of all the replicas, has first call on it
+        self._kv, self._own_kv = KvInUse(), KvInUse()
+        self.others = OtherSenders(self._kv)
         self.last_turn = 0  # the number of the last job that was sent here
         self.in_flight = 0
         self.context_tokens = 0
-        self._kv = KvInUse()
         self._prefilling: dict[Flight, None] = {}
         self._queued_work = 0.0
         self._head_started_s = 0.0
@@ -59,7 +60,10 @@ class WorkerView:
         return xxh3_64_intdigest(self.id.encode(), key)
 
     def share(self, now_s: float) -> Share:
-        return Share(self.in_flight, self.context_tokens, self._kv.tokens, self._own_queued_s(now_s))
+        kv = self._own_kv
+        return Share(
+            self.in_flight, self.context_tokens, self._own_queued_s(now_s), kv.private_tokens, pack_hashes(kv.marks)
+        )
 
     def queued_s(self, now_s: float) -> float:
         """The prefill that a new request would wait for."""
@@ -72,11 +76,13 @@ class WorkerView:
         """Whether the job's KV fits now. It always does on an idle worker, or one of unknown size."""
         if not self.holdings.capacity_tokens or not self.requests:
             return True
-        room = self.holdings.capacity_tokens - self.reported.pinned_tokens - self._kv.tokens
-        room -= self.others.total.kv_tokens
-        if room > job.tokens + len(job.prompts) * (output_tokens + self.holdings.block_size):
+        size, capacity_tokens, kv = self.holdings.block_size, self.holdings.capacity_tokens, self._kv
+        mark_tokens = size * mark_blocks(size, capacity_tokens)
+        room = capacity_tokens - self.reported.pinned_tokens - kv.private_tokens - mark_tokens * len(kv.marks)
+        if room > job.tokens + len(job.prompts) * (output_tokens + size):
             return True
-        return self._kv.added_tokens(self._footprint(job, output_tokens)) <= room
+        wanted = self._footprint(job, output_tokens)
+        return mark_tokens * kv.new_marks(wanted) + wanted.private_tokens <= room
 
     def note_peer(self, router_id: str, share: Share | None, now_s: float) -> None:
         self.others.note(router_id, share, now_s)
@@ -94,7 +100,7 @@ class WorkerView:
         if unknown > 0:
             used_tokens = max(0, self.holdings.capacity_tokens - load.free_tokens - load.pinned_tokens)
             tokens = (used_tokens + load.waiting_tokens) * unknown // reported
-            share = Share(unknown, tokens, tokens, load.waiting_tokens * self.token_s * unknown / reported)
+            share = Share(unknown, tokens, load.waiting_tokens * self.token_s * unknown / reported, tokens)
         self.others.note(_UNKNOWN_SENDERS, share, now_s)
 
     def begin(self, job: Job, match: Match, output_tokens: int, now_s: float) -> Flight:
@@ -108,6 +114,7 @@ class WorkerView:
         self._prefilling[flight] = None
         self._queued_work += match.work
         self._kv.add(flight.footprint)
+        self._own_kv.add(flight.footprint)
         self.in_flight += 1
         self.context_tokens += job.tokens
         self._note_peak()
@@ -123,14 +130,13 @@ class WorkerView:
             self._end_prefill(flight, now_s)
             self.holdings.withdraw(flight.claims)
         self._kv.remove(flight.footprint)
+        self._own_kv.remove(flight.footprint)
         self.in_flight -= 1
         self.context_tokens -= flight.job.tokens
-        if not self.in_flight:
-            self._kv = KvInUse()  # exactly zero, even if the worker changed its size meanwhile
 
     def _footprint(self, job: Job, output_tokens: int) -> Footprint:
         size = self.holdings.block_size
-        return KvInUse.footprint(job.chains(size), size, self.holdings.capacity_tokens, output_tokens)
+        return footprint(job.chains(size), size, self.holdings.capacity_tokens, output_tokens)
 
     def _note_peak(self) -> None:
         self._peaks[0] = max(self._peaks[0], self.requests - self.others.in_flight_of(_UNKNOWN_SENDERS))

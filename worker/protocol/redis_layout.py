@@ -1,5 +1,7 @@
 """Where things are in Redis, and how both sides connect to it."""
 
+import asyncio
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 from redis.asyncio import Redis
@@ -49,7 +51,26 @@ def connect(url: str) -> Redis:
         )
     except ValueError:
         raise SetupError("--redis-url must look like redis://HOST:PORT, rediss://HOST:PORT or unix://PATH") from None
+    client.connection_pool.connection_class = _cancellable(client.connection_pool.connection_class)
     return client
+
+
+def _cancellable(base: Any) -> Any:
+    """redis-py sends under `asyncio.wait_for`, which on Python 3.11 drops a cancellation that comes as the write ends.
+
+    A loop around it would then outlive its server, and keep the process from stopping.
+    """
+
+    async def send_packed_command(self: object, *args: Any, **options: Any) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        cancellations = task.cancelling()
+        await base.send_packed_command(self, *args, **options)
+        if task.cancelling() > cancellations:
+            await base.disconnect(self, nowait=True)  # its reply would go to the next command
+            raise asyncio.CancelledError
+
+    return type(base.__name__, (base,), {"send_packed_command": send_packed_command})
 
 
 def display_url(url: str) -> str:

@@ -5,34 +5,28 @@ import contextlib
 import random
 
 import pytest
-from aiohttp import web
 
 from router.fleet.redis_feed import load_index
-from tests.support.stand_in import StandIn, live_router, until
-from worker.protocol.feed import Announcement, Load, Tier
+from tests.support.fed_stand_in import FedStandIn
+from tests.support.stand_in import live_router, until
+from worker.protocol.feed import Tier
 from worker.protocol.redis_layout import FeedKeys, connect, feed_name
-from worker.publisher.events_route import serve_events
-from worker.publisher.feed import Feed
 from worker.publisher.redis_writer import RedisWriter
 
 NAME = "w {1}:é"
 KEYS = FeedKeys(feed_name(NAME))
 
 
-class Publisher(StandIn):
-    """A stand-in with the shipped publisher, and a cache that changes at random."""
+class Publisher(FedStandIn):
+    """Its cache changes at random."""
 
     def __init__(self, fingerprint=None):
-        super().__init__()
-        self.announcement = Announcement(NAME, self.url, ("m",), 16, 1 << 20, fingerprint=fingerprint)
-        self.rng = random.Random(0)
-        self.restart()
-        self.app.add_routes([web.get("/health", self._health), web.get("/cache/events", self._events)])
+        super().__init__(fingerprint=fingerprint, name=NAME)
+        self.rng, self.tiers = random.Random(0), {}
 
     def restart(self):
-        with contextlib.suppress(AttributeError):
-            self.feed.close()
-        self.feed, self.tiers = Feed(self.announcement, Load), {}
+        super().restart()
+        self.tiers = {}
 
     def churn(self, count=50):
         moves = {
@@ -44,12 +38,6 @@ class Publisher(StandIn):
     def equals(self, index):
         on_host = {block for block, tier in self.tiers.items() if tier is Tier.HOST}
         return index is not None and (index.blocks, index.host) == (self.tiers.keys(), on_host)
-
-    async def _health(self, _):
-        return web.json_response({"feed": {"id": NAME, "epoch": self.feed.log.epoch, "seq": self.feed.log.seq}})
-
-    async def _events(self, request):
-        return await serve_events(self.feed, request)
 
 
 @contextlib.asynccontextmanager

@@ -5,7 +5,7 @@ import pytest
 from router.placement.index import BlockIndex, FeedGapError
 from tests.support.placing import Placing
 from tests.support.traffic import tokens
-from worker.protocol.feed import Change
+from worker.protocol.feed import Change, Load
 from worker.protocol.hashing import pack_hashes
 
 PROMPT = tokens(1, 4000)
@@ -138,3 +138,33 @@ def test_the_index_ignores_repeats_and_other_epochs_and_notices_a_gap():
     with pytest.raises(FeedGapError):
         apply(4)
     assert index.blocks == {1, 2}
+
+
+def test_one_overloaded_worker_does_not_turn_affinity_off():
+    placing = Placing("ABC")
+    for name, active in (("A", 50), ("B", 3), ("C", 2)):
+        for number in range(active):
+            placing.answer(placing.send(tokens((name, number), 1000), only=name))
+    for name in "AB":
+        placing.publish(name, PROMPT)
+    assert outcome(placing.decide(PROMPT)) == ("B", "cache_match", 3984)
+
+
+def test_a_burst_whose_first_dispatch_fails_gathers_on_another_worker():
+    placing = Placing("ABC")
+    failed = placing.send(tokens(0, 8000))
+    placing.finish(failed)
+    assert placing.decide(tokens(0, 8000)).best.match.tokens == 0
+    others = "ABC".replace(failed.worker.id, "")
+    home = placing.send(tokens(0, 8000), only=others).worker
+    assert {placing.send(tokens(0, 8000) + tokens(seed, 50)).worker for seed in range(1, 8)} == {home}
+
+
+def test_load_that_came_by_another_way_counts_and_the_routers_own_does_not_count_twice():
+    placing = Placing()
+    for number in range(3):
+        placing.answer(placing.send(tokens(number, 100), only="A"))
+    for name, running in (("A", 3), ("B", 20)):
+        placing.workers[name].note_report(Load(running=running, free_tokens=1 << 19), placing.now_s)
+    assert [worker.requests for worker in placing.workers.values()] == [3, 20]
+    assert placing.decide(PROMPT[:500]).chosen.worker.id == "A"

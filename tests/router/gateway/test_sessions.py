@@ -1,0 +1,115 @@
+"""Named sessions and shared load, on one router and on replicas with a real Redis."""
+
+import asyncio
+import itertools
+
+import pytest
+
+from router.fleet.peers import LOAD_KEY, SESSIONS_KEY
+from router.gateway.session_names import DEFAULT_SOURCES, session_key
+from tests.support.fed_stand_in import hold_streams
+from tests.support.processes import Router
+from tests.support.stand_in import StandIn, live_router, until
+from tests.support.traffic import words
+
+_prompts = itertools.count()
+
+
+async def turn(router, headers=None, **fields):
+    """Each prompt is new, so that only a session can bring it back to a worker."""
+    reply = await router.post({"prompt": words(next(_prompts), 60)} | fields, headers=headers)
+    assert reply.status == 200
+    return reply
+
+
+async def homes(routers, headers=None, **fields):
+    return {(await turn(router, headers, **fields)).headers["x-warmroute-worker"] for router in routers}
+
+
+def home_of(router, name):
+    return router.services.placer.sessions.home(session_key(name, None), asyncio.get_running_loop().time())
+
+
+async def test_every_source_names_a_session(fleet):
+    router, *_ = await fleet(3, policy="round_robin")
+    assert len(await homes([router] * 3)) == 3
+    for source in DEFAULT_SOURCES:
+        kind, _, name = source.partition(":")
+        headers = {"header": {name: source}, "cookie": {"Cookie": f"a=b; {name}={source}"}}.get(kind)
+        assert len(await homes([router] * 3, headers, **({name: source} if kind == "body" else {}))) == 1
+    assert (await router.admin("/stats"))["sessions"] == len(DEFAULT_SOURCES)
+
+
+async def test_the_router_can_set_the_cookie(fleet):
+    router, *_ = await fleet(3, session_cookie=True)
+    first = await turn(router)
+    cookie = {"Cookie": first.headers["Set-Cookie"].partition(";")[0]}
+    for _ in range(3):
+        again = (await turn(router, cookie)).headers
+        assert (again["x-warmroute-worker"], again["x-warmroute-reason"], again.get("Set-Cookie")) == (
+            first.headers["x-warmroute-worker"],
+            "session",
+            None,
+        )
+
+
+@pytest.fixture
+async def replicas(enter, renderer, redis):
+    workers = [await enter(StandIn()) for _ in range(4)]
+
+    def replica():
+        return live_router(workers, renderer, redis_url=redis.url)
+
+    replica.workers = workers
+    return replica
+
+
+async def test_a_session_keeps_its_worker_across_routers_and_their_restarts(replicas):
+    session = {"x-session-id": "{odd} \xe9: name"}
+    async with replicas() as first, replicas() as second:
+        seen = await homes([first], session)
+        await until(lambda: second.services.placer.sessions)
+        seen |= await homes([second, first] * 5, session)
+    async with replicas() as restarted:
+        assert (await turn(restarted, session)).headers["x-warmroute-reason"] == "session"
+        assert len(seen | await homes([restarted] * 3, session)) == 1
+
+
+async def test_racing_first_turns_settle_on_one_worker(replicas, redis):
+    async with replicas() as first, replicas() as second:
+        redis.freeze()  # so that neither hears of the other's choice in time
+        raced = [await homes([first, second], {"x-session-id": str(number)}) for number in range(8)]
+        redis.thaw()
+        assert any(len(each) == 2 for each in raced)
+        await until(lambda: all(home_of(first, str(n)) == home_of(second, str(n)) for n in range(8)))
+        for number, rivals in enumerate(raced):
+            assert await homes([first, second] * 2, {"x-session-id": str(number)}) == {min(rivals)}
+
+
+async def test_sessions_return_to_an_emptied_redis_and_every_key_expires(replicas, redis):
+    async with replicas() as router:
+        await turn(router, {"x-session-id": "kept"})
+        await until(lambda: redis.client.exists(SESSIONS_KEY))
+        redis.client.flushall()
+        redis.client.xadd(LOAD_KEY, {"report": b"not JSON"})
+        await until(lambda: redis.client.ttl(SESSIONS_KEY) > 0 and redis.client.ttl(LOAD_KEY) > 0)
+    assert b"kept" not in repr(redis.client.xrange(SESSIONS_KEY)).encode()
+
+
+async def test_a_peers_load_counts_until_it_dies(replicas, redis):
+    busy = replicas.workers[0]
+    hold_streams(busy)
+    with Router("--worker-urls", busy.url, "--redis-url", redis.url) as peer:
+        await asyncio.to_thread(peer.ready)
+        async with replicas() as router:
+            url = f"{peer.url}/v1/completions"
+            bodies = ({"prompt": words(number, 500), "stream": True} for number in range(40))
+            streams = [await router.session.post(url, json=body) for body in bodies]
+            view = router.services.fleet.members[busy.url].view
+            await until(lambda: view.requests == 40)
+            assert busy.id not in await homes([router] * 12)
+            peer.kill()
+            await until(lambda: view.requests == 0)
+            assert (await router.admin("/stats"))["routers"] == 1
+            for stream in streams:
+                stream.close()
