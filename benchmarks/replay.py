@@ -4,28 +4,49 @@ Exits 1 unless `cache_aware` leads both in mean time to first token and in hit r
 are within 5 points of the live ones. SMG is the `smg` package, best installed in an environment of its own: put its
 command on the PATH, or name it in SMG_COMMAND.
 
-The trace is the generated chat workload, fitted to these workers: lengths are a 32nd, so that a block of the trace is
-a block of the cache; time runs four times as fast; prefill alone would take about half of their time if nothing hit;
-and their caches hold about half of the trace's blocks.
+The trace is the generated chat workload, fitted to a worker's measured rates. Lengths are divided so that each router
+takes about 80 s, and a block of the trace is a block of the cache. At its speed, prefill would take half of the
+workers' time if nothing hit. Their caches together hold about half of the trace's blocks.
 """
 
 import argparse
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import NamedTuple
 
+from router.simulator.trace import USUAL_BLOCK_SIZE, read_trace
 from tests.support.processes import WARMROUTE, Process, Router, Worker, free_port, http, wait_for
+from tests.support.traffic import tokens
 from worker.protocol.model_files import DEFAULT_MODEL
 
-REQUESTS, LOAD, SPEED, SHRINK = 120, 0.05, 4, 32
-CACHE_TOKENS = 3072
-PREFILL_TOKENS_PER_S, DECODE_TOKENS_PER_S = 400, 14
+REQUESTS, LOAD, WORKERS = 120, 0.05, 2
+RUN_S, PREFILL_SHARE = 80, 0.5
+SHRINKS = (8, 16, 32, 64, 128)
+CACHE_BLOCKS = 192
 POLICIES = ("cache_aware", "round_robin")
 TOLERANCE = 0.05
+
+
+class Fit(NamedTuple):
+    prefill_tokens_per_s: float
+    decode_tokens_per_s: float
+    shrink: int
+    speed: float
+
+    @property
+    def block_size(self):
+        return USUAL_BLOCK_SIZE // self.shrink
+
+    @property
+    def cache_tokens(self):
+        return CACHE_BLOCKS * self.block_size
 
 
 class Smg(Process):
@@ -48,6 +69,24 @@ def warmroute(*args):
     return subprocess.run([*WARMROUTE, *map(str, args)], stdout=subprocess.PIPE, check=True).stdout
 
 
+def reply_s(worker, seed, prompt_tokens, output_tokens):
+    started_s = time.perf_counter()
+    worker.complete(tokens(seed, prompt_tokens), max_tokens=output_tokens, ignore_eos=True).raise_for_status()
+    return time.perf_counter() - started_s
+
+
+def fit_to_machine(requests):
+    """A fixed speed would leave a fast machine idle, and drown a slow one under every router alike."""
+    with Worker(DEFAULT_MODEL, "--cache-tokens", 4096) as worker:
+        worker.ready()
+        prefill_per_s = 200 / min(reply_s(worker, seed, 200, 1) for seed in range(3))
+        decode_per_s = 16 / min(reply_s(worker, seed, 1, 16) for seed in range(2))
+    mean_tokens = sum(each.prompt_tokens for each in requests) / len(requests)
+    request_s = mean_tokens / (WORKERS * PREFILL_SHARE * prefill_per_s)
+    shrink = min(SHRINKS, key=lambda factor: abs(math.log(REQUESTS * request_s / factor / RUN_S)))
+    return Fit(prefill_per_s, decode_per_s, shrink, requests[-1].arrival_s * shrink / (len(requests) * request_s))
+
+
 def replay(start_router, workers, play):
     for worker in workers:
         worker.post("/reset_prefix_cache").raise_for_status()
@@ -55,12 +94,12 @@ def replay(start_router, workers, play):
         return json.loads(warmroute("replay", *play, "--url", router.ready(len(workers)).url, "--model", "m"))
 
 
-def measure(smg_command, play):
-    flags = DEFAULT_MODEL, "--cache-tokens", CACHE_TOKENS
+def measure(smg_command, fit, play):
+    flags = DEFAULT_MODEL, "--cache-tokens", fit.cache_tokens, "--block-size", fit.block_size
     with Worker(*flags) as first, Worker(*flags) as second:
         workers, urls = [first.ready(), second.ready()], [first.url, second.url]
         for worker in workers:  # the first router must not pay for a worker's first step
-            worker.complete(" warm" * 200, max_tokens=4).raise_for_status()
+            reply_s(worker, 0, 64, 4)
         routers = {
             policy: lambda policy=policy: Router("--model", DEFAULT_MODEL, "--policy", policy, "--worker-urls", *urls)
             for policy in POLICIES
@@ -69,9 +108,9 @@ def measure(smg_command, play):
         return {name: replay(start_router, workers, play) for name, start_router in routers.items()}
 
 
-def simulate(play):
-    fleet = "--workers", 2, "--cache-tokens", CACHE_TOKENS, "--engine", "warmroute"
-    rates = "--prefill-tokens-per-s", PREFILL_TOKENS_PER_S, "--decode-tokens-per-s", DECODE_TOKENS_PER_S
+def simulate(fit, play):
+    fleet = "--workers", WORKERS, "--cache-tokens", fit.cache_tokens, "--engine", "warmroute"
+    rates = "--prefill-tokens-per-s", fit.prefill_tokens_per_s, "--decode-tokens-per-s", fit.decode_tokens_per_s
     return json.loads(warmroute("simulate", *play, *fleet, *rates, *(f"--policy={p}" for p in POLICIES)))["policies"]
 
 
@@ -101,8 +140,14 @@ def main():
         warmroute(
             "generate", "chat", "--requests", args.requests, "--load", LOAD, "--seed", args.seed, "--output", trace
         )
-        play = trace, "--speed", SPEED, "--shrink", SHRINK, "--json"
-        live, simulated = measure(smg_command, play), simulate(play)
+        fit = fit_to_machine(read_trace(trace).requests)
+        print(
+            f"A worker prefills {fit.prefill_tokens_per_s:.0f} tokens/s and decodes {fit.decode_tokens_per_s:.0f}: "
+            f"--shrink {fit.shrink} --speed {fit.speed:.2f} --cache-tokens {fit.cache_tokens}",
+            flush=True,
+        )
+        play = trace, "--speed", fit.speed, "--shrink", fit.shrink, "--json"
+        live, simulated = measure(smg_command, fit, play), simulate(fit, play)
     print(f"{'router':12}{'mean TTFT':>11}{'p90 TTFT':>11}{'mean latency':>14}{'live hits':>11}{'simulated hits':>16}")
     for name, row in live.items():
         predicted = f"{simulated[name]['hit_rate']:.3f}" if name in simulated else "-"

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 WIDTH, HEIGHT = 520, 280
 LEFT, RIGHT, TOP, BOTTOM = 46, 490, 10, 238
+LABEL_CHARS = 21
 
 Point = tuple[float, float]
 
@@ -70,7 +71,7 @@ def line_chart(series: list[Series], x: Axis, y: Axis, x_title: str) -> str:
 def heat_map(style: str, rows: dict[str, list[float]], notes: list[str], end_label: str) -> str:
     """A row of cells for each name, with a note after it. The highest value is fully coloured."""
     width, right = 340, 290
-    left = min(150, 8 + 6.5 * max(map(len, rows)))
+    left = 14 + 7 * min(LABEL_CHARS, max(map(len, rows)))
     row_height = max(1.0, min(16.0, 400 / len(rows)))
     label_every = math.ceil(12 / row_height)
     highest = max(max(values) for values in rows.values()) or 1.0
@@ -88,7 +89,7 @@ def heat_map(style: str, rows: dict[str, list[float]], notes: list[str], end_lab
         )
         parts.append("</g>")
         if index % label_every == 0:
-            parts += _text(left - 6, top + 11, name[-22:], "end"), _text(width - 2, top + 11, note, "end")
+            parts += _text(left - 6, top + 11, name[-LABEL_CHARS:], "end"), _text(width - 2, top + 11, note, "end")
     return _svg(width, bottom + 18, "load on each worker over time", parts)
 
 

@@ -152,8 +152,8 @@ def _ledger(study: Study) -> str:
                 for cause, share in shares.items()
             )
             bars.append(f'<span>{escape(name)}</span><div class="bar">{"".join(spans)}</div>')
-    if not bars:
-        return _section("The miss ledger", "A client cannot see why a token missed. A router's /stats says why.")
+    if not bars:  # a client cannot see why a token missed
+        return ""
     legend = "".join(_legend([(cause, f"{cause}: {meaning}")]) for cause, meaning in MEANINGS.items() if cause in seen)
     content = f'<div class="ledger">{"".join(bars)}</div><p></p>{legend}'
     return _section("The miss ledger", "Every prompt token was served from a cache, or missed for one cause.", content)
@@ -187,7 +187,7 @@ def _loads(study: Study) -> str:
             peak = f"<span>full colour: {max(map(max, rows.values())):,.1f} open</span>"
             panels.append(f"<div><h3>{escape(name)} {peak}</h3>{heat_map(style, rows, shares, _seconds(span_s))}</div>")
     caption = "Each worker's open requests over time, held ones included, and its share of all requests."
-    return _section("Load per worker", caption, f'<div class="panels">{"".join(panels)}</div>', wide=True)
+    return _section("Load per worker", caption, f'<div class="panels">{"".join(panels)}</div>', wide=study.simulated)
 
 
 def _open_requests(run: Run, span_s: float) -> dict[str, list[float]]:

@@ -110,6 +110,8 @@ class _Call:
         self._flight, decision = outcome.flight, outcome.decision
         self._outlook = Outlook.of(self.job, decision, self._router.placer.once_cached_tokens(self.job, decision))
         self._simulation.engines[self._flight.worker.id].receive(self)
+        # Only its hashes are read from here on, and an overloaded fleet queues gigabytes of tokens.
+        self.job.prompts = [b""]
 
     def first_token(self, cached_tokens: int) -> None:
         self._cached_tokens = cached_tokens

@@ -31,6 +31,7 @@ class StockEngine(SimulatedEngine):
         self._references: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._waiting: deque[_Sequence] = deque()
+        self._waiting_tokens = 0
         self._prefilling: deque[_Sequence] = deque()
         self._decoding: list[_Sequence] = []
 
@@ -39,11 +40,12 @@ class StockEngine(SimulatedEngine):
             waiting=len(self._waiting),
             running=len(self._prefilling) + len(self._decoding),
             free_tokens=max(0, self._free_blocks) * self._block_size,
-            waiting_tokens=sum(sequence.prompt_tokens for sequence in self._waiting),
+            waiting_tokens=self._waiting_tokens,
         )
 
     def _enqueue(self, visit: Visit) -> None:
         self._waiting.append(_Sequence(visit, self._block_size))
+        self._waiting_tokens += visit.job.tokens
 
     def _plan(self) -> tuple[float, int] | None:
         context_tokens = sum(sequence.prompt_tokens for sequence in self._decoding)
@@ -96,6 +98,7 @@ class StockEngine(SimulatedEngine):
             moves[self._idle.popitem(last=False)[0]] = None
         if moves:
             self._publish(moves)
+        self._waiting_tokens -= sequence.prompt_tokens
         self._prefilling.append(self._waiting.popleft())
         return True
 
