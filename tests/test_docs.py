@@ -31,7 +31,8 @@ def flags(parser):
 
 
 def test_the_reference_has_every_flag_and_no_other():
-    assert set(re.findall(r"--[a-z][a-z-]+", (ROOT / "docs/commands.md").read_text())) == set(flags(build_parser()))
+    reference = "".join((ROOT / "docs" / page).read_text() for page in ("commands.md", "simulator.md"))
+    assert set(re.findall(r"--[a-z][a-z-]+", reference)) == set(flags(build_parser()))
 
 
 def test_links_lead_somewhere():

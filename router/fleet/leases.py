@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from worker.protocol.feed import FeedError, Status, decode_message
-from worker.protocol.redis_layout import FEEDS_KEY, REDIS_FAULTS, FeedKeys, connect, display_url, feed_name
+from worker.protocol.redis_layout import FEEDS_KEY, REDIS_FAULTS, FeedKeys, check_topology, connect, display_url, feed_name
 
 from .control import describe
 from .member import Member
@@ -54,6 +54,8 @@ class Leases:
             await asyncio.sleep(INTERVAL_S)
 
     async def _poll(self) -> None:
+        if self.problem or not self.polled.is_set():
+            await check_topology(self.redis)
         members: Any = await self.redis.smembers(FEEDS_KEY)
         names = [name.decode(errors="replace") for name in members]
         async with self.redis.pipeline(transaction=False) as pipe:

@@ -75,11 +75,11 @@ class Process:
 
 
 class Redis(Process):
-    def __init__(self):
+    def __init__(self, *flags):
         port = free_port()
         self.url = f"redis://127.0.0.1:{port}"
         self.client = redis.Redis(port=port, host="127.0.0.1")
-        super().__init__(["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""])
+        super().__init__(["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", *flags])
 
     def start(self):
         super().start()

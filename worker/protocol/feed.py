@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 FEED_VERSION = 1
+OWN_ENGINE = "warmroute"
 
 
 class FeedError(Exception):
@@ -21,21 +22,30 @@ class Tier(StrEnum):
     HOST = "host"
 
 
+class Coverage(StrEnum):
+    EXACT = "exact"
+    PARTIAL = "partial"  # what it lists is cached, and more may be
+    NONE = "none"  # the engine's events cannot be read
+
+
 # The new place of each block that moved; None for a block that is gone.
 Moves = dict[int, Tier | None]
 
 
 class Announcement(Struct, frozen=True):
-    """Who a worker is, and how to compute its keys. Fixed for one epoch."""
+    """Who a worker is, and how to compute its keys. A new block size needs a new epoch."""
 
     id: str
-    url: str
+    url: str  # where it serves inference
     models: tuple[str, ...]
-    block_size: int
-    capacity_tokens: int
+    block_size: int  # 0 while a sidecar does not know it
+    capacity_tokens: int  # likewise
     host_capacity_tokens: int = 0
     fingerprint: str | None = None  # of tokenizer and chat template
-    rank: int = 0
+    rank: int = 0  # each data-parallel rank has a cache and a feed of its own
+    ranks: int = 1
+    engine: str = OWN_ENGINE  # or "vllm" or "sglang"
+    feed_url: str | None = None  # a sidecar's own address
 
 
 class Load(Struct, frozen=True):
@@ -57,6 +67,25 @@ class Status(Message, tag="status"):
 
     worker: Announcement
     load: Load
+    coverage: Coverage = Coverage.EXACT
+    problem: str | None = None  # why the coverage is less, and what to do
+
+
+class FeedPosition(Struct):
+    """How far a feed has got."""
+
+    id: str
+    epoch: str
+    seq: int
+    rank: int = 0
+
+
+class Health(Struct):
+    """What routers read in `GET /health` of a worker or a sidecar."""
+
+    feed: FeedPosition | None = None
+    feeds: list[FeedPosition] = []  # a sidecar's, by rank
+    engine_url: str | None = None  # a sidecar's: where its engine serves inference
 
 
 class Snapshot(Message, tag="snapshot"):
@@ -102,7 +131,7 @@ def decode_message(data: bytes) -> Status | Snapshot | Change | None:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FeedError(f"malformed feed message: {error}") from None
     if isinstance(message, Status):
-        if message.worker.block_size < 1:
+        if message.worker.block_size < 0:
             raise FeedError(f"the worker announces block size {message.worker.block_size}")
     elif len(message.device) % 8 or len(message.host) % 8 or (isinstance(message, Change) and len(message.gone) % 8):
         raise FeedError("malformed feed message: hashes must be 8 bytes each")

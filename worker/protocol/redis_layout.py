@@ -7,7 +7,7 @@ from urllib.parse import quote, urlsplit
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
+from redis.exceptions import NoPermissionError, RedisError
 
 from .errors import SetupError
 from .feed import FEED_VERSION
@@ -71,6 +71,16 @@ def _cancellable(base: Any) -> Any:
             raise asyncio.CancelledError
 
     return type(base.__name__, (base,), {"send_packed_command": send_packed_command})
+
+
+async def check_topology(redis: Redis) -> None:
+    """Raises for a server that would otherwise fail command by command, without saying why."""
+    try:
+        mode = (await redis.info("server")).get("redis_mode")
+    except NoPermissionError:
+        return
+    if mode in ("cluster", "sentinel"):
+        raise RedisError(f"it runs in {mode} mode, and only a single server is supported")
 
 
 def display_url(url: str) -> str:

@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from router.fleet.peers import LOAD_KEY
 from router.fleet.redis_feed import load_index
 from tests.support.fed_stand_in import FedStandIn
 from tests.support.stand_in import live_router, until
@@ -124,7 +125,7 @@ async def test_a_worker_leaves_only_when_lease_and_health_are_both_gone(enter, r
     async with writing(redis.url, worker.feed):
         await agrees(router, worker, "redis")
     await agrees(router, worker, "http")
-    await until(lambda: redis.client.keys() == [])
+    await until(lambda: redis.client.keys() == [LOAD_KEY.encode()])
     await worker.stop()
     await until(lambda: not router.services.fleet.members)
     assert "worker=" not in await router.admin("/metrics")

@@ -8,7 +8,7 @@ import pytest
 from router.fleet.peers import LOAD_KEY, SESSIONS_KEY
 from router.gateway.session_names import DEFAULT_SOURCES, session_key
 from tests.support.fed_stand_in import hold_streams
-from tests.support.processes import Router
+from tests.support.processes import Redis, Router, free_port
 from tests.support.stand_in import StandIn, live_router, until
 from tests.support.traffic import words
 
@@ -113,3 +113,10 @@ async def test_a_peers_load_counts_until_it_dies(replicas, redis):
             assert (await router.admin("/stats"))["routers"] == 1
             for stream in streams:
                 stream.close()
+
+
+async def test_an_unsupported_topology_is_named_at_start_up_and_sessions_still_work(fleet, start, tmp_path, caplog):
+    cluster = start(Redis("--cluster-enabled", "yes", "--cluster-port", free_port(), "--dir", tmp_path))
+    router, *_ = await fleet(2, redis_url=cluster.url)
+    assert "runs in cluster mode" in caplog.text
+    assert len(await homes([router] * 3, {"x-session-id": "local"})) == 1
