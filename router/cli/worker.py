@@ -69,6 +69,7 @@ def run(args: Namespace) -> int:
         block_size=args.block_size,
         cache_tokens=args.cache_tokens,
         host_cache_tokens=args.host_cache_tokens,
+        eviction=args.eviction,
         pin_budget=args.pin_budget,
         device=args.device,
         dtype=args.dtype,

@@ -22,7 +22,7 @@ class OwnEngine(SimulatedEngine):
     def __init__(self, clock: Clock, timing: Timing, publish: Publisher, worker: Announcement, eviction: str) -> None:
         super().__init__(clock, timing, publish)
         size = worker.block_size
-        self._pool = BlockPool(size, worker.capacity_tokens // size, worker.host_capacity_tokens // size)
+        self._pool = BlockPool(size, worker.capacity_tokens // size, worker.host_capacity_tokens // size, eviction)
         self._scheduler = Scheduler(self._pool, Limits(1 << 30, STEP_TOKENS, waiting_requests=1 << 30))
         self._visits: dict[Request, Visit] = {}
         self._step: Step | None = None

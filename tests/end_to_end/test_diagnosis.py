@@ -35,7 +35,7 @@ def play(router, worker, seeds):
 
 
 def test_only_cycling_more_than_fits_is_thrash_and_the_estimate_holds(single):
-    router, worker = single("--cache-tokens", FITS_20_CHATS)
+    router, worker = single("--cache-tokens", FITS_20_CHATS, "--eviction", "lru")
     few, many, unique = list(range(10)) * 3, list(range(100, 130)) * 3, list(range(200, 260))
     own, fleet = play(router, worker, few)
     assert (own["thrashing"], own["evicted_blocks"], fleet["thrashing"]) == (False, 0, False)
@@ -47,7 +47,7 @@ def test_only_cycling_more_than_fits_is_thrash_and_the_estimate_holds(single):
     assert not later["thrashing"] and not fleet["thrashing"]
     assert fleet["cached_tokens"] + sum(fleet["missed_tokens"].values()) == fleet["prompt_tokens"] == 180 * CHAT_TOKENS
 
-    doubled, _ = play(*single("--cache-tokens", 2 * FITS_20_CHATS), few + many + unique)
+    doubled, _ = play(*single("--cache-tokens", 2 * FITS_20_CHATS, "--eviction", "lru"), few + many + unique)
     assert doubled["hit_rate"] > later["hit_rate"] + 0.2
     assert later["estimated_hit_rate"]["2x"] == pytest.approx(doubled["hit_rate"], abs=0.05)
 

@@ -9,9 +9,9 @@ from worker.engine.scheduler import Limits, Scheduler
 
 
 class Stepper:
-    def __init__(self, device_blocks=16, host_blocks=0, block_size=4, runner=None, **limits):
+    def __init__(self, device_blocks=16, host_blocks=0, block_size=4, runner=None, eviction="adaptive", **limits):
         self.runner = runner or CheckedRunner(block_size, device_blocks, host_blocks)
-        self.pool = BlockPool(block_size, self.runner.device_blocks, self.runner.host_blocks)
+        self.pool = BlockPool(block_size, self.runner.device_blocks, self.runner.host_blocks, eviction)
         self.scheduler = Scheduler(self.pool, Limits(self.runner.max_context_tokens, **limits))
         self.now_s = 0.0
         self.outputs = []

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from ..protocol.feed import Tier
 from ..protocol.hashing import TOKEN_BYTES, chain_root, hash_block, hash_chain, pack_tokens
+from .stay import NEVER_RELEASED
 
 
 class TokenChain:
@@ -32,7 +33,7 @@ class TokenChain:
 class Block:
     """One full block of KV in the cache. `slot` numbers its place within its tier."""
 
-    __slots__ = ("hash", "parent", "refs", "salt", "slot", "tier", "tokens", "used_s")
+    __slots__ = ("forks", "hash", "parent", "refs", "salt", "slot", "stay", "tier", "tokens", "used_s")
 
     def __init__(self, chain: TokenChain, index: int, parent: "Block | None", slot: int, now_s: float) -> None:
         self.hash = chain.hashes[index]
@@ -43,6 +44,8 @@ class Block:
         self.slot = slot
         self.refs = 1
         self.used_s = now_s
+        self.stay = NEVER_RELEASED  # its latest
+        self.forks = 0  # how many requests have gone on from it to blocks never seen
 
     def holds(self, chain: TokenChain, index: int, parent: "Block | None") -> bool:
         """Hashes can be made to collide, so a hit also compares what the hash stands for."""
@@ -52,10 +55,12 @@ class Block:
 class BlockTable:
     """The device slots of one request, in order. Slots are only ever appended."""
 
-    __slots__ = ("blocks", "cacheable", "slots", "uncached_slots")
+    __slots__ = ("blocks", "cacheable", "generation", "known_blocks", "slots", "uncached_slots")
 
     def __init__(self, blocks: list[Block]) -> None:
         self.blocks = blocks  # the cached blocks that it refers to: a prefix of its chain
         self.slots = [block.slot for block in blocks]
         self.uncached_slots: list[int] = []  # its own copies of blocks that another request had in use
         self.cacheable = True  # false after a hash collision
+        self.known_blocks = len(blocks)  # those that were cached, or in the eviction history
+        self.generation = 0  # how many earlier requests it continues, one after another

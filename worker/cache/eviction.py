@@ -1,9 +1,15 @@
 """The order in which unused blocks leave a tier."""
 
+import heapq
 from collections import OrderedDict
 from collections.abc import Iterator
 
 from .blocks import Block
+from .forecast import Forecast
+from .stay import Cohort
+
+DEFAULT_EVICTION = "adaptive"
+EVICTION_RULES = (DEFAULT_EVICTION, "lru")
 
 
 class LruQueue:
@@ -30,3 +36,87 @@ class LruQueue:
 
     def pop(self) -> Block:
         return self._blocks.popitem(last=False)[1]
+
+
+class AdaptiveQueue:
+    """The least worth keeping first, and among equals the least recently used.
+
+    Each cohort has a queue, and a heap orders the cohorts. There are only so many kinds and ages, however large the
+    cache. A block that comes up while a child of it is still here is set aside until the last child has left.
+    """
+
+    def __init__(self, forecast: Forecast) -> None:
+        self._forecast = forecast
+        self._length = 0
+        self._queues: dict[Cohort, OrderedDict[Block, None]] = {}
+        self._heap: list[tuple[float, int, Cohort]] = []  # one entry for each queue: its worth and its head's number
+        self._epoch = forecast.epoch
+        self._children: dict[Block | None, int] = {}
+        self._aside: set[Block] = set()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Block]:
+        """The order in which blocks would leave if nothing else happened."""
+        trial = AdaptiveQueue(self._forecast)
+        trial._length, trial._epoch, trial._heap = self._length, self._epoch, self._heap.copy()
+        trial._queues = {cohort: queue.copy() for cohort, queue in self._queues.items()}
+        trial._children, trial._aside = self._children.copy(), self._aside.copy()
+        while trial:
+            yield trial.pop()
+
+    def add(self, block: Block) -> None:
+        if self._epoch != self._forecast.epoch:
+            self._rank()
+        self._length += 1
+        self._children[block.parent] = self._children.get(block.parent, 0) + 1
+        self._queue_of(block)[block] = None
+
+    def remove(self, block: Block) -> None:
+        self._length -= 1
+        if block in self._aside:
+            self._aside.remove(block)
+        else:
+            del self._queues[block.stay.cohort][block]
+        parent = block.parent
+        self._children[parent] -= 1
+        if not self._children[parent]:
+            del self._children[parent]
+            if parent in self._aside:
+                self._aside.remove(parent)
+                queue = self._queue_of(parent)
+                queue[parent] = None
+                queue.move_to_end(parent, last=False)
+
+    def pop(self) -> Block:
+        if self._epoch != self._forecast.epoch:
+            self._rank()
+        while True:
+            worth, number, cohort = self._heap[0]
+            queue = self._queues[cohort]
+            block = next(iter(queue), None)
+            if block is None:
+                heapq.heappop(self._heap)
+                del self._queues[cohort]
+            elif block.stay.number != number:
+                heapq.heapreplace(self._heap, (worth, block.stay.number, cohort))
+            elif block in self._children:
+                del queue[block]
+                self._aside.add(block)
+            else:
+                self.remove(block)
+                return block
+
+    def _queue_of(self, block: Block) -> OrderedDict[Block, None]:
+        cohort = block.stay.cohort
+        if cohort not in self._queues:
+            self._queues[cohort] = OrderedDict()
+            heapq.heappush(self._heap, (self._forecast.worth(cohort), block.stay.number, cohort))
+        return self._queues[cohort]
+
+    def _rank(self) -> None:
+        self._epoch = self._forecast.epoch
+        self._queues = {cohort: queue for cohort, queue in self._queues.items() if queue}
+        self._heap = [(self._forecast.worth(c), number, c) for _, number, c in self._heap if c in self._queues]
+        heapq.heapify(self._heap)

@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from itertools import pairwise
 
+from .stay import Stay
+
 CACHE_MULTIPLES = (1.5, 2.0, 4.0)
 
 
@@ -15,23 +17,27 @@ class EvictionHistory:
     def __init__(self, capacity_blocks: int) -> None:
         self.evicted_blocks = 0
         bounds = [round(multiple * capacity_blocks) for multiple in (1, *CACHE_MULTIPLES)]
-        self._tiers = [(OrderedDict[int, None](), high - low) for low, high in pairwise(bounds)]
+        self._tiers = [(OrderedDict[int, Stay](), high - low) for low, high in pairwise(bounds)]
 
     def __len__(self) -> int:
         return sum(len(hashes) for hashes, _ in self._tiers)
 
-    def add(self, block_hash: int) -> None:
+    def add(self, block_hash: int, stay: Stay) -> Stay | None:
+        """Returns the stay of the block that is forgotten to make room, if one is."""
         self.evicted_blocks += 1
         for hashes, size in self._tiers:
-            hashes[block_hash] = None
+            hashes[block_hash] = stay
             if len(hashes) <= size:
-                return
-            block_hash = hashes.popitem(last=False)[0]
+                return None
+            block_hash, stay = hashes.popitem(last=False)
+        return stay
 
-    def forget(self, block_hash: int) -> None:
-        """The block is cached again."""
+    def forget(self, block_hash: int) -> Stay | None:
+        """The block is cached again. Returns its last stay, if that is remembered."""
         for hashes, _ in self._tiers:
-            hashes.pop(block_hash, None)
+            if block_hash in hashes:
+                return hashes.pop(block_hash)
+        return None
 
     def clear(self) -> None:
         for hashes, _ in self._tiers:

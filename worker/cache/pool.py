@@ -4,23 +4,30 @@ Cached blocks form a tree without holes: a cached block's parent is cached, and 
 device. Every cached block is therefore reachable, and the feed can publish the pool's moves as they are.
 """
 
+from bisect import bisect_left
 from collections.abc import Mapping
 
 from ..protocol.feed import Moves, Tier
 from .blocks import Block, BlockTable, TokenChain
-from .eviction import LruQueue
+from .eviction import DEFAULT_EVICTION, AdaptiveQueue, LruQueue
+from .forecast import Forecast
 from .history import EvictionHistory
 
 
 class BlockPool:
-    def __init__(self, block_size: int, device_blocks: int, host_blocks: int = 0) -> None:
+    def __init__(
+        self, block_size: int, device_blocks: int, host_blocks: int = 0, eviction: str = DEFAULT_EVICTION
+    ) -> None:
         self.block_size = block_size
         self.device_blocks = device_blocks
         self.host_blocks = host_blocks
         self.history = EvictionHistory(device_blocks + host_blocks)
         self._cached: dict[int, Block] = {}
         self._empty = {Tier.DEVICE: list(range(device_blocks))[::-1], Tier.HOST: list(range(host_blocks))[::-1]}
-        self._idle = {Tier.DEVICE: LruQueue(), Tier.HOST: LruQueue()}
+        self._forecast = Forecast(block_size, device_blocks + host_blocks)
+        self._idle: dict[Tier, LruQueue | AdaptiveQueue] = {
+            tier: LruQueue() if eviction == "lru" else AdaptiveQueue(self._forecast) for tier in Tier
+        }
         self._moves: Moves = {}
         self._offloads: dict[int, int] = {}  # by host slot: only the last copy into a slot matters
         self._restores: list[tuple[int, int]] = []
@@ -49,6 +56,10 @@ class BlockPool:
             parent = block
         return matched
 
+    def estimate_match(self, chain: TokenChain) -> int:
+        """How many of the chain's blocks are cached, by their hashes alone, in logarithmic time."""
+        return bisect_left(chain.hashes, True, key=lambda block_hash: block_hash not in self._cached)
+
     def acquire(self, matched: list[Block], total_blocks: int, now_s: float) -> BlockTable | None:
         """A table of `total_blocks` slots that starts with `matched`, or None if there is no room."""
         if total_blocks - sum(block.refs > 0 for block in matched) > self.free_blocks:
@@ -62,6 +73,7 @@ class BlockPool:
                 self._move(block, Tier.DEVICE, slot)
         table = BlockTable(list(matched))
         table.slots += [self._take_slot() for _ in range(total_blocks - len(matched))]
+        self._forecast.admitted(table)
         return table
 
     def grow(self, table: BlockTable) -> bool:
@@ -79,7 +91,7 @@ class BlockPool:
             if block is None:
                 block = self._cached[chain.hashes[index]] = Block(chain, index, parent, table.slots[index], now_s)
                 self._moves[block.hash] = Tier.DEVICE
-                self.history.forget(block.hash)
+                self._forecast.computed(table, self.history.forget(block.hash))
             elif block.holds(chain, index, parent):
                 self._adopt(block, table, table.slots[index], now_s)
             else:
@@ -87,24 +99,25 @@ class BlockPool:
                 return
             table.blocks.append(block)
 
-    def release(self, table: BlockTable, now_s: float) -> None:
+    def release(self, table: BlockTable, prompt_tokens: int, now_s: float) -> None:
         self._empty[Tier.DEVICE] += table.uncached_slots + table.slots[len(table.blocks) :]
-        self.let_go(table.blocks, now_s)
+        if idle := self._unrefer(table.blocks, now_s):
+            self._forecast.released(idle, table, prompt_tokens // self.block_size)
+            self._queue(idle)
 
     def retain(self, blocks: list[Block], now_s: float) -> None:
         for block in blocks:
             if not block.refs:
                 self._idle[block.tier].remove(block)
+                self._forecast.hit(block.stay)
             block.refs += 1
             block.used_s = now_s
 
     def let_go(self, blocks: list[Block], now_s: float) -> None:
-        """Undoes `retain`. The last block is queued first, so it is evicted first."""
-        for block in reversed(blocks):
-            block.refs -= 1
-            block.used_s = now_s
-            if not block.refs:
-                self._idle[Tier.DEVICE].add(block)
+        """Undoes a pin's `retain`."""
+        idle = self._unrefer(blocks, now_s)
+        self._forecast.unpinned(idle)
+        self._queue(idle)
 
     def reset(self) -> int:
         """Drops every block that no request or pin refers to, and says how many."""
@@ -115,6 +128,7 @@ class BlockPool:
                 self._empty[tier].append(block.slot)
                 self._drop(block)
         self.history.clear()
+        self._forecast.clear()
         return before - len(self._cached)
 
     def take_moves(self) -> Moves:
@@ -130,6 +144,18 @@ class BlockPool:
         restores, self._restores, self._offloads = self._restores, [], {}
         self._empty[Tier.HOST] += [host for host, _ in restores]
         return offloads, restores
+
+    def _unrefer(self, blocks: list[Block], now_s: float) -> list[Block]:
+        """Returns those that are now unused, the last first, which is the order in which they may be evicted."""
+        for block in blocks:
+            block.refs -= 1
+            block.used_s = now_s
+        return [block for block in reversed(blocks) if not block.refs]
+
+    def _queue(self, idle: list[Block]) -> None:
+        queue = self._idle[Tier.DEVICE]
+        for block in idle:
+            queue.add(block)
 
     def _adopt(self, block: Block, table: BlockTable, slot: int, now_s: float) -> None:
         """The table has computed a block that the cache already has."""
@@ -171,7 +197,9 @@ class BlockPool:
 
     def _evict(self, block: Block) -> None:
         self._drop(block)
-        self.history.add(block.hash)
+        self._forecast.evicted(block.stay)
+        if forgotten := self.history.add(block.hash, block.stay):
+            self._forecast.forgotten(forgotten)
 
     def _drop(self, block: Block) -> None:
         del self._cached[block.hash]

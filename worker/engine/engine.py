@@ -13,6 +13,7 @@ from typing import Self
 from msgspec import Struct
 
 from ..cache.blocks import TokenChain
+from ..cache.eviction import DEFAULT_EVICTION, EVICTION_RULES
 from ..cache.pool import BlockPool
 from ..cache.statistics import CacheStats
 from ..protocol.errors import RequestError, SetupError
@@ -73,6 +74,7 @@ class Engine:
         block_size: int = 16,
         cache_tokens: int | None = None,
         host_cache_tokens: int = 0,
+        eviction: str = DEFAULT_EVICTION,
         pin_budget: float = 0.5,
         device: str = "auto",
         dtype: str = "auto",
@@ -82,6 +84,8 @@ class Engine:
         """Loads a hub name or a folder. The arguments are the flags of `warmroute worker`."""
         if not 0 <= pin_budget <= 1:
             raise SetupError(f"--pin-budget is a share of the cache, from 0 to 1, not {pin_budget}")
+        if eviction not in EVICTION_RULES:
+            raise SetupError(f"--eviction is {' or '.join(EVICTION_RULES)}, not {eviction!r}")
         from ..model.runner import load_runner
 
         gpu_step_tokens = step_tokens or 8192
@@ -96,7 +100,7 @@ class Engine:
             threads=threads,
         )
         step_tokens = (step_tokens or CPU_STEP_TOKENS) if runner.device_name == "cpu" else gpu_step_tokens
-        pool = BlockPool(block_size, runner.device_blocks, runner.host_blocks)
+        pool = BlockPool(block_size, runner.device_blocks, runner.host_blocks, eviction)
         return cls(runner, pool, Limits(runner.max_context_tokens, step_tokens, pin_budget=pin_budget))
 
     def close(self) -> None:

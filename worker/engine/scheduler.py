@@ -1,11 +1,9 @@
 """Decides what each step computes. Pure: time is passed in, and the model is someone else's to run.
 
 A step has one token budget, shared by decode and chunked prefill. Blocks enter the cache when they are planned, and
-a request is admitted only once every earlier prompt is planned to its end, so requests that arrive together
-compute a shared prefix once.
+a request is admitted only once every prompt admitted before it is planned to its end, so requests that arrive
+together compute a shared prefix once.
 """
-
-from collections import deque
 
 from msgspec import Struct
 
@@ -18,6 +16,7 @@ from ..protocol.feed import Load, Tier
 from ..protocol.hashing import hittable_blocks
 from .plan import Chunk, Plan
 from .request import Output, Request
+from .waiting import WaitingQueue
 
 
 class Limits(Struct, frozen=True):
@@ -41,7 +40,7 @@ class Scheduler:
         self.pins = Pins(pool, limits.pin_budget)
         self.hits = HitCounter(pool)
         self.preemptions = 0
-        self._waiting: deque[Request] = deque()
+        self._waiting = WaitingQueue(limits.step_tokens)
         self._running: list[Request] = []
 
     @property
@@ -70,7 +69,9 @@ class Scheduler:
         spec = request.pin_spec
         if spec and (hashes := request.chain.hashes[: spec.tokens // self.pool.block_size]):
             request.pin = self.pins.reserve(spec, hashes, now_s)
-        self._waiting.append(request)
+        self._waiting.add(
+            request, request.prompt_tokens - self.pool.estimate_match(request.chain) * self.pool.block_size
+        )
 
     def abort(self, request: Request, now_s: float) -> None:
         """Safe while a step runs: the freed slots are given out by the next `schedule` at the earliest."""
@@ -89,14 +90,16 @@ class Scheduler:
             index += 1
         may_admit = preemptions == self.preemptions or not self._running
         while may_admit and self._waiting and budget and len(self._running) < self.limits.running_requests:
-            request = self._waiting[0]
+            request = self._waiting.first
             if self._admit(request, now_s):
-                self._running.append(self._waiting.popleft())
+                self._waiting.remove(request)
+                self._running.append(request)
                 budget -= self._plan_chunk(step, request, budget, now_s)
             elif self._running:
                 break
             else:
-                step.ended.append(self._crowded_out(self._waiting.popleft(), now_s))
+                self._waiting.remove(request)
+                step.ended.append(self._crowded_out(request, now_s))
         step.plan.offloads, step.plan.restores = self.pool.take_copies()
         return step
 
@@ -159,7 +162,7 @@ class Scheduler:
             if not self.pool.grow(request.table):
                 victim = self._running.pop()
                 self._release(victim, now_s)
-                self._waiting.appendleft(victim)
+                self._waiting.add_preempted(victim)
                 self.preemptions += 1
                 if victim is request:
                     return False
@@ -196,5 +199,5 @@ class Scheduler:
 
     def _release(self, request: Request, now_s: float) -> None:
         if request.table:
-            self.pool.release(request.table, now_s)
+            self.pool.release(request.table, request.prompt_tokens, now_s)
             request.table = None

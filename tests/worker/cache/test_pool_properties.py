@@ -1,15 +1,25 @@
 """The pool, its pins and its feed, under any order of operations."""
 
 import contextlib
+import random
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from router.placement.index import BlockIndex
 from tests.support.checked_runner import expected_output
 from tests.support.stepper import Stepper, output
+from worker.cache.eviction import EVICTION_RULES
 from worker.cache.pins import PinSpec
 from worker.protocol.errors import RequestError
 from worker.protocol.feed import Announcement, Tier, decode_message, encode_message
@@ -21,9 +31,15 @@ PROMPTS = st.lists(st.sampled_from([(0, 0), (0, 1), (1, 2), (2,)]), min_size=1, 
 
 
 class PoolMachine(RuleBasedStateMachine):
+    def __init__(self, eviction):
+        super().__init__()
+        self.eviction = eviction
+
     @initialize(device=st.integers(4, 12), host=st.sampled_from([0, 1, 3, 12]), step_tokens=st.sampled_from([3, 64]))
     def start(self, device, host, step_tokens):
-        self.stepper = Stepper(device, host, block_size=2, step_tokens=step_tokens, pin_budget=0.6)
+        self.stepper = Stepper(
+            device, host, block_size=2, eviction=self.eviction, step_tokens=step_tokens, pin_budget=0.6
+        )
         self.pool, self.scheduler = self.stepper.pool, self.stepper.scheduler
         self.requests = []
         self.log = FeedLog(Announcement("w", "http://w:1", ("m",), 2, 2 * device), "epoch")
@@ -45,6 +61,13 @@ class PoolMachine(RuleBasedStateMachine):
             assert self.scheduler.pins.pinned_blocks == pinned
         if finish:
             self.stepper.drain()
+
+    @rule(seed=st.integers(0, 9))
+    def reorder(self, seed):
+        """Whatever the adaptive rule may learn, as it would take too many steps to teach it."""
+        forecast, rng = self.pool._forecast, random.Random(seed)
+        forecast.worth = lambda cohort: rng.random()
+        forecast._end_epoch()
 
     @rule(name=NAMES)
     def unpin(self, name):
@@ -98,8 +121,16 @@ class PoolMachine(RuleBasedStateMachine):
         for page in self.log.snapshot():
             fresh.place(page.device, page.host)
         on_any, on_device = self.reachable(set(Tier)), self.reachable({Tier.DEVICE})
+        assert on_any == set(self.pool.cached)
         for index in (self.index, fresh):
             assert (index.blocks, index.blocks - index.host) == (on_any, on_device)
+
+    @invariant()
+    def every_unused_block_would_leave_and_before_its_parent(self):
+        for tier in Tier:
+            order = self.pool.eviction_order(tier)
+            assert Counter(order) == Counter(b for b in self.pool.cached.values() if b.tier is tier and not b.refs)
+            assert not any(block.parent in order[:index] for index, block in enumerate(order))
 
     def teardown(self):
         if not hasattr(self, "stepper"):
@@ -124,5 +155,7 @@ class PoolMachine(RuleBasedStateMachine):
         return {block.hash for block in self.pool.cached.values() if whole(block)}
 
 
-TestPool = PoolMachine.TestCase
-TestPool.settings = settings(max_examples=250, stateful_step_count=50, derandomize=True, database=None, deadline=None)
+@pytest.mark.parametrize("eviction", EVICTION_RULES)
+def test_the_pool_stays_whole(eviction):
+    seeded = settings(max_examples=125, stateful_step_count=50, derandomize=True, database=None, deadline=None)
+    run_state_machine_as_test(lambda: PoolMachine(eviction), settings=seeded)

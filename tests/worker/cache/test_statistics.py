@@ -8,8 +8,8 @@ from tests.support.traffic import tokens
 CHAT_TOKENS, FITS_20_CHATS = 41, 201
 
 
-def run(seeds, blocks=FITS_20_CHATS, **options):
-    stepper = Stepper(blocks, **options)
+def run(seeds, blocks=FITS_20_CHATS, eviction="lru"):
+    stepper = Stepper(blocks, eviction=eviction)
     for seed in seeds:
         stepper.run(tokens(seed, CHAT_TOKENS))
     return stepper
@@ -41,9 +41,10 @@ def test_the_history_is_bounded():
     assert len(run(range(300)).pool.history) == 3 * FITS_20_CHATS
 
 
+@pytest.mark.parametrize(("eviction", "error"), [("lru", 0.02), ("adaptive", 0.06)])
 @pytest.mark.parametrize("multiple", [1.5, 2, 4])
-def test_the_estimate_matches_a_run_at_that_size(multiple):
+def test_the_estimate_matches_a_run_at_that_size(multiple, eviction, error):
     seeds = random.Random(0).choices(range(150), weights=[1 / (rank + 10) for rank in range(150)], k=600)
-    small, large = run(seeds).stats(), run(seeds, round(multiple * FITS_20_CHATS)).stats()
+    small, large = (run(seeds, round(size * FITS_20_CHATS), eviction).stats() for size in (1, multiple))
     assert large.hit_rate > small.hit_rate + 0.05
-    assert small.estimated_hit_rate[f"{multiple:g}x"] == pytest.approx(large.hit_rate, abs=0.02)
+    assert small.estimated_hit_rate[f"{multiple:g}x"] == pytest.approx(large.hit_rate, abs=error)

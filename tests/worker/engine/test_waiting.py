@@ -1,0 +1,58 @@
+from tests.support.stepper import Stepper
+from tests.support.traffic import tokens
+from worker.cache.pins import PinSpec
+from worker.engine.waiting import MAX_DELAY_S
+
+
+def served(stepper):
+    stepper.drain()
+    return [output.request for output in stepper.outputs if output.finish_reason]
+
+
+def test_the_cheapest_prefill_goes_first_and_equals_keep_their_order():
+    stepper = Stepper(64, running_requests=1)
+    stepper.run(tokens(1, 60))
+    long, short, twin, cached = (stepper.add(tokens(*each)) for each in [(2, 40), (3, 12), (4, 12), (1, 62)])
+    assert served(stepper)[1:] == [cached, short, twin, long]
+
+
+def test_a_stream_of_cheap_requests_starves_nobody():
+    stepper = Stepper(64, running_requests=1, step_tokens=4)
+    dear = stepper.add(tokens(0, 200))
+    for seed in range(1, 1000):
+        stepper.add(tokens(seed, 2))
+        stepper.step()
+        if dear.table:
+            break
+        stepper.now_s += 0.1
+    assert MAX_DELAY_S / 2 < stepper.now_s <= MAX_DELAY_S
+
+
+def test_a_preempted_request_goes_before_a_cheaper_one():
+    stepper = Stepper(8, running_requests=2)
+    _, preempted = (stepper.add(tokens(seed, 12), 12) for seed in (1, 2))
+    while not stepper.scheduler.preemptions:
+        stepper.step()
+    cheap = stepper.add(tokens(3, 1))
+    while not (preempted.table or cheap.finished):
+        stepper.step()
+    assert preempted.table
+
+
+def test_of_two_pins_with_one_name_the_later_holds():
+    stepper = Stepper(64, running_requests=1)
+    stepper.add(tokens(1, 41), pin=PinSpec(40, "name"))
+    later = stepper.add(tokens(2, 9), pin=PinSpec(8, "name"))
+    stepper.drain()
+    assert stepper.scheduler.pins.held["name"] is later.pin
+
+
+def test_a_step_matches_only_the_first_waiting_request():
+    stepper = Stepper(8)
+    stepper.add(tokens(0, 20), 10)
+    stepper.step()
+    waiting = [stepper.add(tokens(seed, 20)) for seed in range(1, 50)]
+    matched, match = [], stepper.pool.match
+    stepper.pool.match = lambda chain, limit: matched.append(chain) or match(chain, limit)
+    stepper.step()
+    assert matched == [waiting[0].chain]
