@@ -1,6 +1,6 @@
 """Tells from a template's syntax tree whether it wants a message's content as a list of parts.
 
-The rules are vLLM's, also where they miss a loop: a better guess would give tokens that the engine does not have.
+The rules are the engines', also where they miss a loop: a better guess would give tokens that they do not have.
 """
 
 from jinja2 import nodes
@@ -17,6 +17,13 @@ def loops_over_content(tree: nodes.Template) -> bool:
         parameters = _content_parameters(tree, macro, messages)
         content_names |= {id(loop): parameters for loop in macro.find_all(nodes.For)}
     return any(isinstance(loop.iter, nodes.Name) and loop.iter.name in content_names[id(loop)] for loop in loops)
+
+
+def sglang_sees_parts(source: str, tree: nodes.Template) -> bool:
+    """SGLang goes by any mention of media, and knows a message only under three names."""
+    if any(word in source for word in ("image", "audio", "video", "vision")):
+        return True
+    return any(_is_content(loop.iter, {"message", "msg", "m"}) for loop in tree.find_all(nodes.For))
 
 
 def _message_names(tree: nodes.Template) -> set[str]:

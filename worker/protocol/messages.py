@@ -1,6 +1,6 @@
 """Turns an OpenAI chat request into what a chat template sees, in the way vLLM does.
 
-Engines differ here, and one differing character changes every later block hash. All such choices are in this file.
+Our own worker does the same. SGLang differs (sglang_messages.py), and one character changes every later block hash.
 """
 
 import json
@@ -8,8 +8,11 @@ from typing import Any
 
 from .errors import RequestError
 from .fields import expect, optional, required
+from .media import Mark
+from .unrenderable import OwnLimitError
 
 Message = dict[str, Any]
+BILLING_HEADER = "x-anthropic-billing-header"
 
 _TEXT_KEY_BY_PART_TYPE = {
     "text": "text",
@@ -25,7 +28,7 @@ def template_variables(body: dict[str, Any]) -> dict[str, Any]:
     kwargs = optional(body, "chat_template_kwargs", dict) or {}
     for parent, param in ((body, "chat_template"), (kwargs, "chat_template_kwargs.chat_template")):
         if parent.get("chat_template") is not None:
-            raise RequestError(f"A request cannot bring its own template: remove `{param}`.", param=param)
+            raise OwnLimitError(f"A request cannot bring its own template: remove `{param}`.", param=param)
     variables: dict[str, Any] = {"tools": _tools(body), "documents": None}
     variables |= {name: value for name, value in kwargs.items() if value not in (None, "auto")}
     variables["add_generation_prompt"] = optional(body, "add_generation_prompt", bool) is not False
@@ -61,7 +64,10 @@ def _message(item: object, where: str, as_parts: bool) -> Message:
     if role == "system":
         texts = _without_billing_header(texts)
     message: Message = {"role": role}
-    if as_parts and role != "tool":
+    marks = [text for text in texts if isinstance(text, Mark)]
+    if marks and not as_parts:  # in a string, a message's media stand before all of its text
+        texts = [*marks, *(text for text in texts if not isinstance(text, Mark))]
+    if as_parts and (role != "tool" or marks):
         message["content"] = [{"type": "text", "text": text} for text in texts]
     else:
         message["content"] = "\n".join(texts if as_parts else filter(None, texts))
@@ -99,7 +105,7 @@ def _part_text(item: object, where: str) -> str:
     part = expect(item, dict, where)
     key = _TEXT_KEY_BY_PART_TYPE.get(required(part, "type", str, where))
     if key is None:
-        raise RequestError(
+        raise OwnLimitError(
             f"`{where}` is not text, and only text is supported.", code="unsupported_content", param=where
         )
     return required(part, key, str, where)
@@ -109,7 +115,7 @@ def _without_billing_header(texts: list[str]) -> list[str]:
     """Some clients open the system prompt with a line of billing details, which would keep prefixes apart."""
     kept = []
     for text in texts:
-        if not text.startswith("x-anthropic-billing-header"):
+        if not text.startswith(BILLING_HEADER):
             kept.append(text)
         elif rest := text.partition("\n")[2]:
             kept.append(rest)
@@ -148,7 +154,7 @@ def _tool(item: object, where: str) -> dict[str, Any]:
     """Known keys in a fixed order. Inside `parameters` the client's order stays."""
     tool = expect(item, dict, where)
     if tool.get("type", "function") != "function":
-        raise RequestError(f'`{where}.type` must be "function".', param=f"{where}.type")
+        raise OwnLimitError(f'`{where}.type` must be "function".', param=f"{where}.type")
     sent = required(tool, "function", dict, where)
     where += ".function"
     function: dict[str, Any] = {

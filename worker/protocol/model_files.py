@@ -23,15 +23,18 @@ _WEIGHT_FILES = ("*.safetensors", "model.safetensors.index.json")
 _DUPLICATE_WEIGHTS = ("*/*.safetensors", "consolidated*")
 
 
-def fetch_model(model: str, *, weights: bool) -> Path:
-    """The folder that holds `model`: the folder of that name, or else a download from the hub."""
+def fetch_model(model: str, *, weights: bool, revision: str | None = None) -> Path:
+    """The folder that holds `model`: the folder of that name, or else a download of `revision` from the hub.
+
+    The hub's client reads HF_TOKEN and HF_HUB_OFFLINE.
+    """
     folder = Path(model).expanduser()
     if not model or not folder.is_dir():
         if folder.is_file():
             raise SetupError(f"{model} is a file: give the folder that holds the model's tokenizer.json")
         if not model or model.startswith((".", "/", "~")) or model.count("/") > 1:
             raise SetupError(f"there is no folder {model!r}: give a model's folder, or a hub name like {DEFAULT_MODEL}")
-        folder = _download(model, weights)
+        folder = _download(model, weights, revision or None)
     if not (folder / "tokenizer.json").is_file():
         raise SetupError(f"{model} has no tokenizer.json: use a model that has one, or save one with transformers")
     if weights and not any(folder.glob("*.safetensors")):
@@ -62,16 +65,20 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _download(name: str, weights: bool) -> Path:
+def _download(name: str, weights: bool, revision: str | None) -> Path:
     # Imported here because it is slow, and every command reads DEFAULT_MODEL.
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import constants, errors, snapshot_download
 
     wanted = [*_SMALL_FILES, *(_WEIGHT_FILES if weights else ())]
 
     def snapshot(*, cached: bool) -> Path:
         return Path(
             snapshot_download(
-                name, allow_patterns=wanted, ignore_patterns=list(_DUPLICATE_WEIGHTS), local_files_only=cached
+                name,
+                revision=revision,
+                allow_patterns=wanted,
+                ignore_patterns=list(_DUPLICATE_WEIGHTS),
+                local_files_only=cached,
             )
         )
 
@@ -81,6 +88,8 @@ def _download(name: str, weights: bool) -> Path:
         raise SetupError(f"{name!r} is neither a folder nor a hub name like {DEFAULT_MODEL}") from error
     except errors.GatedRepoError as error:
         raise SetupError(f"{name} is gated: accept its terms on its hub page, then set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise SetupError(f"{name} has no revision {revision!r}: give one of its branches, tags or commits") from error
     except errors.RepositoryNotFoundError as error:
         raise SetupError(
             f"{name} is neither a folder nor a model on the hub: check the name, or set HF_TOKEN if it is private"
@@ -90,6 +99,11 @@ def _download(name: str, weights: bool) -> Path:
         try:
             return snapshot(cached=True)
         except OSError:
+            if constants.HF_HUB_OFFLINE:
+                raise SetupError(
+                    f"HF_HUB_OFFLINE is set, and {name} ({revision or 'main'}) is not in the hub's cache: "
+                    "download it once without that variable, or give a model's folder"
+                ) from error
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             raise SetupError(
                 f"cannot download {name} ({reason}): check the name and the connection, or give a model's folder"

@@ -1,7 +1,7 @@
 """From a request body to prompt tokens. Router and worker share it, so that their block hashes agree."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -9,25 +9,40 @@ from typing import Any
 import jinja2
 import msgspec
 
+from .anthropic_to_chat import sglang_chat_of_messages, vllm_chat_of_messages
 from .chunk_cache import ChunkCache
 from .errors import RequestError, SetupError
 from .fields import expect, optional
 from .hashing import TOKEN_BYTES, pack_tokens, unpack_tokens
-from .messages import template_messages, template_variables
+from .media import mark_media, split_at_media, without_marks
+from .messages import Message, template_messages, template_variables
 from .model_files import fetch_model, read_config
-from .template import ChatTemplate, read_template_sources
+from .responses_to_chat import sglang_chat_of_response, vllm_chat_of_response
+from .sglang_messages import sglang_messages, sglang_variables
+from .template import ChatTemplate, read_chosen_template, read_template_sources
 from .tokenizer import Tokenizer
+from .unrenderable import OwnLimitError, not_renderable
 
+ENGINES = ("warmroute", "vllm", "sglang")
 _TOKEN_ID_LIMIT = 1 << (8 * TOKEN_BYTES)
 
 
 class Prompt(msgspec.Struct, frozen=True):
     tokens: bytes
-    """As `pack_tokens` gives them. Never empty."""
+    """As `pack_tokens` gives them. With media, only those before the first; otherwise never empty."""
+    rest: bytes = b""
+    """Stand-in tokens for the first image, audio or video and all that follows. No engine has these."""
 
     @property
     def token_count(self) -> int:
         return len(self.tokens) // TOKEN_BYTES
+
+
+class _Chat(msgspec.Struct, frozen=True):
+    messages: list[Message]
+    render: Callable[[list[Message]], str]
+    answer: str = ""
+    """The start of an answer, which is tokenized apart and follows the prompt."""
 
 
 class Renderer:
@@ -45,17 +60,39 @@ class Renderer:
         self._has_tokens_to_add = bool(tokenizer.encode("", add_special_tokens=True))
 
     @classmethod
-    def load(cls, folder: Path) -> "Renderer":
+    def load(cls, folder: Path, chat_template: str | None = None) -> "Renderer":
+        """`chat_template`, a file's path or a template's source, replaces all of the model's own."""
         tokenizer = Tokenizer.load(folder / "tokenizer.json")
         config = read_config(folder / "tokenizer_config.json")
-        stored = read_template_sources(folder, config)
+        if chat_template:
+            stored, origin = {"default": read_chosen_template(chat_template)}, "given by --chat-template"
+        else:
+            stored, origin = read_template_sources(folder, config), f"in {folder}"
         sources = {name: source for name, source in stored.items() if name in ("default", "tool_use")}
         special_tokens = _read_special_tokens(folder, config)
         fingerprint = _fingerprint(read_config(folder / "tokenizer.json"), sources, special_tokens)
         try:
             return cls(tokenizer, sources, special_tokens, fingerprint)
         except jinja2.TemplateSyntaxError as error:
-            raise SetupError(f"the chat template in {folder} needs repair at line {error.lineno}: {error}") from error
+            raise SetupError(f"the chat template {origin} needs repair at line {error.lineno}: {error}") from error
+
+    def prompts(self, path: str, body: dict[str, Any], engine: str = "warmroute") -> list[Prompt]:
+        """The prompts that `engine` makes of a body sent to `path`. On routes that our worker lacks, vLLM's.
+
+        An error with the code `not_renderable` means that the engine may serve the body all the same.
+        """
+        assert engine in ENGINES, engine
+        expect(body, dict, "body")
+        if engine == "warmroute" and path in ("/v1/chat/completions", "/v1/completions"):
+            return self.completion(body) if path == "/v1/completions" else [self.chat(body)]
+        try:
+            prompts = self._stock_prompts(path, body, engine)
+        except OwnLimitError as error:
+            raise not_renderable(error.message, error.param) from error
+        limit = body.get("truncate_prompt_tokens") if engine == "vllm" else None
+        if isinstance(limit, int) and any(0 < limit < prompt.token_count for prompt in prompts):
+            raise not_renderable("The engine will cut this prompt short.", "truncate_prompt_tokens")
+        return prompts
 
     def render(self, body: dict[str, Any]) -> list[Prompt]:
         return [self.chat(body)] if "messages" in expect(body, dict, "body") else self.completion(body)
@@ -65,12 +102,8 @@ class Renderer:
         return self._from_text(text, optional(body, "add_special_tokens", bool) is True, "messages")
 
     def chat_text(self, body: dict[str, Any]) -> str:
-        variables = self._special_tokens | template_variables(expect(body, dict, "body"))
-        template = self._template(has_tools=variables["tools"] is not None)
-        messages = template_messages(body, as_parts=template.takes_parts, knows_developer=template.knows_developer)
-        if variables["continue_final_message"]:
-            return template.render_unfinished(messages, variables)
-        return template.render(messages, variables)
+        chat = self._vllm_chat(expect(body, dict, "body"))
+        return chat.render(chat.messages)
 
     def completion(self, body: dict[str, Any]) -> list[Prompt]:
         """One prompt for text or token ids, and one for each member of a batch of either."""
@@ -80,10 +113,73 @@ class Renderer:
             return [self._from_item(item, add_special_tokens, f"prompt[{index}]") for index, item in enumerate(prompt)]
         return [self._from_item(prompt, add_special_tokens, "prompt")]
 
+    def _stock_prompts(self, path: str, body: dict[str, Any], engine: str) -> list[Prompt]:
+        if path != "/v1/completions":
+            return [self._stock_chat(self._as_chat(path, body, engine), engine)]
+        if body.get("prompt_embeds") is not None:
+            raise not_renderable("Embeddings have no tokens.", "prompt_embeds")
+        # SGLang has no `add_special_tokens` on this route.
+        return self.completion({"prompt": body.get("prompt")} if engine == "sglang" else body)
+
+    def _as_chat(self, path: str, body: dict[str, Any], engine: str) -> dict[str, Any]:
+        match path, engine:
+            case "/v1/chat/completions", _:
+                return body
+            case "/v1/responses", "sglang":
+                return sglang_chat_of_response(body, self._template(has_tools=False))
+            case "/v1/responses", _:
+                return vllm_chat_of_response(body)
+            case "/v1/messages", "sglang":
+                return sglang_chat_of_messages(body, self._template(has_tools=False))
+            case "/v1/messages", _:
+                return vllm_chat_of_messages(body, self._template(has_tools=False), self._least_effort)
+        raise not_renderable("This route has no prompt that can be rendered.", None)
+
+    @functools.cached_property
+    def _least_effort(self) -> str:
+        """To switch thinking off, vLLM asks for the effort "none", if the template tells that from all others."""
+
+        def text(effort: str) -> str | None:
+            try:
+                return self.chat_text({"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": effort})
+            except RequestError:
+                return None
+
+        return "low" if text("none") in (None, *map(text, ("low", "medium", "high", "xhigh", "max"))) else "none"
+
+    def _stock_chat(self, body: dict[str, Any], engine: str) -> Prompt:
+        if engine == "sglang" and body.get("input_ids") is not None:
+            return self._from_item(body["input_ids"], False, "input_ids")
+        marked = mark_media(body)
+        chat = self._sglang_chat(marked or body) if engine == "sglang" else self._vllm_chat(marked or body)
+        add_special_tokens = engine != "sglang" and optional(body, "add_special_tokens", bool) is True
+        text = chat.render(chat.messages)
+        if not marked and not chat.answer:
+            return self._from_text(text, add_special_tokens, "messages")
+        _check_text(text + chat.answer, "messages")
+        answer = self._chunks.encode(chat.answer)
+        if not marked:
+            return Prompt(self._chunks.encode(text) + answer)
+        certain, rest = split_at_media(text, chat.render(without_marks(chat.messages)), self._chunks.encode)
+        return Prompt(self._encode(certain, add_special_tokens), rest + answer)
+
+    def _vllm_chat(self, body: dict[str, Any]) -> _Chat:
+        variables = self._special_tokens | template_variables(body)
+        template = self._template(has_tools=variables["tools"] is not None)
+        messages = template_messages(body, as_parts=template.takes_parts, knows_developer=template.knows_developer)
+        render = template.render_unfinished if variables["continue_final_message"] else template.render
+        return _Chat(messages, functools.partial(render, variables=variables))
+
+    def _sglang_chat(self, body: dict[str, Any]) -> _Chat:
+        variables = self._special_tokens | sglang_variables(body)
+        template = self._template(has_tools=variables["tools"] is not None)
+        messages, answer = sglang_messages(body, as_parts=template.takes_parts_on_sglang)
+        return _Chat(messages, functools.partial(template.render, variables=variables), answer)
+
     def _template(self, *, has_tools: bool) -> ChatTemplate:
         name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
-            raise RequestError(
+            raise OwnLimitError(
                 "This model has no chat template: send a `prompt` to /v1/completions instead.", param="messages"
             )
         return self._templates[name]
@@ -98,17 +194,16 @@ class Renderer:
         return Prompt(pack_tokens(item))
 
     def _from_text(self, text: str, add_special_tokens: bool, param: str) -> Prompt:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"`{param}` holds half of a surrogate pair, which is not text.", param=param) from error
-        if add_special_tokens and self._has_tokens_to_add:
-            tokens = pack_tokens(self.tokenizer.encode(text, add_special_tokens=True))
-        else:
-            tokens = self._chunks.encode(text)
+        _check_text(text, param)
+        tokens = self._encode(text, add_special_tokens)
         if not tokens:
             raise RequestError(f"`{param}` gives no tokens, and a prompt needs at least one.", param=param)
         return Prompt(tokens)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> bytes:
+        if add_special_tokens and self._has_tokens_to_add:
+            return pack_tokens(self.tokenizer.encode(text, add_special_tokens=True))
+        return self._chunks.encode(text)
 
 
 def prompt_tokens(model: str, body: dict[str, Any]) -> list[int]:
@@ -122,6 +217,13 @@ def prompt_tokens(model: str, body: dict[str, Any]) -> list[int]:
 @functools.lru_cache(maxsize=4)
 def _renderer_of(model: str) -> Renderer:
     return Renderer.load(fetch_model(model, weights=False))
+
+
+def _check_text(text: str, param: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"`{param}` holds half of a surrogate pair, which is not text.", param=param) from error
 
 
 def _read_special_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:

@@ -1,6 +1,8 @@
 """A model's chat templates: where they are stored, and the Jinja environment that transformers gives them."""
 
+import functools
 import json
+import os
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
@@ -12,11 +14,13 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from .content_loops import loops_over_content
+from .content_loops import loops_over_content, sglang_sees_parts
 from .errors import RequestError, SetupError
 from .model_files import read_config, read_text
+from .unrenderable import OwnLimitError
 
 _END_MARK = "WARMROUTE_END_OF_FINAL_MESSAGE"
+_LATE_RULE = "WARMROUTE_LATE_SYSTEM_MESSAGE"
 
 
 class ChatTemplate:
@@ -26,8 +30,30 @@ class ChatTemplate:
         tree = _ENVIRONMENT.parse(source)
         self.takes_parts = loops_over_content(tree)
         self.knows_developer = "'developer'" in source or '"developer"' in source
+        self.takes_parts_on_sglang = sglang_sees_parts(source, tree)
+        self.reads_reasoning = "reasoning_content" in source
+        self._source = source
         self._variables = meta.find_undeclared_variables(tree)
         self._compiled = _ENVIRONMENT.from_string(source)
+
+    @property
+    def accepts_late_system(self) -> bool:
+        return self._late_system_prompt is not None
+
+    @property
+    def shows_late_system(self) -> bool:
+        return _LATE_RULE in (self._late_system_prompt or "")
+
+    @functools.cached_property
+    def _late_system_prompt(self) -> str | None:
+        """Both engines try this in bare Jinja, so a template that needs transformers' additions fails it too."""
+        turns = [("system", "a"), ("user", "b"), ("system", _LATE_RULE), ("user", "c")]
+        bare = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+        messages = [{"role": role, "content": content} for role, content in turns]
+        try:
+            return bare.from_string(self._source).render(messages=messages, add_generation_prompt=False)
+        except Exception:
+            return None
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         context = {name: value for name, value in variables.items() if name in self._variables}
@@ -36,7 +62,7 @@ class ChatTemplate:
         except Exception as error:
             # A template is a program run on the client's data, and can fail in any way that Python can.
             reason = str(error).encode(errors="backslashreplace").decode()
-            raise RequestError(f"The model's chat template refused the request: {reason}", param="messages") from error
+            raise OwnLimitError(f"The model's chat template refused the request: {reason}", param="messages") from error
 
     def render_unfinished(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         """The prompt up to the end of the last message's text, for the model to continue."""
@@ -72,6 +98,15 @@ def read_template_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> 
         return {name: source.replace("\r\n", "\n") for name, source in named.items()}
     except (AttributeError, KeyError, TypeError) as error:
         raise SetupError(f"chat_template in {folder} must be a string, or a list of names and templates") from error
+
+
+def read_chosen_template(setting: str) -> str:
+    """The source that `--chat-template` gives: a file's path, or the template itself."""
+    if os.path.isfile(path := os.path.expanduser(setting)):
+        return read_text(Path(path))
+    if not any(char in setting for char in "{}\n"):
+        raise SetupError(f"there is no chat template at {setting!r}: give a Jinja file's path, or the template itself")
+    return setting.replace("\r\n", "\n")
 
 
 class _GenerationTag(Extension):

@@ -19,7 +19,7 @@ UNWANTED = {"consolidated.safetensors", "original/model.safetensors", "onnx/mode
 def hub(tmp_path, monkeypatch):
     """Stands in for the hub and its local cache. Raises `hub.error`, if set, on any use of the network."""
 
-    def snapshot_download(name, *, allow_patterns, ignore_patterns, local_files_only):
+    def snapshot_download(name, *, revision, allow_patterns, ignore_patterns, local_files_only):
         if local_files_only:
             if not any(tmp_path.iterdir()):
                 raise errors.LocalEntryNotFoundError("not cached")
