@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from worker.protocol.http import AdminRule, new_app, serving
+from worker.protocol.http import AdminRule, base_url, new_app, serving
 from worker.protocol.renderer import Renderer
 
 from .admin.routes import Admin
@@ -20,6 +20,8 @@ from .fleet.leases import Leases
 from .fleet.peers import Peers
 from .fleet.pin_store import PinStore
 from .fleet.pins import PinKeeper
+from .fleet.pool import Pool
+from .gateway.engine_tokens import EngineTokenizer
 from .gateway.exchange import Services
 from .gateway.intake import Intake
 from .gateway.journal import Journal
@@ -43,6 +45,10 @@ class RouterSettings(Struct, kw_only=True):
     policy: str = DEFAULT_POLICY
     admin_token: str | None = None
     worker_admin_token: str | None = None
+    worker_api_key: str | None = None
+    feed_port: int | None = None
+    stream_usage: bool = False
+    tokenize_budget_s: float = 0.25
     reply_headers: bool = True
     drain_s: float = 120.0
     queue: QueueLimits = QueueLimits()
@@ -63,21 +69,22 @@ async def running_router(
         log.warning("without --model there is no tokenizer, so prompts are matched approximately, on their text")
     async with contextlib.AsyncExitStack() as stack:
         leases = Leases(settings.redis_url) if settings.redis_url else None
-        control, transport = Control(settings.worker_admin_token), Transport()
+        control, transport = Control(settings.worker_admin_token, settings.worker_api_key), Transport()
         if leases:
             stack.push_async_callback(leases.redis.aclose)
         stack.push_async_callback(control.close)
         stack.push_async_callback(transport.close)
         placer = Placer(settings.policy, secrets.token_hex(8), settings.sessions)
         waiting = Waiting(placer, settings.queue)
-        fleet = Fleet(settings.worker_urls, placer, control, leases, renderer.fingerprint if renderer else None)
+        fleet = Fleet(settings.worker_urls, placer, control, leases, Pool("default", renderer, settings.feed_port))
         services = Services(fleet, placer, waiting, Journal(placer), transport, settings.reply_headers)
         if settings.observe:
             services.shadow = Shadow(settings.sessions)
         if settings.record_trace:
             services.recorder = Recorder(settings.record_trace, settings.record_key)
             stack.callback(services.recorder.close)
-        intake = Intake(renderer, SessionNames(settings.session_sources, settings.session_cookie))
+        names = SessionNames(settings.session_sources, settings.session_cookie)
+        intake = Intake(fleet, names, EngineTokenizer(control, settings.tokenize_budget_s), settings.stream_usage)
         peers = Peers(placer, leases, waiting.changed) if leases else None
         pins = PinKeeper(fleet, control, PinStore(leases.redis if leases else None))
 
@@ -88,7 +95,7 @@ async def running_router(
 
         admin_app, app = new_app(), new_app()
         admin_rule = AdminRule(admin_sock.getsockname()[0], settings.admin_token)
-        admin_app.add_routes(Admin(services, intake, pins).routes(admin_rule))
+        admin_app.add_routes(Admin(services, intake, pins, base_url(sock)).routes(admin_rule))
         app.add_routes(Gateway(services, intake).routes())
         await stack.enter_async_context(serving(admin_app, admin_sock, drain_s=1.0))
         await stack.enter_async_context(serving(app, sock, settings.drain_s, auto_decompress=False))

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from ..fleet.pins import PinKeeper
 from ..gateway.exchange import Services
 from ..gateway.intake import Intake
+from ..placement.drift import CAUSES as DRIFT_CAUSES
 from ..placement.ledger import CAUSES
 
 PREFIX = "warmroute_"
@@ -75,9 +76,19 @@ class RouterMetrics(Collector):
         yield _gauges("index_exact", "1 while the index follows the worker's feed.", "worker", exact)
         yield _gauges("index_blocks", "Blocks in the index.", "worker", blocks)
         yield _gauges("in_flight", "Requests in flight.", "worker", {k: view.in_flight for k, view in views.items()})
+        drifts = {worker_id: view.holdings.drift for worker_id, view in views.items()}
+        checked = {worker_id: drift.checked for worker_id, drift in drifts.items()}
+        yield _counters("checked_predictions", "Replies compared with the index.", "worker", checked)
+        drifted = CounterMetricFamily(PREFIX + "prediction_drift", "Those that disagreed.", labels=["worker", "cause"])
+        for worker_id, drift in drifts.items():
+            for cause in DRIFT_CAUSES:
+                drifted.add_metric([worker_id, cause], drift.counts[cause])
+        yield drifted
         pins = self._pins.statuses()
         yield _gauges("pin_replicas_wanted", "Workers that should hold it.", "pin", {p.name: p.replicas for p in pins})
         yield _gauges("pin_replicas_actual", "Workers that hold it.", "pin", {p.name: p.actual for p in pins})
+        residencies = {pin.name: pin.residency for pin in pins if pin.residency is not None}
+        yield _gauges("pin_residency_ratio", "The cached share of a pin that is only kept warm.", "pin", residencies)
         if fleet.leases:
             yield GaugeMetricFamily(PREFIX + "redis_up", "1 while Redis answers.", fleet.leases.problem is None)
 

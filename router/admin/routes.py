@@ -9,13 +9,14 @@ from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from worker.protocol.errors import RequestError
-from worker.protocol.http import AdminRule, json_reply, metrics_reply, read_object
+from worker.protocol.hashing import unpack_tokens
+from worker.protocol.http import AdminRule, json_reply, metrics_reply, parse_object, read_body, read_object
 from worker.protocol.pins import parse_pin
 
 from ..fleet.member import Member
 from ..fleet.pins import PinKeeper
 from ..gateway.exchange import Services
-from ..gateway.intake import CHAT, COMPLETIONS, Intake
+from ..gateway.intake import CHAT, COMPLETIONS, MATCHED_PATHS, MESSAGES, RESPONSES, Intake
 from ..gateway.routes import probe_routes
 from ..placement.shadow import Observation
 from .explanation import explain_placement, explain_record
@@ -23,7 +24,8 @@ from .metrics import RouterMetrics
 
 
 class Admin:
-    def __init__(self, services: Services, intake: Intake, pins: PinKeeper) -> None:
+    def __init__(self, services: Services, intake: Intake, pins: PinKeeper, url: str) -> None:
+        self._url = url
         self._services = services
         self._intake = intake
         self._pins = pins
@@ -51,12 +53,22 @@ class Admin:
         return json_reply({"workers": [_worker_fields(member) for member in self._services.fleet.members.values()]})
 
     async def _explain(self, request: web.Request) -> web.Response:
-        fields = await read_object(request)
-        path = CHAT if "messages" in fields else COMPLETIONS
-        parsed = await asyncio.to_thread(self._intake.from_fields, path, request.headers, fields, strict=True)
-        services = self._services
-        decision = services.placer.decide(parsed.job, services.fleet.candidates(parsed.model), time.monotonic())
-        return json_reply(explain_placement(services.journal.describe(parsed.job, decision, every_worker=True)))
+        services, body, only = self._services, await read_body(request), request.query.get("worker")
+        path = request.query.get("path") or _likely_path(await asyncio.to_thread(parse_object, body))
+        if path not in MATCHED_PATHS:
+            raise RequestError(f"path must be one of {', '.join(MATCHED_PATHS)}", param="path")
+        headers = request.headers.copy()
+        headers.popall("Content-Encoding", None)  # this port has decoded it
+        parsed = await self._intake.inspect(path, headers, body)
+        workers = [worker for worker in services.fleet.candidates(parsed.model) if only in (None, worker.id)]
+        if not workers:
+            raise RequestError(f"no ready worker for this model has the id {only!r}", status=404, param="worker")
+        decision = services.placer.decide(parsed.job, workers, time.monotonic())
+        report = explain_placement(services.journal.describe(decision, every_worker=True))
+        if only:
+            job = decision.chosen.match.job
+            report["token_ids"] = list(unpack_tokens(job.prompts[0])[: job.true_tokens]) if job.rendered else None
+        return json_reply(report)
 
     async def _stats(self, _: web.Request) -> web.Response:
         services, journal = self._services, self._services.journal
@@ -72,6 +84,9 @@ class Admin:
                 "thrashing": ledger.thrashing(time.monotonic()),
                 "unstable_prefixes": journal.divergences.unstable(),
                 "requests": journal.outcomes,
+                "url": self._url,
+                "stream_usage": self._intake.stream_usage,
+                "unrendered_requests": self._intake.unrendered,
                 "queue_length": len(services.waiting.queue),
                 "sessions": len(services.placer.sessions),
                 "routers": len(services.placer.replicas),
@@ -97,6 +112,12 @@ class Admin:
         return json_reply({"name": name, "removed": await self._pins.remove(name)})
 
 
+def _likely_path(fields: dict[str, Any]) -> str:
+    if "messages" in fields:
+        return MESSAGES if "system" in fields else CHAT
+    return RESPONSES if "input" in fields else COMPLETIONS
+
+
 def _observed_fields(total: Observation) -> dict[str, Any]:
     prompt_tokens = total.prompt_tokens
     return asdict(total) | {
@@ -113,7 +134,11 @@ def _worker_fields(member: Member) -> dict[str, Any]:
         "url": member.url,
         "model": next(iter(member.models or ()), None),
         "models": list(member.models or ()),
-        "pool": "default",
+        "pool": member.pool.name,
+        "engine": member.engine,
+        "feed_url": member.feed_url,
+        "rank": member.rank,
+        "ranks": member.ranks,
         "state": member.state,
         "index": holdings.quality,
         "feed": member.feed_source,
@@ -122,9 +147,10 @@ def _worker_fields(member: Member) -> dict[str, Any]:
         "other_in_flight": view.others.total.in_flight,
         "cached_blocks": holdings.cached_blocks,
         "host_blocks": len(holdings.index.host) if holdings.index else 0,
-        "block_size": announced.block_size if announced else None,
+        "block_size": announced.block_size or None if announced else None,
         "capacity_tokens": announced.capacity_tokens if announced else None,
         "load": view.reported if announced else None,
         "prefill_tokens_per_s": round(1 / view.token_s),
+        "drift": {"checked": holdings.drift.checked, "counts": holdings.drift.counts, "cause": holdings.drift.cause},
         "problems": member.problems,
     }

@@ -70,4 +70,10 @@ def _table(pins: list[dict[str, Any]]) -> str:
         rows.append([printable(cell) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join(lines + [printable(f"{pin['name']}: {pin['problem']}") for pin in pins if pin["problem"]])
+    for pin in pins:
+        if pin.get("best_effort"):
+            residency = "not measured yet" if pin["residency"] is None else f"{pin['residency']:.0%}"
+            lines.append(printable(f"{pin['name']}: best effort, kept warm by requests; residency {residency}"))
+        if pin["problem"]:
+            lines.append(printable(f"{pin['name']}: {pin['problem']}"))
+    return "\n".join(lines)

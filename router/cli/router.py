@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from ..placement.policies import DEFAULT_POLICY
-from .flags import Parser, add_router_flags
+from .flags import Parser, add_router_flags, number, whole
 
 if TYPE_CHECKING:
     from ..service import RouterSettings
@@ -15,6 +15,12 @@ def configure(parser: Parser) -> None:
     parser.flag("--worker-urls", "the workers (default: those with a lease in Redis)", [], many=True, metavar="URL")
     parser.flag("--model", "a hub name or folder, for its tokenizer and chat template")
     parser.flag("--worker-admin-token", "the workers' admin token", metavar="TOKEN")
+    parser.flag("--worker-api-key", "the workers' API key, for the router's own calls", metavar="KEY")
+    parser.flag("--revision", "the hub revision of --model")
+    parser.flag("--chat-template", "the template that the engines were given: a file, or its text", metavar="TEMPLATE")
+    parser.flag("--feed-port", "the port of a sidecar on each worker's host", type=whole(1, 65535), metavar="PORT")
+    parser.switch("--stream-usage", "ask for usage on every stream, unseen by a client that did not")
+    parser.flag("--tokenize-budget-s", "the wait for an engine's /tokenize; 0: never ask", 0.25, type=number(0))
     add_router_flags(parser)
 
 
@@ -59,8 +65,13 @@ def run(args: Namespace) -> int:
     if not args.worker_urls and not args.redis_url:
         raise SetupError("name the workers with --worker-urls, or give --redis-url to find them by their leases")
     settings = router_settings(args, args.worker_urls, args.worker_admin_token)
+    for name in ("worker_api_key", "feed_port", "stream_usage", "tokenize_budget_s"):
+        setattr(settings, name, getattr(args, name))
+    if (args.revision or args.chat_template) and not args.model:
+        raise SetupError("--revision and --chat-template need --model, for its tokenizer")
     sock, admin_sock = listen(args.host, args.port, "--port"), listen(args.host, args.admin_port, "--admin-port")
-    renderer = Renderer.load(fetch_model(args.model, weights=False)) if args.model else None
+    folder = fetch_model(args.model, weights=False, revision=args.revision) if args.model else None
+    renderer = Renderer.load(folder, args.chat_template) if folder else None
 
     async def serve() -> None:
         stop = stop_event()

@@ -1,6 +1,6 @@
 """Control calls to workers. They use their own connections, so that traffic never delays a health check."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 
 import aiohttp
 import msgspec
@@ -27,9 +27,14 @@ def describe(error: BaseException) -> str:
     return "no answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
 
 
+def _bearer(token: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token}"} if token else {}
+
+
 class Control:
-    def __init__(self, admin_token: str | None) -> None:
-        self._admin_headers = {"Authorization": f"Bearer {admin_token}"} if admin_token else {}
+    def __init__(self, admin_token: str | None, api_key: str | None) -> None:
+        self.admin_headers = _bearer(admin_token)
+        self._key_headers = _bearer(api_key)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S), cookie_jar=aiohttp.DummyCookieJar()
         )
@@ -37,12 +42,14 @@ class Control:
     async def close(self) -> None:
         await self._session.close()
 
-    async def call(self, method: str, url: str, *, timeout_s: float, body: object = None, admin: bool = False) -> bytes:
+    async def call(
+        self, method: str, url: str, *, timeout_s: float, body: object = None, headers: Mapping[str, str] | None = None
+    ) -> bytes:
         async with self._session.request(
             method,
             url,
             data=None if body is None else msgspec.json.encode(body),
-            headers=self._admin_headers if admin else None,
+            headers={"Content-Type": "application/json", **self._key_headers, **(headers or {})},
             timeout=aiohttp.ClientTimeout(total=timeout_s),
             allow_redirects=False,
         ) as response:
@@ -54,7 +61,7 @@ class Control:
     async def lines(self, url: str, params: dict[str, str]) -> AsyncGenerator[bytes]:
         timeout = aiohttp.ClientTimeout(sock_connect=FEED_SILENCE_S, sock_read=FEED_SILENCE_S)
         async with self._session.get(
-            url, params=params, headers=self._admin_headers, timeout=timeout, allow_redirects=False
+            url, params=params, headers=self.admin_headers, timeout=timeout, allow_redirects=False
         ) as response:
             if response.status != 200:
                 raise RefusedError(response.status, await response.read())

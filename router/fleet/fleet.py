@@ -3,43 +3,44 @@
 import asyncio
 import logging
 import time
+from functools import partial
 from typing import Any
 
-from worker.protocol.errors import RequestError, SetupError
-from worker.protocol.http import normalize_url
+from worker.protocol.errors import RequestError
 
 from ..placement.placer import Placer
 from ..placement.view import WorkerView
+from .catalog import Catalog
 from .control import Control
 from .follower import Follower
 from .health import HealthCheck, mark_down
 from .leases import Leases
 from .member import Member
+from .pool import Pool
 
 log = logging.getLogger("warmroute.fleet")
 
 SETTLE_S = 3.0
+MAX_RANKS = 256
 
 
 class Fleet:
-    def __init__(
-        self, urls: list[str], placer: Placer, control: Control, leases: Leases | None, fingerprint: str | None
-    ) -> None:
+    def __init__(self, urls: list[str], placer: Placer, control: Control, leases: Leases | None, pool: Pool) -> None:
         self.members: dict[str, Member] = {}
         self.leases = leases
         self._urls = urls
         self._placer = placer
         self._control = control
-        self._fingerprint = fingerprint
-        self._tasks: dict[str, list[asyncio.Task[None]]] = {}
+        self._pool = pool
+        self._tasks: dict[Member, list[asyncio.Task[None]]] = {}
         self._group = asyncio.TaskGroup()
-        self._unusable_urls: set[str] = set()
+        self._catalog: Catalog | None = None
 
     async def run(self) -> None:
         """Until cancelled. A bug in any of its tasks ends the router, rather than leaving it blind."""
         async with self._group:
             for url in dict.fromkeys(self._urls):
-                self._add(url)
+                self._add(Member(url, self._pool))
             await (self.leases.run(self._follow_leases) if self.leases else asyncio.Event().wait())
 
     async def settle(self, sessions_read: asyncio.Event | None) -> None:
@@ -68,42 +69,57 @@ class Fleet:
     def model_cards(self) -> list[dict[str, Any]]:
         return list({name: card for member in self.ready() for name, card in (member.models or {}).items()}.values())
 
+    def catalog(self) -> Catalog:
+        self._catalog = self._catalog or Catalog(self.members.values())
+        return self._catalog
+
     def report_unreachable(self, worker: WorkerView, problem: str) -> None:
-        if member := self.members.get(worker.url):
-            mark_down(member, problem)
+        for member in self.members.values():
+            if member.url == worker.url:
+                mark_down(member, problem)
 
     def _follow_leases(self) -> None:
         """Without a list of workers, a lease admits one. It leaves when its lease and its health are both gone."""
         if self._urls or not self.leases:
             return
-        advertised = {lease.worker.url for lease in self.leases.by_name.values()}
-        self._unusable_urls &= advertised
-        leased = set()
-        for url in advertised - self._unusable_urls:
-            try:
-                leased.add(normalize_url(url))
-            except SetupError as error:
-                log.warning("a lease cannot be used: %s", error)
-                self._unusable_urls.add(url)
+        leased = {url for url, _ in self.leases.by_url}
         for url in sorted(leased - self.members.keys()):
-            self._add(url)
+            self._add(Member(url, self._pool))
         for member in list(self.members.values()):
             if member.url not in leased and member.state == "down":
                 self._remove(member)
 
-    def _add(self, url: str) -> None:
-        member = self.members[url] = Member(url)
-        health = HealthCheck(member, self._control, self._announce_workers)
-        follower = Follower(member, self._placer, self._control, self.leases, self._fingerprint)
-        self._tasks[url] = [self._group.create_task(health.run()), self._group.create_task(follower.run())]
+    def _add(self, member: Member) -> None:
+        self.members[_key(member.address, member.rank)] = member
+        on_change = partial(self._note_change, member)
+        health = HealthCheck(member, self._control, on_change)
+        follower = Follower(member, self._placer, self._control, self.leases, on_change)
+        self._tasks[member] = [self._group.create_task(health.run()), self._group.create_task(follower.run())]
         self._announce_workers()
 
     def _remove(self, member: Member) -> None:
         log.info("worker %s has left", member.view.id)
-        del self.members[member.url]
-        for task in self._tasks.pop(member.url):
+        del self.members[_key(member.address, member.rank)]
+        for task in self._tasks.pop(member):
             task.cancel()
         self._announce_workers()
 
+    def _note_change(self, member: Member) -> None:
+        """Rank 0 says how many ranks there are."""
+        if member.rank == 0:
+            ranks = min(member.ranks, MAX_RANKS)
+            for rank in range(1, ranks):
+                if _key(member.address, rank) not in self.members:
+                    self._add(Member(member.address, member.pool, rank))
+            while surplus := self.members.get(_key(member.address, ranks)):
+                self._remove(surplus)
+                ranks += 1
+        self._announce_workers()
+
     def _announce_workers(self) -> None:
+        self._catalog = None
         self._placer.set_workers([each.view for each in self.members.values()])
+
+
+def _key(address: str, rank: int) -> str:
+    return f"{address}#{rank}" if rank else address

@@ -6,9 +6,10 @@ Both carry the same numbered changes, so the follower moves between them without
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import aclosing
 
-from worker.protocol.feed import Change, FeedError, Snapshot, Status, decode_message
+from worker.protocol.feed import Announcement, Change, Coverage, FeedError, Snapshot, Status, decode_message
 from worker.protocol.redis_layout import REDIS_FAULTS, FeedKeys, feed_name
 
 from ..placement.index import BlockIndex, FeedGapError
@@ -27,24 +28,25 @@ REDIS_REST_S = 2.0  # after a fault in Redis's copy of the feed
 
 class Follower:
     def __init__(
-        self, member: Member, placer: Placer, control: Control, leases: Leases | None, fingerprint: str | None
+        self, member: Member, placer: Placer, control: Control, leases: Leases | None, on_change: Callable[[], None]
     ) -> None:
         self._member = member
         self._holdings = member.view.holdings
         self._placer = placer
         self._control = control
         self._leases = leases
-        self._fingerprint = fingerprint
+        self._on_change = on_change
         self._redis_after_s = 0.0
 
     async def run(self) -> None:
         while True:
-            if not self._member.positions:
-                await asyncio.sleep(RETRY_S / (1 if self._member.probed else 10))
-            elif self._leases and self._lease():
+            if self._leases and self._lease():
                 await self._follow_redis(self._leases)
-            else:
+            elif self._member.positions:
                 await self._follow_worker()
+            else:
+                self._holdings.current, self._member.feed_source = False, None
+                await asyncio.sleep(RETRY_S / (1 if self._member.probed else 10))
 
     def _lease(self) -> Status | None:
         return self._leases.current(self._member) if self._leases and time.monotonic() >= self._redis_after_s else None
@@ -94,9 +96,10 @@ class Follower:
 
     async def _read_worker(self) -> None:
         index = self._holdings.index
-        params = {"epoch": index.epoch, "after": str(index.seq)} if index else {}
+        params = {"rank": str(self._member.rank)} | ({"epoch": index.epoch, "after": str(index.seq)} if index else {})
+        url = f"{self._member.feed_url or self._member.url}/cache/events"
         loading: BlockIndex | None = None
-        async with aclosing(self._control.lines(f"{self._member.url}/cache/events", params)) as lines:
+        async with aclosing(self._control.lines(url, params)) as lines:
             async for line in lines:
                 message = decode_message(line)
                 if isinstance(message, Status):
@@ -133,20 +136,30 @@ class Follower:
     def _note_status(self, status: Status) -> None:
         member, holdings, worker = self._member, self._holdings, status.worker
         member.view.note_report(status.load, time.monotonic())
-        if worker == member.announcement:
-            return
-        member.announcement = worker
-        if worker.block_size != holdings.block_size:
+        holdings.coverage = status.coverage if worker.block_size else Coverage.NONE
+        problem = status.problem or (None if worker.block_size else "it announces no block size")
+        if problem and problem != member.coverage_problem:
+            log.warning("worker %s has a %s index: %s", worker.id, holdings.quality, problem)
+        member.coverage_problem = problem
+        if worker != member.announcement:
+            self._note_announcement(worker)
+
+    def _note_announcement(self, worker: Announcement) -> None:
+        member, holdings = self._member, self._holdings
+        member.announcement, member.feed_url = worker, member.feed_url or worker.feed_url
+        if worker.block_size not in (0, holdings.block_size):
             holdings.forget()
-        holdings.block_size = worker.block_size
+            holdings.block_size = worker.block_size
         holdings.capacity_tokens, holdings.host_capacity_tokens = worker.capacity_tokens, worker.host_capacity_tokens
-        mismatch = bool(self._fingerprint and worker.fingerprint and worker.fingerprint != self._fingerprint)
-        holdings.comparable = self._fingerprint is not None and not mismatch
+        ours = member.pool.renderer.fingerprint if member.pool.renderer else None
+        mismatch = bool(ours and worker.fingerprint and worker.fingerprint != ours)
+        holdings.comparable = ours is not None and not mismatch
         member.key_problem = None
         if mismatch:
             member.key_problem = (
-                f"its tokenizer or chat template (fingerprint {worker.fingerprint}) is not the router's "
-                f"({self._fingerprint}), so it is matched approximately; give both the same --model"
+                f"its tokenizer or chat template (fingerprint {worker.fingerprint}) is not the router's ({ours}), "
+                "so it is matched approximately; give both the same --model, --revision and --chat-template"
             )
             log.warning("worker %s: %s", worker.id, member.key_problem)
-        self._placer.set_workers(self._placer.workers)
+        member.describe_view()
+        self._on_change()

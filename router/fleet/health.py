@@ -1,4 +1,4 @@
-"""Checks one worker's health, and learns which models it serves."""
+"""Checks one worker's health, and learns which models it serves and where its feed is."""
 
 import asyncio
 import logging
@@ -10,21 +10,22 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
+from worker.protocol.errors import SetupError
+from worker.protocol.feed import Health
+from worker.protocol.http import normalize_url
+
 from .control import CONTROL_FAULTS, Control, RefusedError, describe
-from .member import FeedPosition, Member
+from .member import Member
 
 log = logging.getLogger("warmroute.fleet")
 
 INTERVAL_S = 1.0
 UNREADY_INTERVAL_S = 0.25
 TIMEOUT_S = 3.0
+SIDECAR_TIMEOUT_S = 1.0
 FAILURES_TO_DOWN = 2
-MODELS_INTERVAL_S = 10.0
+MODELS_INTERVAL_S = 3.0
 FIRST_INDEX_WAIT_S = 1.0
-
-
-class _Health(Struct):
-    feed: FeedPosition | None = None
 
 
 class _Models(Struct):
@@ -35,22 +36,23 @@ def mark_down(member: Member, problem: str) -> None:
     if member.state == "ready":
         log.warning("worker %s is down: %s", member.view.id, problem)
         member.state = "down"
-        if not member.positions:  # with no feed, nothing would tell of a restart
+        if not member.view.holdings.current and not member.positions:  # nothing would tell of a restart
             member.view.holdings.forget()
     member.health_problem = problem
 
 
 class HealthCheck:
-    def __init__(self, member: Member, control: Control, on_ready: Callable[[], None]) -> None:
+    def __init__(self, member: Member, control: Control, on_change: Callable[[], None]) -> None:
         self._member = member
         self._control = control
-        self._on_ready = on_ready
+        self._on_change = on_change
         self._failures = 0
         self._models_due_s = 0.0
 
     async def run(self) -> None:
         member = self._member
         while True:
+            member.view.holdings.drift.settle(time.monotonic())
             try:
                 await self._check()
                 self._failures = 0
@@ -65,34 +67,72 @@ class HealthCheck:
 
     async def _check(self) -> None:
         member = self._member
-        has_route = True
-        try:
-            reply = await self._control.call("GET", f"{member.url}/health", timeout_s=TIMEOUT_S)
-        except RefusedError as error:
-            if error.status not in (401, 403, 404, 405):
-                raise
-            reply, has_route = b"", False  # a plain OpenAI server: its model list stands in
-        member.note_position(_position(reply))
+        before = member.view.id, member.models
+        health = await self._ask_worker()
+        if health and health.engine_url and member.url == member.address:
+            self._adopt_engine(health.engine_url)
+            health = await self._ask_worker()
+        if member.feed_url:
+            await self._ask_sidecar(member.feed_url)
+        else:
+            member.note_position(health.feed if health else None)
         restarted = len(member.positions) == 1
-        if not has_route or restarted or member.state != "ready" or time.monotonic() >= self._models_due_s:
+        if not health or restarted or member.state != "ready" or time.monotonic() >= self._models_due_s:
             await self._read_models()
+        member.describe_view()
         if member.state != "ready":
             await self._wait_for_index()
             member.state, member.health_problem = "ready", None
             log.info("worker %s is ready (%s index)", member.view.id, member.view.holdings.quality)
-            self._on_ready()
+        elif before == (member.view.id, member.models):
+            return
+        self._on_change()
+
+    async def _ask_worker(self) -> Health | None:
+        """None from a server without the route, whose model list then stands in."""
+        path = "/ready" if self._member.engine == "sglang" else "/health"  # SGLang's /health generates a token
+        try:
+            return _parse(await self._control.call("GET", self._member.url + path, timeout_s=TIMEOUT_S))
+        except RefusedError as error:
+            if error.status not in (401, 403, 404, 405):
+                raise
+            return None
+
+    def _adopt_engine(self, engine_url: str) -> None:
+        """The address is a sidecar's."""
+        try:
+            self._member.view.url, self._member.feed_url = normalize_url(engine_url), self._member.address
+        except SetupError as error:
+            raise aiohttp.ClientError(f"its sidecar's --advertise-url: {error}") from None
+
+    async def _ask_sidecar(self, feed_url: str) -> None:
+        """A sidecar is not on the request path, so its faults cost the worker no health."""
+        member = self._member
+        try:
+            health = _parse(await self._control.call("GET", f"{feed_url}/health", timeout_s=SIDECAR_TIMEOUT_S))
+        except (*CONTROL_FAULTS, RefusedError) as error:
+            member.positions.clear()
+            if not member.view.holdings.current:
+                member.feed_problem = f"cannot reach its sidecar at {feed_url}: {describe(error)}"
+            return
+        member.note_position(next((each for each in health.feeds if each.rank == member.rank), health.feed))
 
     async def _read_models(self) -> None:
+        member, adapters = self._member, self._member.adapters
         self._models_due_s = time.monotonic() + MODELS_INTERVAL_S
         try:
-            reply = await self._control.call("GET", f"{self._member.url}/v1/models", timeout_s=TIMEOUT_S)
+            reply = await self._control.call("GET", f"{member.url}/v1/models", timeout_s=TIMEOUT_S)
             cards = msgspec.json.decode(reply, type=_Models).data
-            self._member.models = {card["id"]: card for card in cards if isinstance(card.get("id"), str)} or None
+            member.models = {card["id"]: card for card in cards if isinstance(card.get("id"), str)} or None
         except RefusedError as error:
             if error.status >= 500:
                 raise
+            names = member.announcement.models if member.announcement else ()
+            member.models = {name: {"id": name, "object": "model"} for name in names} or None
         except (ValueError, RecursionError):
-            self._member.models = None
+            member.models = None
+        if any(member.adapters.get(name, False) != weights for name, weights in adapters.items()):
+            member.view.holdings.forget_sent()
 
     async def _wait_for_index(self) -> None:
         """Gives the feed a moment, so that a worker's first requests are already placed exactly."""
@@ -101,8 +141,8 @@ class HealthCheck:
             await asyncio.sleep(0.02)
 
 
-def _position(reply: bytes) -> FeedPosition | None:
+def _parse(reply: bytes) -> Health:
     try:
-        return msgspec.json.decode(reply, type=_Health).feed
+        return msgspec.json.decode(reply, type=Health)
     except (ValueError, RecursionError):
-        return None
+        return Health()

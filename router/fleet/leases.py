@@ -5,8 +5,20 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
+from worker.protocol.errors import SetupError
 from worker.protocol.feed import FeedError, Status, decode_message
-from worker.protocol.redis_layout import FEEDS_KEY, REDIS_FAULTS, FeedKeys, check_topology, connect, display_url, feed_name
+from worker.protocol.http import normalize_url
+from worker.protocol.redis_layout import (
+    FEEDS_KEY,
+    REDIS_FAULTS,
+    FeedKeys,
+    check_topology,
+    connect,
+    display_url,
+    feed_name,
+)
 
 from .control import describe
 from .member import Member
@@ -21,16 +33,20 @@ class Leases:
         self.redis = connect(url)
         self.problem: str | None = None
         self.by_name: dict[str, Status] = {}
+        self.by_url: dict[tuple[str, int], Status] = {}  # and rank
         self.polled = asyncio.Event()
         self._url = display_url(url)
         self._unreadable: set[str] = set()
 
     def current(self, member: Member) -> Status | None:
         """The member's lease, if Redis has its present epoch and is keeping up with its changes."""
-        if self.problem or not member.positions:
+        if self.problem:
             return None
+        if not member.positions:  # its sidecar may be out of the router's reach
+            lease = self.by_url.get((member.url, member.rank))
+            return lease if lease and lease.worker.feed_url else None
         settled = member.positions[0]
-        lease = self.by_name.get(feed_name(settled.id))
+        lease = self.by_name.get(feed_name(settled.id, settled.rank))
         if lease is None or lease.epoch != settled.epoch:
             return None
         return lease if lease.seq >= settled.seq or len(member.positions) < 3 else None
@@ -67,6 +83,7 @@ class Leases:
                 await pipe.execute(raise_on_error=False)
         leases = {name: self._read(name, seq, status) for name, (seq, status) in rows.items() if status}
         self.by_name = {name: lease for name, lease in leases.items() if lease}
+        self.by_url = {(lease.worker.url, lease.worker.rank): lease for lease in self.by_name.values()}
         self._unreadable &= leases.keys()
 
     def _read(self, name: str, seq: bytes | None, status: bytes) -> Status | None:
@@ -74,7 +91,8 @@ class Leases:
             lease = decode_message(status)
             if not isinstance(lease, Status) or not seq or not seq.isdigit():
                 raise FeedError("it holds no status")
-        except FeedError as error:
+            lease.worker = replace(lease.worker, url=normalize_url(lease.worker.url))
+        except (FeedError, SetupError) as error:
             if name not in self._unreadable:
                 log.warning("cannot read the lease of %r: %s", name, error)
                 self._unreadable.add(name)

@@ -1,31 +1,31 @@
-"""One worker of the fleet: how to reach it, what it says of itself, and its view for placement."""
+"""One cache of the fleet, a worker or one rank of it: how to reach it, what it says of itself, and its view."""
 
 from collections import deque
 from typing import Any, Literal
 
-from msgspec import Struct
 from yarl import URL
 
-from worker.protocol.feed import Announcement
+from worker.protocol.feed import OWN_ENGINE, Announcement, FeedPosition
 from worker.protocol.http import join_host_port
 
+from ..placement.drift import CAUSES
 from ..placement.view import WorkerView
+from .pool import Dialect, Pool
 
 State = Literal["starting", "ready", "down"]
 
-
-class FeedPosition(Struct):
-    """How far a worker's feed has got, from its health check."""
-
-    id: str
-    epoch: str
-    seq: int
+STOCK_ENGINES = ("vllm", "sglang")
+RANK_HEADER = "X-data-parallel-rank"
 
 
 class Member:
-    def __init__(self, url: str) -> None:
-        self.url = url
-        self.view = WorkerView(join_host_port(URL(url).host or "", URL(url).port or 80), url)
+    def __init__(self, address: str, pool: Pool, rank: int = 0) -> None:
+        """`address` is the URL that it was found by: the worker's, or its sidecar's."""
+        self.address = address
+        self.pool = pool
+        self.rank = rank
+        self.feed_url = str(URL(address).with_port(pool.feed_port).origin()) if pool.feed_port else None
+        self.view = WorkerView("", address)
         self.state: State = "starting"
         self.probed = False
         self.models: dict[str, dict[str, Any]] | None = None  # cards by name; None if the worker will not say
@@ -35,19 +35,59 @@ class Member:
         self.health_problem: str | None = None
         self.feed_problem: str | None = None
         self.key_problem: str | None = None
+        self.coverage_problem: str | None = None
+        self.describe_view()
+
+    @property
+    def url(self) -> str:
+        """Where it serves inference."""
+        return self.view.url
+
+    @property
+    def ranks(self) -> int:
+        return max(self.rank + 1, self.announcement.ranks if self.announcement else 1)
+
+    @property
+    def engine(self) -> str | None:
+        if self.announcement:
+            return self.announcement.engine
+        owners = [card.get("owned_by") for card in (self.models or {}).values()]
+        return next((engine for engine in (*STOCK_ENGINES, OWN_ENGINE) if engine in owners), None)
+
+    @property
+    def dialect(self) -> Dialect:
+        return Dialect(self.pool.renderer, self.engine or STOCK_ENGINES[0])
+
+    @property
+    def adapters(self) -> dict[str, object]:
+        """Where the weights of each LoRA adapter came from."""
+        return {name: card.get("root") for name, card in (self.models or {}).items() if card.get("parent")}
 
     @property
     def problems(self) -> list[str]:
-        return [problem for problem in (self.health_problem, self.key_problem, self.feed_problem) if problem]
+        cause = self.view.holdings.drift.cause
+        drift = cause and f"its index is set aside, since {CAUSES[cause]}"
+        found = self.health_problem, self.key_problem, self.feed_problem, self.coverage_problem, drift
+        return [problem for problem in found if problem]
 
     def serves(self, model: str | None) -> bool:
-        return model is None or self.models is None or model in self.models
+        if model is None or self.models is None or model in self.models:
+            return True
+        base, _, adapter = model.partition(":")
+        return base in self.models and adapter in self.adapters
+
+    def describe_view(self) -> None:
+        """Called whenever the member has learnt something of itself."""
+        known = self.positions[-1] if self.positions else self.announcement
+        name = known.id if known else join_host_port(URL(self.url).host or "", URL(self.url).port or 80)
+        self.view.id = f"{name}/{self.rank}" if self.ranks > 1 else name
+        self.view.headers = {RANK_HEADER: str(self.rank)} if self.ranks > 1 else {}
+        self.view.dialect = self.dialect
 
     def note_position(self, position: FeedPosition | None) -> None:
-        """A new epoch is a new process, whose cache is empty."""
+        """A new epoch is a new process, whose cache may hold anything."""
         if self.positions and (position is None or position.epoch != self.positions[-1].epoch):
             self.positions.clear()
             self.view.holdings.forget()
         if position:
             self.positions.append(position)
-            self.view.id = position.id

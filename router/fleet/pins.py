@@ -7,6 +7,7 @@ then the same order of workers. On a worker the pin is a lease, so nothing is he
 import asyncio
 import contextlib
 import time
+from statistics import fmean
 from urllib.parse import quote
 
 import msgspec
@@ -14,11 +15,13 @@ from msgspec import Struct
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from worker.protocol.errors import RequestError
+from worker.protocol.feed import OWN_ENGINE
 from worker.protocol.pins import NamedPin, PinReport
 from worker.protocol.redis_layout import REDIS_FAULTS
 
 from .control import CONTROL_FAULTS, Control, RefusedError, describe
 from .fleet import Fleet
+from .keep_warm import Warmth
 from .member import Member
 from .pin_store import FleetPin, PinStore
 
@@ -39,6 +42,8 @@ class PinStatus(Struct):
     tokens: int | None
     expires_in_s: float | None
     problem: str | None
+    best_effort: bool  # on some worker it is only kept warm
+    residency: float | None  # the mean share of it that those workers were seen to hold
 
 
 class _Listing(Struct):
@@ -52,6 +57,7 @@ class PinKeeper:
         self._store = store
         self._held: dict[str, dict[Member, PinReport]] = {}  # by label
         self._refusals: dict[str, RequestError] = {}  # by label
+        self._warmth: dict[tuple[str, Member], Warmth] = {}
         self._lock = asyncio.Lock()
 
     def statuses(self) -> list[PinStatus]:
@@ -112,15 +118,19 @@ class PinKeeper:
     async def _survey(self) -> None:
         """Asks the workers which of this router's pins they hold. Another router's are left alone."""
         self._held = {label: {} for label in (*self._held, *map(_label, self._store.pins.values()))} | self._held
-        members = [member for member in self._fleet.ready() if member.positions]
+        ready = self._fleet.ready()
+        members = [member for member in ready if member.engine == OWN_ENGINE]
         listings = dict(zip(members, await asyncio.gather(*map(self._list, members)), strict=True))
         for label, before in self._held.items():
-            silent = {m: report for m, report in before.items() if m in listings and listings[m] is None}
-            self._held[label] = silent | {m: pins[label] for m, pins in listings.items() if pins and label in pins}
+            unasked = {m: report for m, report in before.items() if m in ready and listings.get(m) is None}
+            self._held[label] = unasked | {m: pins[label] for m, pins in listings.items() if pins and label in pins}
+        self._warmth = {(k, m): warmth for (k, m), warmth in self._warmth.items() if m in self._held.get(k, ())}
 
     async def _list(self, member: Member) -> dict[str, PinReport] | None:
         try:
-            reply = await self._control.call("GET", f"{member.url}/cache/pins", timeout_s=CALL_TIMEOUT_S, admin=True)
+            reply = await self._control.call(
+                "GET", f"{member.url}/cache/pins", timeout_s=CALL_TIMEOUT_S, headers=self._control.admin_headers
+            )
             return {report.name: report for report in msgspec.json.decode(reply, type=_Listing).pins}
         except _CALL_FAULTS:
             return None
@@ -129,20 +139,30 @@ class PinKeeper:
         label, replicas = _label(pin), pin.pin.replicas
         holders = self._held.setdefault(label, {})
         key = xxh3_64_intdigest(pin.pin.name.encode())
-        able = [member for member in self._fleet.ready(pin.pin.model) if member.positions]
-        able.sort(key=lambda member: (member not in holders, member.view.rank(key)))
+        able = self._fleet.ready(pin.pin.model)
+        able.sort(
+            key=lambda member: (member.engine != OWN_ENGINE, not _has_lease(member, holders), member.view.rank(key))
+        )
         self._refusals[label] = RequestError(
-            f"{len(able)} ready worker(s) can hold pins, and {replicas} are wanted", status=503, code="no_worker"
+            f"{len(able)} worker(s) are ready, and {replicas} are wanted", status=503, code="no_worker"
         )
         for member in able[replicas:]:
-            if member in holders:
+            if _has_lease(member, holders) or (member in holders and all(m in holders for m in able[:replicas])):
                 await self._unpin(label, member)
-        await asyncio.gather(
-            *(self._pin(pin, member) for member in able[:replicas] if _is_due(pin, holders.get(member)))
-        )
+        await asyncio.gather(*(self._pin(pin, member) for member in able[:replicas] if self._is_due(pin, member)))
         for member in able[replicas:]:
-            if len(holders) < replicas:
+            if self._is_due(pin, member) if member in holders else len(holders) < replicas:
                 await self._pin(pin, member)
+
+    def _is_due(self, pin: FleetPin, member: Member) -> bool:
+        """Whether a worker lacks the pin, or its lease is half over while the pin itself goes on."""
+        report = self._held[_label(pin)].get(member)
+        if report is None:
+            return True
+        if warmth := self._warmth.get((_label(pin), member)):
+            return warmth.is_due()
+        lease_left_s = report.expires_in_s or 0.0
+        return lease_left_s < LEASE_S / 2 and (not pin.expires_at or pin.expires_at - time.time() > lease_left_s + 5)
 
     async def _pin(self, pin: FleetPin, member: Member) -> None:
         label = _label(pin)
@@ -150,9 +170,17 @@ class PinKeeper:
         body = msgspec.structs.replace(pin.pin, name=label, ttl_s=ttl_s)
         url = f"{member.url}/cache/pins"
         try:
-            reply = await self._control.call("POST", url, timeout_s=WARM_TIMEOUT_S, body=body, admin=True)
+            if member.engine != OWN_ENGINE:
+                warmth = self._warmth[label, member] = self._warmth.get((label, member)) or Warmth(pin.pin, member)
+                self._held[label][member] = await warmth.warm(self._control, WARM_TIMEOUT_S)
+                return
+            reply = await self._control.call(
+                "POST", url, timeout_s=WARM_TIMEOUT_S, body=body, headers=self._control.admin_headers
+            )
             self._held[label][member] = msgspec.json.decode(reply, type=PinReport)
         except _CALL_FAULTS as error:
+            if self._warmth.pop((label, member), None):
+                self._held[label].pop(member, None)
             status = error.status if isinstance(error, RefusedError) and error.status in (400, 409) else 502
             code = "pin_budget_exceeded" if status == 409 else None
             self._refusals[label] = RequestError(f"{member.view.id}: {describe(error)}", status=status, code=code)
@@ -167,12 +195,15 @@ class PinKeeper:
     async def _unpin(self, label: str, member: Member) -> None:
         url = f"{member.url}/cache/pins/{quote(label, safe='')}"
         with contextlib.suppress(*_CALL_FAULTS):
-            await self._control.call("DELETE", url, timeout_s=CALL_TIMEOUT_S, admin=True)
+            if not self._warmth.pop((label, member), None):
+                await self._control.call("DELETE", url, timeout_s=CALL_TIMEOUT_S, headers=self._control.admin_headers)
             del self._held[label][member]
 
     def _status(self, pin: FleetPin) -> PinStatus:
         holders = {m: report for m, report in self._held.get(_label(pin), {}).items() if m.state == "ready"}
         refusal = self._refusals.get(_label(pin)) if len(holders) < pin.pin.replicas else None
+        warmths = [warmth for member in holders if (warmth := self._warmth.get((_label(pin), member)))]
+        residencies = [warmth.residency for warmth in warmths if warmth.residency is not None]
         return PinStatus(
             name=pin.pin.name,
             model=pin.pin.model,
@@ -182,6 +213,8 @@ class PinKeeper:
             tokens=max((report.tokens for report in holders.values()), default=None),
             expires_in_s=round(max(0.0, pin.expires_at - time.time()), 1) if pin.expires_at else None,
             problem=refusal.message if refusal else None,
+            best_effort=bool(warmths),
+            residency=round(fmean(residencies), 3) if residencies else None,
         )
 
 
@@ -191,9 +224,6 @@ def _label(pin: FleetPin) -> str:
     return f"fleet:{pin.pin.name[:96]}:{xxh3_64_hexdigest(content)[:12]}"
 
 
-def _is_due(pin: FleetPin, report: PinReport | None) -> bool:
-    """Whether a worker lacks the pin, or its lease is half over while the pin itself goes on."""
-    if report is None:
-        return True
-    lease_left_s = report.expires_in_s or 0.0
-    return lease_left_s < LEASE_S / 2 and (not pin.expires_at or pin.expires_at - time.time() > lease_left_s + 5)
+def _has_lease(member: Member, holders: dict[Member, PinReport]) -> bool:
+    """Other routers can see a lease, so they all prefer its holder. Who is kept warm, each knows only of itself."""
+    return member in holders and member.engine == OWN_ENGINE

@@ -3,6 +3,7 @@
 import logging
 import string
 import time
+from functools import partial
 from urllib.parse import quote
 
 from aiohttp import web
@@ -12,14 +13,16 @@ from worker.protocol.errors import RequestError
 from worker.protocol.http import REQUEST_ID
 
 from ..fleet.fleet import Fleet
-from ..placement.placer import Decision, Placer
+from ..fleet.member import RANK_HEADER
+from ..placement.placer import Counts, Decision, Placer
 from ..placement.queue import Placed
 from ..placement.shadow import Shadow
 from ..placement.view import Flight, WorkerView
-from .intake import Parsed, priority_of
+from .intake import RESPONSES, Parsed, priority_of
 from .journal import Journal, Record
 from .recorder import Recorder
 from .relay import Relay
+from .session_names import response_key
 from .transport import Transport, UpstreamError, end_to_end
 from .usage import Usage
 from .waiting import Waiting
@@ -73,7 +76,8 @@ class Exchange:
         workers = self._services.fleet.candidates(self._parsed.model)
         if self._tried and not (workers := self._untried()):
             raise RequestError(f"the request failed on {len(self._tried)} worker(s)", status=502, code="worker_failed")
-        return workers
+        rank = self._request.headers.get(RANK_HEADER)
+        return (rank and [each for each in workers if each.headers.get(RANK_HEADER, rank) == rank]) or workers
 
     def _untried(self) -> list[WorkerView]:
         if len(self._tried) >= MAX_ATTEMPTS:
@@ -83,14 +87,17 @@ class Exchange:
     async def _attempt(self, placed: Placed) -> web.StreamResponse | None:
         """None if the worker failed before the client had a byte."""
         services, request, worker = self._services, self._request, placed.flight.worker
-        headers = end_to_end(request.headers)
-        headers[REQUEST_ID] = self._record.id
+        headers, body = end_to_end(request.headers), self._body
+        headers.update({REQUEST_ID: self._record.id, **worker.headers})
+        if self._parsed.edited_body:
+            body = self._parsed.edited_body
+            headers.popall("Content-Encoding", None)
+        on_response_id = partial(self._bind_response, worker) if self._record.path == RESPONSES else None
         relay = None
         try:
             self._begin(placed.decision)
-            relay = Relay(
-                await services.transport.send(request.method, worker.url + request.raw_path, headers, self._body)
-            )
+            reply = await services.transport.send(request.method, worker.url + request.raw_path, headers, body)
+            relay = Relay(reply, self._parsed.hides_usage, on_response_id)
             await relay.receive()
             if relay.reply.status in RETRIED_STATUSES and self._untried():
                 log.warning("request %s got HTTP %d from %s", self._record.id, relay.reply.status, worker.id)
@@ -126,7 +133,7 @@ class Exchange:
 
     def _begin(self, decision: Decision) -> None:
         services = self._services
-        self._record.placement = services.journal.describe(self._job, decision, remember=not self._tried)
+        self._record.placement = services.journal.describe(decision, remember=not self._tried)
         self._tried.append(decision.chosen.worker)
         if services.shadow:
             workers = [offer.worker for offer in decision.offers]
@@ -142,13 +149,17 @@ class Exchange:
 
     def _end(self, flight: Flight, output_tokens: int | None) -> None:
         services, usage, now_s = self._services, self.usage, time.monotonic()
-        services.placer.finish(flight, usage.cached_tokens, output_tokens, now_s)
+        services.placer.finish(flight, Counts(usage.prompt_tokens, usage.cached_tokens, output_tokens), now_s)
         services.waiting.changed()
         if services.shadow and self._shadow_flight:
             cached_tokens = flight.match.tokens if usage.cached_tokens is None else usage.cached_tokens
             services.shadow.finish(self._shadow_flight, usage.prompt_tokens, cached_tokens, now_s)
         if services.recorder and flight.first_token_s is not None and self._job.prompts:
             services.recorder.record(self._job, time.time() - (now_s - self._record.arrival_s), output_tokens or 0)
+
+    def _bind_response(self, worker: WorkerView, response_id: str) -> None:
+        self._services.placer.sessions.bind(response_key(response_id), worker.id, time.monotonic())
+        self._services.placer.replicas.note_change(worker)
 
     def _reply_headers(self, decision: Decision) -> dict[str, str]:
         return {

@@ -1,7 +1,8 @@
-"""From a copy of a request's body to the job that placement sees. The body itself is never changed."""
+"""From a copy of a request's body to the job that placement sees, in each dialect of the workers that may take it."""
 
 import asyncio
 import math
+import re
 import zlib
 from collections import Counter
 from collections.abc import Mapping
@@ -14,87 +15,130 @@ from xxhash import xxh3_64_intdigest
 from worker.protocol.errors import RequestError
 from worker.protocol.hashing import TOKEN_BYTES, chain_root
 from worker.protocol.http import INLINE_BODY_BYTES, MAX_BODY_BYTES, parse_object, too_large
-from worker.protocol.renderer import Renderer
+from worker.protocol.renderer import Prompt
 
-from ..placement.job import Job
+from ..fleet.catalog import Catalog
+from ..fleet.fleet import Fleet
+from ..fleet.pool import Dialect
+from ..placement.job import Job, Traits
 from ..placement.queue import Priority
-from .session_names import SessionNames, session_key
+from .edits import splice
+from .engine_tokens import EngineTokenizer
+from .session_names import SessionNames, response_key, session_key
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-MATCHED_PATHS = (CHAT, COMPLETIONS, "/v1/responses", "/v1/messages")
+CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+MATCHED_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
+PRIORITY = "x-warmroute-priority"
+_STORED_RESPONSE = re.compile(r"/v1/responses/([^/]+)")
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _OPENING_CHARS = 256
-PRIORITY = "x-warmroute-priority"
+_ENGINE_MAY_ACCEPT = ("unsupported_content", "not_renderable")
 
 
 class Parsed(Struct):
     model: str | None
     job: Job
     set_cookie: str | None = None
+    edited_body: bytes | None = None  # never compressed
+    hides_usage: bool = False  # the router asked for the stream's usage, and the client did not
+
+
+class _Reading(Struct):
+    parsed: Parsed
+    fields: dict[str, Any]
+    root: int
+    refusal: RequestError | None  # why a renderer could not render it
 
 
 class Intake:
-    def __init__(self, renderer: Renderer | None, session_names: SessionNames) -> None:
+    def __init__(self, fleet: Fleet, names: SessionNames, tokenizer: EngineTokenizer, stream_usage: bool) -> None:
         self.unrendered: Counter[str] = Counter()  # requests that could only be matched on their text, by path
-        self._renderer = renderer
-        self._session_names = session_names
+        self.stream_usage = stream_usage
+        self._fleet = fleet
+        self._names = names
+        self._tokenizer = tokenizer
 
-    async def parse(self, path: str, headers: Mapping[str, str], body: bytes, block_sizes: set[int]) -> Parsed:
-        if path not in MATCHED_PATHS:
-            return Parsed(_model_if_any(headers, body), Job([], 0, streamed=False))
-        if len(body) <= INLINE_BODY_BYTES and "Content-Encoding" not in headers:
-            parsed = self._parse(path, headers, body, block_sizes)
-        else:
-            parsed = await asyncio.to_thread(self._parse, path, headers, body, block_sizes)
+    async def parse(self, method: str, path: str, headers: Mapping[str, str], body: bytes) -> Parsed:
+        if method != "POST" or path not in MATCHED_PATHS:
+            stored = _STORED_RESPONSE.match(path)
+            traits = Traits(streamed=False, session=response_key(stored[1]) if stored else None, strict=True)
+            return Parsed(_model_if_any(headers, body), Job([], 0, traits))
+        parsed = (await self._read(path, headers, body)).parsed
         if not parsed.job.rendered:
             self.unrendered[path] += 1
         return parsed
 
-    def from_fields(self, path: str, headers: Mapping[str, str], fields: dict[str, Any], strict: bool) -> Parsed:
-        """Unless `strict`, a body that cannot be rendered is matched on its text: the worker is its judge."""
-        model, salt = fields.get("model"), fields.get("cache_salt")
-        if not isinstance(model, str | None):
-            raise RequestError("`model` must be a string", param="model")
-        prompts = None
-        try:
-            prompts = self._render(path, fields)
-        except RequestError as error:
-            if strict and error.code != "unsupported_content":
-                raise
-        name, set_cookie = self._session_names.find(headers, fields), None
-        if name is None and (cookie := self._session_names.new_cookie()):
-            name, set_cookie = cookie
-        session = None if name is None else session_key(name, model or None)
-        job = Job(
-            prompts or [_as_text(fields)],
-            chain_root(salt if isinstance(salt, str) else None, None if prompts else "text"),
-            rendered=bool(prompts),
-            streamed=fields.get("stream") is True,
-            conversation=_conversation(fields) if session is None else session,
-            session=session,
-            max_tokens=min(
-                (n for key in _LIMIT_FIELDS if type(n := fields.get(key)) is int and n > 0), default=math.inf
-            ),
-        )
-        return Parsed(model or None, job, set_cookie)
+    async def inspect(self, path: str, headers: Mapping[str, str], body: bytes) -> Parsed:
+        """Like `parse`, but it counts nothing, and refuses a body that no worker would take."""
+        reading = await self._read(path, headers, body)
+        if reading.refusal and reading.refusal.code not in _ENGINE_MAY_ACCEPT:
+            raise reading.refusal
+        return reading.parsed
 
-    def _parse(self, path: str, headers: Mapping[str, str], body: bytes, block_sizes: set[int]) -> Parsed:
-        fields = parse_object(_decoded(headers, body))
+    async def _read(self, path: str, headers: Mapping[str, str], body: bytes) -> _Reading:
+        catalog = self._fleet.catalog()
+        if len(body) <= INLINE_BODY_BYTES and "Content-Encoding" not in headers:
+            reading = self._read_now(path, headers, body, catalog)
+        else:
+            reading = await asyncio.to_thread(self._read_now, path, headers, body, catalog)
+        parsed = reading.parsed
+        if path == CHAT and reading.refusal and reading.refusal.code == "not_renderable":
+            tokens = await self._tokenizer.tokens(self._fleet.ready(parsed.model), headers, reading.fields)
+            parsed.job = Job([tokens], reading.root, parsed.job.traits) if tokens else parsed.job
+        return reading
+
+    def _read_now(self, path: str, headers: Mapping[str, str], body: bytes, catalog: Catalog) -> _Reading:
+        body = _decoded(headers, body)
+        fields = parse_object(body)
         try:
-            parsed = self.from_fields(path, headers, fields, strict=False)
+            reading = self._describe(path, headers, fields, catalog)
         except RecursionError:
             raise RequestError("the body's JSON is nested too deeply", code="invalid_json") from None
-        for size in block_sizes:  # here, so that a long prompt is hashed off the event loop too
-            parsed.job.chains(size)
-        return parsed
+        if self.stream_usage and path in (CHAT, COMPLETIONS) and (options := _options_with_usage(fields)):
+            reading.parsed.edited_body = splice(body, fields, {"stream_options": options})
+            reading.parsed.hides_usage = True
+        return reading
 
-    def _render(self, path: str, fields: dict[str, Any]) -> list[bytes] | None:
-        if self._renderer and path == CHAT:
-            return [self._renderer.chat(fields).tokens]
-        if self._renderer and path == COMPLETIONS:
-            return [prompt.tokens for prompt in self._renderer.completion(fields)]
-        return None
+    def _describe(self, path: str, headers: Mapping[str, str], fields: dict[str, Any], catalog: Catalog) -> _Reading:
+        """A body that cannot be rendered is matched on its text: the worker is its judge."""
+        model, salt = fields.get("model") or None, fields.get("cache_salt")
+        if not isinstance(model, str | None):
+            raise RequestError("`model` must be a string", param="model")
+        salt, adapter = salt if isinstance(salt, str) else None, catalog.adapter(model, fields.get("lora_path"))
+        root, refusal = chain_root(salt, adapter), None
+        traits, set_cookie = self._traits(path, headers, fields, model)
+        jobs: dict[Dialect, Job] = {}
+        for dialect, block_sizes in catalog.dialects(model).items():
+            try:
+                prompts = dialect.renderer.prompts(path, fields, dialect.engine) if dialect.renderer else None
+            except RequestError as error:
+                prompts, refusal = None, error
+            job = _tokens_job(prompts, root, traits) if prompts else _text_job(fields, salt, adapter, traits)
+            job = jobs[dialect] = next((each for each in jobs.values() if each.prompts == job.prompts), job)
+            for size in block_sizes:  # here, so that a long prompt is hashed off the event loop too
+                job.chains(size)
+        job = next(iter(jobs.values()))
+        job.variants = {dialect: each for dialect, each in jobs.items() if each is not job}
+        return _Reading(Parsed(model, job, set_cookie), fields, root, None if job.rendered else refusal)
+
+    def _traits(
+        self, path: str, headers: Mapping[str, str], fields: dict[str, Any], model: str | None
+    ) -> tuple[Traits, str | None]:
+        name, set_cookie = self._names.find(headers, fields), None
+        if name is None and (cookie := self._names.new_cookie()):
+            name, set_cookie = cookie
+        session = None if name is None else session_key(name, model)
+        previous = fields.get("previous_response_id") if path == RESPONSES else None
+        continues = isinstance(previous, str)
+        traits = Traits(
+            streamed=fields.get("stream") is True,
+            conversation=_conversation(fields) if session is None else session,
+            session=response_key(str(previous)) if continues else session,
+            strict=continues,
+            max_tokens=min((n for k in _LIMIT_FIELDS if type(n := fields.get(k)) is int and n > 0), default=math.inf),
+        )
+        return traits, set_cookie
 
 
 def priority_of(headers: Mapping[str, str]) -> Priority:
@@ -102,6 +146,14 @@ def priority_of(headers: Mapping[str, str]) -> Priority:
     if name not in Priority.__members__:
         raise RequestError(f"the header {PRIORITY} must be interactive, standard or batch")
     return Priority[name]
+
+
+def _options_with_usage(fields: dict[str, Any]) -> dict[str, Any] | None:
+    """The `stream_options` to send instead, if the request is a stream that asks for no usage."""
+    options = fields.get("stream_options") or {}
+    if fields.get("stream") is not True or not isinstance(options, dict) or options.get("include_usage"):
+        return None
+    return options | {"include_usage": True}
 
 
 def _decoded(headers: Mapping[str, str], body: bytes) -> bytes:
@@ -126,10 +178,16 @@ def _model_if_any(headers: Mapping[str, str], body: bytes) -> str | None:
     return model if isinstance(model, str) else None
 
 
-def _as_text(fields: dict[str, Any]) -> bytes:
+def _tokens_job(prompts: list[Prompt], root: int, traits: Traits) -> Job:
+    true_tokens = prompts[0].token_count if prompts[0].rest else None
+    return Job([prompt.tokens + prompt.rest for prompt in prompts], root, traits, true_tokens)
+
+
+def _text_job(fields: dict[str, Any], salt: str | None, adapter: str | None, traits: Traits) -> Job:
     """The prompt's parts in the order that templates put them, four bytes standing for a token."""
     text = msgspec.json.encode([fields[name] for name in _TEXT_FIELDS if name in fields])
-    return text.ljust(-(-len(text) // TOKEN_BYTES) * TOKEN_BYTES)
+    pieces = text.ljust(-(-len(text) // TOKEN_BYTES) * TOKEN_BYTES)
+    return Job([pieces], chain_root(salt, f"text:{adapter}"), traits, true_tokens=0)
 
 
 def _conversation(fields: dict[str, Any]) -> int:

@@ -7,7 +7,6 @@ from prometheus_client import Histogram
 
 from ..placement.cost import Offer
 from ..placement.divergence import Divergence, Divergences
-from ..placement.job import Job
 from ..placement.ledger import Account, Ledger, Outlook, account
 from ..placement.placer import Decision, Placer
 from .usage import Usage
@@ -95,11 +94,9 @@ class Journal:
         if len(self.recent) > KEPT_REQUESTS:
             self.recent.popitem(last=False)
 
-    def describe(
-        self, job: Job, decision: Decision, *, remember: bool = False, every_worker: bool = False
-    ) -> Placement:
+    def describe(self, decision: Decision, *, remember: bool = False, every_worker: bool = False) -> Placement:
         """With `remember`, later prompts are compared with this one."""
-        offers = decision.offers
+        offers, best = decision.offers, decision.best
         if len(offers) > KEPT_OFFERS and not every_worker:
             shown = [decision.chosen, decision.best, *sorted(offers, key=lambda offer: offer.cost_s)[:KEPT_OFFERS]]
             offers = list({id(offer): offer for offer in shown}.values())[:KEPT_OFFERS]
@@ -107,11 +104,11 @@ class Journal:
         return Placement(
             chosen=decision.chosen.worker.id,
             reason=decision.reason,
-            rendered=job.rendered,
+            rendered=decision.chosen.match.job.rendered,
             block_size=decision.chosen.worker.holdings.block_size,
-            outlook=Outlook.of(job, decision, self._placer.once_cached_tokens(job, decision)),
+            outlook=Outlook.of(decision, self._placer.once_cached_tokens(decision)),
             workers=[WorkerOffer.of(offer) for offer in offers],
-            divergence=compare(job, decision.best.worker.holdings.block_size, decision.best.match.tokens),
+            divergence=compare(best.match.job, best.worker.holdings.block_size, best.match.tokens),
         )
 
     def close(self, record: Record, usage: Usage, streamed: bool, now_s: float) -> None:

@@ -65,11 +65,8 @@ class Gateway:
         exchange, streamed = None, False
         try:
             body = await read_body(request)
-            block_sizes = {worker.holdings.block_size for worker in services.placer.workers}
-            parsed = await self._intake.parse(
-                path if request.method == "POST" else "", request.headers, body, block_sizes
-            )
-            record.model, streamed = parsed.model and parsed.model[:256], parsed.job.streamed
+            parsed = await self._intake.parse(request.method, path, request.headers, body)
+            record.model, streamed = parsed.model and parsed.model[:256], parsed.job.traits.streamed
             exchange = Exchange(services, request, body, parsed, record)
             return await exchange.run()
         except RequestError as error:

@@ -26,6 +26,11 @@ def session_key(name: str, model: str | None) -> int:
     return int.from_bytes(blake2b(repr((name, model)).encode(errors="replace"), digest_size=8).digest())
 
 
+def response_key(response_id: str) -> int:
+    """A stored response is a session of its own, on the worker that made it."""
+    return session_key(response_id, "/v1/responses")
+
+
 class SessionNames:
     def __init__(self, sources: Sequence[str] = DEFAULT_SOURCES, sets_cookie: bool = False) -> None:
         self._sources = [(kind.lower(), name) for kind, _, name in (source.partition(":") for source in sources)]

@@ -1,20 +1,20 @@
 """Reads token counts from a reply as it passes. Nothing here can fail a request."""
 
+import re
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from ..placement.placer import Counts
+
 MAX_LINE_BYTES = 4 << 20
 _MARK = b'_tokens"'
+_EVENT = re.compile(rb".*?\r?\n\r?\n", re.DOTALL)
 
 
-class Usage(Struct):
-    """None where the worker did not say."""
-
-    prompt_tokens: int | None = None
-    cached_tokens: int | None = None
-    output_tokens: int | None = None
+class Usage(Counts):
+    response_id: str | None = None
 
     def read(self, document: bytes) -> None:
         """Takes the counts in one JSON reply or event: OpenAI's chat, completions and responses, or Anthropic's."""
@@ -23,6 +23,8 @@ class Usage(Struct):
         except (ValueError, RecursionError):
             return
         inner = carrier.response or carrier.message
+        named = inner if isinstance(inner, _Inner) else carrier
+        self.response_id = named.id if isinstance(named.id, str) else self.response_id
         usage = carrier.usage or (inner.usage if isinstance(inner, _Inner) else None)
         if not usage:
             return
@@ -39,6 +41,7 @@ class Usage(Struct):
 
 
 class _Inner(Struct):
+    id: Any = None
     usage: dict[str, Any] | None = None
 
 
@@ -77,3 +80,30 @@ class StreamScanner:
                 if _MARK in line:
                     self._usage.read(line[5:])
                 self.done = self.done or line[5:].strip() == b"[DONE]"
+
+
+class UsageHider:
+    """Takes out of a stream the event that holds only usage. It holds back no more than one unfinished event."""
+
+    def __init__(self) -> None:
+        self._unfinished = b""
+
+    def feed(self, chunk: bytes) -> bytes:
+        """An empty chunk is the end."""
+        data = self._unfinished + chunk
+        end = max(data.rfind(b"\n\n") + 2, data.rfind(b"\n\r\n") + 3)
+        if not chunk or len(data) > MAX_LINE_BYTES:
+            self._unfinished = b""
+            return data
+        events, self._unfinished = (data[:end], data[end:]) if end > 2 else (b"", data)
+        if _MARK not in events:
+            return events
+        return _EVENT.sub(lambda event: b"" if _is_only_usage(event[0]) else event[0], events)
+
+
+def _is_only_usage(event: bytes) -> bool:
+    try:
+        fields = msgspec.json.decode(event.strip().removeprefix(b"data:"), type=dict)
+    except (ValueError, RecursionError):
+        return False
+    return bool(fields.get("usage")) and not (fields.get("choices") or fields.get("sglext") or fields.get("error"))

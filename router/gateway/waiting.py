@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from worker.protocol.errors import RequestError
 
 from ..placement.job import Job
-from ..placement.placer import Placer
+from ..placement.placer import Counts, Placer
 from ..placement.queue import HoldQueue, Placed, Priority, QueueLimits, Ticket
 from ..placement.view import WorkerView
 
@@ -38,7 +38,7 @@ class Waiting:
         except asyncio.CancelledError:
             self.queue.withdraw(ticket)
             if outcomes and isinstance(outcomes[0], Placed):
-                self._placer.finish(outcomes[0].flight, None, None, time.monotonic())
+                self._placer.finish(outcomes[0].flight, Counts(), time.monotonic())
             raise
         if isinstance(outcomes[0], RequestError):
             raise outcomes[0]

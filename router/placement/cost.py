@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from .holdings import APPROXIMATE_CAPACITY_TOKENS, Match
-from .job import Job
 from .view import WorkerView
 
 # A second of prefill also delays every request behind it, and is done again elsewhere when its blocks are evicted.
@@ -13,6 +12,7 @@ PREFILL_WEIGHT = 16.0
 EVICTION_WEIGHT = 8.0
 DECODE_STEPS = 20  # how many steps of the worker's decode load count against it
 FAN_OUT_DECODE_STEPS = 40  # and how many more for a prompt that many share, which any worker serves as well
+PEER_HELD_SHARE = 0.5  # of what other routers hold for a worker, taken to be ahead
 CONTEXT_TOKEN_WORK = 1 / 628  # reading one token of context in a decode step, as a share of computing a token
 ROOM_WORK = 185_000  # the wait for KV to come free, as tokens of prefill: about five seconds on an H100
 
@@ -47,7 +47,7 @@ class Situation(Struct):
     held_s: Mapping[WorkerView, float]  # the prefill of the jobs that are held for each worker, ahead of this one
 
 
-def price(job: Job, workers: Sequence[WorkerView], matches: list[Match], situation: Situation) -> list[Offer]:
+def price(workers: Sequence[WorkerView], matches: list[Match], situation: Situation) -> list[Offer]:
     now_s = situation.now_s
     least_work = min(match.work for match in matches)
     turnovers = [_turnover(worker, now_s) for worker in workers]
@@ -60,8 +60,10 @@ def price(job: Job, workers: Sequence[WorkerView], matches: list[Match], situati
         context_tokens = worker.context_tokens + worker.others.total.context_tokens
         step_s = token_s * (worker.requests + CONTEXT_TOKEN_WORK * context_tokens)
         pressure = turnover / (turnover + mean_turnover) if turnover else 0.0
-        queue_s = worker.queued_s(now_s) + situation.held_s.get(worker, 0.0)
-        if not worker.has_room(job, situation.output_tokens):
+        queue_s = (
+            worker.queued_s(now_s) + situation.held_s.get(worker, 0.0) + PEER_HELD_SHARE * worker.others.total.held_s
+        )
+        if not worker.has_room(match.job, situation.output_tokens):
             queue_s += token_s * ROOM_WORK
         offers.append(
             Offer(

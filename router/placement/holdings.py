@@ -6,8 +6,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from worker.protocol.feed import Change
+from worker.protocol.feed import Change, Coverage
 
+from .drift import Drift, Promise
 from .index import BlockIndex, SentIndex, leading
 from .job import Job
 from .prefill import HOST_TOKEN_WORK, prefill_work
@@ -21,6 +22,7 @@ Quality = Literal["exact", "partial", "approximate"]
 
 
 class Match(Struct):
+    job: Job  # as this worker tokenizes it
     tokens: int  # all that the worker is expected to find
     confirmed_tokens: int  # those that its feed vouches for
     host_tokens: int
@@ -42,6 +44,8 @@ class Holdings:
         self.index: BlockIndex | None = None
         self.current = False  # whether the index is following the feed now
         self.comparable = True  # false when the worker's tokenizer or template is not the router's
+        self.coverage = Coverage.EXACT
+        self.drift = Drift()
         self._sent = SentIndex()
         self._claims: dict[Claim, None] = {}
         self._claimed: Counter[int] = Counter()
@@ -51,9 +55,13 @@ class Holdings:
 
     @property
     def quality(self) -> Quality:
-        if self.index is None or not self.comparable:
+        if self.index is None or not self.comparable or self.coverage is Coverage.NONE:
             return "approximate"
-        return "exact" if self.current else "partial"
+        return "exact" if self.current and self.coverage is Coverage.EXACT and not self.drift.cause else "partial"
+
+    @property
+    def _believed(self) -> BlockIndex | None:
+        return self.index if self.comparable and not self.drift.cause else None
 
     @property
     def cached_blocks(self) -> int:
@@ -66,14 +74,17 @@ class Holdings:
     def match(self, job: Job, now_s: float) -> Match:
         if now_s >= self._next_lapse_s:
             self._lapse_claims(now_s)
-        size = self.block_size
-        index = self.index if self.comparable else None
-        match = Match(0, 0, 0, 0.0)
+        self.drift.settle(now_s)
+        size, index = self.block_size, self._believed
+        match = Match(job, 0, 0, 0, 0.0)
         for chain in job.chains(size):
             hashes, end = chain.hashes, chain.hittable
             confirmed = leading(hashes, index.blocks, 0, end) if index else 0
             on_host = confirmed - index.device_blocks(hashes, confirmed) if index and index.host else 0
-            held = leading(hashes, self._sent.blocks, confirmed, end) if self._sent.blocks else confirmed
+            held = confirmed
+            # What was sent counts only where the feed cannot speak.
+            if self._sent.blocks and (self.quality != "exact" or confirmed >= job.true_tokens // size):
+                held = leading(hashes, self._sent.blocks, confirmed, end)
             if self._claimed:
                 held = leading(hashes, self._claimed, held, end)
             match.tokens += held * size
@@ -83,6 +94,8 @@ class Holdings:
         return match
 
     def install(self, index: BlockIndex, now_s: float) -> None:
+        if self.index and self.index.epoch != index.epoch:
+            self.forget()
         if self.index is None:
             self._note_inflow(len(index.blocks), now_s)
         self.index = index
@@ -90,8 +103,6 @@ class Holdings:
 
     def resume(self) -> None:
         """The index has caught up with the feed."""
-        if not self.current and self.comparable:
-            self._sent = SentIndex()
         self.current = True
         self._settle_claims(reset=False)
 
@@ -102,21 +113,41 @@ class Holdings:
             return False
         self._note_inflow(len(self.index.blocks) - before + len(change.gone) // 8, now_s)
         self._settle_claims(change.reset)
+        if change.reset:
+            self._sent = SentIndex()
+        if change.reset or change.gone:
+            self.drift.note_removal(None if change.reset else self.index)
         return True
 
     def distrust(self) -> None:
         """The index has missed changes."""
         self.index, self.current = None, False
+        self.drift.note_removal(None)
 
     def forget(self) -> None:
         """The worker has lost its cache."""
         self.distrust()
-        self._sent = SentIndex()
         self._inflow_tokens = 0.0
+        self.forget_sent()
+
+    def forget_sent(self) -> None:
+        self._sent = SentIndex()
         self.withdraw(list(self._claims))
 
+    def promise(self, match: Match) -> Promise | None:
+        """What the index says of a job that is being sent, believed or not, to be checked against the reply."""
+        job, size = match.job, self.block_size
+        if not (self.index and self.current and self.quality != "approximate" and job.exact and len(job.prompts) == 1):
+            return None
+        [chain] = job.chains(size)
+        blocks = leading(chain.hashes, self.index.blocks, 0, chain.hittable)
+        expected_tokens = max(match.tokens, blocks * size) if self.coverage is Coverage.EXACT else job.tokens
+        promise = Promise(job.tokens, blocks * size, expected_tokens, chain.hashes[blocks - 1] if blocks else None)
+        self.drift.watch(promise)
+        return promise
+
     def claim(self, job: Job) -> list[Claim]:
-        held = self.index.blocks if self.index and self.comparable else self._sent.blocks
+        held = index.blocks if (index := self._believed) else self._sent.blocks
         claims = []
         for chain in job.chains(self.block_size):
             if hashes := chain.hashes[leading(chain.hashes, held, 0, len(chain.hashes)) :]:
@@ -128,7 +159,7 @@ class Holdings:
     def computed(self, job: Job, claims: list[Claim], now_s: float) -> None:
         """The worker has answered, so it holds the prompt: either its feed will say so, or nothing will."""
         self._note_inflow(len(job.prompts), now_s)  # the last, partial block takes a slot that no feed shows
-        if job.rendered and self.quality == "exact":
+        if job.exact and self.quality == "exact":
             for claim in claims:
                 claim.lapses_s = now_s + CLAIM_GRACE_S
             self._next_lapse_s = min(self._next_lapse_s, now_s + CLAIM_GRACE_S)
@@ -136,7 +167,7 @@ class Holdings:
         capacity_tokens = self.capacity_tokens + self.host_capacity_tokens or APPROXIMATE_CAPACITY_TOKENS
         for chain in job.chains(self.block_size):
             self._sent.add(chain.hashes, capacity_tokens // self.block_size)
-        if not self.current:
+        if not self.current or self.coverage is Coverage.NONE:
             self._note_inflow(sum(len(claim.hashes) for claim in claims), now_s)
         self.withdraw(claims)
 
@@ -156,8 +187,8 @@ class Holdings:
         self._next_lapse_s = min((claim.lapses_s for claim in self._claims), default=math.inf)
 
     def _settle_claims(self, reset: bool) -> None:
-        if self._claims and self.index:
-            blocks = self.index.blocks
+        if self._claims and (index := self._believed):
+            blocks = index.blocks
             self.withdraw([c for c in self._claims if c.hashes[-1] in blocks or (reset and c.lapses_s < math.inf)])
 
     def _note_inflow(self, blocks: int, now_s: float) -> None:

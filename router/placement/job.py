@@ -1,6 +1,8 @@
 """A request as placement sees it: tokens and their block hashes, and nothing that a live router could not know."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
@@ -16,47 +18,45 @@ class Chain(Struct):
     tokens: int
 
 
+class Traits(Struct, frozen=True):
+    """What a request says of itself beside its prompt."""
+
+    streamed: bool = True  # whether the router will see its first token
+    conversation: int | None = None  # the same on each turn
+    session: int | None = None
+    strict: bool = False  # only the session's worker can serve it
+    max_tokens: float = math.inf  # the client's own limit on the output
+
+
 class Job:
     """`prompts` are packed tokens: several for a batch, none for a call that is placed by load alone.
 
-    Unless `rendered`, they are the request's text cut into token-sized pieces, and match no worker's feed.
+    With `true_tokens`, only so many are an engine's tokens. The rest stand for text or images, and match no feed.
     """
 
-    __slots__ = (
-        "_chains",
-        "conversation",
-        "key",
-        "max_tokens",
-        "prompts",
-        "rendered",
-        "root",
-        "session",
-        "streamed",
-        "tokens",
-    )
+    __slots__ = ("_chains", "key", "prompts", "root", "tokens", "traits", "true_tokens", "variants")
 
     def __init__(
-        self,
-        prompts: list[bytes],
-        root: int,
-        *,
-        rendered: bool = True,
-        streamed: bool = True,
-        conversation: int | None = None,
-        session: int | None = None,
-        max_tokens: float = math.inf,
+        self, prompts: list[bytes], root: int, traits: Traits | None = None, true_tokens: int | None = None
     ) -> None:
         self.prompts = prompts
         self.root = root
-        self.session = session
-        self.max_tokens = max_tokens  # the client's own limit on the output
-        self.rendered = rendered
-        self.streamed = streamed  # whether the router will see its first token
+        self.traits = traits or Traits()
         self.tokens = sum(map(len, prompts)) // TOKEN_BYTES
+        self.true_tokens = self.tokens if true_tokens is None else true_tokens
+        self.variants: Mapping[Any, Job] = {}  # the same request, by the dialects that tokenize it otherwise
         # Breaks ties, in the same way on every router.
         self.key = xxh3_64_intdigest(prompts[0][-1024:], root ^ self.tokens) if prompts else root
-        self.conversation = self.key if conversation is None else conversation  # the same on each turn
         self._chains: dict[int, list[Chain]] = {}
+
+    @property
+    def rendered(self) -> bool:
+        return self.true_tokens > 0 or not self.prompts
+
+    @property
+    def exact(self) -> bool:
+        """Whether a feed can list all of it."""
+        return self.true_tokens == self.tokens
 
     def chains(self, block_size: int) -> list[Chain]:
         chains = self._chains.get(block_size)

@@ -4,7 +4,6 @@ from msgspec import Struct
 
 from worker.protocol.thrash import ThrashWindow
 
-from .job import Job
 from .placer import Decision
 
 
@@ -18,8 +17,8 @@ class Outlook(Struct):
     hittable_tokens: int  # in whole blocks, the last token aside
 
     @classmethod
-    def of(cls, job: Job, decision: Decision, once_cached_tokens: int) -> "Outlook":
-        size = decision.chosen.worker.holdings.block_size
+    def of(cls, decision: Decision, once_cached_tokens: int) -> "Outlook":
+        job, size = decision.chosen.match.job, decision.chosen.worker.holdings.block_size
         hittable_tokens = size * sum(chain.hittable for chain in job.chains(size))
         matched = decision.chosen.match.tokens, decision.best.match.tokens
         return cls(job.tokens, *matched, once_cached_tokens, hittable_tokens)

@@ -30,6 +30,14 @@ class Decision(Struct):
     best: Offer  # the longest match
 
 
+class Counts(Struct):
+    """A worker's own, or None where it did not say."""
+
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+
+
 class Placer:
     def __init__(self, policy: str, router_id: str = "", rules: SessionRules | None = None, seed: int = 0) -> None:
         self.policy = policy
@@ -61,48 +69,53 @@ class Placer:
             self._evicted.add(unpack_hashes(change.gone), self._fleet_blocks)
 
     def expected_output_tokens(self, job: Job) -> int:
-        return round(min(self._mean_output_tokens, job.max_tokens))
+        return round(min(self._mean_output_tokens, job.traits.max_tokens))
 
     def decide(
         self, job: Job, workers: Sequence[WorkerView], now_s: float, held_s: Mapping[WorkerView, float] | None = None
     ) -> Decision:
         """Where the job would go now. Changes nothing that a later decision depends on."""
-        matches = [worker.holdings.match(job, now_s) for worker in workers]
+        matches = [worker.match(job, now_s) for worker in workers]
         longest = max(range(len(workers)), key=lambda index: matches[index].tokens)
-        share = self._openings.share(job, workers[longest].holdings.block_size, matches[longest].tokens, now_s)
+        best = matches[longest]
+        share = self._openings.share(best.job, workers[longest].holdings.block_size, best.tokens, now_s)
         situation = Situation(now_s, share, self.expected_output_tokens(job), held_s or {})
-        offers = price(job, workers, matches, situation)
+        offers = price(workers, matches, situation)
         if home := self._session_home(job, offers, now_s):
             return Decision(home, "session", offers, offers[longest])
         chosen = self._lowest(job, offers)
         return Decision(chosen, self._reason(job, chosen, offers[longest]), offers, offers[longest])
 
-    def dispatch(self, job: Job, decision: Decision, now_s: float) -> Flight:
-        best, worker = decision.best, decision.chosen.worker
-        self._openings.record(job, best.worker.holdings.block_size, best.match.tokens, now_s)
-        if job.session is not None:
-            self.sessions.bind(job.session, worker.id, now_s)
+    def dispatch(self, decision: Decision, now_s: float) -> Flight:
+        best, worker, job = decision.best, decision.chosen.worker, decision.chosen.match.job
+        self._openings.record(best.match.job, best.worker.holdings.block_size, best.match.tokens, now_s)
+        if job.traits.session is not None:
+            self.sessions.bind(job.traits.session, worker.id, now_s)
         self._turn += 1
         worker.last_turn = self._turn
         self.replicas.note_change(worker)
-        return worker.begin(job, decision.chosen.match, self.expected_output_tokens(job), now_s)
+        return worker.begin(decision.chosen.match, self.expected_output_tokens(job), now_s)
 
     def first_token(self, flight: Flight, now_s: float) -> None:
         flight.worker.first_token(flight, now_s)
         self.replicas.note_change(flight.worker)
 
-    def finish(self, flight: Flight, cached_tokens: int | None, output_tokens: int | None, now_s: float) -> None:
+    def finish(self, flight: Flight, counts: Counts, now_s: float) -> None:
         """Ends the flight, and learns from its timing if the worker served it."""
         job, worker = flight.job, flight.worker
+        cached_tokens, output_tokens = counts.cached_tokens, counts.output_tokens
         worker.end(flight, now_s)
+        if flight.promise:
+            holdings = worker.holdings
+            holdings.drift.check(flight.promise, counts.prompt_tokens, cached_tokens, holdings.block_size, now_s)
         self.replicas.note_change(worker)
         if output_tokens and job.prompts:
             self._averaged_jobs = min(self._averaged_jobs + 1, AVERAGED_JOBS)
             self._mean_output_tokens += (
                 output_tokens / len(job.prompts) - self._mean_output_tokens
             ) / self._averaged_jobs
-        steps = 1 if job.streamed else output_tokens
-        if flight.first_token_s is None or not (flight.alone and steps and job.rendered):
+        steps = 1 if job.traits.streamed else output_tokens
+        if flight.first_token_s is None or not (flight.alone and steps and job.exact):
             return
         cached_tokens = flight.match.tokens if cached_tokens is None else cached_tokens
         if job.tokens - cached_tokens >= MIN_SAMPLE_TOKENS:
@@ -110,9 +123,9 @@ class Placer:
                 fit.observe(prefill_work(cached_tokens, job.tokens), steps, flight.first_token_s - flight.sent_s)
             self._update_rates()
 
-    def once_cached_tokens(self, job: Job, decision: Decision) -> int:
+    def once_cached_tokens(self, decision: Decision) -> int:
         """The longest match that the fleet would have, had it evicted nothing lately."""
-        size = decision.best.worker.holdings.block_size
+        job, size = decision.best.match.job, decision.best.worker.holdings.block_size
         total = 0
         for chain in job.chains(size):
             start = decision.best.match.tokens // size if len(job.prompts) == 1 else 0
@@ -129,9 +142,9 @@ class Placer:
         return min(tied, key=lambda offer: offer.worker.rank(tie_key)) if len(tied) > 1 else tied[0]
 
     def _session_home(self, job: Job, offers: list[Offer], now_s: float) -> Offer | None:
-        home_id = self.sessions.home(job.session, now_s)
+        home_id = self.sessions.home(job.traits.session, now_s)
         home = next((offer for offer in offers if offer.worker.id == home_id), None) if home_id else None
-        if home is None or self.sessions.rules.strict:
+        if home is None or self.sessions.rules.strict or job.traits.strict:
             return home
         bearable_s = SESSION_COST_RATIO * min(offer.cost_s for offer in offers) + SESSION_COST_S
         return home if home.cost_s <= bearable_s else None
@@ -151,5 +164,5 @@ class Placer:
             return "cold"
         if chosen.match.confirmed_tokens == chosen.match.tokens:
             return "cache_match"
-        exact = job.rendered and chosen.worker.holdings.quality == "exact"
+        exact = chosen.match.job.exact and chosen.worker.holdings.quality == "exact"
         return "pending_match" if exact else "approximate_match"

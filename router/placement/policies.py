@@ -16,6 +16,6 @@ POLICIES: dict[str, Policy] = {
     "longest_match": lambda offer, job: (-offer.match.tokens, offer.worker.requests),
     "least_load": lambda offer, job: (offer.worker.requests,),
     "round_robin": lambda offer, job: (offer.worker.last_turn,),
-    "consistent_hash": lambda offer, job: (offer.worker.rank(job.conversation),),
+    "consistent_hash": lambda offer, job: (offer.worker.rank(job.traits.conversation or job.key),),
 }
 MATCHING_POLICIES = ("cache_aware", "longest_match")

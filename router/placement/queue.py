@@ -96,6 +96,8 @@ class HoldQueue:
 
     def withdraw(self, ticket: Ticket) -> None:
         self._held.pop(ticket, None)
+        if not self._held:
+            self._placer.replicas.note_held({}, {})
 
     def release(self, now_s: float) -> None:
         """Sends each job that can start, the most due first. A long queue costs little more than a short one."""
@@ -114,6 +116,7 @@ class HoldQueue:
                     continue
             ahead[ticket.offer.worker] += 1
             self._hold(ticket, now_s)
+        self._placer.replicas.note_held(self._held_s, self._reserved_s)
 
     def _place(self, ticket: Ticket, now_s: float) -> bool:
         """Chooses a worker, and settles the ticket unless it must wait for that one."""
@@ -128,16 +131,17 @@ class HoldQueue:
         ticket.due_s = ticket.arrival_s + AGEING * ticket.offer.own_s + CLASS_S * (ticket.priority - Priority.STANDARD)
         if not self._can_start(ticket, now_s):
             return False
-        ticket.settle(Placed(decision, self._placer.dispatch(ticket.job, decision, now_s)))
+        ticket.settle(Placed(decision, self._placer.dispatch(decision, now_s)))
         return True
 
     def _hold(self, ticket: Ticket, now_s: float) -> None:
         """A job that is overdue keeps later ones from its worker, so that small ones cannot starve it."""
         worker = ticket.offer.worker
         self._held[ticket] = None
-        self._held_s[worker] = self._held_s.get(worker, 0.0) + ticket.offer.own_s
         if ticket.turn_s > now_s:
             self._next_turn_s = min(self._next_turn_s, ticket.turn_s)
+            return
+        self._held_s[worker] = self._held_s.get(worker, 0.0) + ticket.offer.own_s
         if now_s - ticket.due_s > RESERVE_AFTER_S:
             self._reserved_s.setdefault(worker, ticket.due_s)
 
@@ -149,10 +153,13 @@ class HoldQueue:
         return TURN_S * (1 + replicas.seat % TURNS)
 
     def _can_start(self, ticket: Ticket, now_s: float) -> bool:
-        job, worker = ticket.job, ticket.offer.worker
+        job, worker = ticket.offer.match.job, ticket.offer.worker
         if not (self._placer.holds and job.prompts and worker.holdings.capacity_tokens):
             return True
-        if ticket.due_s > self._reserved_s.get(worker, math.inf) or now_s < ticket.turn_s:
+        if (
+            ticket.due_s > min(self._reserved_s.get(worker, math.inf), worker.others.reserved_s)
+            or now_s < ticket.turn_s
+        ):
             return False
         if worker.queued_s(now_s) > BACKLOG_WORK * worker.token_s:
             return False

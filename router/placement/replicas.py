@@ -27,6 +27,8 @@ class Replicas:
         self._changed: dict[WorkerView, None] = {}  # since the last report
         self._workers: dict[str, WorkerView] = {}
         self._heard_s: dict[str, float] = {}
+        self._held_s: dict[WorkerView, float] = {}
+        self._reserved_s: dict[WorkerView, float] = {}
         self._complete_due_s = 0.0
 
     def __len__(self) -> int:
@@ -43,15 +45,25 @@ class Replicas:
         if self.on_change:
             self.on_change()
 
+    def note_held(self, held_s: dict[WorkerView, float], reserved_s: dict[WorkerView, float]) -> None:
+        if self._heard_s or self._held_s:
+            for worker, _ in [
+                *(held_s.items() ^ self._held_s.items()),
+                *(reserved_s.items() ^ self._reserved_s.items()),
+            ]:
+                self.note_change(worker)
+            self._held_s, self._reserved_s = dict(held_s), dict(reserved_s)
+
     def report(self, now_s: float) -> Report | None:
         """What peers have not heard yet, and everything once a second."""
         self._lapse(now_s)
         complete = now_s >= self._complete_due_s
         if complete:
             self._complete_due_s = now_s + HEARTBEAT_S
-        told = [worker for worker in self._workers.values() if worker.in_flight] if complete else list(self._changed)
+        busy = (worker for worker in self._workers.values() if worker.in_flight or worker in self._held_s)
+        shares = {worker.id: self._share(worker, now_s) for worker in (busy if complete else self._changed)}
         self._changed.clear()
-        return Report(self.id, {w.id: w.share(now_s) for w in told}, complete) if complete or told else None
+        return Report(self.id, shares, complete) if complete or shares else None
 
     def hear(self, report: Report, now_s: float) -> None:
         if report.router_id == self.id:
@@ -64,6 +76,11 @@ class Replicas:
         for worker_id in self._workers if report.complete else report.shares:
             if worker := self._workers.get(worker_id):
                 worker.note_peer(report.router_id, report.shares.get(worker_id), now_s)
+
+    def _share(self, worker: WorkerView, now_s: float) -> Share:
+        share = worker.share(now_s)
+        share.held_s, share.overdue_s = self._held_s.get(worker, 0.0), now_s - self._reserved_s.get(worker, now_s)
+        return share
 
     def _lapse(self, now_s: float) -> None:
         for router_id in [each for each, heard_s in self._heard_s.items() if now_s - heard_s > LAPSE_S]:

@@ -34,7 +34,7 @@ class Shadow:
 
     def begin(self, job: Job, workers: Sequence[WorkerView], now_s: float) -> Flight:
         decision = self._placer.decide(job, [self._twin(worker) for worker in workers], now_s)
-        return self._placer.dispatch(job, decision, now_s)
+        return self._placer.dispatch(decision, now_s)
 
     def first_token(self, flight: Flight, now_s: float) -> None:
         flight.worker.first_token(flight, now_s)
@@ -51,7 +51,8 @@ class Shadow:
         twin, real = self._twins.get(worker), worker.holdings
         if twin is None or twin.holdings.block_size != real.block_size:
             twin = self._twins[worker] = WorkerView(worker.id)
-        twin.id, twin.token_s, twin.holdings.block_size = worker.id, worker.token_s, real.block_size
+        twin.id, twin.token_s, twin.dialect = worker.id, worker.token_s, worker.dialect
+        twin.holdings.block_size = real.block_size
         twin.holdings.capacity_tokens = real.capacity_tokens
         twin.holdings.host_capacity_tokens = real.host_capacity_tokens
         return twin

@@ -1,5 +1,7 @@
 """The work on one worker: this router's own requests, its peers', and what the worker reports beyond those."""
 
+import math
+
 from msgspec import Struct
 
 from worker.protocol.hashing import unpack_hashes
@@ -17,6 +19,8 @@ class Share(Struct, array_like=True):
     queued_s: float = 0.0
     private_tokens: int = 0
     marks: bytes = b""  # packed
+    held_s: float = 0.0  # the prefill that waits for this worker at the router
+    overdue_s: float = 0.0  # of the job there that has reserved it, if one has
 
     def footprint(self) -> Footprint:
         return Footprint(unpack_hashes(self.marks[: len(self.marks) // 8 * 8]), self.private_tokens)
@@ -33,6 +37,7 @@ class OtherSenders:
         self._kv = kv
         self.total = Share()
         self.at_s = 0.0
+        self.reserved_s = math.inf  # the due time of the job that has reserved the worker
         self._shares: dict[str, tuple[Share, float]] = {}
 
     def in_flight_of(self, sender: str) -> int:
@@ -41,14 +46,17 @@ class OtherSenders:
     def note(self, sender: str, share: Share | None, now_s: float) -> None:
         if before := self._shares.pop(sender, None):
             self._kv.remove(before[0].footprint())
-        if share and share.in_flight:
+        if share and (share.in_flight or share.held_s):
             self._shares[sender] = share, now_s
             self._kv.add(share.footprint())
         elif not before:
             return
         total = self.total = Share()
-        self.at_s = now_s
+        self.at_s, self.reserved_s = now_s, math.inf
         for each, told_s in self._shares.values():
             total.in_flight += each.in_flight
             total.context_tokens += each.context_tokens
             total.queued_s += remaining_s(each.queued_s, now_s - told_s)
+            total.held_s += each.held_s
+            if each.overdue_s:
+                self.reserved_s = min(self.reserved_s, told_s - each.overdue_s)

@@ -1,11 +1,13 @@
 """One worker as placement sees it, and one request in flight to it."""
 
+from collections.abc import Hashable
+
 from xxhash import xxh3_64_intdigest
 
 from worker.protocol.feed import Load
 from worker.protocol.hashing import pack_hashes
 
-from .holdings import Claim, Holdings, Match
+from .holdings import Holdings, Match
 from .job import Job
 from .kv_use import Footprint, KvInUse, footprint, mark_blocks
 from .prefill import DEFAULT_TOKEN_S, PrefillFit
@@ -16,15 +18,14 @@ _UNKNOWN_SENDERS = ""
 
 
 class Flight:
-    __slots__ = ("alone", "claims", "first_token_s", "footprint", "job", "match", "sent_s", "worker")
+    __slots__ = ("alone", "claims", "first_token_s", "footprint", "job", "match", "promise", "sent_s", "worker")
 
-    def __init__(
-        self, job: Job, worker: "WorkerView", match: Match, claims: list[Claim], footprint: Footprint, now_s: float
-    ) -> None:
-        self.job = job
+    def __init__(self, worker: "WorkerView", match: Match, footprint: Footprint, now_s: float) -> None:
+        self.job = match.job
         self.worker = worker
         self.match = match
-        self.claims = claims
+        self.promise = worker.holdings.promise(match)
+        self.claims = worker.holdings.claim(match.job)
         self.footprint = footprint
         self.sent_s = now_s
         self.first_token_s: float | None = None
@@ -35,6 +36,8 @@ class WorkerView:
     def __init__(self, worker_id: str, url: str = "") -> None:
         self.id = worker_id
         self.url = url
+        self.headers: dict[str, str] = {}  # that steer a request to it
+        self.dialect: Hashable = None
         self.holdings = Holdings()
         self.fit = PrefillFit()
         self.token_s = DEFAULT_TOKEN_S
@@ -58,6 +61,9 @@ class WorkerView:
     def rank(self, key: int) -> int:
         """Rendezvous hashing: each key orders the workers, alike on every router and whoever joins or leaves."""
         return xxh3_64_intdigest(self.id.encode(), key)
+
+    def match(self, job: Job, now_s: float) -> Match:
+        return self.holdings.match(job.variants.get(self.dialect, job), now_s)
 
     def share(self, now_s: float) -> Share:
         kv = self._own_kv
@@ -103,8 +109,9 @@ class WorkerView:
             share = Share(unknown, tokens, load.waiting_tokens * self.token_s * unknown / reported, tokens)
         self.others.note(_UNKNOWN_SENDERS, share, now_s)
 
-    def begin(self, job: Job, match: Match, output_tokens: int, now_s: float) -> Flight:
-        flight = Flight(job, self, match, self.holdings.claim(job), self._footprint(job, output_tokens), now_s)
+    def begin(self, match: Match, output_tokens: int, now_s: float) -> Flight:
+        job = match.job
+        flight = Flight(self, match, self._footprint(job, output_tokens), now_s)
         self._pass_unseen_prefills(now_s)
         if self._prefilling:
             next(iter(self._prefilling)).alone = False
@@ -147,7 +154,7 @@ class WorkerView:
 
     def _pass_unseen_prefills(self, now_s: float) -> None:
         """A whole reply shows no first token, so its prefill is taken to end on time."""
-        while self._prefilling and not (head := next(iter(self._prefilling))).job.streamed:
+        while self._prefilling and not (head := next(iter(self._prefilling))).job.traits.streamed:
             due_s = self._head_started_s + head.match.work * self.token_s
             if due_s > now_s:
                 return

@@ -17,9 +17,9 @@ from worker.protocol.hashing import TOKEN_BYTES, chain_root
 from worker.publisher.log import FeedLog
 
 from ..placement.index import BlockIndex
-from ..placement.job import Job
+from ..placement.job import Job, Traits
 from ..placement.ledger import Ledger, Outlook, account
-from ..placement.placer import Placer
+from ..placement.placer import Counts, Placer
 from ..placement.queue import HoldQueue, Placed, Priority, QueueLimits, Ticket
 from ..placement.replicas import Report
 from ..placement.view import WorkerView
@@ -108,7 +108,7 @@ class _Call:
             self._simulation.count_end()
             return
         self._flight, decision = outcome.flight, outcome.decision
-        self._outlook = Outlook.of(self.job, decision, self._router.placer.once_cached_tokens(self.job, decision))
+        self._outlook = Outlook.of(decision, self._router.placer.once_cached_tokens(decision))
         self._simulation.engines[self._flight.worker.id].receive(self)
         # Only its hashes are read from here on, and an overloaded fleet queues gigabytes of tokens.
         self.job.prompts = [b""]
@@ -132,7 +132,9 @@ class _Call:
         self._finish(None)
 
     def _finish(self, output_tokens: int | None) -> None:
-        self._router.placer.finish(self._flight, self._cached_tokens, output_tokens, self._simulation.clock.now_s)
+        self._router.placer.finish(
+            self._flight, Counts(None, self._cached_tokens, output_tokens), self._simulation.clock.now_s
+        )
         self._simulation.clock.after(0, self._router.changed)
         self._simulation.count_end()
 
@@ -186,7 +188,7 @@ class Simulation:
         parts = [block.to_bytes(TOKEN_BYTES, "little") * size for block in request.blocks]
         parts.append((1 << 31 | index).to_bytes(TOKEN_BYTES, "little") * (request.prompt_tokens % size))
         opening = request.blocks[:OPENING_BLOCKS]
-        return Job([b"".join(parts)], chain_root(), conversation=opening[-1] if len(opening) > 1 else None)
+        return Job([b"".join(parts)], chain_root(), Traits(conversation=opening[-1] if len(opening) > 1 else None))
 
     def _resize(self, count: int) -> None:
         """A worker that leaves takes nothing new, and finishes what it has."""

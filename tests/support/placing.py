@@ -1,15 +1,15 @@
 """A placer over workers whose feeds a test writes by hand."""
 
 from router.placement.index import BlockIndex
-from router.placement.job import Job
-from router.placement.placer import Placer
+from router.placement.job import Job, Traits
+from router.placement.placer import Counts, Placer
 from router.placement.view import WorkerView
 from worker.protocol.feed import Change
 from worker.protocol.hashing import block_hashes, chain_root, pack_hashes, pack_tokens
 
 
 def job(*prompts, **options):
-    return Job([pack_tokens(prompt) for prompt in prompts], chain_root(), **options)
+    return Job([pack_tokens(prompt) for prompt in prompts], chain_root(), Traits(**options))
 
 
 class Placing:
@@ -37,14 +37,14 @@ class Placing:
         return self.placer.decide(job(*prompts, **options), workers, self.now_s)
 
     def send(self, prompt, only=None, **options):
-        return self.placer.dispatch(job(prompt, **options), self.decide(prompt, only=only, **options), self.now_s)
+        return self.placer.dispatch(self.decide(prompt, only=only, **options), self.now_s)
 
     def answer(self, flight, after_s=0.0):
         self.now_s += after_s
         flight.worker.first_token(flight, self.now_s)
 
-    def finish(self, flight):
-        self.placer.finish(flight, None, None, self.now_s)
+    def finish(self, flight, *counts):
+        self.placer.finish(flight, Counts(*counts), self.now_s)
 
     def serve(self, prompt, **options):
         """One request from start to end, and the name of its worker."""

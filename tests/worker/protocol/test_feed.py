@@ -28,7 +28,7 @@ def test_unknown_fields_and_types_are_skipped():
     [
         (CHANGE.replace(b'"version":1', b'"version":2'), "format version 2"),
         (CHANGE.replace(b"AQAAAAAAAAA=", b"AQ=="), "8 bytes"),
-        (STATUS.replace(b":16", b":0"), "block size 0"),
+        (STATUS.replace(b":16", b":-1"), "block size -1"),
         (CHANGE[:30], "malformed"),
         (b"\xff", "malformed"),
     ],

@@ -1,0 +1,41 @@
+"""The only changes that the router makes to a request's body: whole top-level members, spliced in."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+import msgspec
+
+from worker.protocol.errors import RequestError
+
+_PIECE = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"|[{}\[\],:]', re.DOTALL)
+
+
+def splice(body: bytes, fields: Mapping[str, object], members: Mapping[str, object]) -> bytes:
+    """`body`, a JSON object that parsed as `fields`, with `members` set and every other byte kept."""
+    for name, value in members.items():
+        encoded = msgspec.json.encode(value)
+        if name not in fields:
+            start = body.index(b"{") + 1
+            body = b"".join((body[:start], msgspec.json.encode(name), b":", encoded, b",", body[start:]))
+            continue
+        spans = [(start, end) for key, start, end in _members(body) if key == name]
+        if len(spans) > 1:  # the router and the engine might each read a different one
+            raise RequestError(f"the body has `{name}` twice", param=name)
+        body = body[: spans[0][0]] + encoded + body[spans[0][1] :]
+    return body
+
+
+def _members(body: bytes) -> Iterator[tuple[str, int, int]]:
+    """Each top-level key, and where its value starts and ends."""
+    depth, key, start = 0, b"", 0
+    for piece in _PIECE.finditer(body):
+        first = body[piece.start()]
+        if depth == 1:
+            if first == ord(":"):
+                start = piece.end()
+            elif first in b",}" and start:
+                yield msgspec.json.decode(key), start, piece.start()
+                start = 0
+            elif not start:
+                key = piece.group()
+        depth += (first in b"{[") - (first in b"}]")
