@@ -1,0 +1,136 @@
+"""The fleet file, version 1, as typed data. Revisions in Redis hold its `models` in the same shape."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from worker.protocol.pins import NamedPin
+
+FILE_VERSION = 1
+
+Name = Annotated[str, Meta(min_length=1, max_length=200)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+ListenPort = Annotated[int, Meta(ge=0, le=65535)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Count = Annotated[int, Meta(ge=1, le=1 << 40)]
+Scheme = Literal["http", "https"]
+Policy = Literal["cache_aware", "longest_match", "least_load", "round_robin", "consistent_hash"]
+
+
+class Section(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    pass
+
+
+class LeaseSource(Section):
+    id_prefix: str = ""  # only workers whose id starts so
+
+
+class DnsSource(Section):
+    name: Name
+    port: Port
+    scheme: Scheme = "http"
+    interval_s: Annotated[float, Meta(ge=0.1, le=3600)] = 5.0
+
+
+class KubernetesSource(Section):
+    service: Name
+    namespace: Name | None = None  # the router's own
+    port: Port | Name | None = None  # the slices' only port
+    scheme: Scheme = "http"
+    api_url: str | None = None  # these three default to those of the router's pod
+    token_file: str | None = None
+    ca_file: str | None = None
+
+
+class LocalSource(Section):
+    workers: Annotated[int, Meta(ge=1, le=256)] = 1
+    args: tuple[str, ...] = ()  # further flags of `warmroute worker`
+
+
+class PoolSpec(Section):
+    name: Name = "default"
+    weight: Annotated[float, Meta(ge=0, le=1e6)] = 100
+    urls: tuple[str, ...] | None = None
+    leases: LeaseSource | None = None
+    dns: DnsSource | None = None
+    kubernetes: KubernetesSource | None = None
+    local: LocalSource | None = None
+    size: Count | None = None  # the workers that its whole share needs; by default, all that are found
+    feed_port: Port | None = None
+    source: str | None = None  # these three default to the model's
+    revision: str | None = None
+    chat_template: str | None = None
+
+
+class Gates(Section):
+    max_error_rate: Share = 0.02
+    max_ttft_ratio: Annotated[float, Meta(ge=1, le=1e6)] = 1.5
+    max_hit_rate_drop: Share = 0.2
+    min_samples: Annotated[int, Meta(ge=0, le=1 << 30)] = 20
+
+
+class RolloutSpec(Section):
+    steps: tuple[Annotated[float, Meta(gt=0, le=100)], ...] = (10, 50, 100)
+    step_s: Seconds = 60.0
+    pause_s: Seconds = 60.0  # a conversation that has been silent this long counts as new
+    ready_timeout_s: Seconds = 900.0
+    gates: Gates = Gates()
+
+
+class ModelSpec(Section):
+    name: Name
+    aliases: tuple[Name, ...] = ()
+    source: str | None = None
+    revision: str | None = None
+    chat_template: str | None = None
+    policy: Policy | None = None
+    pools: tuple[PoolSpec, ...]
+    pins: tuple[NamedPin, ...] = ()
+    rollout: RolloutSpec = RolloutSpec()
+
+
+# In the sections below, None leaves a setting to its flag's default.
+
+
+class RedisSection(Section):
+    url: str | None = None
+
+
+class ListenSection(Section):
+    host: str | None = None
+    port: ListenPort | None = None
+    admin_port: ListenPort | None = None
+    admin_token: str | None = None
+
+
+class WorkersSection(Section):
+    api_key: str | None = None
+    admin_token: str | None = None
+    stream_usage: bool | None = None
+    warming: bool | None = None
+
+
+class SessionsSection(Section):
+    sources: tuple[str, ...] | None = None
+    idle_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    limit: Count | None = None
+    strict: bool | None = None
+    cookie: bool | None = None
+
+
+class LimitsSection(Section):
+    queue_size: Annotated[int, Meta(ge=0, le=1 << 30)] | None = None
+    queue_timeout_s: Seconds | None = None
+    drain_s: Seconds | None = None  # after SIGTERM, for running requests to finish
+    shutdown_delay_s: Seconds | None = None  # before that: unready, and still taking requests
+
+
+class FleetFile(Section):
+    version: int
+    redis: RedisSection = RedisSection()
+    listen: ListenSection = ListenSection()
+    workers: WorkersSection = WorkersSection()
+    sessions: SessionsSection = SessionsSection()
+    limits: LimitsSection = LimitsSection()
+    models: tuple[ModelSpec, ...]
