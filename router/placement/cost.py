@@ -12,7 +12,6 @@ PREFILL_WEIGHT = 16.0
 EVICTION_WEIGHT = 8.0
 DECODE_STEPS = 20  # how many steps of the worker's decode load count against it
 FAN_OUT_DECODE_STEPS = 40  # and how many more for a prompt that many share, which any worker serves as well
-PEER_HELD_SHARE = 0.5  # of what other routers hold for a worker, taken to be ahead
 CONTEXT_TOKEN_WORK = 1 / 628  # reading one token of context in a decode step, as a share of computing a token
 ROOM_WORK = 185_000  # the wait for KV to come free, as tokens of prefill: about five seconds on an H100
 
@@ -60,9 +59,7 @@ def price(workers: Sequence[WorkerView], matches: list[Match], situation: Situat
         context_tokens = worker.context_tokens + worker.others.total.context_tokens
         step_s = token_s * (worker.requests + CONTEXT_TOKEN_WORK * context_tokens)
         pressure = turnover / (turnover + mean_turnover) if turnover else 0.0
-        queue_s = (
-            worker.queued_s(now_s) + situation.held_s.get(worker, 0.0) + PEER_HELD_SHARE * worker.others.total.held_s
-        )
+        queue_s = worker.queued_s(now_s) + situation.held_s.get(worker, 0.0)
         if not worker.has_room(match.job, situation.output_tokens):
             queue_s += token_s * ROOM_WORK
         offers.append(

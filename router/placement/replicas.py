@@ -27,7 +27,6 @@ class Replicas:
         self._changed: dict[WorkerView, None] = {}  # since the last report
         self._workers: dict[str, WorkerView] = {}
         self._heard_s: dict[str, float] = {}
-        self._held_s: dict[WorkerView, float] = {}
         self._reserved_s: dict[WorkerView, float] = {}
         self._complete_due_s = 0.0
 
@@ -45,14 +44,10 @@ class Replicas:
         if self.on_change:
             self.on_change()
 
-    def note_held(self, held_s: dict[WorkerView, float], reserved_s: dict[WorkerView, float]) -> None:
-        if self._heard_s or self._held_s:
-            for worker, _ in [
-                *(held_s.items() ^ self._held_s.items()),
-                *(reserved_s.items() ^ self._reserved_s.items()),
-            ]:
-                self.note_change(worker)
-            self._held_s, self._reserved_s = dict(held_s), dict(reserved_s)
+    def note_reserved(self, reserved_s: dict[WorkerView, float]) -> None:
+        for worker, _ in reserved_s.items() ^ self._reserved_s.items():
+            self.note_change(worker)
+        self._reserved_s = dict(reserved_s)
 
     def report(self, now_s: float) -> Report | None:
         """What peers have not heard yet, and everything once a second."""
@@ -60,7 +55,7 @@ class Replicas:
         complete = now_s >= self._complete_due_s
         if complete:
             self._complete_due_s = now_s + HEARTBEAT_S
-        busy = (worker for worker in self._workers.values() if worker.in_flight or worker in self._held_s)
+        busy = (worker for worker in self._workers.values() if worker.in_flight or worker in self._reserved_s)
         shares = {worker.id: self._share(worker, now_s) for worker in (busy if complete else self._changed)}
         self._changed.clear()
         return Report(self.id, shares, complete) if complete or shares else None
@@ -79,7 +74,7 @@ class Replicas:
 
     def _share(self, worker: WorkerView, now_s: float) -> Share:
         share = worker.share(now_s)
-        share.held_s, share.overdue_s = self._held_s.get(worker, 0.0), now_s - self._reserved_s.get(worker, now_s)
+        share.overdue_s = now_s - self._reserved_s.get(worker, now_s)
         return share
 
     def _lapse(self, now_s: float) -> None:

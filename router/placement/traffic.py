@@ -19,8 +19,7 @@ class Share(Struct, array_like=True):
     queued_s: float = 0.0
     private_tokens: int = 0
     marks: bytes = b""  # packed
-    held_s: float = 0.0  # the prefill that waits for this worker at the router
-    overdue_s: float = 0.0  # of the job there that has reserved it, if one has
+    overdue_s: float = 0.0  # of the held job that has reserved the worker, if one has
 
     def footprint(self) -> Footprint:
         return Footprint(unpack_hashes(self.marks[: len(self.marks) // 8 * 8]), self.private_tokens)
@@ -46,7 +45,7 @@ class OtherSenders:
     def note(self, sender: str, share: Share | None, now_s: float) -> None:
         if before := self._shares.pop(sender, None):
             self._kv.remove(before[0].footprint())
-        if share and (share.in_flight or share.held_s):
+        if share and (share.in_flight or share.overdue_s):
             self._shares[sender] = share, now_s
             self._kv.add(share.footprint())
         elif not before:
@@ -57,6 +56,5 @@ class OtherSenders:
             total.in_flight += each.in_flight
             total.context_tokens += each.context_tokens
             total.queued_s += remaining_s(each.queued_s, now_s - told_s)
-            total.held_s += each.held_s
             if each.overdue_s:
                 self.reserved_s = min(self.reserved_s, told_s - each.overdue_s)

@@ -11,9 +11,11 @@ from worker.publisher.feed import Feed
 
 
 class FedStandIn(StandIn):
-    def __init__(self, capacity_tokens=1 << 20, fingerprint=None, name=None):
+    def __init__(self, capacity_tokens=1 << 20, fingerprint=None, name=None, **announced):
         super().__init__()
-        self.announcement = Announcement(name or self.id, self.url, ("m",), 16, capacity_tokens, 0, fingerprint)
+        self.announcement = Announcement(
+            name or self.id, self.url, ("m",), 16, capacity_tokens, 0, fingerprint, **announced
+        )
         self.feed = Feed(self.announcement, Load)
         self.app.add_routes([web.get("/health", self._health), web.get("/cache/events", self._events)])
 

@@ -45,6 +45,7 @@ class StandIn:
 
     def __init__(self, model="m"):
         self.model = model
+        self.adapters = {}  # the path of each one's weights
         self.received = []
         self.open_requests = 0
         self._sock = loopback()
@@ -69,7 +70,8 @@ class StandIn:
         await self._runner.cleanup()
 
     async def _models(self, _):
-        return web.json_response({"data": [{"id": self.model, "object": "model"}]})
+        adapters = [{"id": name, "parent": self.model, "root": path} for name, path in self.adapters.items()]
+        return web.json_response({"data": [{"id": self.model, "object": "model"}, *adapters]})
 
     async def _handle(self, request):
         self.received.append((request, await request.read()))

@@ -1,0 +1,107 @@
+"""What only stock engines serve: stored responses, images, adapters and templates that a request brings."""
+
+import asyncio
+import itertools
+
+import pytest
+from aiohttp import web
+
+from tests.support.fed_stand_in import FedStandIn
+from tests.support.stand_in import StandIn, live_router, open_stream, sse, until
+from tests.support.traffic import tokens, words
+from worker.protocol.feed import Tier
+from worker.protocol.hashing import block_hashes, unpack_tokens
+
+CHAT = "/v1/chat/completions"
+
+
+def placed(reply):
+    assert reply.status == 200, reply.data
+    return reply.headers["x-warmroute-worker"], int(reply.headers["x-warmroute-predicted-tokens"])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_stored_response_returns_to_the_worker_that_made_it(fleet, stream):
+    router, *workers = await fleet(3, policy="round_robin")
+    numbers = itertools.count()
+
+    async def answer(request):
+        stored = {"id": f"resp_{next(numbers)}", "max_output_tokens": 5}
+        if not stream:
+            return web.json_response(stored)
+        response = await open_stream(request)
+        await response.write(b"event: response.created\n" + sse({"type": "response.created", "response": stored}))
+        return response
+
+    for worker in workers:
+        worker.answer = answer
+    home, _ = placed(await router.post({"input": "one"}, "/v1/responses"))
+    for number in range(3):
+        assert (
+            placed(await router.post({"input": "on", "previous_response_id": f"resp_{number}"}, "/v1/responses"))[0]
+            == home
+        )
+    async with router.session.get(f"{router.url}/v1/responses/resp_2") as fetched:
+        assert fetched.headers["x-warmroute-worker"] == home
+
+
+async def test_an_image_keeps_affinity_and_another_earns_credit_only_before_it(fleet):
+    router, *workers = await fleet(3)
+
+    def body(image):
+        picture = {"type": "image_url", "image_url": {"url": f"{workers[0].url}/v1/image{image}"}}
+        parts = [{"type": "text", "text": words(1, 100)}, picture, {"type": "text", "text": words(2, 200)}]
+        return {"messages": [{"role": "user", "content": parts}]}
+
+    home, _ = placed(await router.post(body(1), CHAT))
+    again, other = [placed(await router.post(body(image), CHAT)) for image in (1, 2)]
+    assert again[0] == home and again[1] > 300 and 96 <= other[1] < 160
+    assert {request.path for worker in workers for request, _ in worker.received} == {CHAT}
+
+
+async def test_each_engine_is_matched_on_its_own_rendering(enter, renderer):
+    body = {"messages": [{"role": "user", "content": [{"type": "text", "text": words(n, 50)} for n in range(3)]}]}
+    workers = [await enter(FedStandIn(engine=engine)) for engine in ("vllm", "sglang")]
+    chains = [
+        block_hashes(unpack_tokens(renderer.prompts(CHAT, body, w.announcement.engine)[0].tokens)) for w in workers
+    ]
+    for worker, chain in zip(workers, chains, strict=True):
+        worker.feed.publish(dict.fromkeys(chain, Tier.DEVICE), False)
+    router = await enter(live_router(workers, renderer))
+    held = [worker["cached_tokens"] for worker in (await router.admin("/explain", body))["workers"]]
+    assert chains[0][-1] != chains[1][-1] and min(held) >= 16 * (len(chains[0]) - 1)
+
+
+async def test_a_template_that_the_router_lacks_is_tokenized_by_the_engine_within_a_budget(enter, renderer):
+    worker, calls, slow = FedStandIn(engine="vllm"), [], asyncio.Event()
+
+    async def tokenize(request):
+        calls.append(await request.json())
+        if len(calls) > 1:
+            await slow.wait()
+        return web.json_response({"tokens": tokens(1, 100)})
+
+    worker.app.add_routes([web.post("/tokenize", tokenize)])
+    worker.feed.publish(dict.fromkeys(block_hashes(tokens(1, 100)), Tier.DEVICE), False)
+    router = await enter(live_router([await enter(worker)], renderer, tokenize_budget_s=0.5))
+    body = {"messages": [{"role": "user", "content": "hi"}], "chat_template": "{{ messages }}"}
+    assert [placed(await router.post(body | {"n": 1}, CHAT))[1] for _ in range(3)][:2] == [96, 0]
+    assert calls == [body, body]
+    assert (await router.admin("/stats"))["unrendered_requests"] == {CHAT: 2}
+
+
+async def test_an_adapter_has_its_own_cache_on_the_workers_that_serve_it(enter, renderer, monkeypatch):
+    monkeypatch.setattr("router.fleet.health.INTERVAL_S", 0.05)
+    base, tuned = await enter(StandIn()), await enter(StandIn())
+    tuned.adapters = {"x": "/weights/1", "y": "/weights/y"}
+    router = await enter(live_router([base, tuned], renderer))
+
+    async def send(model):
+        return placed(await router.post({"model": model, "prompt": tokens(1, 200)}))
+
+    await send("m")
+    assert [await send(model) for model in ("x", "x", "y")] == [(tuned.id, 0), (tuned.id, 192), (tuned.id, 0)]
+    tuned.adapters["x"] = "/weights/2"
+    member = router.services.fleet.members[tuned.url]
+    await until(lambda: member.adapters["x"] == "/weights/2")
+    assert await send("x") == (tuned.id, 0)
