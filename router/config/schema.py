@@ -78,7 +78,7 @@ class RolloutSpec(Section):
     gates: Gates = Gates()
 
 
-class ModelSpec(Section):
+class ModelSpec(Section, kw_only=True):
     name: Name
     aliases: tuple[Name, ...] = ()
     source: str | None = None
@@ -126,7 +126,7 @@ class LimitsSection(Section):
     shutdown_delay_s: Seconds | None = None  # before that: unready, and still taking requests
 
 
-class FleetFile(Section):
+class FleetFile(Section, kw_only=True):
     version: int
     redis: RedisSection = RedisSection()
     listen: ListenSection = ListenSection()

@@ -1,0 +1,61 @@
+"""Fills in `${NAME}`, `${NAME:-default}` and `${file:PATH}`."""
+
+import os
+import re
+from pathlib import Path
+
+from worker.protocol.errors import SetupError
+from worker.protocol.yaml_text import YamlError, read_text
+
+MAX_VALUE_BYTES = 1 << 20
+MAX_TOTAL_CHARS = 16 << 20
+_REFERENCE = re.compile(r"\$\$\{|\$\{([^{}]*)\}|\$\{")
+_VARIABLE = re.compile(r"([A-Za-z_][A-Za-z0-9_]{0,200})(?::-(.*))?", re.DOTALL)
+
+
+class Expander:
+    """Serves one reading of one file. What it fills in is not expanded again."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._chars = 0
+
+    def expand(self, text: str) -> str:
+        return _REFERENCE.sub(self._replacement, text)
+
+    def _replacement(self, match: re.Match[str]) -> str:
+        if match[0] == "$${":
+            return "${"
+        if self._chars > MAX_TOTAL_CHARS:
+            raise SetupError(f"variables and files add more than {MAX_TOTAL_CHARS:,} characters in all")
+        reference = match[1] or ""
+        is_file = reference.startswith("file:") and not reference.startswith("file:-")
+        value = self._file(reference.removeprefix("file:").strip()) if is_file else _variable(reference)
+        self._chars += len(value) + (4096 if is_file else 0)  # opening a file has its cost, however short it is
+        return value
+
+    def _file(self, name: str) -> str:
+        path = self.folder / os.path.expanduser(name) if name.isprintable() else self.folder
+        if not os.path.isfile(path):  # a pipe would block the reader
+            raise SetupError(f"there is no file {name[:200]!r}")
+        try:
+            value = read_text(path, MAX_VALUE_BYTES).strip()
+        except OSError as error:
+            raise SetupError(f"cannot read {name!r}: {error.strerror}") from None
+        except YamlError as error:
+            raise SetupError(f"cannot read {name!r}: {error.message}") from None
+        if not value:
+            raise SetupError(f"the file {name!r} is empty")
+        return value
+
+
+def _variable(reference: str) -> str:
+    if not (match := _VARIABLE.fullmatch(reference)):
+        raise SetupError("write ${NAME}, ${NAME:-default} or ${file:PATH}; for a plain ${, write $${")
+    name, default = match.groups()
+    if value := os.environ.get(name, "").strip():
+        return value
+    if default is None:
+        state = "empty" if name in os.environ else "not set"
+        raise SetupError(f"the variable {name} is {state}; set it, or write ${{{name}:-default}}")
+    return default

@@ -1,0 +1,96 @@
+"""The checks that concern several fields. Each passes over a value that is already reported as wrong."""
+
+from collections.abc import Hashable, Iterable
+from itertools import pairwise
+from typing import TypeVar
+
+from worker.protocol.errors import SetupError
+
+from ..gateway.session_names import DEFAULT_SOURCES, SessionNames
+from .problems import Spot
+from .schema import FleetFile, ModelSpec, PoolSpec
+from .worker_args import check_worker_args
+
+T = TypeVar("T")
+
+WAYS = ("urls", "leases", "dns", "kubernetes", "local")
+
+
+def check_settings(file: FleetFile, spot: Spot) -> None:
+    if file.listen.port and file.listen.port == file.listen.admin_port:
+        spot.at("listen").at("admin_port").report("must differ from `port`")
+    sessions = spot.at("sessions")
+    if file.sessions.sources == () and not sessions.broken:
+        sessions.at("sources").report("needs at least one source; leave it out for the defaults")
+    elif not sessions.broken:
+        try:
+            SessionNames(file.sessions.sources or DEFAULT_SOURCES, bool(file.sessions.cookie))
+        except SetupError as error:
+            sessions.at("cookie").report(str(error))
+    for model, model_spot in _each(file.models, spot.at("models")):
+        for pool, pool_spot in _each(model.pools, model_spot.at("pools")):
+            if pool.leases is not None and file.redis.url is None:
+                pool_spot.at("leases").warn("leases need Redis: set redis.url, or give the router --redis-url")
+
+
+def check_models(models: tuple[ModelSpec, ...], spot: Spot) -> None:
+    if not models and not spot.broken:
+        spot.report("needs at least one model")
+    names: list[tuple[Hashable, Spot]] = []
+    urls: list[tuple[Hashable, Spot]] = []
+    pins: list[tuple[Hashable, Spot]] = []
+    for model, model_spot in _each(models, spot):
+        _check_model(model, model_spot)
+        names += [(model.name, model_spot.at("name")), *_each(model.aliases, model_spot.at("aliases"))]
+        pins += [(pin.name, pin_spot) for pin, pin_spot in _each(model.pins, model_spot.at("pins"))]
+        for pool, pool_spot in _each(model.pools, model_spot.at("pools")):
+            urls += _each(pool.urls or (), pool_spot.at("urls"))
+    _check_unique(names, "this name is already used by {}")
+    _check_unique(urls, "this worker is already listed as {}")
+    _check_unique(pins, "this pin's name is already used by {}; a pin's name holds for the whole fleet")
+
+
+def _check_model(model: ModelSpec, spot: Spot) -> None:
+    pools = _each(model.pools, spot.at("pools"))
+    if not pools and not spot.at("pools").broken:
+        spot.at("pools").report("needs at least one pool")
+    if pools and not any(pool.weight for pool in model.pools):
+        spot.at("pools").report("every pool has weight 0, so none would get traffic")
+    for pool, pool_spot in pools:
+        _check_pool(pool, pool_spot, model.source is not None or spot.at("source").broken)
+    _check_unique([(pool.name, at.at("name")) for pool, at in pools], "each pool needs its own name; {} has this one")
+    for way in ("leases", "dns", "kubernetes"):
+        sources = [(getattr(pool, way), at.at(way)) for pool, at in pools if getattr(pool, way) is not None]
+        _check_unique(sources, "this finds the same workers as {}")
+    steps, steps_spot = model.rollout.steps, spot.at("rollout").at("steps")
+    if not steps_spot.broken and (steps[-1:] != (100,) or any(a >= b for a, b in pairwise(steps))):
+        steps_spot.report("must be percentages that rise and end at 100, like [10, 50, 100]")
+    for pin, pin_spot in _each(model.pins, spot.at("pins")):
+        if pin.model not in (None, model.name, *model.aliases) and not spot.at("name").broken:
+            pin_spot.report("its `model` is not the one that it is listed under; leave `model` out")
+
+
+def _check_pool(pool: PoolSpec, spot: Spot, model_has_source: bool) -> None:
+    ways = [way for way in WAYS if getattr(pool, way) is not None]
+    if len(ways) > 1:
+        spot.report(f"has {' and '.join(ways)}, but a pool finds its workers in one way; make it several pools")
+    elif not ways and not any(spot.at(way).broken for way in WAYS):
+        spot.report(f"needs a way to find its workers: one of {', '.join(WAYS)}")
+    if pool.urls == () and not spot.at("urls").broken:
+        spot.at("urls").report("needs at least one URL")
+    if pool.local is not None:
+        if not (pool.source or model_has_source or spot.at("source").broken):
+            spot.at("local").report("needs a `source`, on the pool or its model, for the workers to load")
+        if not spot.at("local").at("args").broken and pool.local.args:
+            check_worker_args(pool.local.args, spot.at("local").at("args"))
+
+
+def _each(values: Iterable[T], spot: Spot) -> list[tuple[T, Spot]]:
+    return [(value, spot.at(index)) for index, value in enumerate(values)]
+
+
+def _check_unique(values: Iterable[tuple[Hashable, Spot]], message: str) -> None:
+    seen: dict[Hashable, Spot] = {}
+    for value, spot in values:
+        if not spot.broken and (first := seen.setdefault(value, spot)) is not spot:
+            spot.report(message.format(first.label + (f" (line {first.line})" if first.line else "")))

@@ -1,0 +1,72 @@
+"""Reads a scalar's text as the type that its field has in the schema."""
+
+import re
+
+from msgspec import inspect
+
+from worker.protocol.errors import SetupError
+from worker.protocol.yaml_pins import BOOLEANS
+
+from .problems import Spot, nearest
+
+_NUMBER = re.compile(r"[-+]?([0-9](_?[0-9])*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_SWITCHES = BOOLEANS | {"1": True, "0": False}
+
+
+def read_scalar(text: str, kind: inspect.Type, spot: Spot) -> object:
+    """Raises SetupError."""
+    word = text.strip().lower()
+    if isinstance(kind, inspect.StrType):
+        return _text(text, kind)
+    if isinstance(kind, inspect.BoolType) and word in _SWITCHES:
+        return _SWITCHES[word]
+    if isinstance(kind, inspect.IntType | inspect.FloatType) and is_number(word) and _fits(float(word), kind):
+        return int(float(word)) if isinstance(kind, inspect.IntType) else float(word)
+    hint = ""
+    if isinstance(kind, inspect.LiteralType):
+        if word.replace("-", "_") in kind.values:
+            return word.replace("-", "_")
+        if not spot.hidden and (near := nearest(word, map(str, kind.values))):
+            hint = f"; did you mean {near!r}?"
+    raise SetupError(f"must be {expected(kind)}, not {spot.show(text)}{hint}")
+
+
+def is_number(text: str) -> bool:
+    return len(text) < 40 and _NUMBER.fullmatch(text.strip()) is not None
+
+
+def expected(kind: inspect.Type) -> str:
+    if isinstance(kind, inspect.IntType | inspect.FloatType):
+        bounds = [
+            f"{words} {bound:,.10g}" if isinstance(bound, float) else f"{words} {bound:,}"
+            for words, bound in (("at least", kind.ge), ("above", kind.gt), ("at most", kind.le), ("below", kind.lt))
+            if bound is not None
+        ]
+        noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
+        return f"{noun} ({', '.join(bounds)})" if bounds else noun
+    if isinstance(kind, inspect.LiteralType):
+        return "one of " + ", ".join(map(str, kind.values))
+    if isinstance(kind, inspect.StructType):
+        return "a mapping with keys such as " + ", ".join(field.name for field in kind.fields[:3])
+    if isinstance(kind, inspect.VarTupleType):
+        return "a list, with `- ` before each entry"
+    return "true or false" if isinstance(kind, inspect.BoolType) else "text"
+
+
+def _fits(value: float, kind: inspect.IntType | inspect.FloatType) -> bool:
+    return (
+        abs(value) <= 1 << 53
+        and (value.is_integer() or isinstance(kind, inspect.FloatType))
+        and (kind.ge is None or value >= kind.ge)
+        and (kind.gt is None or value > kind.gt)
+        and (kind.le is None or value <= kind.le)
+        and (kind.lt is None or value < kind.lt)
+    )
+
+
+def _text(text: str, kind: inspect.StrType) -> str:
+    if len(text) < (kind.min_length or 0):
+        raise SetupError("must not be empty")
+    if kind.max_length is not None and len(text) > kind.max_length:
+        raise SetupError(f"must have at most {kind.max_length} characters")
+    return text

@@ -1,0 +1,153 @@
+"""A YAML document as a bounded tree that keeps each value's line and its text as written."""
+
+import re
+from dataclasses import dataclass, field
+
+import yaml
+
+from .yaml_text import YamlError, as_yaml
+
+MAX_DEPTH = 64
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|merge)")
+_SYNTAX_HINTS = (
+    (r"^ *(- +)*\t", "this line is indented with a tab; YAML allows only spaces"),
+    (r"\xa0", "this line has non-breaking spaces, which YAML does not read as spaces"),
+    (r"[\[{,][^\"']*\$\{", "inside [ ] or { }, ${...} needs quotes"),
+    (r"[\u201c\u201d\u2018\u2019]", "this line has curly quotes, which YAML does not read as quotes"),
+    (r"^(<{7}|={7}|>{7})", "this line is the marker of a merge conflict"),
+)
+
+
+@dataclass(slots=True)
+class Scalar:
+    line: int
+    text: str
+    bare: bool  # without quotes, so that it may stand for a number, a boolean or null
+
+    @property
+    def null(self) -> bool:
+        return self.bare and self.text in ("", "~", "null", "Null", "NULL")
+
+
+@dataclass(slots=True)
+class Items:
+    line: int
+    items: list["Node"] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Members:
+    line: int
+    values: dict[str, "Node"] = field(default_factory=dict)
+    key_lines: dict[str, int] = field(default_factory=dict)
+
+
+Node = Scalar | Items | Members
+
+
+def parse_tree(text: str, max_bytes: int) -> tuple[Node, list[YamlError]]:
+    """The tree, with merge keys applied, and the faults that did not stop the reading. Raises one that did."""
+    builder = _Builder(as_yaml(text), max_bytes)
+    try:
+        return builder.document(), builder.faults
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text.removesuffix("\n").split("\n")) from None
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> YamlError:
+    line, began = (min(mark.line + 1, len(lines)) if mark else 0 for mark in (error.problem_mark, error.context_mark))
+    problem = error.problem or "this is not YAML"
+    if error.context == "while scanning a simple key":  # the parser notices only at the next line
+        line, problem = began, "expected `key: value`, with a space after the colon"
+    elif error.context and began != line:
+        problem += f" ({error.context} from line {began})"
+    elif problem.startswith("mapping values are not allowed"):
+        problem += "; check the indentation, and put quotes around a value that holds `: `"
+    hints = [hint for pattern, hint in _SYNTAX_HINTS if re.search(pattern, lines[line - 1][:1000])]
+    return YamlError(line, "; ".join([problem, *hints[:1]]))
+
+
+class _Builder:
+    """Aliases share their node, but count as copies: no walk of the tree can cost more than the limits."""
+
+    def __init__(self, text: str, max_bytes: int) -> None:
+        self.faults: list[YamlError] = []
+        self._events = yaml.parse(text, _LOADER)
+        self._anchors: dict[str, tuple[Node, int, int, int]] = {}  # with its values, characters and height
+        self._max_values, self._max_characters = max_bytes // 16, max_bytes * 4
+        self._values = self._characters = self._deepest = 0
+
+    def document(self) -> Node:
+        root: Node = Scalar(0, "", True)
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                node = self._node(event, 0)
+                if isinstance(root, Scalar) and root.null:
+                    root = node
+                elif not (isinstance(node, Scalar) and node.null):
+                    raise YamlError(node.line, "a second document starts here, after `---`; the file may hold only one")
+        return root
+
+    def _count(self, line: int, values: int, characters: int, depth: int) -> None:
+        self._values += values
+        self._characters += characters
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise YamlError(line, f"the file is nested too deeply: the limit is {MAX_DEPTH} levels")
+        if self._values > self._max_values or self._characters > self._max_characters:
+            limits = f"{self._max_values:,} values or {self._max_characters:,} characters"
+            raise YamlError(line, f"with its aliases written out, the file has over {limits}")
+
+    def _node(self, event: yaml.NodeEvent, depth: int) -> Node:
+        line = event.start_mark.line + 1 if event.start_mark else 0
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise YamlError(line, "this alias names no anchor above it; text that starts with * needs quotes")
+            node, values, characters, height = self._anchors[event.anchor]
+            self._count(line, values, characters, depth + height)
+            return node
+        values, characters, deepest = self._values, self._characters, self._deepest
+        self._deepest = depth
+        node = self._written_node(event, line, depth)
+        if event.anchor is not None:
+            if isinstance(node, Scalar) and node.bare and not node.text:
+                self.faults.append(YamlError(line, "this anchor has no value; text that starts with & needs quotes"))
+            size = (self._values - values, self._characters - characters, self._deepest - depth)
+            self._anchors[event.anchor] = (node, *size)
+        self._deepest = max(self._deepest, deepest)
+        return node
+
+    def _written_node(self, event: yaml.NodeEvent, line: int, depth: int) -> Node:
+        tag = getattr(event, "tag", None)
+        if tag and not _STANDARD_TAG.fullmatch(tag):
+            self.faults.append(YamlError(line, "tags are not supported; text that starts with ! needs quotes"))
+        if isinstance(event, yaml.ScalarEvent):
+            self._count(line, 1, len(event.value), depth)
+            return Scalar(line, event.value, not tag.endswith(":str") if tag else not event.style)
+        self._count(line, 1, 0, depth)
+        children = []
+        while isinstance(child := next(self._events), yaml.NodeEvent):
+            children.append(self._node(child, depth + 1))
+        return Items(line, children) if isinstance(event, yaml.SequenceStartEvent) else self._members(line, children)
+
+    def _members(self, line: int, children: list[Node]) -> Members:
+        members, merged = Members(line), list[Node]()
+        for key, value in zip(children[::2], children[1::2], strict=True):
+            if not isinstance(key, Scalar):
+                self.faults.append(YamlError(key.line, "a key must be text; text that starts with { needs quotes"))
+            elif key.bare and key.text == "<<":
+                merged += value.items if isinstance(value, Items) else [value]
+            elif key.text in members.values:
+                first = members.key_lines[key.text]
+                self.faults.append(YamlError(key.line, f"the key {key.text[:60]!r} is repeated from line {first}"))
+            else:
+                members.values[key.text], members.key_lines[key.text] = value, key.line
+        for source in merged:
+            if isinstance(source, Members):
+                for name, value in source.values.items():
+                    members.values.setdefault(name, value)
+                    members.key_lines.setdefault(name, source.key_lines[name])
+            else:
+                self.faults.append(YamlError(line, "`<<` merges only mappings, as in `<<: *defaults`"))
+        return members
