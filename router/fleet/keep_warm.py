@@ -47,7 +47,7 @@ class Warmth:
             self._note(usage.cached_tokens / (usage.prompt_tokens or 1))
         self._warmed_s, self._tokens = time.monotonic(), usage.prompt_tokens or self._tokens
         if self._job and member.view.holdings.quality != "exact":
-            member.view.holdings.computed(self._job, [], self._warmed_s)
+            member.view.holdings.note_sent(self._job)
         return PinReport("", True, self._tokens, self._tokens // member.view.holdings.block_size, "", None)
 
     def _note(self, share: float) -> None:

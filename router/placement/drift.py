@@ -62,17 +62,19 @@ class Drift:
 
     def check(
         self, promise: Promise, prompt_tokens: int | None, cached_tokens: int | None, size: int, now_s: float
-    ) -> None:
+    ) -> bool:
+        """False if the worker found less than was promised, which is judged once the feed has had its say."""
         if prompt_tokens is not None and prompt_tokens != promise.prompt_tokens:
             self._judge("tokens")
         elif cached_tokens is not None and cached_tokens < promise.indexed_tokens:
             promise.due_s = now_s + FEED_LAG_S
             promise.found_nothing = not cached_tokens and promise.indexed_tokens >= LOST_BLOCKS * size
             self._broken.append(promise)
-            return
+            return False
         elif cached_tokens is not None:
             self._judge("unseen" if cached_tokens > 2 * (promise.expected_tokens + size) else None)
         self._open.discard(promise)
+        return True
 
     def settle(self, now_s: float) -> None:
         while self._broken and self._broken[0].due_s <= now_s:

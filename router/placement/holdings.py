@@ -164,12 +164,21 @@ class Holdings:
                 claim.lapses_s = now_s + CLAIM_GRACE_S
             self._next_lapse_s = min(self._next_lapse_s, now_s + CLAIM_GRACE_S)
             return
-        capacity_tokens = self.capacity_tokens + self.host_capacity_tokens or APPROXIMATE_CAPACITY_TOKENS
-        for chain in job.chains(self.block_size):
-            self._sent.add(chain.hashes, capacity_tokens // self.block_size)
+        self.note_sent(job)
         if not self.current or self.coverage is Coverage.NONE:
             self._note_inflow(sum(len(claim.hashes) for claim in claims), now_s)
         self.withdraw(claims)
+
+    def note_sent(self, job: Job) -> None:
+        capacity_tokens = self.capacity_tokens + self.host_capacity_tokens or APPROXIMATE_CAPACITY_TOKENS
+        for chain in job.chains(self.block_size):
+            self._sent.add(chain.hashes, capacity_tokens // self.block_size)
+
+    def check(
+        self, job: Job, promise: Promise, prompt_tokens: int | None, cached_tokens: int | None, now_s: float
+    ) -> None:
+        if not self.drift.check(promise, prompt_tokens, cached_tokens, self.block_size, now_s):
+            self.note_sent(job)  # which will count if the index is set aside
 
     def withdraw(self, claims: list[Claim]) -> None:
         claimed = self._claimed

@@ -106,8 +106,7 @@ class Placer:
         cached_tokens, output_tokens = counts.cached_tokens, counts.output_tokens
         worker.end(flight, now_s)
         if flight.promise:
-            holdings = worker.holdings
-            holdings.drift.check(flight.promise, counts.prompt_tokens, cached_tokens, holdings.block_size, now_s)
+            worker.holdings.check(job, flight.promise, counts.prompt_tokens, cached_tokens, now_s)
         self.replicas.note_change(worker)
         if output_tokens and job.prompts:
             self._averaged_jobs = min(self._averaged_jobs + 1, AVERAGED_JOBS)

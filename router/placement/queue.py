@@ -63,7 +63,8 @@ class Ticket:
         self.priority = priority
         self.workers = workers
         self.settle = settle
-        self.arrival_s = self.due_s = self.decided_s = self.turn_s = 0.0
+        self.arrival_s = self.due_s = self.decided_s = 0.0
+        self.turn_s: float | None = None  # when it may go, once it fits
         self.offer: Offer  # of the worker that it waits for
 
 
@@ -97,7 +98,7 @@ class HoldQueue:
     def withdraw(self, ticket: Ticket) -> None:
         self._held.pop(ticket, None)
         if not self._held:
-            self._placer.replicas.note_held({}, {})
+            self._placer.replicas.note_reserved({})
 
     def release(self, now_s: float) -> None:
         """Sends each job that can start, the most due first. A long queue costs little more than a short one."""
@@ -112,11 +113,12 @@ class HoldQueue:
             if ahead[ticket.offer.worker] < CONSIDERED_PER_WORKER:
                 stale = now_s - ticket.decided_s >= RECONSIDER_S and reconsidered < RECONSIDERED_JOBS
                 reconsidered += stale
-                if (stale or self._can_start(ticket, now_s)) and self._place(ticket, now_s):
+                ready = self._fits(ticket, now_s) and now_s >= (ticket.turn_s or 0.0)
+                if (stale or ready) and self._place(ticket, now_s):
                     continue
             ahead[ticket.offer.worker] += 1
             self._hold(ticket, now_s)
-        self._placer.replicas.note_held(self._held_s, self._reserved_s)
+        self._placer.replicas.note_reserved(self._reserved_s)
 
     def _place(self, ticket: Ticket, now_s: float) -> bool:
         """Chooses a worker, and settles the ticket unless it must wait for that one."""
@@ -127,9 +129,12 @@ class HoldQueue:
             return True
         decision = self._placer.decide(ticket.job, workers, now_s, self._held_s)
         ticket.offer, ticket.decided_s = decision.chosen, now_s
-        ticket.turn_s = ticket.arrival_s + self._turn_delay_s(decision)
         ticket.due_s = ticket.arrival_s + AGEING * ticket.offer.own_s + CLASS_S * (ticket.priority - Priority.STANDARD)
-        if not self._can_start(ticket, now_s):
+        if not self._fits(ticket, now_s):
+            ticket.turn_s = None
+            return False
+        ticket.turn_s = ticket.turn_s or now_s + self._turn_delay_s(decision)
+        if now_s < ticket.turn_s:
             return False
         ticket.settle(Placed(decision, self._placer.dispatch(decision, now_s)))
         return True
@@ -138,28 +143,29 @@ class HoldQueue:
         """A job that is overdue keeps later ones from its worker, so that small ones cannot starve it."""
         worker = ticket.offer.worker
         self._held[ticket] = None
-        if ticket.turn_s > now_s:
+        if ticket.turn_s and ticket.turn_s > now_s:
             self._next_turn_s = min(self._next_turn_s, ticket.turn_s)
             return
+        ticket.turn_s = None
         self._held_s[worker] = self._held_s.get(worker, 0.0) + ticket.offer.own_s
         if now_s - ticket.due_s > RESERVE_AFTER_S:
             self._reserved_s.setdefault(worker, ticket.due_s)
 
     def _turn_delay_s(self, decision: Decision) -> float:
-        """Replicas that place a burst at one instant would pile it on the same workers, so dear jobs take turns."""
-        replicas = self._placer.replicas
-        if len(replicas) == 1 or decision.chosen.own_s < DEAR_S or not any(each.requests for each in decision.offers):
+        """Replicas that see a burst or free room at one instant would all pick one worker, so dear jobs take turns."""
+        replicas, chosen = self._placer.replicas, decision.chosen
+        if len(replicas) == 1 or not self._may_hold(chosen) or chosen.own_s < DEAR_S:
             return 0.0
-        return TURN_S * (1 + replicas.seat % TURNS)
+        return TURN_S * (1 + replicas.seat % TURNS) if any(offer.requests for offer in decision.offers) else 0.0
 
-    def _can_start(self, ticket: Ticket, now_s: float) -> bool:
+    def _may_hold(self, offer: Offer) -> bool:
+        return bool(self._placer.holds and offer.match.job.prompts and offer.worker.holdings.capacity_tokens)
+
+    def _fits(self, ticket: Ticket, now_s: float) -> bool:
         job, worker = ticket.offer.match.job, ticket.offer.worker
-        if not (self._placer.holds and job.prompts and worker.holdings.capacity_tokens):
+        if not self._may_hold(ticket.offer):
             return True
-        if (
-            ticket.due_s > min(self._reserved_s.get(worker, math.inf), worker.others.reserved_s)
-            or now_s < ticket.turn_s
-        ):
+        if ticket.due_s > min(self._reserved_s.get(worker, math.inf), worker.others.reserved_s):
             return False
         if worker.queued_s(now_s) > BACKLOG_WORK * worker.token_s:
             return False

@@ -50,12 +50,13 @@ async def test_an_image_keeps_affinity_and_another_earns_credit_only_before_it(f
 
     def body(image):
         picture = {"type": "image_url", "image_url": {"url": f"{workers[0].url}/v1/image{image}"}}
-        parts = [{"type": "text", "text": words(1, 100)}, picture, {"type": "text", "text": words(2, 200)}]
-        return {"messages": [{"role": "user", "content": parts}]}
+        parts = [picture, {"type": "text", "text": words(2, 200)}]
+        return {"messages": [{"role": "system", "content": words(1, 100)}, {"role": "user", "content": parts}]}
 
     home, _ = placed(await router.post(body(1), CHAT))
-    again, other = [placed(await router.post(body(image), CHAT)) for image in (1, 2)]
-    assert again[0] == home and again[1] > 300 and 96 <= other[1] < 160
+    again = placed(await router.post(body(1), CHAT))
+    assert again[0] == home and again[1] > 300
+    assert 96 <= (await router.admin("/explain", body(2)))["best_tokens"] < 160
     assert {request.path for worker in workers for request, _ in worker.received} == {CHAT}
 
 
