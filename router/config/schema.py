@@ -22,18 +22,18 @@ class Section(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pass
 
 
-class LeaseSource(Section):
+class LeaseSource(Section, frozen=True):
     id_prefix: str = ""  # only workers whose id starts so
 
 
-class DnsSource(Section):
+class DnsSource(Section, frozen=True):
     name: Name
     port: Port
     scheme: Scheme = "http"
     interval_s: Annotated[float, Meta(ge=0.1, le=3600)] = 5.0
 
 
-class KubernetesSource(Section):
+class KubernetesSource(Section, frozen=True):
     service: Name
     namespace: Name | None = None  # the router's own
     port: Port | Name | None = None  # the slices' only port
@@ -43,12 +43,12 @@ class KubernetesSource(Section):
     ca_file: str | None = None
 
 
-class LocalSource(Section):
+class LocalSource(Section, frozen=True):
     workers: Annotated[int, Meta(ge=1, le=256)] = 1
     args: tuple[str, ...] = ()  # further flags of `warmroute worker`
 
 
-class PoolSpec(Section):
+class PoolSpec(Section, frozen=True):
     name: Name = "default"
     weight: Annotated[float, Meta(ge=0, le=1e6)] = 100
     urls: tuple[str, ...] | None = None
@@ -63,14 +63,14 @@ class PoolSpec(Section):
     chat_template: str | None = None
 
 
-class Gates(Section):
+class Gates(Section, frozen=True):
     max_error_rate: Share = 0.02
     max_ttft_ratio: Annotated[float, Meta(ge=1, le=1e6)] = 1.5
     max_hit_rate_drop: Share = 0.2
     min_samples: Annotated[int, Meta(ge=0, le=1 << 30)] = 20
 
 
-class RolloutSpec(Section):
+class RolloutSpec(Section, frozen=True):
     steps: tuple[Annotated[float, Meta(gt=0, le=100)], ...] = (10, 50, 100)
     step_s: Seconds = 60.0
     pause_s: Seconds = 60.0  # a conversation that has been silent this long counts as new
@@ -78,7 +78,7 @@ class RolloutSpec(Section):
     gates: Gates = Gates()
 
 
-class ModelSpec(Section, kw_only=True):
+class ModelSpec(Section, frozen=True, kw_only=True):
     name: Name
     aliases: tuple[Name, ...] = ()
     source: str | None = None
@@ -93,25 +93,25 @@ class ModelSpec(Section, kw_only=True):
 # In the sections below, None leaves a setting to its flag's default.
 
 
-class RedisSection(Section):
+class RedisSection(Section, frozen=True):
     url: str | None = None
 
 
-class ListenSection(Section):
+class ListenSection(Section, frozen=True):
     host: str | None = None
     port: ListenPort | None = None
     admin_port: ListenPort | None = None
     admin_token: str | None = None
 
 
-class WorkersSection(Section):
+class WorkersSection(Section, frozen=True):
     api_key: str | None = None
     admin_token: str | None = None
     stream_usage: bool | None = None
     warming: bool | None = None
 
 
-class SessionsSection(Section):
+class SessionsSection(Section, frozen=True):
     sources: tuple[str, ...] | None = None
     idle_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     limit: Count | None = None
@@ -119,14 +119,14 @@ class SessionsSection(Section):
     cookie: bool | None = None
 
 
-class LimitsSection(Section):
+class LimitsSection(Section, frozen=True):
     queue_size: Annotated[int, Meta(ge=0, le=1 << 30)] | None = None
     queue_timeout_s: Seconds | None = None
     drain_s: Seconds | None = None  # after SIGTERM, for running requests to finish
     shutdown_delay_s: Seconds | None = None  # before that: unready, and still taking requests
 
 
-class FleetFile(Section, kw_only=True):
+class FleetFile(Section, frozen=True, kw_only=True):
     version: int
     redis: RedisSection = RedisSection()
     listen: ListenSection = ListenSection()
