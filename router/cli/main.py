@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from worker.protocol.errors import SetupError
 
-from . import explain, generate, pin, replay, router, simulate, up, worker
+from . import check, doctor, explain, generate, pin, replay, router, sidecar, simulate, up, worker
 from .admin_client import RefusalError, printable
 from .flags import Parser
 
@@ -14,6 +14,9 @@ COMMANDS = {
     "up": up,
     "router": router,
     "worker": worker,
+    "sidecar": sidecar,
+    "check": check,
+    "doctor": doctor,
     "explain": explain,
     "pin": pin,
     "simulate": simulate,

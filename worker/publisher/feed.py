@@ -5,7 +5,7 @@ import contextlib
 import secrets
 from collections.abc import AsyncIterator, Callable
 
-from ..protocol.feed import Announcement, Load, Message, Moves, Status
+from ..protocol.feed import Announcement, Coverage, Load, Message, Moves, Status
 from .log import FeedLog
 
 HEARTBEAT_S = 1.0
@@ -15,13 +15,33 @@ class Feed:
     def __init__(self, worker: Announcement, load: Callable[[], Load]) -> None:
         self.log = FeedLog(worker, secrets.token_hex(8))
         self.closed = False
+        self.revision = 0  # counts the changes to the status that readers should see at once
         self._load = load
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
 
     def publish(self, moves: Moves, reset: bool) -> None:
         """Safe from any thread, and never blocks."""
-        self._loop.call_soon_threadsafe(self._record, moves, reset)
+        self._loop.call_soon_threadsafe(self.record, moves, reset)
+
+    def record(self, moves: Moves, reset: bool) -> None:
+        """As `publish`, on the event loop."""
+        self.log.record(moves, reset)
+        self._wake()
+
+    def describe(self, worker: Announcement, coverage: Coverage, problem: str | None) -> None:
+        log = self.log
+        assert worker.block_size == log.worker.block_size, "a new block size needs a new epoch"
+        if (worker, coverage, problem) != (log.worker, log.coverage, log.problem):
+            log.worker, log.coverage, log.problem = worker, coverage, problem
+            self.revision += 1
+            self._wake()
+
+    def renew(self, worker: Announcement) -> None:
+        """Starts a new epoch, which holds nothing."""
+        self.log = FeedLog(worker, secrets.token_hex(8))
+        self.revision += 1
+        self._wake()
 
     def status(self) -> Status:
         return self.log.status(self._load())
@@ -30,34 +50,34 @@ class Feed:
         self.closed = True
         self._changed.set()
 
-    async def wait(self, seq: int, timeout_s: float) -> None:
-        """Returns once there is a change after `seq`, or the time is up."""
-        if self.log.seq == seq:
+    async def wait(self, seq: int, revision: int, timeout_s: float) -> None:
+        """Returns once there is a change after `seq` or a status after `revision`, or the time is up."""
+        if (self.log.seq, self.revision) == (seq, revision):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout_s):
                     await self._changed.wait()
 
     async def messages(self, epoch: str | None, seq: int) -> AsyncIterator[Message]:
         """All that a reader at (`epoch`, `seq`) lacks, then changes as they come, with a status every second."""
-        if epoch != self.log.epoch:
-            seq = -1
-        status_due_s = 0.0
+        status_due_s, revision = 0.0, self.revision
         while not self.closed:
-            if self._loop.time() >= status_due_s:
-                status_due_s = self._loop.time() + HEARTBEAT_S
+            log = self.log
+            if epoch != log.epoch:
+                epoch, seq = log.epoch, -1
+            if self._loop.time() >= status_due_s or revision != self.revision:
+                status_due_s, revision = self._loop.time() + HEARTBEAT_S, self.revision
                 yield self.status()
-            entries = self.log.since(seq)
+            entries = log.since(seq)
             if entries is None:
-                for page in self.log.snapshot():
+                for page in log.snapshot():
                     seq = page.seq
                     yield page
             else:
                 for entry in entries:
                     seq = entry.change.seq
                     yield entry.change
-            await self.wait(seq, status_due_s - self._loop.time())
+            await self.wait(seq, revision, status_due_s - self._loop.time())
 
-    def _record(self, moves: Moves, reset: bool) -> None:
-        self.log.record(moves, reset)
+    def _wake(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()

@@ -6,7 +6,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from ..protocol.feed import Announcement, Change, Load, Moves, Snapshot, Status, Tier
+from ..protocol.feed import Announcement, Change, Coverage, Load, Moves, Snapshot, Status, Tier
 from ..protocol.hashing import pack_hashes
 
 CHANGE_BLOCKS = 4096  # the most blocks in one change, so that no write holds Redis for long
@@ -27,12 +27,16 @@ class FeedLog:
         self.worker = worker
         self.epoch = epoch
         self.seq = 0
+        self.coverage = Coverage.EXACT
+        self.problem: str | None = None
         self._device: set[int] = set()
         self._host: set[int] = set()
         self._entries: deque[Entry] = deque(maxlen=KEPT_CHANGES)
 
     def status(self, load: Load) -> Status:
-        return Status(epoch=self.epoch, seq=self.seq, worker=self.worker, load=load)
+        return Status(
+            epoch=self.epoch, seq=self.seq, worker=self.worker, load=load, coverage=self.coverage, problem=self.problem
+        )
 
     def record(self, moves: Moves, reset: bool = False) -> None:
         items = list(moves.items())

@@ -35,6 +35,8 @@ class RedisWriter:
         self._url = display_url(url)
         self._redis = connect(url)
         self._feed = feed
+        self._log = feed.log  # the epoch being written
+        self._status = feed.status()
         self._name = feed_name(feed.log.worker.id, feed.log.worker.rank)
         self._keys = FeedKeys(self._name)
         self._key_list = [self._keys.lease, self._keys.blocks, self._keys.host, self._keys.changes]
@@ -43,6 +45,7 @@ class RedisWriter:
         self._written: Written | None = None
         # A new process takes the lease from its predecessor once. Never again, or two with one id would fight.
         self._may_take_lease = True
+        self._lease_taken = False
         self._register_due_s = 0.0
 
     async def run(self) -> None:
@@ -54,6 +57,7 @@ class RedisWriter:
             await self._resign()
 
     async def _write_and_wait(self) -> None:
+        revision = self._feed.revision
         try:
             outcome = await self._write()
         except REDIS_FAULTS as error:
@@ -65,13 +69,18 @@ class RedisWriter:
             await asyncio.sleep(HEARTBEAT_S)
         elif self._written:
             self._report(None)
-            if self._feed.log.seq - self._written.seq < CHANGES_PER_WRITE:
+            if self._log.seq - self._written.seq < CHANGES_PER_WRITE:
                 await asyncio.sleep(GATHER_S)
-            await self._feed.wait(self._written.seq, HEARTBEAT_S)
+            await self._feed.wait(self._written.seq, revision, HEARTBEAT_S)
 
     async def _write(self) -> int:
-        entries = self._feed.log.since(self._written.seq) if self._written else None
+        if self._log is not self._feed.log:
+            self._log, self._written = self._feed.log, None
+            self._may_take_lease |= not self._lease_taken
+        self._status = self._feed.status()
+        entries = self._log.since(self._written.seq) if self._written else None
         outcome = await (self._republish() if entries is None else self._send(entries[:CHANGES_PER_WRITE]))
+        self._lease_taken = outcome == redis_scripts.LEASE_TAKEN
         if outcome == redis_scripts.OUT_OF_STEP:
             self._written = None
         elif outcome == redis_scripts.OK and time.monotonic() >= self._register_due_s:
@@ -96,10 +105,10 @@ class RedisWriter:
 
     async def _republish(self) -> int:
         """Fills staging sets and swaps them in at once, so that no reader sees half a cache."""
-        staging = self._keys.staging(self._feed.log.epoch)
+        staging = self._keys.staging(self._log.epoch)
         await self._redis.unlink(*staging)
         written = Written(0, 0, 0)
-        for page in self._feed.log.snapshot():
+        for page in self._log.snapshot():
             written.seq = page.seq
             written.blocks += (len(page.device) + len(page.host)) // 8
             written.host_blocks += len(page.host) // 8
@@ -116,13 +125,13 @@ class RedisWriter:
         return outcome
 
     def _arguments(self, written: Written) -> list[str | bytes | int]:
-        status = encode_message(self._feed.status())
-        return [self._feed.log.epoch, LEASE_MS, status, written.seq, written.blocks, written.host_blocks]
+        status = encode_message(self._status)
+        return [self._log.epoch, LEASE_MS, status, written.seq, written.blocks, written.host_blocks]
 
     async def _resign(self) -> None:
         with contextlib.suppress(*REDIS_FAULTS):  # the keys expire anyway
             resign = self._redis.register_script(redis_scripts.RESIGN)
-            if await resign(self._key_list, [self._feed.log.epoch]) == redis_scripts.OK:
+            if await resign(self._key_list, [self._log.epoch]) == redis_scripts.OK:
                 await self._redis.srem(FEEDS_KEY, self._name)
         await self._redis.aclose()
 

@@ -1,0 +1,78 @@
+"""Publish the cache of a stock vLLM or SGLang engine to routers."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from worker.protocol.errors import SetupError
+
+from .flags import Parser, keyword, number, whole
+
+ENGINE_URLS = {"vllm": "http://127.0.0.1:8000", "sglang": "http://127.0.0.1:30000"}
+
+
+def configure(parser: Parser) -> None:
+    parser.flag("--engine", "the engine's kind", "vllm", type=keyword, choices=list(ENGINE_URLS))
+    parser.flag("--engine-url", "the engine's HTTP address (default: its usual port on this host)", metavar="URL")
+    parser.flag("--engine-api-key", "the engine's API key, if it has one", metavar="KEY")
+    parser.flag("--events", "the engine's KV events", "tcp://127.0.0.1:5557", metavar="ENDPOINT")
+    parser.switch("--events-bind", "bind --events, for an engine that connects to it")
+    parser.flag("--replay", "the engine's replay socket, which fills gaps", metavar="ENDPOINT")
+    parser.flag("--ranks", "data-parallel ranks (default: as the engine reports)", type=whole(1, 256), metavar="N")
+    parser.flag("--removals", "which copies' removals vLLM announces", "each", type=keyword, choices=["each", "last"])
+    parser.flag("--min-block-size", "SGLang's smaller pages are grouped up to this", 32, type=whole(1, 4096))
+    parser.flag("--model", "a hub name or a folder, for /cache/lookup and the fingerprint")
+    parser.flag("--revision", "the hub revision of --model")
+    parser.flag("--chat-template", "the template that the engine was given: a file, or its text", metavar="TEMPLATE")
+    parser.flag("--host", "the address to listen on", "127.0.0.1")
+    parser.flag("--port", "the port for the feed, health and metrics", 8001, type=whole(0, 65535))
+    parser.flag("--id", "the worker's name in the fleet (default: the advertised host:port)")
+    parser.flag("--advertise-url", "where routers reach the engine (default: --engine-url)", metavar="URL")
+    parser.flag("--redis-url", "the Redis that carries the feeds", metavar="URL")
+    parser.flag("--admin-token", "the bearer token of /cache/*; needed beyond loopback", metavar="TOKEN")
+    parser.flag("--state-dir", "where the map is kept (default: a temporary folder)", type=Path, metavar="FOLDER")
+    parser.flag("--drain-s", "how long to keep publishing after SIGTERM", 0.0, type=number(0), metavar="S")
+    parser.flag("--log-level", "how much to log", "info", type=keyword, choices=["debug", "info", "warning", "error"])
+
+
+def run(args: Namespace) -> int:
+    import uvloop
+
+    from worker.protocol.http import listen, normalize_url
+    from worker.protocol.model_files import fetch_model
+    from worker.protocol.renderer import Renderer
+    from worker.sidecar.main import serve_sidecar
+    from worker.sidecar.mirror import MirrorRules
+    from worker.sidecar.settings import SidecarSettings, check_endpoint
+
+    if args.id is not None and not (args.id.isprintable() and 0 < len(args.id) <= 128):
+        raise SetupError("--id must be 1 to 128 printable characters")
+    if args.engine_api_key and not (args.engine_api_key.isascii() and args.engine_api_key.isprintable()):
+        raise SetupError("--engine-api-key must be printable ASCII")
+    if (args.revision or args.chat_template) and not args.model:
+        raise SetupError("--revision and --chat-template need --model, for its tokenizer")
+    # SGLang's radix cache holds each page once, and drops leaves first, which regrouping relies on.
+    rules = MirrorRules(False, args.min_block_size) if args.engine == "sglang" else MirrorRules(args.removals == "each")
+    settings = SidecarSettings(
+        engine=args.engine,
+        engine_url=normalize_url(args.engine_url or ENGINE_URLS[args.engine]),
+        engine_api_key=args.engine_api_key,
+        events=check_endpoint(args.events, "--events", binds=args.events_bind),
+        events_bind=args.events_bind,
+        replay=check_endpoint(args.replay, "--replay", binds=False) if args.replay else None,
+        ranks=args.ranks,
+        rules=rules,
+        host=args.host,
+        id=args.id,
+        advertise_url=args.advertise_url and normalize_url(args.advertise_url),
+        redis_url=args.redis_url,
+        admin_token=args.admin_token,
+        state_dir=args.state_dir,
+        drain_s=args.drain_s,
+    )
+    if settings.replay == settings.events:
+        raise SetupError("--events and --replay must differ: give the engine's `endpoint` and its `replay_endpoint`")
+    sock = listen(args.host, args.port, "--port")
+    folder = fetch_model(args.model, weights=False, revision=args.revision) if args.model else None
+    renderer = Renderer.load(folder, args.chat_template) if folder else None
+    uvloop.run(serve_sidecar(settings, sock, renderer))
+    return 0

@@ -1,0 +1,90 @@
+"""Polls the engine's HTTP routes. Any of them may be missing."""
+
+import aiohttp
+from msgspec.structs import replace
+
+from .engine_report import Card, Metrics, RankReport, read_cards, read_metrics, read_server_info
+from .settings import SidecarSettings
+
+TIMEOUT_S = 3.0
+MAX_REPLY_BYTES = 32 << 20
+
+
+class EngineWatch:
+    """Each attribute keeps its last good value while the engine is away."""
+
+    def __init__(self, settings: SidecarSettings, session: aiohttp.ClientSession) -> None:
+        self.up = False
+        self.problems = [f"the engine at {settings.engine_url} has not answered yet"]
+        self.metrics = Metrics()
+        self.metrics_fresh = False
+        self.cards: list[Card] | None = None
+        self._settings = settings
+        self._session = session
+        self._server_info: list[RankReport] | None = None
+
+    @property
+    def ranks(self) -> list[RankReport]:
+        """SGLang's gauges appear only as each rank gets work, and read 0 until then."""
+        reported, described = self.metrics.ranks, self._server_info or []
+        if len(reported) < len(described):
+            return described
+        return [
+            replace(rank, page_tokens=described[0].page_tokens or rank.page_tokens) if described else rank
+            for rank in reported
+        ]
+
+    async def poll(self) -> None:
+        url = self._settings.engine_url
+        self.metrics_fresh = False
+        try:
+            problems = await self._read_models() + await self._read_metrics()
+            if self._settings.engine == "sglang" and self._server_info is None:
+                status, body = await self._get("/server_info")
+                self._server_info = read_server_info(body) if status == 200 else []
+        except (aiohttp.ClientError, OSError) as error:
+            reason = str(error) or f"no answer in {TIMEOUT_S:g} s"
+            self.up, self._server_info = False, None
+            self.problems = [f"waiting for the engine at {url} ({reason}); if it is running, check --engine-url"]
+        else:
+            self.up, self.problems = True, problems
+
+    async def _read_models(self) -> list[str]:
+        status, body = await self._get("/v1/models")
+        if status >= 500:
+            raise ConnectionError(f"/v1/models answers {status}")
+        if status == 200 and (cards := read_cards(body)) is not None:
+            self.cards = cards
+            return []
+        remedy = "give its key as --engine-api-key" if status in (401, 403) else "check --engine-url"
+        return [f"the engine lists no models at /v1/models (status {status}): {remedy}"]
+
+    async def _read_metrics(self) -> list[str]:
+        status, body = await self._get("/metrics")
+        if status == 307:  # where the metrics are mounted as an application of their own
+            status, body = await self._get("/metrics/")
+        metrics = read_metrics(body.decode(errors="replace")) if status == 200 else Metrics()
+        if status == 200:
+            self.metrics, self.metrics_fresh = metrics, True
+        engine = self._settings.engine
+        if metrics.engine is None:
+            remedy = "with --enable-metrics" if engine == "sglang" else "without --disable-log-stats"
+            return [f"the engine's /metrics gives no queue length or hit counts: start it {remedy}"]
+        if metrics.engine != engine:
+            return [f"the engine's metrics are not those of {engine}: give --engine {metrics.engine}"]
+        return [] if metrics.caching else ["the engine caches no prefixes: start it with --enable-prefix-caching"]
+
+    async def _get(self, path: str) -> tuple[int, bytes]:
+        key = self._settings.engine_api_key
+        async with self._session.get(
+            self._settings.engine_url + path,
+            headers={"Authorization": f"Bearer {key}"} if key else None,
+            timeout=aiohttp.ClientTimeout(total=TIMEOUT_S),
+            allow_redirects=False,
+        ) as reply:
+            body = bytearray()
+            async for part in reply.content.iter_any():
+                body += part
+                if len(body) > MAX_REPLY_BYTES:
+                    raise ConnectionError(f"{path} sends over {MAX_REPLY_BYTES} bytes")
+            return reply.status, bytes(body)

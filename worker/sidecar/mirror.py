@@ -1,0 +1,166 @@
+"""One rank's cache as its events describe it: block size, cache groups, and whether all of it is known. No I/O."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from .block_map import BlockMap, MapLayout
+from .events import DEVICE_MEDIUM, Removed, Stored
+from .pages import Regrouper
+
+# Groups of these kinds keep only the end of a prompt, so a block in one says nothing of the blocks before it.
+_WINDOWED_KINDS = ("sliding", "local", "mamba", "linear", "cross", "encoder")
+
+
+class MirrorRules(Struct, frozen=True):
+    counts_copies: bool = True
+    min_block_size: int = 1  # smaller pages are regrouped
+
+    def block_pages(self, page_tokens: int) -> int:
+        return max(1, -(-self.min_block_size // page_tokens))
+
+
+class MirrorFacts(Struct):
+    page_tokens: int = 0  # the engine's own block size
+    full_groups: dict[int, bool] = {}  # whether each group holds whole prefixes
+    complete: bool = True
+    # Blocks evicted since the last sign of an unknown block, and since blocks were doubted.
+    evicted_since_unknown: int = 0
+    evicted_since_doubt: int | None = None
+
+
+class SavedMirror(Struct):
+    facts: MirrorFacts
+    layout: MapLayout
+    block_pages: int
+    page_media: list[str]
+
+
+class Mirror:
+    def __init__(self, rules: MirrorRules) -> None:
+        self.rules = rules
+        self.facts = MirrorFacts()
+        self.blocks = BlockMap(rules.counts_copies)
+        self.capacity_tokens = 0
+        self._pages: Regrouper | None = None
+
+    @property
+    def block_size(self) -> int:
+        return self.facts.page_tokens and self.facts.page_tokens * self.rules.block_pages(self.facts.page_tokens)
+
+    @property
+    def only_windows(self) -> bool:
+        return bool(self.facts.full_groups) and not any(self.facts.full_groups.values())
+
+    def store(self, event: Stored) -> int:
+        """Returns how many blocks could not be placed."""
+        group = self._group(event.group)
+        if event.kind or group not in self.facts.full_groups:
+            self.facts.full_groups[group] = not any(word in (event.kind or "").lower() for word in _WINDOWED_KINDS)
+        if not self.facts.full_groups[group] or not event.keys:
+            return 0
+        if event.tokens and event.block_size > self.facts.page_tokens:
+            if self.facts.page_tokens and event.medium != DEVICE_MEDIUM:
+                return self._lacks(len(event.keys))  # an offload's larger chunks, which requests do not hit alone
+            self._resize(event.block_size)
+        if event.tokens and event.block_size < self.facts.page_tokens:
+            return 0  # part of a block
+        if self._pages:
+            regrouped = self._pages.store(event)
+            if regrouped is None:
+                return self._lacks(len(event.keys))
+            event = regrouped
+        return self._lacks(self.blocks.store(event, group))
+
+    def remove(self, event: Removed) -> None:
+        if self._pages:
+            self._pages.remove(event)
+        evicted = self.blocks.remove(event.keys, (event.medium, self._group(event.group)))
+        if event.medium == DEVICE_MEDIUM and evicted:
+            self._note_evictions(evicted)
+
+    def check_counts(self) -> bool:
+        """More copies than the cache can hold mean that not every store gets a removal. True on finding that."""
+        if not (self.blocks.counts_copies and self.capacity_tokens):
+            return False
+        overfull = self.blocks.device_copies * self.block_size > self.capacity_tokens * self._full_group_count
+        if overfull:
+            self.blocks.stop_counting()
+        return overfull
+
+    def clear(self) -> list[int]:
+        """The cache is empty, and so wholly known. Returns the hashes that were reachable."""
+        withdrawn = list(self.blocks)
+        self.facts = MirrorFacts(self.facts.page_tokens, self.facts.full_groups)
+        self._resize(self.facts.page_tokens)
+        return withdrawn
+
+    def doubt(self, adapter: str | None = None) -> None:
+        """Events were lost, or with `adapter`, its weights have changed."""
+        if adapter is None:
+            self.blocks.doubt_all()
+            self.facts.complete, self.facts.evicted_since_unknown = False, 0
+        else:
+            self.blocks.doubt_adapter(adapter)
+        self.facts.evicted_since_doubt = self.facts.evicted_since_doubt or 0
+
+    def export(self) -> tuple[SavedMirror, list[bytes]]:
+        """A copy, which later events do not change."""
+        facts = replace(self.facts, full_groups=dict(self.facts.full_groups))
+        layout, records = self.blocks.export()
+        if self._pages is None:
+            return SavedMirror(facts, layout, 1, []), records
+        saved = SavedMirror(facts, layout, self._pages.block_pages, list(self._pages.media))
+        return saved, records + self._pages.export()
+
+    @classmethod
+    def restore(cls, rules: MirrorRules, saved: SavedMirror, records: Iterator[bytes]) -> "Mirror":
+        mirror = cls(rules)
+        mirror.facts = saved.facts
+        if saved.facts.page_tokens and saved.block_pages != rules.block_pages(saved.facts.page_tokens):
+            raise ValueError("it was written with another --min-block-size")
+        mirror.blocks = BlockMap.restore(saved.layout, records)
+        if saved.layout.counts_copies and not rules.counts_copies:
+            mirror.blocks.stop_counting()
+        if saved.block_pages > 1:
+            mirror._pages = Regrouper(saved.facts.page_tokens, saved.block_pages, saved.page_media)
+            for run in records:
+                mirror._pages.add_run(run)
+        return mirror
+
+    @property
+    def _full_group_count(self) -> int:
+        return max(1, sum(self.facts.full_groups.values()))
+
+    def _group(self, group: int | None) -> int:
+        if group is not None:
+            return group
+        return next((group for group, full in self.facts.full_groups.items() if full), 0)
+
+    def _resize(self, page_tokens: int) -> None:
+        """The largest size seen is the engine's: smaller stores are parts of blocks."""
+        self.facts.page_tokens = page_tokens
+        self.blocks = BlockMap(self.blocks.counts_copies)
+        block_pages = self.rules.block_pages(page_tokens) if page_tokens else 1
+        self._pages = Regrouper(page_tokens, block_pages) if block_pages > 1 else None
+
+    def _lacks(self, blocks: int) -> int:
+        if blocks:
+            self.facts.complete, self.facts.evicted_since_unknown = False, 0
+        return blocks
+
+    def _note_evictions(self, blocks: int) -> None:
+        """A block that outlasts a whole cache of evictions is in use, and its use would have shown in a store."""
+        facts = self.facts
+        cache_blocks = max(self.capacity_tokens // max(1, self.block_size), len(self.blocks)) * self._full_group_count
+        if not facts.complete and self.capacity_tokens:
+            facts.evicted_since_unknown += blocks
+            facts.complete = facts.evicted_since_unknown >= 2 * cache_blocks
+        if facts.evicted_since_doubt is not None:
+            facts.evicted_since_doubt += blocks
+            if facts.evicted_since_doubt >= max(2 * cache_blocks, self.blocks.rows // 2):
+                facts.evicted_since_doubt = None
+                self.blocks.forget_doubted()
+                if self._pages:
+                    self._pages.prune(self.blocks.knows)

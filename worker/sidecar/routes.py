@@ -1,0 +1,148 @@
+"""The sidecar's HTTP routes. Those about one cache take `?rank=`."""
+
+import asyncio
+import heapq
+from array import array
+from itertools import takewhile
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry
+
+from ..protocol.errors import RequestError
+from ..protocol.feed import FeedPosition, Health
+from ..protocol.fields import optional
+from ..protocol.hashing import TOKEN_BYTES, chain_root, format_hash, hash_chain, hittable_blocks
+from ..protocol.http import AdminRule, json_reply, metrics_reply, new_app, read_object
+from ..protocol.renderer import Renderer
+from ..publisher.events_route import serve_events
+from .rank import Rank
+from .sidecar import Sidecar
+from .statistics import SidecarMetrics, cache_stats
+
+DEFAULT_PAGE_BLOCKS = 1000
+MAX_PAGE_BLOCKS = 10_000
+
+
+class SidecarHealth(Health, kw_only=True):
+    status: str = "ok"
+    redis: str
+    engine: str
+    problems: list[str]
+    batches: int
+
+
+class Routes:
+    def __init__(self, sidecar: Sidecar, renderer: Renderer | None) -> None:
+        self._sidecar = sidecar
+        self._renderer = renderer
+        self._registry = CollectorRegistry()
+        self._registry.register(SidecarMetrics(sidecar))
+
+    def app(self) -> web.Application:
+        admin = AdminRule(self._sidecar.settings.host, self._sidecar.settings.admin_token)
+        app = new_app()
+        app.add_routes(
+            [
+                web.get("/health", self._health),
+                web.get("/metrics", self._metrics),
+                web.get("/cache/events", admin.guard(self._events)),
+                web.get("/cache/blocks", admin.guard(self._blocks)),
+                web.post("/cache/lookup", admin.guard(self._lookup)),
+                web.get("/cache/stats", admin.guard(self._stats)),
+            ]
+        )
+        return app
+
+    async def _health(self, _: web.Request) -> web.Response:
+        sidecar = self._sidecar
+        logs = [rank.feed.log for rank in sidecar.ranks]
+        feeds = [FeedPosition(log.worker.id, log.epoch, log.seq, log.worker.rank) for log in logs]
+        health = SidecarHealth(
+            feed=feeds[0],
+            feeds=feeds,
+            engine_url=logs[0].worker.url,
+            redis=sidecar.redis,
+            engine="ok" if sidecar.engine.up else "waiting",
+            problems=sidecar.problems() + sidecar.redis_problems(),
+            batches=sum(rank.sequencer.counts["batches"] for rank in sidecar.ranks),
+        )
+        return json_reply(health)
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        return metrics_reply(self._registry)
+
+    async def _events(self, http: web.Request) -> web.StreamResponse:
+        return await serve_events(self._rank(http).feed, http)
+
+    async def _stats(self, _: web.Request) -> web.Response:
+        await self._sidecar.refresh()
+        return json_reply(cache_stats(self._sidecar))
+
+    async def _blocks(self, http: web.Request) -> web.Response:
+        """In hash order, so that a block cached throughout is listed exactly once."""
+        rank = self._rank(http)
+        limit = _number(http, "limit", DEFAULT_PAGE_BLOCKS, 1, MAX_PAGE_BLOCKS)
+        try:
+            after = int(http.query.get("cursor") or "-1", 16)
+        except ValueError:
+            raise RequestError("cursor must be the `next` of an earlier page", param="cursor") from None
+        later = filter(after.__lt__, array("Q", rank.blocks))
+        page = await asyncio.to_thread(heapq.nsmallest, limit + 1, later)
+        blocks = [
+            {"hash": format_hash(block_hash), "tier": tier, "pinned": False}
+            for block_hash in page[:limit]
+            if (tier := rank.blocks.tier(block_hash))
+        ]
+        cursor = format_hash(page[limit - 1]) if len(page) > limit else None
+        return json_reply({"block_size": rank.feed.log.worker.block_size, "blocks": blocks, "next": cursor})
+
+    async def _lookup(self, http: web.Request) -> web.Response:
+        """Without `?rank=`, it answers for the rank that holds most."""
+        ranks = [self._rank(http)] if "rank" in http.query else self._sidecar.ranks
+        body = await read_object(http)
+        adapter = self._adapter(optional(body, "lora_path", str) or optional(body, "model", str))
+        root = chain_root(optional(body, "cache_salt", str), adapter)
+        if self._renderer is None:
+            raise RequestError("a lookup needs the tokenizer: start the sidecar with --model", status=501)
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        prompts = await asyncio.to_thread(self._renderer.prompts, path, body, self._sidecar.settings.engine)
+        block_size = max(rank.feed.log.worker.block_size for rank in ranks)
+        chains = [hash_chain(root, prompt.tokens, block_size * TOKEN_BYTES) if block_size else [] for prompt in prompts]
+
+        def cached_tokens(rank: Rank) -> int:
+            return block_size * sum(
+                len(list(takewhile(rank.blocks.tier, hashes[: hittable_blocks(prompt.token_count, block_size or 1)])))
+                for prompt, hashes in zip(prompts, chains, strict=True)
+            )
+
+        best = max(ranks, key=cached_tokens)
+        return json_reply(
+            {
+                "prompt_tokens": sum(prompt.token_count for prompt in prompts),
+                "cached_tokens": cached_tokens(best),
+                "block_hashes": [format_hash(block_hash) for hashes in chains for block_hash in hashes],
+                "rank": best.number,
+            }
+        )
+
+    def _adapter(self, model: str | None) -> str | None:
+        cards = {card.id: card for card in self._sidecar.engine.cards or ()}
+        if not (model and cards):
+            return None
+        # SGLang also takes `base:adapter`.
+        card = cards.get(model) or cards.get(model.partition(":")[2])
+        if card is None:
+            message = f"the model {model!r} is not served here; this engine serves {', '.join(cards)}"
+            raise RequestError(message, status=404, code="model_not_found", param="model")
+        return card.id if card.parent else None
+
+    def _rank(self, http: web.Request) -> Rank:
+        ranks = self._sidecar.ranks
+        return ranks[_number(http, "rank", 0, 0, len(ranks) - 1)]
+
+
+def _number(http: web.Request, name: str, default: int, low: int, high: int) -> int:
+    text = http.query.get(name, str(default))
+    if not (text.isdecimal() and len(text) < 10 and low <= int(text) <= high):
+        raise RequestError(f"{name} must be from {low} to {high}", param=name)
+    return int(text)
