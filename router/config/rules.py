@@ -16,6 +16,10 @@ T = TypeVar("T")
 WAYS = ("urls", "leases", "dns", "kubernetes", "local")
 
 
+def ways_of(pool: PoolSpec) -> list[str]:
+    return [way for way in WAYS if getattr(pool, way) is not None]
+
+
 def check_settings(file: FleetFile, spot: Spot) -> None:
     if file.listen.port and file.listen.port == file.listen.admin_port:
         spot.at("listen").at("admin_port").report("must differ from `port`")
@@ -71,7 +75,7 @@ def _check_model(model: ModelSpec, spot: Spot) -> None:
 
 
 def _check_pool(pool: PoolSpec, spot: Spot, model_has_source: bool) -> None:
-    ways = [way for way in WAYS if getattr(pool, way) is not None]
+    ways = ways_of(pool)
     if len(ways) > 1:
         spot.report(f"has {' and '.join(ways)}, but a pool finds its workers in one way; make it several pools")
     elif not ways and not any(spot.at(way).broken for way in WAYS):
