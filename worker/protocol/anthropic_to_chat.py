@@ -170,7 +170,7 @@ def _result(block: Block, where: str) -> list[Block]:
 def _call(block: Block, where: str) -> dict[str, Any]:
     arguments = json.dumps(optional(block, "input", dict, where) or {})
     function = {"name": required(block, "name", str, where), "arguments": arguments}
-    return {"id": required(block, "id", str, where), "type": "function", "function": function}
+    return {"id": required(block, "id", str, where), "function": function, "type": "function"}
 
 
 def _tool(tool: dict[str, Any], where: str, *, strict: bool | None) -> dict[str, Any]:

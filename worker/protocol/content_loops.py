@@ -26,6 +26,16 @@ def sglang_sees_parts(source: str, tree: nodes.Template) -> bool:
     return any(_is_content(loop.iter, {"message", "msg", "m"}) for loop in tree.find_all(nodes.For))
 
 
+def reads_member(tree: nodes.Template, name: str) -> bool:
+    """Whether it has `x.name`, `x["name"]` or `x.get("name")`."""
+    keys = [node.arg for node in tree.find_all(nodes.Getitem)]
+    keys += (
+        call.args[0] for call in tree.find_all(nodes.Call) if call.args and getattr(call.node, "attr", "") == "get"
+    )
+    constants = (key.value for key in keys if isinstance(key, nodes.Const))
+    return name in constants or any(node.attr == name for node in tree.find_all(nodes.Getattr))
+
+
 def _message_names(tree: nodes.Template) -> set[str]:
     """The variables of loops over `messages`, or over a name assigned from it."""
     lists = {"messages"}

@@ -1,6 +1,7 @@
 """Turns an OpenAI chat request into what a chat template sees, in the way vLLM does.
 
-Our own worker does the same. SGLang differs (sglang_messages.py), and one character changes every later block hash.
+Our own worker does nearly the same. SGLang's way is in sglang_messages.py.
+One differing character changes every later block hash.
 """
 
 import json
@@ -55,6 +56,22 @@ def template_messages(body: dict[str, Any], *, as_parts: bool, knows_developer: 
     if not knows_developer and any(message["role"] == "developer" for message in messages):
         return _developer_as_system(messages)
     return messages
+
+
+def as_stock_vllm(messages: list[Message], *, reorders_calls: bool) -> None:
+    """Changes what `template_messages` gave where a stock vLLM differs from our worker.
+
+    Its transformers has no third name for reasoning, and its chat schema puts a call's keys in an order of its own,
+    which shows in templates that print a whole call as JSON.
+    """
+    for message in messages:
+        message.pop("thinking", None)
+        if reorders_calls and "tool_calls" in message:
+            message["tool_calls"] = [
+                {"id": call.get("id"), "function": {key: call["function"][key] for key in ("arguments", "name")}}
+                | {"type": "function"}
+                for call in message["tool_calls"]
+            ]
 
 
 def _message(item: object, where: str, as_parts: bool) -> Message:

@@ -15,7 +15,7 @@ from .errors import RequestError, SetupError
 from .fields import expect, optional
 from .hashing import TOKEN_BYTES, pack_tokens, unpack_tokens
 from .media import mark_media, split_at_media, without_marks
-from .messages import Message, template_messages, template_variables
+from .messages import Message, as_stock_vllm, template_messages, template_variables
 from .model_files import fetch_model, read_config
 from .responses_to_chat import sglang_chat_of_response, vllm_chat_of_response
 from .sglang_messages import sglang_messages, sglang_variables
@@ -115,7 +115,7 @@ class Renderer:
 
     def _stock_prompts(self, path: str, body: dict[str, Any], engine: str) -> list[Prompt]:
         if path != "/v1/completions":
-            return [self._stock_chat(self._as_chat(path, body, engine), engine)]
+            return [self._stock_chat(path, self._as_chat(path, body, engine), engine)]
         if body.get("prompt_embeds") is not None:
             raise not_renderable("Embeddings have no tokens.", "prompt_embeds")
         # SGLang has no `add_special_tokens` on this route.
@@ -147,11 +147,15 @@ class Renderer:
 
         return "low" if text("none") in (None, *map(text, ("low", "medium", "high", "xhigh", "max"))) else "none"
 
-    def _stock_chat(self, body: dict[str, Any], engine: str) -> Prompt:
+    def _stock_chat(self, path: str, body: dict[str, Any], engine: str) -> Prompt:
         if engine == "sglang" and body.get("input_ids") is not None:
             return self._from_item(body["input_ids"], False, "input_ids")
         marked = mark_media(body)
-        chat = self._sglang_chat(marked or body) if engine == "sglang" else self._vllm_chat(marked or body)
+        if engine == "sglang":
+            chat = self._sglang_chat(marked or body)
+        else:
+            chat = self._vllm_chat(marked or body)
+            as_stock_vllm(chat.messages, reorders_calls=path != "/v1/responses")
         add_special_tokens = engine != "sglang" and optional(body, "add_special_tokens", bool) is True
         text = chat.render(chat.messages)
         if not marked and not chat.answer:

@@ -22,6 +22,7 @@ _CUSTOM_PARAMETERS = {
     "required": ["input"],
     "additionalProperties": False,
 }
+_SGLANG_GRAMMAR_NOTE = "The payload must conform to this {} grammar:\n{}"
 _SGLANG_DEVELOPER_LABEL = "Developer instructions:\n"
 
 
@@ -76,7 +77,7 @@ def sglang_chat_of_response(body: dict[str, Any], template: ChatTemplate) -> dic
         choice = {"function": choice} if choice.get("name") else "auto"
     return {
         "messages": messages,
-        "tools": [_sglang_tool(tool, where) for where, tool in objects(body, "tools")],
+        "tools": [tool for where, sent in objects(body, "tools") for tool in _sglang_tools(sent, where)],
         "tool_choice": choice,
         "chat_template_kwargs": body.get("chat_template_kwargs"),
         "reasoning_effort": _effort(body),
@@ -144,11 +145,21 @@ def _vllm_tools(tool: Item, where: str) -> list[dict[str, Any]]:
     return [{"function": function} for function in functions]
 
 
-def _sglang_tool(tool: Item, where: str) -> dict[str, Any]:
-    if tool.get("type") != "function":
-        raise _unknown(where)
+def _sglang_tools(tool: Item, where: str) -> list[dict[str, Any]]:
     function = {key: tool.get(key) for key in ("name", "description", "parameters")}
-    return {"function": function | {"strict": bool(tool.get("strict"))}}
+    match tool.get("type"):
+        case "function":
+            pass
+        case "custom":
+            notes = [optional(tool, "description", str, where)]
+            if (form := optional(tool, "format", dict, where) or {}).get("type") == "grammar":
+                notes.append(_SGLANG_GRAMMAR_NOTE.format(form.get("syntax") or "lark", form.get("definition") or ""))
+            function |= {"description": "\n\n".join(filter(None, notes)) or None, "parameters": _CUSTOM_PARAMETERS}
+        case "namespace":
+            return []
+        case _:
+            raise _unknown(where)
+    return [{"function": function | {"strict": bool(tool.get("strict"))}}]
 
 
 def _sglang_message(item: Item, where: str) -> Message | None:

@@ -68,8 +68,8 @@ def _message(item: object, where: str, as_parts: bool) -> Message:
         message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(calls)]
     if (tools := optional(sent, "tools", list, where)) is not None:
         message["tools"] = [_tool(tool, f"{where}.tools[{n}]") for n, tool in enumerate(tools)]
-    if message["reasoning_content"] is not None:
-        message["thinking"] = message["reasoning"] = message["reasoning_content"]  # transformers adds these names
+    if as_parts and isinstance(sent.get("content"), list):
+        message["content"] = message.pop("content")  # last, for a template that prints a whole message
     return {key: value for key, value in message.items() if value is not None}
 
 

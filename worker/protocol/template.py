@@ -14,7 +14,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from .content_loops import loops_over_content, sglang_sees_parts
+from .content_loops import loops_over_content, reads_member, sglang_sees_parts
 from .errors import RequestError, SetupError
 from .model_files import read_config, read_text
 from .unrenderable import OwnLimitError
@@ -31,7 +31,7 @@ class ChatTemplate:
         self.takes_parts = loops_over_content(tree)
         self.knows_developer = "'developer'" in source or '"developer"' in source
         self.takes_parts_on_sglang = sglang_sees_parts(source, tree)
-        self.reads_reasoning = "reasoning_content" in source
+        self.reads_reasoning = reads_member(tree, "reasoning_content")
         self._source = source
         self._variables = meta.find_undeclared_variables(tree)
         self._compiled = _ENVIRONMENT.from_string(source)

@@ -1,6 +1,9 @@
+import json
 import subprocess
 import sys
+import threading
 from fnmatch import fnmatch
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import MagicMock
 
 import huggingface_hub
@@ -10,6 +13,7 @@ from huggingface_hub import errors
 from worker.protocol.errors import SetupError
 from worker.protocol.model_files import fetch_model
 
+COMMIT = "c0" * 20
 SMALL = {"config.json", "tokenizer.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}
 WEIGHTS = {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", "model.safetensors.index.json"}
 UNWANTED = {"consolidated.safetensors", "original/model.safetensors", "onnx/model.onnx", "onnx/config.json"}
@@ -85,3 +89,49 @@ def test_a_folder_is_used_as_it_is_once_it_has_the_files(tmp_path):
 def test_importing_the_module_leaves_the_hub_client_unloaded():
     code = "import sys, worker.protocol.model_files; assert 'huggingface_hub' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class GatedHub(BaseHTTPRequestHandler):
+    """The few routes that the hub's client needs, for one model with a revision `v2` behind a token."""
+
+    def do_GET(self):
+        status, headers, body = 200, {"X-Repo-Commit": COMMIT, "ETag": '"1"'}, "{}"
+        if self.headers.get("Authorization") != "Bearer secret":
+            status, headers = 401, {"X-Error-Code": "GatedRepo"}
+        elif "/v2" not in self.path and COMMIT not in self.path:
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
+        elif "/tree/" in self.path:
+            body = json.dumps([{"type": "file", "path": "tokenizer.json", "size": 2, "oid": "1"}])
+        elif self.path.startswith("/api/"):
+            body = json.dumps({"id": "acme/model", "sha": COMMIT, "siblings": [{"rfilename": "tokenizer.json"}]})
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body.encode() if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+
+def test_a_gated_revision_needs_the_token_once_and_then_works_offline(tmp_path):
+    code = (
+        "import sys; from worker.protocol.model_files import fetch_model\n"
+        "for revision in ('v1', 'v2'):\n"
+        "    try: print(fetch_model('acme/model', weights=False, revision=revision).name)\n"
+        "    except Exception as error: print(error)"
+    )
+
+    def fetch(**variables):
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        result = subprocess.run([sys.executable, "-c", code], env=hub | variables, capture_output=True, timeout=60)
+        return result.stdout.decode().splitlines()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), GatedHub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        anonymous, with_token = fetch(), fetch(HF_TOKEN="secret")
+        server.shutdown()
+    offline = fetch(HF_HUB_OFFLINE="1")
+    assert "set HF_TOKEN" in anonymous[1]
+    assert "has no revision 'v1'" in with_token[0]
+    assert "HF_HUB_OFFLINE is set, and acme/model (v1)" in offline[0]
+    assert with_token[1] == offline[1] == COMMIT
