@@ -1,0 +1,54 @@
+"""Check a fleet end to end, and give the remedy for each fault."""
+
+import json
+from argparse import Namespace
+from collections import Counter
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from .admin_client import call, printable
+from .flags import Parser, add_admin_client_flags, number
+
+if TYPE_CHECKING:
+    from ..doctor.findings import Finding
+
+
+def configure(parser: Parser) -> None:
+    add_admin_client_flags(parser)
+    parser.flag("--url", "the router's inference port (default: the one that it reports)", metavar="URL")
+    parser.flag("--api-key", "the workers' API key", metavar="KEY")
+    parser.flag("--worker-admin-token", "the workers' and sidecars' admin token", metavar="TOKEN")
+    parser.flag("--model", "check only the workers that serve this name", metavar="NAME")
+    parser.flag("--timeout-s", "the longest wait for one reply", 60.0, type=number(0.01), metavar="S")
+
+
+def run(args: Namespace) -> int:
+    import msgspec
+
+    from worker.protocol.http import normalize_url
+
+    from ..doctor.calls import Access, Calls
+    from ..doctor.examination import examine
+
+    call(args, "GET", "/workers")  # a wrong URL or token gets the same words as in every command
+    access = Access(
+        normalize_url(args.admin_url), args.admin_token, args.api_key, args.worker_admin_token, args.timeout_s
+    )
+    findings = []
+    with closing(Calls(access)) as calls:
+        for finding in examine(calls, args.url and normalize_url(args.url), args.model):
+            findings.append(finding)
+            if not args.json:
+                print(printable(_line(finding)), flush=True)
+    counts = Counter(finding.status for finding in findings)
+    if args.json:
+        print(json.dumps({"ok": not counts["fault"], "checks": msgspec.to_builtins(findings)}))
+    else:
+        print(f"Checks: {len(findings)}. Faults: {counts['fault']}. Warnings: {counts['warning']}.")
+    return 1 if counts["fault"] else 0
+
+
+def _line(finding: "Finding") -> str:
+    status = finding.status.upper() if finding.status == "fault" else finding.status
+    line = f"{status:<8}{finding.check:<10}{f'{finding.worker}: ' if finding.worker else ''}{finding.detail}"
+    return f"{line}. Remedy: {finding.remedy}" if finding.remedy else line

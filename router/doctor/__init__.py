@@ -1,0 +1,1 @@
+"""The checks of `warmroute doctor`. They see a fleet only through its HTTP routes, as an operator does."""

@@ -1,0 +1,87 @@
+"""Runs the checks on a fleet, several workers at a time, and gives their findings in a fixed order."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from msgspec.structs import replace
+from yarl import URL
+
+from worker.protocol.errors import SetupError
+
+from .calls import CallError, Calls, Stats, Worker
+from .findings import Finding
+from .probe import check_counts, check_probe, check_route, check_streams, send_probe
+from .reports import check_blocks, check_drift, check_feed, check_redis
+from .tokens import check_tokens
+
+_WORKERS_AT_ONCE = 8
+
+
+def examine(calls: Calls, url: str | None, model: str | None) -> Iterator[Finding]:
+    """With `model`, only the workers that serve it."""
+    try:
+        redis, stats, workers = calls.redis(), calls.stats(), calls.workers()
+    except CallError as error:
+        raise SetupError(f"{error}: set --admin-url to a router of this release") from None
+    served = sorted({name for worker in workers for name in worker.models})
+    if model and served and model not in served:
+        raise SetupError(f"no worker serves {model!r}: set --model to one of {', '.join(served)}")
+    workers = [worker for worker in workers if not model or not worker.models or model in worker.models]
+    yield check_redis(redis)
+    if not workers:
+        remedy = "name them with the router's --worker-urls, or give them and the router the same --redis-url"
+        yield Finding("fault", "workers", "the router has none", remedy)
+
+    def findings_of(worker: Worker) -> list[Finding]:
+        found = _examine_worker(calls, worker, _model_of(worker, model), redis, stats)
+        return [replace(finding, worker=worker.id) for finding in found]
+
+    with ThreadPoolExecutor(_WORKERS_AT_ONCE) as pool:
+        for findings in pool.map(findings_of, workers):
+            yield from findings
+    for name in dict.fromkeys(_model_of(worker, model) for worker in workers if worker.state == "ready"):
+        yield check_route(calls, url or _reachable(stats.url, calls.access.admin_url), name)
+
+
+def _examine_worker(calls: Calls, worker: Worker, model: str | None, redis: str, stats: Stats) -> list[Finding]:
+    if worker.state in ("starting", "down"):
+        detail = "; ".join([f"it is {worker.state}", *worker.problems])
+        return [Finding("fault", "health", detail, f"start it, and check that the router can reach {worker.url}")]
+    if worker.state != "ready":
+        return [Finding("skipped", "health", f"it is {worker.state}")]
+    health = Finding("ok", "health", f"it is ready, and runs {worker.engine or 'an unknown engine'}")
+    asked: list[Finding] = []
+    try:
+        asked += check_tokens(calls, worker, model)
+        probe = send_probe(calls, worker, model)
+        # A sidecar may learn its engine's block size only from the first prompt.
+        before, worker = worker, next((each for each in calls.workers() if each.id == worker.id), worker)
+        if worker.block_size != before.block_size:
+            probe = send_probe(calls, worker, model)
+        asked.append(check_counts(worker, probe))
+        asked.append(check_streams(calls, worker, model, stats))
+        if any(finding.check == "tokenizer" and finding.status == "fault" for finding in asked):
+            asked.append(Finding("skipped", "probe", "no hit can be predicted until the tokenizers agree"))
+        else:
+            asked.append(check_probe(calls, worker, probe))
+    except CallError as error:
+        asked.append(Finding("fault", "probe", str(error), _remedy(error)))
+    return [health, check_feed(worker, redis), check_blocks(worker), *asked, check_drift(worker)]
+
+
+def _remedy(error: CallError) -> str:
+    if error.status is None:
+        return "run the doctor where the workers' URLs can be reached, and raise --timeout-s for a busy worker"
+    if error.status in (401, 403):
+        return "give the doctor the workers' --api-key"
+    return "check that the worker serves /v1/completions for this model, and read its log"
+
+
+def _model_of(worker: Worker, model: str | None) -> str | None:
+    return model or next(iter(worker.models), None)
+
+
+def _reachable(url: str, admin_url: str) -> str:
+    """A router that listens on every address names none, so it is reached where its admin port was."""
+    listed = URL(url)
+    return str(listed.with_host(URL(admin_url).host or "")).rstrip("/") if listed.host in ("0.0.0.0", "::") else url
