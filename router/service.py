@@ -5,68 +5,52 @@ import contextlib
 import logging
 import secrets
 import socket
-from collections.abc import AsyncIterator, Sequence
-from pathlib import Path
-
-from msgspec import Struct
+from collections.abc import AsyncIterator, Coroutine, Mapping
+from typing import Any
 
 from worker.protocol.http import AdminRule, base_url, new_app, serving
+from worker.protocol.pins import NamedPin
 from worker.protocol.renderer import Renderer
 
+from .admin.rollout_routes import RolloutRoutes
 from .admin.routes import Admin
 from .fleet.control import Control
 from .fleet.fleet import Fleet
+from .fleet.hot_prefixes import HotPrefixes
 from .fleet.leases import Leases
 from .fleet.peers import Peers
 from .fleet.pin_store import PinStore
 from .fleet.pins import PinKeeper
-from .fleet.pool import Pool
+from .fleet.pools import Pools
+from .fleet.warming import Warmer
 from .gateway.engine_tokens import EngineTokenizer
 from .gateway.exchange import Services
 from .gateway.intake import Intake
 from .gateway.journal import Journal
 from .gateway.recorder import Recorder
 from .gateway.routes import Gateway
-from .gateway.session_names import DEFAULT_SOURCES, SessionNames
+from .gateway.session_names import SessionNames
 from .gateway.transport import Transport
 from .gateway.waiting import Waiting
+from .placement.job import Job
 from .placement.placer import Placer
-from .placement.policies import DEFAULT_POLICY
-from .placement.queue import QueueLimits
-from .placement.sessions import SessionRules
 from .placement.shadow import Shadow
+from .rollout.controller import Controller
+from .rollout.store import RolloutStore
+from .settings import FIXED_AT_START, RouterSettings, Surroundings
 
 log = logging.getLogger("warmroute.router")
 
 
-class RouterSettings(Struct, kw_only=True):
-    worker_urls: list[str] = []
-    redis_url: str | None = None
-    policy: str = DEFAULT_POLICY
-    admin_token: str | None = None
-    worker_admin_token: str | None = None
-    worker_api_key: str | None = None
-    feed_port: int | None = None
-    stream_usage: bool = False
-    tokenize_budget_s: float = 0.25
-    reply_headers: bool = True
-    drain_s: float = 120.0
-    queue: QueueLimits = QueueLimits()
-    sessions: SessionRules = SessionRules()
-    session_sources: Sequence[str] = DEFAULT_SOURCES
-    session_cookie: bool = False
-    observe: bool = False
-    record_trace: Path | None = None
-    record_key: str | None = None
-
-
 @contextlib.asynccontextmanager
 async def running_router(
-    settings: RouterSettings, renderer: Renderer | None, sock: socket.socket, admin_sock: socket.socket
+    settings: RouterSettings,
+    renderer: Renderer | None,
+    sock: socket.socket,
+    admin_sock: socket.socket,
+    surroundings: Surroundings | None = None,
 ) -> AsyncIterator[Services]:
     """Serves until the block ends, and then lets running requests finish."""
-    if renderer is None:
-        log.warning("without --model there is no tokenizer, so prompts are matched approximately, on their text")
     async with contextlib.AsyncExitStack() as stack:
         leases = Leases(settings.redis_url) if settings.redis_url else None
         control, transport = Control(settings.worker_admin_token, settings.worker_api_key), Transport()
@@ -74,29 +58,90 @@ async def running_router(
             stack.push_async_callback(leases.redis.aclose)
         stack.push_async_callback(control.close)
         stack.push_async_callback(transport.close)
-        placer = Placer(settings.policy, secrets.token_hex(8), settings.sessions)
-        waiting = Waiting(placer, settings.queue)
-        fleet = Fleet(settings.worker_urls, placer, control, leases, Pool("default", renderer, settings.feed_port))
-        services = Services(fleet, placer, waiting, Journal(placer), transport, settings.reply_headers)
-        if settings.observe:
-            services.shadow = Shadow(settings.sessions)
-        if settings.record_trace:
-            services.recorder = Recorder(settings.record_trace, settings.record_key)
-            stack.callback(services.recorder.close)
-        names = SessionNames(settings.session_sources, settings.session_cookie)
-        intake = Intake(fleet, names, EngineTokenizer(control, settings.tokenize_budget_s), settings.stream_usage)
-        peers = Peers(placer, leases, waiting.changed) if leases else None
-        pins = PinKeeper(fleet, control, PinStore(leases.redis if leases else None))
-
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
-        for work in (fleet.run(), pins.run(), *([peers.run()] if peers else ())):
+        surroundings = surroundings or Surroundings()
+        placer = Placer(settings.policy, secrets.token_hex(8), settings.sessions)
+        placer.fixed_policy = settings.fixed_policy
+        fleet = Fleet(placer, control, leases, Pools(renderer, leases is not None, surroundings.local), tasks)
+        stack.callback(fleet.close)
+        router = _Router(settings, surroundings, fleet, placer, control, transport)
+        if settings.record_trace:
+            router.services.recorder = Recorder(settings.record_trace, settings.record_key)
+            stack.callback(router.services.recorder.close)
+        async for work in router.start():
             stack.callback(tasks.create_task(work).cancel)
-        await fleet.settle(peers.caught_up if peers else None)
 
         admin_app, app = new_app(), new_app()
-        admin_rule = AdminRule(admin_sock.getsockname()[0], settings.admin_token)
-        admin_app.add_routes(Admin(services, intake, pins, base_url(sock)).routes(admin_rule))
-        app.add_routes(Gateway(services, intake).routes())
+        rule = AdminRule(admin_sock.getsockname()[0], settings.admin_token)
+        admin_app.add_routes(Admin(router.services, router.intake, router.pins, base_url(sock)).routes(rule))
+        admin_app.add_routes(RolloutRoutes(router.controller, fleet, surroundings).routes(rule))
+        app.add_routes(Gateway(router.services, router.intake).routes())
         await stack.enter_async_context(serving(admin_app, admin_sock, drain_s=1.0))
         await stack.enter_async_context(serving(app, sock, settings.drain_s, auto_decompress=False))
-        yield services
+        yield router.services
+        router.services.stopping = True
+        await asyncio.sleep(router.settings.shutdown_delay_s)
+
+
+class _Router:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        surroundings: Surroundings,
+        fleet: Fleet,
+        placer: Placer,
+        control: Control,
+        transport: Transport,
+    ) -> None:
+        self.settings = self._first_settings = settings
+        self._surroundings = surroundings
+        redis = fleet.leases.redis if fleet.leases else None
+        self.intake = Intake(fleet, EngineTokenizer(control, settings.tokenize_budget_s))
+        self.pins = PinKeeper(fleet, control, PinStore(redis))
+        warmer = Warmer(fleet, control, self._read_job, self._pinned)
+        fleet.warm = warmer.warm
+        waiting = Waiting(placer, settings.queue)
+        self.services = Services(fleet, placer, waiting, Journal(placer), transport, warmer, settings.reply_headers)
+        self.services.shadow = Shadow(settings.sessions) if settings.observe else None
+        from_file = settings.models is not None
+        self.controller = Controller(fleet, RolloutStore(redis), placer.replicas, settings.served_models(), from_file)
+        self._adopt(settings)
+
+    async def start(self) -> AsyncIterator[Coroutine[Any, Any, None]]:
+        """Yields each of its tasks when that may begin."""
+        fleet, peers = self.services.fleet, None
+        await self.controller.start()
+        if fleet.leases:
+            peers = Peers(self.services.placer, fleet.leases, self.services.waiting.changed)
+            yield fleet.leases.run(fleet.follow_leases)
+            yield peers.run()
+        await fleet.settle(peers.caught_up if peers else None)
+        await self.controller.tick()
+        yield self.controller.run()
+        yield self.pins.run()
+        if self._surroundings.file:
+            yield self._surroundings.file.run(self._reload)
+
+    async def _reload(self) -> None:
+        assert self._surroundings.read_again is not None
+        settings = await asyncio.to_thread(self._surroundings.read_again)
+        await self.controller.check(settings.served_models())
+        self._adopt(settings)
+        self.controller.file_changed(settings.served_models())
+        fixed = [name for name in FIXED_AT_START if getattr(settings, name) != getattr(self._first_settings, name)]
+        self._surroundings.restart_needed = fixed
+        if fixed:
+            log.warning("only a restart changes %s", ", ".join(fixed))
+
+    def _adopt(self, settings: RouterSettings) -> None:
+        services = self.services
+        self.intake.names = SessionNames(settings.session_sources, settings.session_cookie)
+        self.settings, self.intake.stream_usage = settings, settings.stream_usage
+        services.placer.sessions.rules, services.waiting.queue.limits = settings.sessions, settings.queue
+        services.warmer.hot = services.warmer.hot or HotPrefixes() if settings.warming else None
+
+    async def _read_job(self, path: str, headers: Mapping[str, str], body: bytes) -> Job:
+        return (await self.intake.inspect(path, headers, body)).job
+
+    def _pinned(self) -> list[NamedPin]:
+        return [each.pin for each in self.pins.wanted().values()]

@@ -12,6 +12,7 @@ _REASONS = {
     "approximate_match": "the same prefix was sent there before; no feed confirms that it is still cached",
     "cold": "no worker holds any of it, and this one costs least",
     "load": "another worker holds more of it, but going there costs more than it saves",
+    "pool_share": "another pool holds more of it, but this one is due the traffic",
     "session": "its session lives there",
     "least_load": "it has the fewest requests in flight",
     "round_robin": "it is its turn",

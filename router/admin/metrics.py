@@ -69,7 +69,7 @@ class RouterMetrics(Collector):
         fleet = self._services.fleet
         members = {member.view.id: member for member in fleet.members.values()}
         views = {worker_id: member.view for worker_id, member in members.items()}
-        ready = {worker_id: member.state == "ready" for worker_id, member in members.items()}
+        ready = {worker_id: member.usable for worker_id, member in members.items()}
         exact = {worker_id: view.holdings.quality == "exact" for worker_id, view in views.items()}
         blocks = {worker_id: view.holdings.cached_blocks for worker_id, view in views.items()}
         yield _gauges("ready", "1 while the worker takes requests.", "worker", ready)

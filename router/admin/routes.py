@@ -35,7 +35,7 @@ class Admin:
 
     def routes(self, admin: AdminRule) -> list[web.RouteDef]:
         return [
-            *probe_routes(self._services.fleet),
+            *probe_routes(self._services),
             web.get("/metrics", self._metrics),
             web.get("/workers", admin.guard(self._workers)),
             web.post("/explain", admin.guard(self._explain)),
@@ -63,7 +63,10 @@ class Admin:
         workers = [worker for worker in services.fleet.candidates(parsed.model) if only in (None, worker.id)]
         if not workers:
             raise RequestError(f"no ready worker for this model has the id {only!r}", status=404, param="worker")
-        decision = services.placer.decide(parsed.job, workers, time.monotonic())
+        route = services.fleet.route(parsed.model)
+        decision = services.placer.decide(
+            parsed.job, workers, time.monotonic(), steering=route.steering if route else None
+        )
         report = explain_placement(services.journal.describe(decision, every_worker=True))
         if only:
             job = decision.chosen.match.job
@@ -132,14 +135,14 @@ def _worker_fields(member: Member) -> dict[str, Any]:
     return {
         "id": view.id,
         "url": member.url,
-        "model": next(iter(member.models or ()), None),
+        "model": member.pool.model or next(iter(member.models or ()), None),
         "models": list(member.models or ()),
-        "pool": member.pool.name,
+        "pool": member.pool.spec.name,
         "engine": member.engine,
         "feed_url": member.feed_url,
         "rank": member.rank,
         "ranks": member.ranks,
-        "state": member.state,
+        "state": member.shown_state,
         "index": holdings.quality,
         "feed": member.feed_source,
         "feed_position": [holdings.index.epoch, holdings.index.seq] if holdings.index else None,

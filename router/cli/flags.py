@@ -34,10 +34,13 @@ class Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         namespace, rest = super().parse_known_args(args, namespace)
+        namespace.given = getattr(namespace, "given", set())  # those that are not at their defaults
         for action, many, default in self._flags:
+            variable = f"WARMROUTE_{action.dest.upper()}"
+            text = os.environ.get(variable, "").strip()
+            if getattr(namespace, action.dest) is not None or text:
+                namespace.given.add(action.dest)
             if getattr(namespace, action.dest) is None:
-                variable = f"WARMROUTE_{action.dest.upper()}"
-                text = os.environ.get(variable, "").strip()
                 setattr(namespace, action.dest, self._from_text(action, many, variable, text) if text else default)
         return namespace, rest
 
@@ -106,6 +109,7 @@ def add_router_flags(parser: Parser) -> None:
     parser.flag("--session-sources", "header:NAME, body:NAME or cookie:NAME, in order", many=True, metavar="SOURCE")
     parser.switch("--strict-sessions", "move a session only when its worker is gone or draining")
     parser.switch("--session-cookie", "give a cookie to a request that names no session")
+    parser.switch("--no-warming", "keep no shared prefixes in memory, and so warm new workers only with pins")
     parser.switch("--observe", "route by --policy (default: least_load), and report what cache_aware would add")
     parser.flag("--record-trace", "append the traffic to a trace, without its text", type=Path, metavar="FILE")
     parser.flag("--record-key", "a secret that makes ids agree across routers and restarts", metavar="KEY")

@@ -6,7 +6,24 @@ from collections.abc import Sequence
 
 from worker.protocol.errors import SetupError
 
-from . import check, doctor, explain, generate, pin, replay, router, sidecar, simulate, up, worker
+from . import (
+    apply,
+    check,
+    doctor,
+    drain,
+    explain,
+    generate,
+    pin,
+    plan,
+    replay,
+    rollback,
+    router,
+    sidecar,
+    simulate,
+    undrain,
+    up,
+    worker,
+)
 from .admin_client import RefusalError, printable
 from .flags import Parser
 
@@ -16,6 +33,11 @@ COMMANDS = {
     "worker": worker,
     "sidecar": sidecar,
     "check": check,
+    "plan": plan,
+    "apply": apply,
+    "rollback": rollback,
+    "drain": drain,
+    "undrain": undrain,
     "doctor": doctor,
     "explain": explain,
     "pin": pin,

@@ -7,69 +7,75 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .flags import Parser, add_cache_flags, add_model_flag, add_router_flags, whole
-from .router import router_settings
 from .worker import require_worker_extra
 
 if TYPE_CHECKING:
-    from ..fleet.local import LocalWorker
+    from ..fleet.fleet import Fleet
 
 DRAIN_S = 2.0
+_WORKER_FLAGS = ("block_size", "cache_tokens", "host_cache_tokens", "pin_budget", "eviction", "dtype", "log_level")
 
 
 def configure(parser: Parser) -> None:
+    parser.add_argument("file", metavar="FILE", nargs="?", type=Path, help="a fleet file, in place of the next two")
     parser.flag("--workers", "how many workers to start", 2, type=whole(1, 256))
     add_model_flag(parser)
     add_router_flags(parser)
     add_cache_flags(parser)
+    parser.set_defaults(drain_s=DRAIN_S)
 
 
 def run(args: Namespace) -> int:
-    require_worker_extra()
     import asyncio
-    import contextlib
 
     import uvloop
 
-    from worker.protocol.http import base_url, listen, stop_event
+    from worker.protocol.errors import SetupError
+    from worker.protocol.http import base_url, stop_event
     from worker.protocol.model_files import fetch_model
-    from worker.protocol.renderer import Renderer
 
+    from ..config.schema import LocalSource, PoolSpec
+    from ..fleet.local import LocalWorkers
     from ..service import running_router
+    from .router_setup import prepare, reload_on_sighup
 
-    sock, admin_sock = listen(args.host, args.port, "--port"), listen(args.host, args.admin_port, "--admin-port")
-    folder = fetch_model(args.model, weights=True)
-    renderer = Renderer.load(folder)
-    workers = _local_workers(args, folder)
-    settings = router_settings(args, [worker.url for worker in workers], None)
-    settings.drain_s = DRAIN_S
+    if args.file and args.given & {"workers", "model"}:
+        raise SetupError("a fleet file names its own models and workers: leave out --model and --workers")
+    settings, surroundings, sock, admin_sock = prepare(args, args.file)
+    if not args.file:
+        settings.local_pool = PoolSpec(source=args.model, local=LocalSource(workers=args.workers))
+    if not args.file or any(pool.local for model in settings.served_models() for pool in model.pools):
+        require_worker_extra()
+    if not args.file:
+        fetch_model(args.model, weights=True)
+    flags = [f"--{name.replace('_', '-')}={getattr(args, name)}" for name in _WORKER_FLAGS if name in args.given]
+    secrets = {"WARMROUTE_REDIS_URL": settings.redis_url, "WARMROUTE_ADMIN_TOKEN": settings.worker_admin_token}
+    surroundings.local = LocalWorkers(flags, {name: value for name, value in secrets.items() if value})
 
     async def serve() -> None:
         stop = stop_event()
-        print(f"Starting {len(workers)} worker(s) with {args.model} ...", flush=True)
-        async with asyncio.TaskGroup() as tasks, contextlib.AsyncExitStack() as stack:
-            for worker in workers:
-                stack.callback(tasks.create_task(worker.run()).cancel)
-            services = await stack.enter_async_context(running_router(settings, renderer, sock, admin_sock))
-            while not stop.is_set() and not all(worker.has_served for worker in workers):
+        reload_on_sighup(surroundings)
+        print(f"Starting {args.file or f'{args.workers} worker(s) with {args.model}'} ...", flush=True)
+        async with running_router(settings, None, sock, admin_sock, surroundings) as services:
+            while not (stop.is_set() or _has_started(services.fleet)):  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
-                for worker in workers:
-                    worker.has_served |= services.fleet.members[worker.url].state == "ready"
             if not stop.is_set():
-                print(_welcome(args.model, base_url(sock), base_url(admin_sock)), flush=True)
+                model = next(iter(services.fleet.routes)) or args.model
+                print(_welcome(model, base_url(sock), base_url(admin_sock)), flush=True)
             await stop.wait()
 
     uvloop.run(serve())
     return 0
 
 
-def _local_workers(args: Namespace, folder: Path) -> list["LocalWorker"]:
-    from ..fleet.local import LocalWorker, share_hardware
+def _has_started(fleet: "Fleet") -> bool:
+    from worker.protocol.errors import SetupError
 
-    flags = [f"--model={folder}", f"--served-model-name={args.model}"]
-    for name in ("block_size", "host_cache_tokens", "pin_budget", "eviction", "dtype", "log_level"):
-        flags.append(f"--{name.replace('_', '-')}={getattr(args, name)}")
-    variables = {"WARMROUTE_REDIS_URL": args.redis_url} if args.redis_url else {}
-    return [LocalWorker(flags + own, variables) for own in share_hardware(args.workers, args.cache_tokens)]
+    pools = [(pool, pool.spec.local.workers) for pool in fleet.pools.running if pool.spec.local]
+    for pool, _ in pools:
+        if pool.flaw:
+            raise SetupError(pool.flaw)
+    return all(sum(member.state == "ready" for member in pool.members) >= workers for pool, workers in pools)
 
 
 def _welcome(model: str, url: str, admin_url: str) -> str:

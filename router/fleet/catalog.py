@@ -2,21 +2,31 @@
 
 from collections.abc import Iterable
 
-from .member import Member
 from .pool import Dialect
+from .route import Route
 
 Dialects = dict[Dialect, set[int]]  # with the block sizes in use
 
 
 class Catalog:
-    def __init__(self, members: Iterable[Member]) -> None:
+    def __init__(self, routes: Iterable[Route]) -> None:
+        self.names: set[str] = set()
+        self.aliases: dict[str, str] = {}
         self._by_model: dict[str | None, Dialects] = {}
-        self._adapters: set[str] = set()
-        for member in sorted(members, key=lambda each: each.pool.renderer is None):
-            self._adapters.update(member.adapters)
-            for model in (None, *(member.models or ())):
-                sizes = self._by_model.setdefault(model, {}).setdefault(member.dialect, set())
-                sizes.add(member.view.holdings.block_size)
+        self._adapters: dict[str, str] = {}  # with the route of each
+        for route in routes:
+            self.aliases |= dict.fromkeys(route.stage.spec.aliases, route.name)
+            self.names.update((route.name, *route.stage.spec.aliases) if route.name else ())
+            for member in sorted(route.members, key=lambda each: each.pool.renderer is None):
+                self._adapters |= dict.fromkeys(member.adapters, route.name)
+                served = [route.name, *member.adapters] if route.name else list(member.models or ())
+                self.names.update(served)
+                for model in (None, *served):
+                    sizes = self._by_model.setdefault(model, {}).setdefault(member.dialect, set())
+                    sizes.add(member.view.holdings.block_size)
+
+    def route_name(self, model: str) -> str:
+        return self._adapters.get(self.adapter(model, None) or "", model)
 
     def dialects(self, model: str | None) -> Dialects:
         """Never empty."""

@@ -151,15 +151,4 @@ class Follower:
             holdings.forget()
             holdings.block_size = worker.block_size
         holdings.capacity_tokens, holdings.host_capacity_tokens = worker.capacity_tokens, worker.host_capacity_tokens
-        ours = member.pool.renderer.fingerprint if member.pool.renderer else None
-        mismatch = bool(ours and worker.fingerprint and worker.fingerprint != ours)
-        holdings.comparable = ours is not None and not mismatch
-        member.key_problem = None
-        if mismatch:
-            member.key_problem = (
-                f"its tokenizer or chat template (fingerprint {worker.fingerprint}) is not the router's ({ours}), "
-                "so it is matched approximately; give both the same --model, --revision and --chat-template"
-            )
-            log.warning("worker %s: %s", worker.id, member.key_problem)
-        member.describe_view()
         self._on_change()

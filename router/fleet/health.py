@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import aiohttp
@@ -32,17 +32,17 @@ class _Models(Struct):
     data: list[dict[str, Any]]
 
 
-def mark_down(member: Member, problem: str) -> None:
-    if member.state == "ready":
-        log.warning("worker %s is down: %s", member.view.id, problem)
-        member.state = "down"
-        if not member.view.holdings.current and not member.positions:  # nothing would tell of a restart
-            member.view.holdings.forget()
-    member.health_problem = problem
-
-
 class HealthCheck:
-    def __init__(self, member: Member, control: Control, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        member: Member,
+        control: Control,
+        on_change: Callable[[], None],
+        warm: Callable[[Member], Awaitable[None]],
+        mark_down: Callable[[Member, str], None],
+    ) -> None:
+        self._warm = warm
+        self._mark_down = mark_down
         self._member = member
         self._control = control
         self._on_change = on_change
@@ -60,7 +60,7 @@ class HealthCheck:
                 self._failures += 1
                 certain = isinstance(error, aiohttp.ClientConnectorError) or member.state != "ready"
                 if certain or self._failures >= FAILURES_TO_DOWN:
-                    mark_down(member, f"health check failed: {describe(error)}")
+                    self._mark_down(member, f"health check failed: {describe(error)}")
                     member.state = "down" if member.probed else member.state
             member.probed = True
             await asyncio.sleep(INTERVAL_S if member.state == "ready" else UNREADY_INTERVAL_S)
@@ -82,7 +82,9 @@ class HealthCheck:
         member.describe_view()
         if member.state != "ready":
             await self._wait_for_index()
-            member.state, member.health_problem = "ready", None
+            member.health_problem = None
+            await self._warm(member)
+            member.state, member.has_served = "ready", True
             log.info("worker %s is ready (%s index)", member.view.id, member.view.holdings.quality)
         elif before == (member.view.id, member.models):
             return

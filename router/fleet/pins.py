@@ -60,13 +60,31 @@ class PinKeeper:
         self._warmth: dict[tuple[str, Member], Warmth] = {}
         self._lock = asyncio.Lock()
 
+    def wanted(self) -> dict[str, FleetPin]:
+        return self._store.pins | self._from_file()
+
+    def _from_file(self) -> dict[str, FleetPin]:
+        """They last as long as the revision that names them. Two models may use one name."""
+        pins: dict[str, FleetPin] = {}
+        for route in self._fleet.routes.values():
+            for pin in route.stage.spec.pins:
+                name = f"{route.name}/{pin.name}" if pin.name in pins else pin.name
+                pins[name] = FleetPin(msgspec.structs.replace(pin, name=name, model=pin.model or route.name))
+        return pins
+
+    def _refuse_if_from_file(self, name: str) -> None:
+        if name in self._from_file():
+            raise RequestError(f"the pin {name!r} comes from the fleet file: change it there", status=409)
+
     def statuses(self) -> list[PinStatus]:
-        return [self._status(pin) for _, pin in sorted(self._store.pins.items())]
+        return [self._status(pin) for _, pin in sorted(self.wanted().items())]
 
     async def add(self, wanted: NamedPin) -> PinStatus:
         """Pins first and stores second, so that a pin which no worker takes is refused and leaves no trace."""
         if len(self._store.pins) >= MAX_PINS and wanted.name not in self._store.pins:
             raise RequestError(f"a fleet has at most {MAX_PINS} pins", status=409)
+        self._refuse_if_from_file(wanted.name)
+        wanted.model = self._fleet.catalog().aliases.get(wanted.model or "", wanted.model)
         self._fleet.candidates(wanted.model)
         if wanted.model is None and len({frozenset(m.models or ()) for m in self._fleet.ready()}) > 1:
             raise RequestError("this fleet serves several models, so the pin needs a `model`", param="model")
@@ -83,6 +101,7 @@ class PinKeeper:
         return self._status(pin)
 
     async def remove(self, name: str) -> bool:
+        self._refuse_if_from_file(name)
         async with self._lock:
             await self._refresh()
             known = name in self._store.pins
@@ -95,7 +114,7 @@ class PinKeeper:
         while True:
             async with self._lock:
                 await self._refresh()
-                if self._store.pins or self._held:
+                if self.wanted() or self._held:
                     await self._reconcile()
             await asyncio.sleep(INTERVAL_S)
 
@@ -106,7 +125,7 @@ class PinKeeper:
                     await self._store.delete(pin.pin.name)
         await self._survey()
         await self._unpin_unwanted()
-        for pin in list(self._store.pins.values()):
+        for pin in list(self.wanted().values()):
             if not pin.expires_at or pin.expires_at > time.time():
                 await self._place(pin)
 
@@ -117,7 +136,7 @@ class PinKeeper:
 
     async def _survey(self) -> None:
         """Asks the workers which of this router's pins they hold. Another router's are left alone."""
-        self._held = {label: {} for label in (*self._held, *map(_label, self._store.pins.values()))} | self._held
+        self._held = {label: {} for label in (*self._held, *map(_label, self.wanted().values()))} | self._held
         ready = self._fleet.ready()
         members = [member for member in ready if member.engine == OWN_ENGINE]
         listings = dict(zip(members, await asyncio.gather(*map(self._list, members)), strict=True))
@@ -186,7 +205,7 @@ class PinKeeper:
             self._refusals[label] = RequestError(f"{member.view.id}: {describe(error)}", status=status, code=code)
 
     async def _unpin_unwanted(self) -> None:
-        for label in self._held.keys() - set(map(_label, self._store.pins.values())):
+        for label in self._held.keys() - set(map(_label, self.wanted().values())):
             await asyncio.gather(*(self._unpin(label, member) for member in list(self._held[label])))
             if not self._held[label]:
                 del self._held[label]

@@ -1,15 +1,34 @@
 """A pool: workers that are found in one way, and that tokenize alike."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from worker.protocol.renderer import Renderer
 
+from ..config.schema import PoolSpec
+from .endpoints import Presence
+
+if TYPE_CHECKING:
+    from .member import Member
+
 
 class Pool:
-    def __init__(self, name: str, renderer: Renderer | None, feed_port: int | None = None) -> None:
-        self.name = name
-        self.renderer = renderer
-        self.feed_port = feed_port  # of a sidecar on each worker's host
+    def __init__(self, model: str, spec: PoolSpec, on_change: Callable[[], None]) -> None:
+        self.model = model
+        self.spec = spec
+        self.renderer: Renderer | None = None
+        self.endpoints: Mapping[str, Presence] = {}
+        self.members: list[Member] = []
+        self.searched = not (spec.dns or spec.kubernetes)  # whether it has had its first answer
+        self.problem: str | None = None  # in finding its workers
+        self.flaw: str | None = None  # that only another revision can mend
+        self._on_change = on_change
+
+    def report(self, endpoints: Mapping[str, Presence] | None, problem: str | None) -> None:
+        self.searched, self.problem = True, problem
+        if endpoints is not None and endpoints != self.endpoints:
+            self.endpoints = dict(endpoints)
+            self._on_change()
 
 
 class Dialect(NamedTuple):

@@ -13,7 +13,9 @@ from worker.protocol.errors import RequestError
 from worker.protocol.http import REQUEST_ID
 
 from ..fleet.fleet import Fleet
+from ..fleet.hot_prefixes import HotPrefix
 from ..fleet.member import RANK_HEADER
+from ..fleet.warming import Warmer
 from ..placement.placer import Counts, Decision, Placer
 from ..placement.queue import Placed
 from ..placement.shadow import Shadow
@@ -42,7 +44,9 @@ class Services(Struct):
     waiting: Waiting
     journal: Journal
     transport: Transport
+    warmer: Warmer
     reply_headers: bool
+    stopping: bool = False
     shadow: Shadow | None = None
     recorder: Recorder | None = None
 
@@ -56,6 +60,7 @@ class Exchange:
         self._parsed = parsed
         self._job = parsed.job
         self._record = record
+        self._route = services.fleet.route(parsed.model)
         self._tried: list[WorkerView] = []
         self._shadow_flight: Flight | None = None
 
@@ -65,12 +70,16 @@ class Exchange:
         while True:
             queued_s = time.monotonic()
             try:
-                placed = await services.waiting.place(self._job, priority, self._candidates)
+                steering = self._route.steering if self._route else None
+                placed = await services.waiting.place(self._job, priority, self._candidates, steering)
             finally:
                 record.held_s += time.monotonic() - queued_s
-            if (response := await self._attempt(placed)) is not None:
-                return response
-            record.failed_on.append(placed.flight.worker.id)
+            try:
+                if (response := await self._attempt(placed)) is not None:
+                    return response
+                record.failed_on.append(placed.flight.worker.id)
+            finally:
+                self._count(placed)
 
     def _candidates(self) -> list[WorkerView]:
         workers = self._services.fleet.candidates(self._parsed.model)
@@ -82,7 +91,24 @@ class Exchange:
     def _untried(self) -> list[WorkerView]:
         if len(self._tried) >= MAX_ATTEMPTS:
             return []
-        return [each.view for each in self._services.fleet.ready(self._parsed.model) if each.view not in self._tried]
+        route = self._route
+        ready = route.candidates(self._parsed.model) if route else [m.view for m in self._services.fleet.ready()]
+        workers = [worker for worker in ready if worker not in self._tried]
+        if route and route.role_of(self._tried[-1]) == "new":  # what fails there is retried on the proven pools
+            return [worker for worker in workers if route.role_of(worker) != "new"] or workers
+        return workers
+
+    def _count(self, placed: Placed) -> None:
+        """Toward a rollout's gates. A client's own mistake or departure counts for nothing."""
+        record, flight = self._record, placed.flight
+        if not (self._route and placed.sample):
+            return
+        tally = self._route.tally(placed.sample)
+        if flight.worker.id in record.failed_on or record.outcome in ("failed", "broken"):
+            tally.count_error()
+        elif flight.first_token_s is not None:
+            kind = placed.sample.kind if self._job.prompts else None
+            tally.count(kind, flight.first_token_s - flight.sent_s, self.usage.prompt_tokens, self.usage.cached_tokens)
 
     async def _attempt(self, placed: Placed) -> web.StreamResponse | None:
         """None if the worker failed before the client had a byte."""
@@ -135,6 +161,10 @@ class Exchange:
         services = self._services
         self._record.placement = services.journal.describe(decision, remember=not self._tried)
         self._tried.append(decision.chosen.worker)
+        if decision.opening and services.warmer.hot and self._route and len(self._tried) == 1:
+            body, now_s = self._parsed.edited_body or self._body, time.monotonic()
+            seen = HotPrefix(self._route.name, self._record.path, decision.best.match.tokens, body)
+            services.warmer.hot.note(decision.opening, seen, now_s)
         if services.shadow:
             workers = [offer.worker for offer in decision.offers]
             self._shadow_flight = services.shadow.begin(self._job, workers, time.monotonic())

@@ -52,18 +52,18 @@ class _Reading(Struct):
 
 
 class Intake:
-    def __init__(self, fleet: Fleet, names: SessionNames, tokenizer: EngineTokenizer, stream_usage: bool) -> None:
+    def __init__(self, fleet: Fleet, tokenizer: EngineTokenizer) -> None:
         self.unrendered: Counter[str] = Counter()  # requests that could only be matched on their text, by path
-        self.stream_usage = stream_usage
+        self.stream_usage = False
+        self.names = SessionNames()
         self._fleet = fleet
-        self._names = names
         self._tokenizer = tokenizer
 
     async def parse(self, method: str, path: str, headers: Mapping[str, str], body: bytes) -> Parsed:
         if method != "POST" or path not in MATCHED_PATHS:
             stored = _STORED_RESPONSE.match(path)
             traits = Traits(streamed=False, session=response_key(stored[1]) if stored else None, strict=True)
-            return Parsed(_model_if_any(headers, body), Job([], 0, traits))
+            return self._pass_through(headers, body, Job([], 0, traits))
         parsed = (await self._read(path, headers, body)).parsed
         if not parsed.job.rendered:
             self.unrendered[path] += 1
@@ -75,6 +75,15 @@ class Intake:
         if reading.refusal and reading.refusal.code not in _ENGINE_MAY_ACCEPT:
             raise reading.refusal
         return reading.parsed
+
+    def _pass_through(self, headers: Mapping[str, str], body: bytes, job: Job) -> Parsed:
+        if not body or "json" not in headers.get("Content-Type", ""):
+            return Parsed(None, job)
+        fields = parse_object(body := _decoded(headers, body))
+        model = fields["model"] if isinstance(fields.get("model"), str) else None
+        if name := self._fleet.catalog().aliases.get(model or ""):
+            return Parsed(name, job, edited_body=splice(body, fields, {"model": name}))
+        return Parsed(model, job)
 
     async def _read(self, path: str, headers: Mapping[str, str], body: bytes) -> _Reading:
         catalog = self._fleet.catalog()
@@ -91,13 +100,17 @@ class Intake:
     def _read_now(self, path: str, headers: Mapping[str, str], body: bytes, catalog: Catalog) -> _Reading:
         body = _decoded(headers, body)
         fields = parse_object(body)
+        edits: dict[str, object] = {}
+        if isinstance(model := fields.get("model"), str) and model in catalog.aliases:
+            edits["model"] = catalog.aliases[model]
+        if self.stream_usage and path in (CHAT, COMPLETIONS) and (options := _options_with_usage(fields)):
+            edits["stream_options"] = options
         try:
-            reading = self._describe(path, headers, fields, catalog)
+            reading = self._describe(path, headers, fields | edits, catalog)
         except RecursionError:
             raise RequestError("the body's JSON is nested too deeply", code="invalid_json") from None
-        if self.stream_usage and path in (CHAT, COMPLETIONS) and (options := _options_with_usage(fields)):
-            reading.parsed.edited_body = splice(body, fields, {"stream_options": options})
-            reading.parsed.hides_usage = True
+        reading.parsed.edited_body = splice(body, fields, edits) if edits else None
+        reading.parsed.hides_usage = "stream_options" in edits
         return reading
 
     def _describe(self, path: str, headers: Mapping[str, str], fields: dict[str, Any], catalog: Catalog) -> _Reading:
@@ -125,8 +138,8 @@ class Intake:
     def _traits(
         self, path: str, headers: Mapping[str, str], fields: dict[str, Any], model: str | None
     ) -> tuple[Traits, str | None]:
-        name, set_cookie = self._names.find(headers, fields), None
-        if name is None and (cookie := self._names.new_cookie()):
+        name, set_cookie = self.names.find(headers, fields), None
+        if name is None and (cookie := self.names.new_cookie()):
             name, set_cookie = cookie
         session = None if name is None else session_key(name, model)
         previous = fields.get("previous_response_id") if path == RESPONSES else None
@@ -169,13 +182,6 @@ def _decoded(headers: Mapping[str, str], body: bytes) -> bytes:
     if len(decoded) > MAX_BODY_BYTES:
         raise too_large()
     return decoded
-
-
-def _model_if_any(headers: Mapping[str, str], body: bytes) -> str | None:
-    if not body or "json" not in headers.get("Content-Type", ""):
-        return None
-    model = parse_object(_decoded(headers, body)).get("model")
-    return model if isinstance(model, str) else None
 
 
 def _tokens_job(prompts: list[Prompt], root: int, traits: Traits) -> Job:

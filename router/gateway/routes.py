@@ -8,7 +8,6 @@ from aiohttp import web
 from worker.protocol.errors import RequestError
 from worker.protocol.http import REQUEST_ID, json_reply, read_body, request_id
 
-from ..fleet.fleet import Fleet
 from .exchange import Exchange, Services
 from .intake import Intake
 from .journal import Record
@@ -19,14 +18,20 @@ _PLAIN_PATH = re.compile(r"/v1(/[\w:@-][\w.:@-]*)+/?", re.ASCII)
 _ENGINE_ADMIN_PATHS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 
 
-def probe_routes(fleet: Fleet) -> list[web.RouteDef]:
+def probe_routes(services: Services) -> list[web.RouteDef]:
+    fleet = services.fleet
+
     async def liveness(_: web.Request) -> web.Response:
         return json_reply({"status": "ok"})
 
     async def readiness(_: web.Request) -> web.Response:
-        ready = len(fleet.candidates(None))
+        if services.stopping:
+            raise RequestError("the router is stopping", status=503, code="stopping")
+        fleet.candidates(None)
+        ready = len(fleet.ready())
+        well = all(member.usable or member.draining for member in fleet.members.values())
         redis = "off" if fleet.leases is None else "down" if fleet.leases.problem else "ok"
-        status = "ok" if ready == len(fleet.members) and redis != "down" else "degraded"
+        status = "ok" if well and redis != "down" else "degraded"
         return json_reply({"status": status, "workers": len(fleet.members), "ready_workers": ready, "redis": redis})
 
     return [web.get("/liveness", liveness), web.get("/readiness", readiness), web.get("/health", readiness)]
@@ -39,7 +44,7 @@ class Gateway:
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            *probe_routes(self._services.fleet),
+            *probe_routes(self._services),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{name:.+}", self._model),
             web.route("*", "/v1/{rest:.+}", self._forward),

@@ -9,6 +9,7 @@ from worker.protocol.errors import RequestError
 from ..placement.job import Job
 from ..placement.placer import Counts, Placer
 from ..placement.queue import HoldQueue, Placed, Priority, QueueLimits, Ticket
+from ..placement.steering import Steering
 from ..placement.view import WorkerView
 
 REST_RATIO = 4  # after a pass over the queue, the loop is left alone for this many times as long
@@ -21,7 +22,9 @@ class Waiting:
         self._timer: asyncio.Handle | None = None
         self._due_s = self._rested_s = 0.0
 
-    async def place(self, job: Job, priority: Priority, workers: Callable[[], Sequence[WorkerView]]) -> Placed:
+    async def place(
+        self, job: Job, priority: Priority, workers: Callable[[], Sequence[WorkerView]], steering: Steering | None
+    ) -> Placed:
         """The caller owns the flight once this returns."""
         outcomes: list[Placed | RequestError] = []
         settled = asyncio.Event()
@@ -30,7 +33,7 @@ class Waiting:
             outcomes.append(outcome)
             settled.set()
 
-        ticket = Ticket(job, priority, workers, settle)
+        ticket = Ticket(job, priority, workers, settle, steering)
         self.queue.submit(ticket, time.monotonic())
         self._release_by(self.queue.next_release_s(ticket.arrival_s))
         try:

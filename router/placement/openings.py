@@ -36,13 +36,13 @@ class Openings:
 
     def share(self, job: Job, block_size: int, matched_tokens: int, now_s: float) -> float:
         """How much of the cost of computing the matched prefix elsewhere is this job's to bear, from 0 to 1."""
-        fork = self._forks.get(_last_matched(job, block_size, matched_tokens))
+        fork = self._forks.get(last_matched(job, block_size, matched_tokens))
         if fork is None or _next_tokens(job, matched_tokens).startswith(fork.next_tokens):
             return 1.0
         return 0.0 if matched_tokens <= SHORT_TOKENS else 1 / (1 + fork.branches_at(now_s))
 
     def record(self, job: Job, block_size: int, matched_tokens: int, now_s: float) -> None:
-        block_hash = _last_matched(job, block_size, matched_tokens)
+        block_hash = last_matched(job, block_size, matched_tokens)
         if not block_hash:
             return
         next_tokens = _next_tokens(job, matched_tokens)
@@ -53,7 +53,7 @@ class Openings:
             self._forks.popitem(last=False)
 
 
-def _last_matched(job: Job, block_size: int, matched_tokens: int) -> int:
+def last_matched(job: Job, block_size: int, matched_tokens: int) -> int:
     if len(job.prompts) != 1 or not matched_tokens:
         return 0
     return job.chains(block_size)[0].hashes[matched_tokens // block_size - 1]

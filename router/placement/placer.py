@@ -10,11 +10,12 @@ from worker.protocol.hashing import unpack_hashes
 from .cost import Offer, Situation, price
 from .index import EvictedHashes, leading
 from .job import Job
-from .openings import Openings
-from .policies import DEFAULT_POLICY, MATCHING_POLICIES, POLICIES
+from .openings import Openings, last_matched
+from .policies import MATCHING_POLICIES, POLICIES
 from .prefill import PrefillFit, prefill_work
 from .replicas import Replicas
 from .sessions import SessionRules, Sessions
+from .steering import Steering
 from .view import Flight, WorkerView
 
 MIN_SAMPLE_TOKENS = 32
@@ -28,6 +29,9 @@ class Decision(Struct):
     reason: str
     offers: list[Offer]
     best: Offer  # the longest match
+    policy: str
+    home: Offer | None  # holds the job's session, or its conversation so far
+    opening: int  # the hash at which that match ends, if conversations part there; or else 0
 
 
 class Counts(Struct):
@@ -41,12 +45,11 @@ class Counts(Struct):
 class Placer:
     def __init__(self, policy: str, router_id: str = "", rules: SessionRules | None = None, seed: int = 0) -> None:
         self.policy = policy
-        self.holds = policy == DEFAULT_POLICY
+        self.fixed_policy = False  # whether it overrides a model's own
         self.workers: list[WorkerView] = []
         self.sessions = Sessions(rules or SessionRules())
         self.replicas = Replicas(router_id)
         self.capacity_tokens = 0
-        self._key = POLICIES[policy]
         self._seed = seed
         self._openings = Openings()
         self._evicted = EvictedHashes()
@@ -72,19 +75,33 @@ class Placer:
         return round(min(self._mean_output_tokens, job.traits.max_tokens))
 
     def decide(
-        self, job: Job, workers: Sequence[WorkerView], now_s: float, held_s: Mapping[WorkerView, float] | None = None
+        self,
+        job: Job,
+        workers: Sequence[WorkerView],
+        now_s: float,
+        held_s: Mapping[WorkerView, float] | None = None,
+        steering: Steering | None = None,
     ) -> Decision:
         """Where the job would go now. Changes nothing that a later decision depends on."""
+        policy = steering.policy if steering and steering.policy and not self.fixed_policy else self.policy
         matches = [worker.match(job, now_s) for worker in workers]
         longest = max(range(len(workers)), key=lambda index: matches[index].tokens)
-        best = matches[longest]
-        share = self._openings.share(best.job, workers[longest].holdings.block_size, best.tokens, now_s)
-        situation = Situation(now_s, share, self.expected_output_tokens(job), held_s or {})
-        offers = price(workers, matches, situation)
-        if home := self._session_home(job, offers, now_s):
-            return Decision(home, "session", offers, offers[longest])
-        chosen = self._lowest(job, offers)
-        return Decision(chosen, self._reason(job, chosen, offers[longest]), offers, offers[longest])
+        size = workers[longest].holdings.block_size
+        share = self._openings.share(matches[longest].job, size, matches[longest].tokens, now_s)
+        offers = price(workers, matches, Situation(now_s, share, self.expected_output_tokens(job), held_s or {}))
+        best, session = offers[longest], self._session_home(job, offers, now_s)
+        home = session or (steering.history(offers, best) if steering and share == 1 else None)
+        allowed = offers
+        if steering and not (session and (self.sessions.rules.strict or job.traits.strict)):
+            allowed = steering.narrow(job, offers, home, now_s)
+        if session and any(offer is session for offer in allowed):
+            chosen, reason = session, "session"
+        else:
+            chosen = self._lowest(job, allowed, policy)
+            steered = max(offer.match.tokens for offer in allowed) < best.match.tokens
+            reason = "pool_share" if steered and policy in MATCHING_POLICIES else _reason(chosen, best, policy)
+        opening = last_matched(best.match.job, size, best.match.tokens) if share < 1 else 0
+        return Decision(chosen, reason, offers, best, policy, home, opening)
 
     def dispatch(self, decision: Decision, now_s: float) -> Flight:
         best, worker, job = decision.best, decision.chosen.worker, decision.chosen.match.job
@@ -131,13 +148,13 @@ class Placer:
             total += size * leading(chain.hashes, self._evicted, start, chain.hittable)
         return total
 
-    def _lowest(self, job: Job, offers: list[Offer]) -> Offer:
-        key = self._key if job.prompts else POLICIES["least_load"]
+    def _lowest(self, job: Job, offers: list[Offer], policy: str) -> Offer:
+        key = POLICIES[policy if job.prompts else "least_load"]
         keys = [key(offer, job) for offer in offers]
         lowest = min(keys)
         tied = [offer for offer, each in zip(offers, keys, strict=True) if each == lowest]
         # Matching policies break ties alike on every router. The others must not gain an affinity by it.
-        tie_key = (job.key if job.prompts and self.policy in MATCHING_POLICIES else self._turn) ^ self._seed
+        tie_key = (job.key if job.prompts and policy in MATCHING_POLICIES else self._turn) ^ self._seed
         return min(tied, key=lambda offer: offer.worker.rank(tie_key)) if len(tied) > 1 else tied[0]
 
     def _session_home(self, job: Job, offers: list[Offer], now_s: float) -> Offer | None:
@@ -152,16 +169,17 @@ class Placer:
         for worker in self.workers:
             worker.token_s = worker.fit.beside(self._fit)
 
-    def _reason(self, job: Job, chosen: Offer, best: Offer) -> str:
-        if not job.prompts:
-            return "least_load"
-        if self.policy not in MATCHING_POLICIES:
-            return self.policy
-        if chosen.match.tokens < best.match.tokens:
-            return "load"
-        if not chosen.match.tokens:
-            return "cold"
-        if chosen.match.confirmed_tokens == chosen.match.tokens:
-            return "cache_match"
-        exact = chosen.match.job.exact and chosen.worker.holdings.quality == "exact"
-        return "pending_match" if exact else "approximate_match"
+
+def _reason(chosen: Offer, best: Offer, policy: str) -> str:
+    if not chosen.match.job.prompts:
+        return "least_load"
+    if policy not in MATCHING_POLICIES:
+        return policy
+    if chosen.match.tokens < best.match.tokens:
+        return "load"
+    if not chosen.match.tokens:
+        return "cold"
+    if chosen.match.confirmed_tokens == chosen.match.tokens:
+        return "cache_match"
+    exact = chosen.match.job.exact and chosen.worker.holdings.quality == "exact"
+    return "pending_match" if exact else "approximate_match"

@@ -16,6 +16,8 @@ from worker.protocol.errors import RequestError
 from .cost import Offer
 from .job import Job
 from .placer import Decision, Placer
+from .policies import DEFAULT_POLICY
+from .steering import Sample, Steering
 from .view import Flight, WorkerView
 
 TICK_S = 0.05
@@ -45,12 +47,25 @@ class QueueLimits(Struct, frozen=True):
 class Placed(Struct):
     decision: Decision
     flight: Flight
+    sample: Sample | None
 
 
 class Ticket:
     """`workers` gives those that may take the job now. `settle` is called once, with the outcome."""
 
-    __slots__ = ("arrival_s", "decided_s", "due_s", "job", "offer", "priority", "settle", "turn_s", "workers")
+    __slots__ = (
+        "arrival_s",
+        "decided_s",
+        "due_s",
+        "holds",
+        "job",
+        "offer",
+        "priority",
+        "settle",
+        "steering",
+        "turn_s",
+        "workers",
+    )
 
     def __init__(
         self,
@@ -58,7 +73,10 @@ class Ticket:
         priority: Priority,
         workers: Callable[[], Sequence[WorkerView]],
         settle: Callable[[Placed | RequestError], None],
+        steering: Steering | None = None,
     ) -> None:
+        self.steering = steering
+        self.holds = False  # whether its policy does
         self.job = job
         self.priority = priority
         self.workers = workers
@@ -127,16 +145,19 @@ class HoldQueue:
         except RequestError as error:
             ticket.settle(error)
             return True
-        decision = self._placer.decide(ticket.job, workers, now_s, self._held_s)
+        decision = self._placer.decide(ticket.job, workers, now_s, self._held_s, ticket.steering)
+        ticket.holds = decision.policy == DEFAULT_POLICY and bool(ticket.job.prompts)
         ticket.offer, ticket.decided_s = decision.chosen, now_s
         ticket.due_s = ticket.arrival_s + AGEING * ticket.offer.own_s + CLASS_S * (ticket.priority - Priority.STANDARD)
         if not self._fits(ticket, now_s):
             ticket.turn_s = None
             return False
-        ticket.turn_s = ticket.turn_s or now_s + self._turn_delay_s(decision)
+        ticket.turn_s = ticket.turn_s or now_s + self._turn_delay_s(ticket, decision)
         if now_s < ticket.turn_s:
             return False
-        ticket.settle(Placed(decision, self._placer.dispatch(decision, now_s)))
+        steering = ticket.steering
+        sample = steering.note(ticket.job, decision.offers, decision.chosen, decision.home, now_s) if steering else None
+        ticket.settle(Placed(decision, self._placer.dispatch(decision, now_s), sample))
         return True
 
     def _hold(self, ticket: Ticket, now_s: float) -> None:
@@ -151,25 +172,26 @@ class HoldQueue:
         if now_s - ticket.due_s > RESERVE_AFTER_S:
             self._reserved_s.setdefault(worker, ticket.due_s)
 
-    def _turn_delay_s(self, decision: Decision) -> float:
+    def _turn_delay_s(self, ticket: Ticket, decision: Decision) -> float:
         """Replicas that see a burst or free room at one instant would all pick one worker, so dear jobs take turns."""
         replicas, chosen = self._placer.replicas, decision.chosen
-        if len(replicas) == 1 or not self._may_hold(chosen) or chosen.own_s < DEAR_S:
+        if len(replicas) == 1 or not _may_hold(ticket) or chosen.own_s < DEAR_S:
             return 0.0
         return TURN_S * (1 + replicas.seat % TURNS) if any(offer.requests for offer in decision.offers) else 0.0
 
-    def _may_hold(self, offer: Offer) -> bool:
-        return bool(self._placer.holds and offer.match.job.prompts and offer.worker.holdings.capacity_tokens)
-
     def _fits(self, ticket: Ticket, now_s: float) -> bool:
         job, worker = ticket.offer.match.job, ticket.offer.worker
-        if not self._may_hold(ticket.offer):
+        if not _may_hold(ticket):
             return True
         if ticket.due_s > min(self._reserved_s.get(worker, math.inf), worker.others.reserved_s):
             return False
         if worker.queued_s(now_s) > BACKLOG_WORK * worker.token_s:
             return False
         return worker.has_room(job, self._placer.expected_output_tokens(job))
+
+
+def _may_hold(ticket: Ticket) -> bool:
+    return ticket.holds and ticket.offer.worker.holdings.capacity_tokens > 0
 
 
 def _refusal(message: str, status: int, code: str) -> RequestError:

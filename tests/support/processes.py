@@ -127,10 +127,10 @@ class Worker(Process):
 
 
 class Router(Process):
-    def __init__(self, *flags):
+    def __init__(self, *flags, command=("router",)):
         port, admin_port = free_port(), free_port()
         self.url, self.admin_url = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{admin_port}"
-        super().__init__([*WARMROUTE, "router", "--port", port, "--admin-port", admin_port, *flags])
+        super().__init__([*WARMROUTE, *command, "--port", port, "--admin-port", admin_port, *flags])
 
     def ready(self, workers=1):
         wait_for(lambda: self._answers(f"{self.url}/readiness"), 120)

@@ -10,7 +10,8 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from router.service import RouterSettings, running_router
+from router.service import running_router
+from router.settings import RouterSettings
 from worker.protocol.http import base_url
 
 USAGE = {"prompt_tokens": 100, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 0}}

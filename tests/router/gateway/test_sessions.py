@@ -57,8 +57,8 @@ async def test_the_router_can_set_the_cookie(fleet):
 async def replicas(enter, renderer, redis):
     workers = [await enter(StandIn()) for _ in range(4)]
 
-    def replica():
-        return live_router(workers, renderer, redis_url=redis.url)
+    def replica(**settings):
+        return live_router(workers, renderer, redis_url=redis.url, **settings)
 
     replica.workers = workers
     return replica
@@ -76,7 +76,8 @@ async def test_a_session_keeps_its_worker_across_routers_and_their_restarts(repl
 
 
 async def test_racing_first_turns_settle_on_one_worker(replicas, redis):
-    async with replicas() as first, replicas() as second:
+    async with replicas(policy="round_robin") as first, replicas(policy="round_robin") as second:
+        await turn(first)  # from here on they choose differently
         redis.freeze()  # so that neither hears of the other's choice in time
         raced = [await homes([first, second], {"x-session-id": str(number)}) for number in range(8)]
         redis.thaw()

@@ -1,0 +1,92 @@
+"""Starts and stops pools as revisions come and go, each with its tokenizer and its way of finding workers."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+
+from worker.protocol.errors import SetupError
+from worker.protocol.model_files import fetch_model
+from worker.protocol.renderer import Renderer
+
+from ..config.schema import PoolSpec
+from ..rollout.legs import continues
+from .dns import watch_dns
+from .endpoints import Presence
+from .kubernetes import watch_kubernetes
+from .local import LocalWorkers
+from .pool import Pool
+
+log = logging.getLogger("warmroute.fleet")
+
+_Tokenizing = tuple[str | None, str | None, str | None]
+
+
+class Pools:
+    """`default_renderer` serves pools that name no source. Only with `local` may pools start processes."""
+
+    def __init__(self, default_renderer: Renderer | None, has_redis: bool, local: LocalWorkers | None) -> None:
+        self.running: dict[Pool, asyncio.Task[None] | None] = {}
+        self._default_renderer = default_renderer
+        self._has_redis = has_redis
+        self._local = local
+        self._renderers: dict[_Tokenizing, Renderer] = {}
+
+    async def prepare(self, specs: Iterable[PoolSpec]) -> None:
+        """Loads their tokenizers, or raises SetupError."""
+        for spec in specs:
+            if spec.local and not self._local:
+                raise SetupError(f"pool {spec.name} has local workers, which only `warmroute up` starts")
+            if spec.leases is not None and not self._has_redis:
+                raise SetupError(f"pool {spec.name} finds its workers by their leases, which needs redis.url")
+            if spec.source and _tokenizing(spec) not in self._renderers:
+                self._renderers[_tokenizing(spec)] = await asyncio.to_thread(_load, spec.source, spec)
+
+    async def flaws(self, specs: Iterable[PoolSpec]) -> dict[PoolSpec, str]:
+        """Another router has accepted these, so this one does what it can with them."""
+        found = {}
+        for spec in specs:
+            try:
+                await self.prepare([spec])
+            except SetupError as error:
+                found[spec] = str(error)
+        return found
+
+    def take(self, model: str, spec: PoolSpec, taken: list[Pool], on_change: Callable[[], None]) -> Pool:
+        """The running pool that `spec` continues, or else a new one."""
+        free = (pool for pool in self.running if pool.model == model and pool not in taken)
+        pool = next((pool for pool in free if continues(pool.spec, spec)), None) or Pool(model, spec, on_change)
+        renderer = self._renderers.get(_tokenizing(spec)) if spec.source else self._default_renderer
+        if renderer is None and pool not in self.running:
+            log.warning("pool %s has no tokenizer (--model or source), so its prompts match on their text", spec.name)
+        pool.spec, pool.renderer = spec, renderer
+        if spec.urls is not None:
+            pool.endpoints = dict.fromkeys(spec.urls, Presence.READY)
+        return pool
+
+    def close(self, tasks: asyncio.TaskGroup) -> None:
+        if self._local:
+            self._local.stopping = True
+        self.keep([], tasks)
+
+    def keep(self, wanted: list[Pool], tasks: asyncio.TaskGroup) -> None:
+        for pool in self.running.keys() - set(wanted):
+            if task := self.running.pop(pool):
+                task.cancel()
+        finds = {pool: self.running.get(pool) or self._find(pool, tasks) for pool in wanted}
+        self.running = finds
+        self._renderers = {key: each for key, each in self._renderers.items() if any(p.renderer is each for p in finds)}
+
+    def _find(self, pool: Pool, tasks: asyncio.TaskGroup) -> asyncio.Task[None] | None:
+        if pool.spec.dns:
+            return tasks.create_task(watch_dns(pool.spec.dns, pool.report))
+        if pool.spec.kubernetes:
+            return tasks.create_task(watch_kubernetes(pool.spec.kubernetes, pool.report))
+        return tasks.create_task(self._local.run(pool)) if pool.spec.local and self._local else None
+
+
+def _tokenizing(spec: PoolSpec) -> _Tokenizing:
+    return spec.source, spec.revision, spec.chat_template
+
+
+def _load(source: str, spec: PoolSpec) -> Renderer:
+    return Renderer.load(fetch_model(source, weights=False, revision=spec.revision), spec.chat_template)

@@ -1,0 +1,107 @@
+"""Divides one model's traffic among its pools, by whole conversations.
+
+New conversations go to the pool that is furthest behind its share. A running one stays with its cache, and only
+ever moves from a pool that is losing traffic to one that is gaining it, so it moves once.
+"""
+
+import math
+from collections import OrderedDict
+from typing import Literal
+
+from msgspec import Struct
+
+from .cost import Offer
+from .job import Job
+from .view import WorkerView
+
+MAX_CREDIT = 10.0  # requests: how far a pool may be behind or ahead and still have that made up
+FORCING_CREDIT = 3.0
+SPILL_S = 4.0  # a pool whose queue is this much worse than twice another's passes the request on
+KEPT_CONVERSATIONS = 20_000
+
+Role = Literal["old", "new", "kept"]
+
+
+class Branch(Struct, eq=False):
+    """One pool's part of the traffic."""
+
+    share: float
+    full_share: float  # what it can carry with all of its workers
+    role: Role = "kept"
+    workers: int = 1  # how many that is
+    credit: float = 0.0
+
+
+class Sample(Struct):
+    """How a request counts when pools are compared. Only like is compared with like."""
+
+    role: Role
+    kind: str | None  # None for a conversation that has just moved, and is cold for that reason
+
+
+class Steering:
+    def __init__(self, policy: str | None = None) -> None:
+        self.policy = policy
+        self.branch_of: dict[WorkerView, Branch] = {}
+        self.pause_s = math.inf
+        self.forcing_from_s = math.inf  # from then on a running conversation moves if the shares require it
+        self._last_turns_s: OrderedDict[int, float] = OrderedDict()
+
+    def history(self, offers: list[Offer], best: Offer) -> Offer | None:
+        """`best`, if its pool holds more of the prompt than any other does."""
+        branch, tokens = self.branch_of.get(best.worker), best.match.tokens
+        rivals = (
+            each for each in offers if each.match.tokens == tokens and self.branch_of.get(each.worker) is not branch
+        )
+        return best if tokens and not any(rivals) else None
+
+    def narrow(self, job: Job, offers: list[Offer], home: Offer | None, now_s: float) -> list[Offer]:
+        """The offers of the pool that should take the job. `home` holds its session or its history."""
+        groups = self._group(offers)
+        if len(groups) < 2:
+            return offers
+        shares = _bearable_shares(groups)
+        behind = max(groups, key=lambda branch: (shares[branch] > 0, branch.credit + shares[branch]))
+        branch = self.branch_of.get(home.worker) if home else None
+        if branch is None or self._must_leave(job, branch, behind, shares[branch], now_s):
+            branch = behind
+        queue_s = {each: min(offer.queue_s for offer in group) for each, group in groups.items()}
+        return offers if queue_s[branch] > 2 * min(queue_s.values()) + SPILL_S else groups[branch]
+
+    def note(self, job: Job, offers: list[Offer], chosen: Offer, home: Offer | None, now_s: float) -> Sample:
+        branch = self.branch_of.get(chosen.worker)
+        if len(groups := self._group(offers)) > 1:
+            for each, share in _bearable_shares(groups).items():
+                each.credit = max(-MAX_CREDIT, min(MAX_CREDIT, each.credit + share - (each is branch)))
+        returns = self._last_turns_s.pop(job.traits.conversation or job.key, None) is not None or home is not None
+        self._last_turns_s[job.traits.conversation or job.key] = now_s
+        if len(self._last_turns_s) > KEPT_CONVERSATIONS:
+            self._last_turns_s.popitem(last=False)
+        moved = home is not None and self.branch_of.get(home.worker) is not branch
+        kind = ("returning" if returns else "first") + (" stream" if job.traits.streamed else "")
+        return Sample(branch.role if branch else "kept", None if moved else kind)
+
+    def _group(self, offers: list[Offer]) -> dict[Branch, list[Offer]]:
+        groups: dict[Branch, list[Offer]] = {}
+        for offer in offers:
+            if branch := self.branch_of.get(offer.worker):
+                groups.setdefault(branch, []).append(offer)
+        return groups
+
+    def _must_leave(self, job: Job, branch: Branch, behind: Branch, share: float, now_s: float) -> bool:
+        if branch.role != "old" or behind.role != "new":
+            return not share and branch.role == "kept"
+        if now_s - self._last_turns_s.get(job.traits.conversation or job.key, now_s) >= self.pause_s:
+            return True
+        return now_s >= self.forcing_from_s and (not share or behind.credit > FORCING_CREDIT)
+
+
+def _bearable_shares(groups: dict[Branch, list[Offer]]) -> dict[Branch, float]:
+    """No pool gets more than its ready workers can carry while another has any to spare. They add up to 1."""
+    most = {branch: branch.full_share * min(1, len(offers) / branch.workers) for branch, offers in groups.items()}
+    shares = {branch: min(branch.share, most[branch]) for branch in groups}
+    lacking, spare = 1 - sum(shares.values()), sum(most.values()) - sum(shares.values())
+    if lacking > 1e-9 and spare > 0:
+        shares = {branch: s + (most[branch] - s) * min(1, lacking / spare) for branch, s in shares.items()}
+    total = sum(shares.values()) or 1.0
+    return {branch: share / total for branch, share in shares.items()}

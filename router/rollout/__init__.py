@@ -1,0 +1,1 @@
+"""Revisions of the fleet, and moving traffic from one to the next."""

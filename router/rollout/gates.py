@@ -1,0 +1,150 @@
+"""Compares the new pools with the old, and says whether a rollout goes on. Pure.
+
+New pools get the first turns and old ones keep the running conversations, so raw figures would condemn any new pool.
+Each kind of request is therefore compared with the same kind.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from ..config.schema import RolloutSpec
+from .state import Progress
+
+MIN_KIND_SAMPLES = 3
+EARLY_ERRORS = 3  # with this many, a step need not run to its end to fail
+TTFT_FLOOR_S = 0.05  # added to every time, so that jitter of milliseconds is no ratio
+BASELINE_SAMPLES = 2000
+
+
+class Sums(Struct, array_like=True):
+    requests: float = 0
+    log_ttft: float = 0
+    prompt_tokens: float = 0  # of the replies with a count of cached ones
+    cached_tokens: float = 0
+
+
+class Tally(Struct):
+    samples: float = 0
+    errors: float = 0
+    kinds: dict[str, Sums] = {}
+    faults: list[str] = []  # what went wrong with whole workers
+
+    def count_error(self) -> None:
+        self.samples += 1
+        self.errors += 1
+
+    def count(self, kind: str | None, ttft_s: float, prompt_tokens: int | None, cached_tokens: int | None) -> None:
+        self.samples += 1
+        if kind:
+            sums = self.kinds.setdefault(kind, Sums())
+            sums.requests += 1
+            sums.log_ttft += math.log(ttft_s + TTFT_FLOOR_S)
+            if prompt_tokens and cached_tokens is not None:
+                sums.prompt_tokens += prompt_tokens
+                sums.cached_tokens += cached_tokens
+
+    def fade(self) -> None:
+        """Keeps a baseline recent."""
+        if self.samples > BASELINE_SAMPLES:
+            self.samples, self.errors = self.samples / 2, self.errors / 2
+            self.kinds = {kind: Sums(*(value / 2 for value in astuple(sums))) for kind, sums in self.kinds.items()}
+
+
+def total(tallies: Iterable[Tally]) -> Tally:
+    summed = Tally()
+    for tally in tallies:
+        summed.samples += tally.samples
+        summed.errors += tally.errors
+        summed.faults += tally.faults
+        for kind, sums in tally.kinds.items():
+            so_far = astuple(summed.kinds.get(kind, Sums()))
+            summed.kinds[kind] = Sums(*(a + b for a, b in zip(so_far, astuple(sums), strict=True)))
+    return summed
+
+
+class Gate(Struct):
+    """`value` is None while there is nothing to compare, and the gate then passes."""
+
+    value: float | None
+    limit: float
+
+    @property
+    def fails(self) -> bool:
+        return self.value is not None and self.value > self.limit
+
+
+class Readiness(Struct):
+    ready: int  # workers of the new pools
+    wanted: int
+    bearable_percent: float
+    old_ready: int
+
+
+class Verdict(Struct):
+    action: Literal["wait", "advance", "finish", "roll_back"]
+    message: str
+    samples: int = 0
+    gates: dict[str, Gate] = {}
+
+
+def judge(rules: RolloutSpec, progress: Progress, readiness: Readiness, new: Tally, old: Tally, now: float) -> Verdict:
+    limits, elapsed_s, samples = rules.gates, now - progress.since, round(new.samples)
+    gates = {
+        "error_rate": Gate(_error_rise(new, old), limits.max_error_rate),
+        "ttft_ratio": Gate(_ttft_ratio(new, old, limits.min_samples), limits.max_ttft_ratio),
+        "hit_rate_drop": Gate(_hit_rate_drop(new, old, limits.min_samples), limits.max_hit_rate_drop),
+    }
+
+    def verdict(action: Literal["wait", "advance", "finish", "roll_back"], message: str) -> Verdict:
+        return Verdict(action, message, samples, gates)
+
+    if not readiness.old_ready and readiness.ready:
+        return verdict("finish", "the old pools have no ready worker")
+    if new.faults:
+        return verdict("roll_back", new.faults[0])
+    over = elapsed_s >= rules.step_s
+    if progress.step and samples >= limits.min_samples:
+        for name, gate in gates.items():
+            if gate.fails and (over or (name == "error_rate" and new.errors >= EARLY_ERRORS)):
+                reason = f"the gate {name} failed: {gate.value:.3g} against a limit of {gate.limit:g}"
+                return verdict("roll_back", f"{reason}, over {samples} requests")
+    next_percent = rules.steps[min(progress.step, len(rules.steps) - 1)]
+    if readiness.bearable_percent < next_percent - 1e-6 and (over or not progress.step):
+        lack = f"{readiness.ready} of {readiness.wanted} new workers are ready, too few for {next_percent:g}%"
+        late = elapsed_s > rules.ready_timeout_s + (rules.step_s if progress.step else 0)
+        return verdict("roll_back", f"after {rules.ready_timeout_s:g} s, {lack}") if late else verdict("wait", lack)
+    if progress.step and not over:
+        return verdict("wait", f"watching this step for {rules.step_s:g} s")
+    if progress.step and samples < limits.min_samples:
+        return verdict("wait", f"waiting for traffic: {samples} of {limits.min_samples} requests on the new pools")
+    return verdict("advance", "the gates hold")
+
+
+def _error_rise(new: Tally, old: Tally) -> float | None:
+    return new.errors / new.samples - old.errors / max(1.0, old.samples) if new.samples else None
+
+
+def _pairs(new: Tally, old: Tally, min_samples: int) -> list[tuple[Sums, Sums]]:
+    """The kinds that both have, if those are enough to mean something."""
+    pairs = [(sums, old.kinds[kind]) for kind, sums in new.kinds.items() if kind in old.kinds]
+    pairs = [(ours, theirs) for ours, theirs in pairs if theirs.requests >= MIN_KIND_SAMPLES]
+    return pairs if all(sum(pair[side].requests for pair in pairs) >= min_samples / 2 for side in (0, 1)) else []
+
+
+def _ttft_ratio(new: Tally, old: Tally, min_samples: int) -> float | None:
+    """Of geometric means, which one very long prompt cannot sway."""
+    pairs = _pairs(new, old, min_samples)
+    excess = sum(ours.log_ttft - ours.requests * theirs.log_ttft / theirs.requests for ours, theirs in pairs)
+    return math.exp(excess / sum(ours.requests for ours, _ in pairs)) if pairs else None
+
+
+def _hit_rate_drop(new: Tally, old: Tally, min_samples: int) -> float | None:
+    pairs = [
+        (ours, theirs) for ours, theirs in _pairs(new, old, min_samples) if ours.prompt_tokens * theirs.prompt_tokens
+    ]
+    lost = sum(a.prompt_tokens * b.cached_tokens / b.prompt_tokens - a.cached_tokens for a, b in pairs)
+    return lost / sum(ours.prompt_tokens for ours, _ in pairs) if pairs else None

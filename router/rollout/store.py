@@ -1,0 +1,116 @@
+"""Where the rollout's state and each router's counts are kept: in memory, and in Redis where there is one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+from xxhash import xxh3_64_hexdigest
+
+from worker.protocol.redis_layout import PREFIX
+
+from .gates import Tally
+from .state import STATE_VERSION, State
+
+STATE_KEY, WITNESSES_KEY = f"{PREFIX}:{{routers}}:rollout", f"{PREFIX}:{{routers}}:witnesses"
+WITNESSES_TTL_MS = 60_000
+
+_SWAP = """
+if (redis.call('HGET', KEYS[1], 'stamp') or '') ~= ARGV[1] then return 0 end
+redis.call('HSET', KEYS[1], 'stamp', ARGV[2], 'state', ARGV[3])
+return 1
+"""
+
+
+class Evidence(Struct):
+    step: int
+    new: Tally
+    old: Tally
+
+
+class Witness(Struct):
+    """What one router has seen of a rollout."""
+
+    revision: int
+    at: float
+    models: dict[str, Evidence]
+
+
+class _Versioned(Struct):
+    version: int
+
+
+class RolloutStore:
+    """Redis's state is the truth, unless a router remembers a later one: then Redis has lost it."""
+
+    def __init__(self, redis: Redis | None) -> None:
+        self.state = State()
+        self._redis = redis
+        self._stamp = b""  # of what Redis holds
+        self._unsaved = False
+
+    async def refresh(self) -> None:
+        if self._redis is None:
+            return
+        if (await self._redis.hget(STATE_KEY, "stamp") or b"") != self._stamp:
+            fields: Any = await self._redis.hmget(STATE_KEY, ["stamp", "state"])
+            stored = _decode(fields[1]) if fields[1] else State()
+            self._stamp, self._unsaved = fields[0] or b"", stored.serial < self.state.serial
+            self.state = self.state if self._unsaved else stored
+        if self._unsaved:
+            await self._save(self.state)
+
+    async def change(self, step: Callable[[State], State]) -> None:
+        """`step` is run again if another router changes the state first."""
+        while True:
+            await self.refresh()
+            changed = step(self.state)
+            if changed == self.state or await self._save(replace(changed, serial=self.state.serial + 1)):
+                return
+
+    def change_alone(self, changed: State) -> None:
+        """For what cannot wait until Redis is back. It is written then, unless another router's got there first."""
+        self.state, self._unsaved = replace(changed, serial=self.state.serial + 1), True
+
+    async def witnesses(self, router_id: str, own: Witness) -> dict[str, Witness]:
+        if self._redis is None:
+            return {router_id: own}
+        async with self._redis.pipeline(transaction=False) as pipe:
+            pipe.hset(WITNESSES_KEY, router_id, msgspec.json.encode(own))
+            pipe.pexpire(WITNESSES_KEY, WITNESSES_TTL_MS)
+            pipe.hgetall(WITNESSES_KEY)
+            fields = (await pipe.execute())[-1]
+        found = {name.decode(errors="replace"): _witness(value) for name, value in fields.items()}
+        current = {name: each for name, each in found.items() if each and each.revision >= own.revision}
+        if outdated := found.keys() - current.keys():
+            await self._redis.hdel(WITNESSES_KEY, *outdated)
+        return {name: each for name, each in current.items() if each.revision == own.revision}
+
+    async def _save(self, state: State) -> bool:
+        if self._redis:
+            encoded = msgspec.json.encode(state)
+            stamp = xxh3_64_hexdigest(encoded).encode()
+            if not await self._redis.register_script(_SWAP)([STATE_KEY], [self._stamp, stamp, encoded]):
+                return False
+            self._stamp = stamp
+        self.state, self._unsaved = state, False
+        return True
+
+
+def _decode(data: bytes) -> State:
+    try:
+        if (version := msgspec.json.decode(data, type=_Versioned).version) != STATE_VERSION:
+            raise ValueError(f"it has format version {version}, and this release reads {STATE_VERSION}")
+        return msgspec.json.decode(data, type=State)
+    except (ValueError, RecursionError) as error:
+        raise RedisError(f"cannot read {STATE_KEY}: {error}") from None
+
+
+def _witness(data: bytes) -> Witness | None:
+    try:
+        return msgspec.json.decode(data, type=Witness)
+    except (ValueError, RecursionError):
+        return None

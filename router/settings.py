@@ -1,0 +1,71 @@
+"""What a router is told at its start, by flags and by its fleet file."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from .config.schema import LeaseSource, ModelSpec, PoolSpec
+from .config.watch import FileWatch
+from .fleet.local import LocalWorkers
+from .fleet.route import ANY_MODEL
+from .gateway.session_names import DEFAULT_SOURCES
+from .placement.policies import DEFAULT_POLICY
+from .placement.queue import QueueLimits
+from .placement.sessions import SessionRules
+
+# A reload cannot change these.
+FIXED_AT_START = (
+    "host",
+    "port",
+    "admin_port",
+    "redis_url",
+    "admin_token",
+    "worker_admin_token",
+    "worker_api_key",
+    "drain_s",
+)
+
+
+class RouterSettings(Struct, kw_only=True):
+    host: str = "127.0.0.1"
+    port: int = 0
+    admin_port: int = 0
+    models: tuple[ModelSpec, ...] | None = None  # from a fleet file
+    worker_urls: list[str] = []
+    local_pool: PoolSpec | None = None
+    redis_url: str | None = None
+    policy: str = DEFAULT_POLICY
+    fixed_policy: bool = False  # a flag gave it, so it overrides each model's own
+    admin_token: str | None = None
+    worker_admin_token: str | None = None
+    worker_api_key: str | None = None
+    feed_port: int | None = None
+    stream_usage: bool = False
+    warming: bool = True
+    tokenize_budget_s: float = 0.25
+    reply_headers: bool = True
+    drain_s: float = 120.0
+    shutdown_delay_s: float = 0.0
+    queue: QueueLimits = QueueLimits()
+    sessions: SessionRules = SessionRules()
+    session_sources: Sequence[str] = DEFAULT_SOURCES
+    session_cookie: bool = False
+    observe: bool = False
+    record_trace: Path | None = None
+    record_key: str | None = None
+
+    def served_models(self) -> tuple[ModelSpec, ...]:
+        """Without a fleet file, one pool serves whatever its workers say that they do."""
+        urls = tuple(dict.fromkeys(self.worker_urls)) or None
+        pool = self.local_pool or PoolSpec(urls=urls, leases=None if urls else LeaseSource(), feed_port=self.feed_port)
+        return self.models or (ModelSpec(name=ANY_MODEL, pools=(pool,)),)
+
+
+class Surroundings(Struct):
+    """What the command that runs a router gives it beyond settings."""
+
+    file: FileWatch | None = None
+    read_again: Callable[[], RouterSettings] | None = None
+    local: LocalWorkers | None = None
+    restart_needed: list[str] = []  # the settings that the file has changed in vain
