@@ -1,6 +1,7 @@
 """Checks a local pool's `args` against the flags of `warmroute worker`."""
 
 import argparse
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
@@ -26,11 +27,14 @@ class _WorkerFlags(Parser):
         raise SetupError(message)
 
 
+_worker_flags = cache(_WorkerFlags)
+
+
 def check_worker_args(args: tuple[str, ...], spot: Spot) -> None:
     if len(args) > MAX_ARGS:
         spot.report(f"must have at most {MAX_ARGS} entries")
         return
-    flags = _WorkerFlags()
+    flags = _worker_flags()
     starts = [index for index, arg in enumerate(args) if index == 0 or arg.startswith("--")]
     for start, end in zip(starts, [*starts[1:], len(args)], strict=False):
         place, name = spot.at(start), args[start].partition("=")[0]

@@ -8,12 +8,18 @@ from .yaml_tree import Items, Members, Node, Scalar
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,400})")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
+_NEVER_TEXT_KEYS = ("replicas", "ttl_s", "add_generation_prompt")  # even in quotes
 _TEXT_KEYS = ("name", "model", "prompt", "cache_salt", "content", "text", "description", "id", "tool_call_id")
 
 
 def read_pin(node: Node) -> NamedPin:
     """Raises RequestError."""
-    return parse_pin(_data(node, None))
+    pin = _data(node, None)
+    if isinstance(node, Members) and isinstance(pin, dict):
+        for key in _NEVER_TEXT_KEYS:
+            if isinstance(value := node.values.get(key), Scalar):
+                pin[key] = _scalar(Scalar(value.line, value.text, bare=True), key)
+    return parse_pin(pin)
 
 
 def _data(node: Node, key: str | None) -> object:

@@ -12,7 +12,7 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|merge)")
 _SYNTAX_HINTS = (
     (r"^ *(- +)*\t", "this line is indented with a tab; YAML allows only spaces"),
-    (r"\xa0", "this line has non-breaking spaces, which YAML does not read as spaces"),
+    (r"^```", "this line is a Markdown fence, which is not part of the YAML"),
     (r"[\[{,][^\"']*\$\{", "inside [ ] or { }, ${...} needs quotes"),
     (r"[\u201c\u201d\u2018\u2019]", "this line has curly quotes, which YAML does not read as quotes"),
     (r"^(<{7}|={7}|>{7})", "this line is the marker of a merge conflict"),
@@ -65,6 +65,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> YamlError:
     elif problem.startswith("mapping values are not allowed"):
         problem += "; check the indentation, and put quotes around a value that holds `: `"
     hints = [hint for pattern, hint in _SYNTAX_HINTS if re.search(pattern, lines[line - 1][:1000])]
+    if odd := next((number for number in range(line, 0, -1) if "\xa0" in lines[number - 1]), None):
+        hints.append(f"line {odd} has non-breaking spaces, which YAML does not read as spaces")
     return YamlError(line, "; ".join([problem, *hints[:1]]))
 
 
