@@ -144,7 +144,7 @@ def _samples(text: str) -> list[tuple[str, dict[str, str], float]]:
     for line in _WANTED_LINE.findall(text):
         try:
             parsed = [sample for family in text_string_to_metric_families(line) for sample in family.samples]
-        except (ValueError, IndexError):
+        except (ValueError, IndexError, OverflowError):
             continue
         samples += [
             (sample.name, sample.labels, sample.value)

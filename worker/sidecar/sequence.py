@@ -12,6 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from .events import Batch, BatchError, decode_batch
 
+MAX_SEQ = 1 << 56
 MAX_HELD_BYTES = 16 << 20
 UNREADABLE_BATCHES = 3  # in a row, before the format counts as unknown
 
@@ -87,11 +88,11 @@ class Sequencer:
 
     def live(self, frames: list[bytes]) -> list[Step]:
         self.counts["batches"] += 1
-        if len(frames) < 2 or len(frames[-2]) != 8:
+        seq = int.from_bytes(frames[-2], "big") if len(frames) >= 2 and len(frames[-2]) == 8 else MAX_SEQ
+        if seq >= MAX_SEQ:
             self._note_corrupt("it has no sequence number")
             self.wants_replay = self._has_replay
             return []
-        seq = int.from_bytes(frames[-2], "big")
         numbered = self._decode(seq, frames[-1])
         if numbered is None:
             self._damaged |= seq >= self.position.next_seq
@@ -114,7 +115,7 @@ class Sequencer:
 
     def replayed(self, seq: int, payload: bytes) -> list[Step]:
         this_round, position = self._round, self.position
-        if this_round is None or seq < this_round.start:
+        if this_round is None or not this_round.start <= seq < MAX_SEQ:
             return []
         this_round.replies += 1
         if seq < position.next_seq and not self.suspicion:
