@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
 TORCH := 2.13.0
+VLLM_VENV ?= .venv-vllm
 
-.PHONY: run test test-slow lint bench redis
+.PHONY: run test test-slow test-vllm lint bench redis
 
 run: $(VENV)/.runs
 	$(BIN)/warmroute up $(ARGS)
@@ -14,6 +15,9 @@ test: $(VENV)/.tests redis
 
 test-slow: $(VENV)/.tests redis
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-vllm: $(VENV)/.tests $(VLLM_VENV)/.installed redis
+	VLLM_VENV=$(VLLM_VENV) $(BIN)/pytest -m vllm -rP --show-capture=stdout tests/live_vllm $(ARGS)
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .
@@ -42,6 +46,9 @@ $(VENV)/.runs: pyproject.toml requirements.lock
 $(VENV)/.tests: $(VENV)/.runs
 	$(PIP) --editable '.[worker,dev]'
 	touch $@
+
+$(VLLM_VENV)/.installed:
+	PYTHON=$(PYTHON) tests/live_vllm/install_vllm.sh $(VLLM_VENV)
 
 redis:
 	@command -v redis-server >/dev/null || { \

@@ -10,7 +10,7 @@ from tests.support.processes import Process, free_port, http, wait_for
 
 MODEL_NAME = "smol"
 BLOCK_SIZE = 32
-CACHE_BYTES = 25_000_000  # about a thousand of SmolLM2's tokens
+CACHE_BLOCKS = 34
 REPLAY_BATCHES = 60
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -65,7 +65,8 @@ class Engine(_Vllm):
         self.events, self.replay = (f"tcp://127.0.0.1:{free_port()}" for _ in range(2))
         events = {"enable_kv_cache_events": True, "endpoint": self.events, "replay_endpoint": self.replay}
         events["buffer_steps"] = REPLAY_BATCHES
-        flags = ["--dtype", "bfloat16", "--enforce-eager", "--max-model-len", 768, "--max-num-seqs", 4]
-        flags += ["--block-size", BLOCK_SIZE, "--kv-cache-memory-bytes", CACHE_BYTES, *more_flags]
+        flags = ["--dtype", "float32", "--enforce-eager", "--max-model-len", 768, "--max-num-seqs", 4]
+        flags += ["--block-size", BLOCK_SIZE, "--num-gpu-blocks-override", CACHE_BLOCKS]
+        flags += ["--kv-cache-memory-bytes", 50_000_000, *more_flags]
         flags += ["--enable-prefix-caching", "--enable-prompt-tokens-details", "--kv-events-config", json.dumps(events)]
         super().__init__("api_server", model, *flags)
