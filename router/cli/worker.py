@@ -9,7 +9,7 @@ from argparse import Namespace
 from importlib.util import find_spec
 from pathlib import Path
 
-from .flags import Parser, add_cache_flags, add_listen_flags, add_model_flag, whole
+from .flags import Parser, add_cache_flags, add_listen_flags, add_model_flag, number, whole
 
 
 def configure(parser: Parser) -> None:
@@ -24,6 +24,7 @@ def configure(parser: Parser) -> None:
     parser.flag("--device", "auto, cpu, cuda or cuda:N", "auto")
     parser.flag("--threads", "CPU threads for the model (default: every core)", type=whole(1, 4096))
     parser.flag("--step-tokens", "the most tokens in one step (default: 8192, or 512 on a CPU)", type=whole(1))
+    parser.flag("--drain-s", "after SIGTERM, how long running requests may take", 120.0, type=number(0))
     parser.add_argument("--stop-with-stdin", action="store_true", help=argparse.SUPPRESS)
 
 
@@ -60,6 +61,7 @@ def run(args: Namespace) -> int:
         admin_token=args.admin_token,
         pins=read_pin_file(args.pin_file) if args.pin_file else [],
         pin_file=args.pin_file,
+        drain_s=args.drain_s,
     )
     sock = listen(args.host, args.port, "--port")
     folder = fetch_model(args.model, weights=True)

@@ -28,8 +28,6 @@ from .served import ServedModel
 
 log = logging.getLogger("warmroute.worker")
 
-DRAIN_S = 120.0
-
 
 class WorkerSettings(Struct, kw_only=True):
     host: str
@@ -39,6 +37,7 @@ class WorkerSettings(Struct, kw_only=True):
     admin_token: str | None = None
     pins: list[NamedPin] = []
     pin_file: Path | None = None
+    drain_s: float = 120.0
 
 
 async def serve_worker(model: ServedModel, sock: socket.socket, settings: WorkerSettings) -> None:
@@ -55,7 +54,7 @@ async def serve_worker(model: ServedModel, sock: socket.socket, settings: Worker
                 await pins.add(pin)
             except RequestError as error:
                 raise SetupError(f"{settings.pin_file}, pin {pin.name!r}: {error}") from None
-        await stack.enter_async_context(serving(_app(model, feed, writer, pins, settings), sock, DRAIN_S))
+        await stack.enter_async_context(serving(_app(model, feed, writer, pins, settings), sock, settings.drain_s))
         stack.callback(feed.close)
         worker = feed.log.worker
         log.info(

@@ -1,0 +1,166 @@
+{{/*
+Each takes (list $ ENGINE). Events hold prompts' tokens, so they stay on the pod's loopback, where an engine connects
+and the sidecar binds. Each data-parallel rank adds one to both ports.
+*/}}
+
+{{- define "warmroute.command.vllm" -}}
+{{- $ := first . -}}
+command: [vllm, serve]
+args:
+  - {{ quote $.Values.model.source }}
+  - --port=8000
+  - --block-size={{ int (last .).blockSize }}
+  - --enable-prefix-caching
+  - --enable-prompt-tokens-details
+  - --shutdown-timeout={{ int $.Values.drainSeconds }}
+  - --kv-events-config
+  - '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://127.0.0.1:5557","replay_endpoint":"tcp://127.0.0.1:5857"}'
+{{- end -}}
+
+{{- define "warmroute.command.sglang" -}}
+{{- $ := first . -}}
+command: [python3, -m, sglang.launch_server]
+args:
+  - {{ printf "--model-path=%s" $.Values.model.source | quote }}
+  - --port=8000
+  - --page-size={{ int (last .).blockSize }}
+  - --enable-cache-report
+  - --enable-metrics
+  - --kv-events-config
+  - '{"publisher":"zmq","endpoint":"tcp://127.0.0.1:5557","replay_endpoint":"tcp://127.0.0.1:5857"}'
+  {{- if $.Values.secrets.engineApiKey }}
+  - --api-key=$(ENGINE_API_KEY)
+  {{- end }}
+{{- end -}}
+
+{{- define "warmroute.command.worker" -}}
+{{- $ := first . -}}
+{{- if or $.Values.model.revision $.Values.secrets.engineApiKey -}}
+{{- fail "warmroute's worker takes neither model.revision nor secrets.engineApiKey" -}}
+{{- end -}}
+args:
+  - worker
+  - {{ printf "--model=%s" $.Values.model.source | quote }}
+  - --port=8000
+  - --block-size={{ int (last .).blockSize }}
+  - --drain-s={{ int $.Values.drainSeconds }}
+{{- end -}}
+
+{{/* What the publisher of a cache needs, be it the sidecar or the worker. Takes $. */}}
+{{- define "warmroute.publisherEnv" -}}
+- name: POD_IP
+  valueFrom: {fieldRef: {fieldPath: status.podIP}}
+- name: WARMROUTE_ID
+  valueFrom: {fieldRef: {fieldPath: metadata.name}}
+- {name: WARMROUTE_ADVERTISE_URL, value: "http://{{ ternary "[$(POD_IP)]" "$(POD_IP)" .Values.ipv6 }}:8000"}
+{{ include "warmroute.token" (list . "WARMROUTE_ADMIN_TOKEN" "worker-admin-token") }}
+{{ include "warmroute.redisEnv" . }}
+{{- end -}}
+
+{{- define "warmroute.engine" -}}
+{{- $ := first . -}}
+{{- $engine := last . -}}
+{{- $resources := deepCopy $engine.resources -}}
+{{- if $engine.gpus -}}
+{{- $_ := set $resources "limits" (merge (dict $engine.gpuResource $engine.gpus) ($resources.limits | default dict)) -}}
+{{- end -}}
+{{- $confined := include "warmroute.confined" $ | fromYaml -}}
+{{- /* Stock engines compile kernels into their own installations. */ -}}
+{{- $_ := set $confined "readOnlyRootFilesystem" (eq $engine.kind "worker") -}}
+name: engine
+image: {{ required "set `engine.image`: an image of vLLM or SGLang, or your build of deploy/docker/worker.Dockerfile" $engine.image | quote }}
+imagePullPolicy: {{ $.Values.imagePullPolicy }}
+{{ include (printf "warmroute.command.%s" $engine.kind) . }}
+  - "--host={{ include "warmroute.anyHost" $ }}"
+  - {{ printf "--served-model-name=%s" $.Values.model.name | quote }}
+  {{- with $.Values.model.revision }}
+  - {{ printf "--revision=%s" . | quote }}
+  {{- end }}
+  {{- range $engine.args }}
+  - {{ quote . }}
+  {{- end }}
+env:
+  - {name: USER, value: engine}  # torch asks for a name, which the image may not have for this user
+  {{- include "warmroute.modelEnv" $ | nindent 2 }}
+  {{- if eq $engine.kind "worker" }}
+  {{- include "warmroute.publisherEnv" $ | nindent 2 }}
+  {{- else if eq $engine.kind "sglang" }}
+  - {name: SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION, value: "0"}  # or each probe generates a token
+  {{- end }}
+  {{- with $.Values.secrets.engineApiKey }}
+  {{- include "warmroute.fromSecret" (list (ternary "VLLM_API_KEY" "ENGINE_API_KEY" (eq $engine.kind "vllm")) .) | nindent 2 }}
+  {{- end }}
+  {{- with $engine.env }}{{ toYaml . | nindent 2 }}{{ end }}
+ports: [{name: http, containerPort: 8000}]
+startupProbe:
+  httpGet: {path: /health, port: http}
+  periodSeconds: 5
+  timeoutSeconds: 3
+  failureThreshold: {{ div $engine.startupSeconds 5 }}
+readinessProbe:
+  httpGet: {path: /health, port: http}
+  periodSeconds: 5
+  timeoutSeconds: 3
+livenessProbe:
+  httpGet: {path: /health, port: http}
+  timeoutSeconds: 5
+  failureThreshold: 6
+{{- if $.Values.shutdownDelaySeconds }}
+lifecycle:
+  preStop: {sleep: {seconds: {{ int $.Values.shutdownDelaySeconds }}}}  # until every router has seen it terminating
+{{- end }}
+resources: {{ toJson $resources }}
+securityContext: {{ mergeOverwrite $confined $engine.securityContext | toJson }}
+volumeMounts:
+  - {name: shared-memory, mountPath: /dev/shm}
+  {{- include "warmroute.modelMounts" $ | nindent 2 }}
+{{- end -}}
+
+{{/*
+It starts before the engine, so it misses no event, and stops after it. It has no readiness probe: it is not on the
+request path, and its faults must not take the engine out of service.
+*/}}
+{{- define "warmroute.sidecar" -}}
+{{- $ := first . -}}
+name: sidecar
+{{ include "warmroute.image" $ }}
+restartPolicy: Always
+args:
+  - sidecar
+  - --engine={{ (last .).kind }}
+  - "--engine-url=http://{{ ternary "[::1]" "127.0.0.1" $.Values.ipv6 }}:8000"
+  - --events=tcp://127.0.0.1:5557
+  - --events-bind
+  - --replay=tcp://127.0.0.1:5857
+  - "--host={{ include "warmroute.anyHost" $ }}"
+  - --port=8001
+  - --state-dir=/state
+  - {{ printf "--model=%s" $.Values.model.source | quote }}
+  {{- with $.Values.model.revision }}
+  - {{ printf "--revision=%s" . | quote }}
+  {{- end }}
+  {{- range $.Values.sidecar.args }}
+  - {{ quote . }}
+  {{- end }}
+env:
+  {{- include "warmroute.publisherEnv" $ | nindent 2 }}
+  {{- include "warmroute.modelEnv" $ | nindent 2 }}
+  {{- with $.Values.secrets.engineApiKey }}
+  {{- include "warmroute.fromSecret" (list "WARMROUTE_ENGINE_API_KEY" .) | nindent 2 }}
+  {{- end }}
+  {{- with $.Values.sidecar.env }}{{ toYaml . | nindent 2 }}{{ end }}
+ports: [{name: feed, containerPort: 8001}]
+startupProbe:
+  httpGet: {path: /health, port: feed}
+  periodSeconds: 1
+  failureThreshold: 300
+livenessProbe:
+  httpGet: {path: /health, port: feed}
+  timeoutSeconds: 5
+  failureThreshold: 6
+resources: {{ toJson $.Values.sidecar.resources }}
+securityContext: {{- include "warmroute.confined" $ | nindent 2 }}
+volumeMounts:
+  - {name: sidecar-state, mountPath: /state}
+  {{- include "warmroute.modelMounts" $ | nindent 2 }}
+{{- end -}}

@@ -1,0 +1,26 @@
+{{- $engines := include "warmroute.engines" . | fromYaml -}}
+{{- $pools := list -}}
+{{- range .Values.pools -}}
+{{- $pool := pick . "name" "weight" -}}
+{{- if .service -}}
+{{- $_ := set $pool "kubernetes" (pick . "service" "port") -}}
+{{- with .feedPort }}{{ $_ := set $pool "feed_port" . }}{{ end -}}
+{{- else -}}
+{{- $engine := get $engines .name -}}
+{{- $service := printf "%s-engine-%s" (include "warmroute.name" $) .name -}}
+{{- $_ := set $pool "kubernetes" (dict "service" $service "port" "http") -}}
+{{- with ternary $engine.autoscaling.minReplicas $engine.replicas $engine.autoscaling.enabled }}{{ $_ := set $pool "size" . }}{{ end -}}
+{{- if ne $engine.kind "worker" }}{{ $_ := set $pool "feed_port" 8001 }}{{ end -}}
+{{- end -}}
+{{- $pools = append $pools $pool -}}
+{{- end -}}
+{{- $model := merge (pick .Values.model "name" "source") (dict "pools" $pools) .Values.model.settings -}}
+{{- with .Values.model.revision }}{{ $_ := set $model "revision" . }}{{ end -}}
+{{- $fleet := dict "version" 1 "workers" (dict "stream_usage" true) "models" (list $model) -}}
+# No pod restarts for a change here: the routers read it, and roll it out behind their gates.
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "warmroute.metadata" (list . "" "router") | nindent 2 }}
+data:
+  fleet.yaml: |
+    {{- mergeOverwrite $fleet .Values.fleet | toYaml | nindent 4 }}

@@ -1,0 +1,38 @@
+{{- if not .Values.secrets.redisUrl }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "warmroute.metadata" (list . "redis" "redis") | nindent 2 }}
+spec:
+  replicas: 1
+  strategy: {type: Recreate}  # two at once would split the routers
+  selector:
+    matchLabels: {{- include "warmroute.selector" (list . "redis") | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "warmroute.selector" (list . "redis") | nindent 8 }}
+    spec:
+      {{- include "warmroute.pod" (list . .Values.redis.pod dict) | nindent 6 }}
+      containers:
+        - name: redis
+          image: {{ quote .Values.redis.image }}
+          imagePullPolicy: {{ .Values.imagePullPolicy }}
+          command: [redis-server]
+          args: [--save, "", --maxmemory, {{ quote .Values.redis.maxMemory }}, --requirepass, $(REDIS_PASSWORD)]
+          env: {{- include "warmroute.token" (list . "REDIS_PASSWORD" "redis-password") | nindent 12 }}
+          ports: [{name: redis, containerPort: 6379}]
+          readinessProbe:
+            tcpSocket: {port: redis}
+            periodSeconds: 2
+          livenessProbe:
+            tcpSocket: {port: redis}
+            failureThreshold: 6
+          resources: {{ toJson .Values.redis.resources }}
+          securityContext: {{- include "warmroute.confined" . | nindent 12 }}
+---
+apiVersion: v1
+kind: Service
+metadata: {{- include "warmroute.metadata" (list . "redis" "redis") | nindent 2 }}
+spec:
+  selector: {{- include "warmroute.selector" (list . "redis") | nindent 4 }}
+  ports: [{name: redis, port: 6379, targetPort: redis}]
+{{- end }}

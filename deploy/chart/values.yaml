@@ -1,0 +1,124 @@
+# docs/kubernetes.md is the guide. No image is published: build deploy/docker/, and push to a registry of your own.
+
+image: ""  # required: the router's and the sidecar's, as REGISTRY/NAME:TAG
+imagePullPolicy: IfNotPresent
+imagePullSecrets: []  # names of Secrets
+
+model:
+  name: chat  # what clients ask for
+  source: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name, or a folder under /models
+  revision: ""
+  volume: {}  # mounted read-only at /models in every pod, such as {persistentVolumeClaim: {claimName: models}}
+  settings: {}  # more keys of the fleet file's model: aliases, policy, pins, rollout
+
+fleet: {}  # the fleet file's `sessions`, and more of its `workers` and `limits`
+
+# Secrets are named here, and never given.
+secrets:
+  # A Secret with the keys admin-token, worker-admin-token and, for the chart's Redis, a URL-safe redis-password.
+  # Without it the chart makes one, and keeps it across upgrades.
+  existing: ""
+  redisUrl: {}  # {name, key} of the URL of your own Redis. The chart then runs none
+  hubToken: {}  # {name, key} of a token for gated models
+  engineApiKey: {}  # {name, key} of the key that vLLM or SGLang is to ask of clients
+
+# A pod that is told to stop serves on for the delay, and then has drainSeconds to finish. Grace periods follow.
+shutdownDelaySeconds: 5
+drainSeconds: 120
+
+ipv6: false  # true where pods' first address is IPv6
+
+# Shape 1: routers behind a Service.
+gateway:
+  enabled: true
+  replicas: 2
+  service: {type: ClusterIP, port: 80, annotations: {}}
+  pod: {}  # more of the pod's spec: nodeSelector, tolerations, priorityClassName
+  podAnnotations: {}
+
+# Shape 2: engines, each with its sidecar. These are the defaults of every pool.
+engine:
+  kind: vllm  # vllm, sglang, or worker for warmroute's own, which publishes its cache without a sidecar
+  image: ""  # required, unless every pool names a service
+  replicas: 2
+  gpus: 1  # for each pod
+  gpuResource: nvidia.com/gpu
+  blockSize: 64
+  args: []
+  env: []
+  resources:
+    requests: {cpu: "2", memory: 8Gi}
+  securityContext: {}  # over the chart's, for an image that needs more
+  cacheVolume: {}  # for downloaded weights and compiled kernels; an emptyDir by default
+  startupSeconds: 1800
+  maxSurge: 0  # an update needs no spare GPU. With one to spare, set 1 here and 0 below
+  maxUnavailable: 1
+  warmSeconds: 30  # how long a new pod is ready, and being warmed, before the next old one goes
+  autoscaling:  # needs an external metrics adapter: see deploy/examples/prometheus-adapter.yaml
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 8
+    queuePerEngine: 4
+    inFlightPerEngine: 32
+    scaleDownSeconds: 900
+  pod: {}
+  podAnnotations: {}
+
+# Each pool is a Deployment, with its own `engine` values over those above; or, with `service`, engines that you run:
+#   {name: theirs, service: SERVICE, port: NAME_OR_NUMBER, feedPort: 8001}
+pools:
+  - name: main
+    weight: 100
+
+# Shape 3: your application, with a router on its localhost.
+client:
+  enabled: false
+  replicas: 1
+  container: {}  # the application's, with at least an image. It gets OPENAI_BASE_URL
+  volumes: []
+  pod: {}
+  podLabels: {}
+  podAnnotations: {}
+
+router:  # in the gateway and the client sidecar
+  args: []
+  env: []
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+    limits: {memory: 2Gi}
+
+sidecar:
+  args: []
+  env: []
+  resources:
+    requests: {cpu: 200m, memory: 256Mi}
+    limits: {memory: 1Gi}
+
+redis:
+  image: redis:7.4-alpine
+  maxMemory: 768mb
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  pod: {}
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+networkPolicy:  # each list holds NetworkPolicy peers
+  enabled: true
+  clients: [{podSelector: {}}]  # who may call the gateway: this namespace. Add your ingress controller's
+  monitors: []  # who may reach the admin port, and the engines' and sidecars' ports
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
