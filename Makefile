@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 TORCH := 2.13.0
 VLLM_VENV ?= .venv-vllm
 
-.PHONY: run test test-slow test-vllm lint bench redis
+.PHONY: run test test-slow test-vllm test-kubernetes lint bench redis
 
 run: $(VENV)/.runs
 	$(BIN)/warmroute up $(ARGS)
@@ -18,6 +18,12 @@ test-slow: $(VENV)/.tests redis
 
 test-vllm: $(VENV)/.tests $(VLLM_VENV)/.installed redis
 	VLLM_VENV=$(VLLM_VENV) $(BIN)/pytest -m vllm -rP --show-capture=stdout tests/live_vllm $(ARGS)
+
+# In namespaces of its own, from which no network can be reached and no process outlives the tests.
+test-kubernetes: $(VENV)/.tests .tools/kubernetes/.installed redis
+	$(BIN)/python -c 'from worker.protocol.model_files import *; fetch_model(DEFAULT_MODEL, weights=True)'
+	PATH="$$PATH:/usr/sbin:/sbin" HF_HUB_OFFLINE=1 unshare --map-root-user --net --pid --kill-child --mount-proc \
+		$(BIN)/pytest -m kubernetes tests/kubernetes $(ARGS)
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .
@@ -49,6 +55,9 @@ $(VENV)/.tests: $(VENV)/.runs
 
 $(VLLM_VENV)/.installed:
 	PYTHON=$(PYTHON) tests/live_vllm/install_vllm.sh $(VLLM_VENV)
+
+.tools/kubernetes/.installed: tests/kubernetes/install_tools.sh
+	$< $(CURDIR)/$(@D)
 
 redis:
 	@command -v redis-server >/dev/null || { \

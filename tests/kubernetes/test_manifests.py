@@ -1,0 +1,154 @@
+"""What the chart renders, as a real API server judges it."""
+
+import json
+
+import pytest
+import yaml
+
+from router.config.reader import read_fleet_file
+from tests.kubernetes.sandbox import ROOT
+
+pytestmark = pytest.mark.kubernetes
+
+EXAMPLES = ROOT / "deploy/examples"
+SHAPES = {path.name.partition(".")[0]: yaml.safe_load(path.read_text()) for path in EXAMPLES.glob("*.values.yaml")}
+LEAST = {"image": "router", "engine": {"image": "engine"}}
+SHAPES["least"] = LEAST
+SHAPES["everything"] = SHAPES["vllm"] | {
+    "ipv6": True,
+    "drainSeconds": 2_000_000,  # which Helm would print with an exponent
+    "shutdownDelaySeconds": 0,
+    "model": {"name": "no", "source": "/models/a: b", "volume": {"persistentVolumeClaim": {"claimName": "models"}}},
+    "fleet": {"sessions": {"cookie": True, "limit": 5_000_000}, "limits": {"queue_size": 10}},
+    "secrets": {"engineApiKey": {"name": "api", "key": "key"}},
+    "gateway": {"service": {"type": "LoadBalancer"}, "pod": {"nodeSelector": {"disk": "ssd"}}},
+    "client": {"enabled": True, "container": {"image": "app"}, "volumes": [{"name": "data", "emptyDir": {}}]},
+    "pools": [
+        {"name": "1", "engine": {"kind": "sglang", "cacheVolume": {"persistentVolumeClaim": {"claimName": "cache"}}}},
+        {"name": "sixteen-letters0", "engine": {"gpus": 0, "replicas": 0, "autoscaling": {"enabled": False}}},
+    ],
+}
+DRY_RUN = ["--dry-run=server"]
+
+
+def of_kind(objects, kind):
+    return {each["metadata"]["name"]: each for each in objects if each["kind"] == kind}
+
+
+@pytest.mark.parametrize("release", ["warmroute", "a" * 53])
+@pytest.mark.parametrize("shape", sorted(SHAPES))
+def test_every_shape_passes_strict_validation_and_the_restricted_standard(cluster, namespace, tmp_path, shape, release):
+    cluster.helm(namespace, "lint", "--strict", values=SHAPES[shape])
+    objects = cluster.render(namespace, SHAPES[shape], release)
+    built_in = [each for each in objects if each["kind"] != "ServiceMonitor"]
+    assert len(cluster.apply(namespace, *built_in, flags=DRY_RUN).stdout.splitlines()) == len(built_in)
+    (config,) = of_kind(objects, "ConfigMap").values()
+    (tmp_path / "fleet.yaml").write_text(config["data"]["fleet.yaml"])
+    assert read_fleet_file(tmp_path / "fleet.yaml").workers.stream_usage
+
+
+def test_that_validation_refuses_a_misspelt_field_and_a_privileged_pod(cluster, namespace):
+    text = json.dumps(of_kind(cluster.render(namespace, LEAST), "Deployment")["warmroute-gateway"])
+    for old, new, cause in (("startupProbe", "startProbe", "unknown field"), ('["ALL"]', "[]", "PodSecurity")):
+        refusal = cluster.apply(namespace, json.loads(text.replace(old, new)), flags=DRY_RUN, check=False)
+        assert refusal.returncode and cause in refusal.stderr
+
+
+def test_the_ingress_is_valid(cluster, namespace):
+    ingress = yaml.safe_load((EXAMPLES / "ingress.yaml").read_text())
+    assert "created" in cluster.apply(namespace, ingress, flags=DRY_RUN).stdout
+
+
+def test_the_account_may_only_list_and_watch_endpoint_slices(cluster, namespace):
+    def rights(account, where):
+        flags = ["--list", "--no-headers", "--namespace", where, f"--as=system:serviceaccount:{namespace}:{account}"]
+        return {" ".join(line.split()) for line in cluster.run("kubectl", "auth", "can-i", *flags).stdout.splitlines()}
+
+    cluster.install(namespace, LEAST)
+    (added,) = rights("warmroute", namespace) - rights("default", namespace)
+    assert added == "endpointslices.discovery.k8s.io [] [] [list watch]"
+    assert rights("warmroute", "default") == rights("default", "default")
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang", "worker"])
+@pytest.mark.parametrize(("given", "delay_s", "drain_s"), [({}, 5, 120), ({"drainSeconds": 900}, 5, 900)])
+def test_grace_periods_cover_the_drain(cluster, namespace, kind, given, delay_s, drain_s):
+    client = {"enabled": True, "container": {"image": "app"}}
+    objects = cluster.render(namespace, LEAST | given | {"engine": {"image": "e", "kind": kind}, "client": client})
+    pods = {name: each["spec"]["template"]["spec"] for name, each in of_kind(objects, "Deployment").items()}
+    gateway, engines, app = (pods[f"warmroute-{name}"] for name in ("gateway", "engine-main", "client"))
+    assert all(pod["terminationGracePeriodSeconds"] >= delay_s + drain_s + 10 for pod in (gateway, engines, app))
+    assert {f"--shutdown-delay-s={delay_s}", f"--drain-s={drain_s}"} <= set(gateway["containers"][0]["args"])
+    (engine,) = engines["containers"]
+    assert engine["lifecycle"]["preStop"]["sleep"]["seconds"] == delay_s
+    limits = {"vllm": {f"--shutdown-timeout={drain_s}"}, "worker": {f"--drain-s={drain_s}"}, "sglang": set()}
+    assert limits[kind] <= set(engine["args"])
+    assert [each["restartPolicy"] for each in engines.get("initContainers", ())] == ["Always"] * (kind != "worker")
+
+
+def test_a_pool_overrides_the_defaults_even_with_zero(cluster, namespace):
+    objects = cluster.render(namespace, SHAPES["everything"])
+    engines = {name: each["spec"] for name, each in of_kind(objects, "Deployment").items() if "engine" in name}
+    limits = [each["template"]["spec"]["containers"][0]["resources"].get("limits") for each in engines.values()]
+    assert limits == [{"nvidia.com/gpu": 1}, None]
+    assert [each.get("replicas") for each in engines.values()] == [None, 0]
+    assert list(of_kind(objects, "HorizontalPodAutoscaler")) == ["warmroute-engine-1"]
+
+
+def test_selectors_and_ports_lead_to_the_right_pods(cluster, namespace):
+    objects = cluster.render(namespace, SHAPES["everything"])
+    templates = {name: each["spec"]["template"] for name, each in of_kind(objects, "Deployment").items()}
+
+    def selected(selector):
+        labels = selector["matchLabels"].items()
+        return {name.split("-")[1] for name, pod in templates.items() if labels <= pod["metadata"]["labels"].items()}
+
+    admitted = {}
+    for policy in of_kind(objects, "NetworkPolicy").values():
+        (target,) = selected(policy["spec"]["podSelector"])
+        for rule in policy["spec"]["ingress"]:
+            peers = [selected(each["podSelector"]) for each in rule["from"] if each.get("podSelector")]
+            admitted |= {(target, each["port"]): set().union(*peers) for each in rule["ports"]}
+    routers = {"gateway", "client"}
+    assert admitted["engine", 8000] == admitted["engine", 8001] == routers
+    assert (admitted["redis", 6379], admitted["gateway", 29000]) == (routers | {"engine"}, set())
+    budgets = [selected(each["spec"]["selector"]) for each in of_kind(objects, "PodDisruptionBudget").values()]
+    assert budgets == [{"engine"}, {"engine"}, {"gateway"}]
+    assert all(pod["spec"]["imagePullSecrets"] == [{"name": "registry-login"}] for pod in templates.values())
+
+    monitor = of_kind(objects, "ServiceMonitor")["warmroute"]["spec"]
+    (expression,), scraped = monitor["selector"]["matchExpressions"], set()
+    for name, service in of_kind(objects, "Service").items():
+        labels = service["metadata"]["labels"]
+        if monitor["selector"]["matchLabels"].items() <= labels.items():
+            ports = {each["name"] for each in service["spec"]["ports"]} & {e["port"] for e in monitor["endpoints"]}
+            scraped |= {
+                (name.split("-")[1], port) for port in ports if labels[expression["key"]] in expression["values"]
+            }
+    assert scraped == {("admin", "admin"), ("engine", "http"), ("engine", "feed")}
+
+
+def test_no_peers_means_nobody_is_admitted(cluster, namespace):
+    objects = cluster.render(namespace, LEAST | {"networkPolicy": {"clients": []}})
+    assert not of_kind(objects, "NetworkPolicy")["warmroute-gateway"]["spec"]["ingress"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"image": ""}, "none is published"),
+        ({"engine": {}}, "set `engine.image`"),
+        ({"gateway": {"replica": 3}}, "'replica' not allowed"),
+        ({"engine": {"image": "e", "kind": "tgi"}}, "/engine/kind"),
+        ({"secrets": {"redisUrl": {"name": "redis"}}}, "'key' required"),
+        ({"pools": [{"name": "a"}, {"name": "a"}]}, "two pools are named a"),
+        ({"pools": [{"name": "Blue"}]}, "/pools/0/name"),
+        ({"fleet": {"limits": {"drain_s": 900}}}, "drain_s"),
+        ({"client": {"enabled": True}}, "client.container.image"),
+        ({"serviceMonitor": {"enabled": True}}, "networkPolicy.monitors"),
+        ({"engine": {"image": "e", "kind": "worker"}, "model": {"revision": "v2"}}, "model.revision"),
+    ],
+)
+def test_a_mistake_in_the_values_is_named(cluster, change, cause):
+    refusal = cluster.helm("default", "template", values=LEAST | change, check=False)
+    assert refusal.returncode and cause in refusal.stderr
