@@ -14,6 +14,7 @@ from .stay import Cohort, Kind, Stay
 
 EPOCHS_PER_CACHE = 16
 AVERAGED_REQUESTS = 256
+BALANCE_EPOCHS = 128  # how far back hits are weighed against evictions
 GENERATION_EDGES = (1, 2, 4)
 NEW_TOKEN_EDGES = (2048, 8192, 32768)
 SHARED_FORKS = 3  # a prefix that this many requests have gone on from is no one conversation's
@@ -44,10 +45,12 @@ class Forecast:
         self._rates = ReturnRates()
         self._cohorts: dict[tuple[Kind, int], Cohort] = {}
         self._numbers = count()
+        self._balance_blocks = 0.0  # unused blocks that were hit lately, less those that were evicted
+        self._by_recency = True
 
     def worth(self, cohort: Cohort) -> float:
         """It changes only when the epoch does."""
-        return self._rates.worth(cohort.kind, self.epoch - cohort.epoch)
+        return 0.0 if self._by_recency else self._rates.worth(cohort.kind, self.epoch - cohort.epoch)
 
     def admitted(self, table: BlockTable) -> None:
         if table.blocks and table.blocks[-1].forks < SHARED_FORKS:
@@ -87,11 +90,13 @@ class Forecast:
 
     def hit(self, stay: Stay) -> None:
         stay.cohort.cached -= stay.weight
+        self._balance_blocks += 1
         self._count_return(stay, late=False)
 
     def evicted(self, stay: Stay) -> None:
         stay.cohort.cached -= stay.weight
         stay.cohort.evicted += stay.weight
+        self._balance_blocks -= 1
 
     def forgotten(self, stay: Stay) -> None:
         stay.cohort.evicted -= stay.weight
@@ -119,5 +124,8 @@ class Forecast:
             else:
                 self._rates.count_wait(cohort, age)
         self.epoch += 1
+        # While most blocks come back in time there is little to win, and a wrong guess costs a nearly certain hit.
+        self._by_recency = self._balance_blocks >= 0
+        self._balance_blocks *= 1 - 1 / BALANCE_EPOCHS
         if self.epoch % EPOCHS_PER_CACHE == 0:
             self._rates.fit(EPOCHS_PER_CACHE)

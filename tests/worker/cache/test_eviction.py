@@ -69,6 +69,12 @@ def test_it_keeps_up_with_lru_when_recency_is_all_that_matters():
     assert hit_rate(prompts, "adaptive") > hit_rate(prompts, "lru") - 0.01
 
 
+def test_it_is_lru_while_most_blocks_come_back_in_time():
+    prompts = chats(300, [0.9] * 20, pause=1.5)
+    ideal = sum(len(prompt) - 1 for prompt in prompts if len(prompt) > CHAT_BLOCKS) / sum(map(len, prompts))
+    assert 0.5 < hit_rate(prompts, "adaptive") == hit_rate(prompts, "lru") < ideal
+
+
 def test_it_follows_a_change_in_the_traffic():
     pool = BlockPool(1, CACHE_BLOCKS)
     for prompt in chats(1000, [0.15, 0.9, 0.9, 0.9], pause=30):
