@@ -13,7 +13,7 @@ from tests.support.traffic import tokens
 from worker.protocol.hashing import block_hashes
 
 
-def cache_prompts(worker):
+def cache_prompts(worker, output_tokens=7):
     """Gives the stand-in an endless cache of 16-token blocks."""
     seen = set()
 
@@ -22,7 +22,7 @@ def cache_prompts(worker):
         prefixes = [prompt[:end] for end in range(16, len(prompt), 16)]
         details = {"cached_tokens": 16 * len(seen.intersection(prefixes))}
         seen.update(prefixes)
-        usage = {"prompt_tokens": len(prompt), "completion_tokens": 7, "prompt_tokens_details": details}
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": output_tokens, "prompt_tokens_details": details}
         return web.json_response({"usage": usage})
 
     worker.answer = answer
@@ -40,7 +40,7 @@ async def test_observing_reports_what_cache_aware_then_delivers(fleet):
     for settings in ({"policy": "round_robin", "observe": True}, {}):
         router, *workers = await fleet(3, **settings)
         for worker in workers:
-            cache_prompts(worker)
+            cache_prompts(worker, None)  # so that no rate is learned from this machine's jitter
         stats.append(await play(router))
     baseline, real = stats
     assert (baseline["observed"]["cached_tokens"], real["observed"]) == (baseline["cached_tokens"], None)
