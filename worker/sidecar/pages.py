@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from ..protocol.hashing import TOKEN_BYTES
 from .events import Removed, Stored
+from .runs import Runs
 
 KEY_BYTES = 8
 MAX_MEDIA = 16
@@ -19,8 +20,6 @@ MAX_MEDIA = 16
 # A run is this header, the keys of its own pages, and its block's tokens from the first.
 # The header: the key of the block before, whether there is one, the medium's number, and the number of own pages.
 _HEADER = struct.Struct("=Q?BH4x")
-_MIN_SLOTS = 1 << 10
-_MAX_FILL, _FILL_AFTER_GROWTH = 0.75, 0.55
 
 
 class Regrouper:
@@ -28,15 +27,9 @@ class Regrouper:
         self.page_tokens = page_tokens
         self.block_pages = block_pages
         self.media = list(media)
-        self._runs: list[bytes] = [b""]  # by number; 0 marks an empty slot
-        self._free_numbers: list[int] = []
+        self._runs = Runs(_own_keys, block_pages)
         self._firsts: list[dict[int, int]] = [{} for _ in range(MAX_MEDIA)]  # a run lives as long as its first page
         self._same_first: dict[int, int] = {}  # the next run that starts with the same page
-        # From a page's key to its run, by linear probing. A dict of pages would take ten times the memory.
-        self._slots = array("I", [0]) * _MIN_SLOTS
-        self._homes = _MIN_SLOTS
-        self._longest_probe = 0
-        self.pages = 0
 
     def store(self, event: Stored) -> Stored | None:
         """The whole blocks that the pages complete, or None if their parent or their tokens are unknown."""
@@ -82,78 +75,35 @@ class Regrouper:
 
     def export(self) -> list[bytes]:
         """The runs, for `add_run`."""
-        return list(filter(None, self._runs))
+        return list(self._runs)
 
     def add_run(self, run: bytes) -> None:
-        keys = _own_keys(run)
-        firsts = self._firsts[_HEADER.unpack_from(run)[2]]
-        other = first = firsts.get(keys[0], 0)
-        while other:
+        key, firsts = _own_keys(run)[0], self._firsts[_HEADER.unpack_from(run)[2]]
+        other = first = firsts.get(key)
+        while other is not None:
             if self._runs[other] == run:
                 return
-            other = self._same_first.get(other, 0)
-        if self.pages + len(keys) > _MAX_FILL * self._homes:
-            self._grow(self.pages + len(keys))
-        if self._free_numbers:
-            number = self._free_numbers.pop()
-            self._runs[number] = run
-        else:
-            number = len(self._runs)
-            self._runs.append(run)
-        firsts[keys[0]] = number
-        if first:
+            other = self._same_first.get(other)
+        firsts[key] = number = self._runs.add(run)
+        if first is not None:
             self._same_first[number] = first
-        self.pages += len(keys)
-        self._index(keys, number)
 
     def _find(self, key: int) -> tuple[int | None, bytes] | None:
         """The last whole block up to this page, and the tokens after that block."""
-        packed, home = array("Q", [key]).tobytes(), key % self._homes
-        for number in filter(None, self._slots[home : home + self._longest_probe + 1]):
-            run = self._runs[number]
-            if packed in run and key in (keys := _own_keys(run)):
-                before, has_before, _, count = _HEADER.unpack_from(run)
-                later_bytes = (count - 1 - keys.index(key)) * self.page_tokens * TOKEN_BYTES
-                tokens = run[_HEADER.size + count * KEY_BYTES : len(run) - later_bytes]
-                if len(tokens) == self.block_pages * self.page_tokens * TOKEN_BYTES:
-                    return key, b""
-                return before if has_before else None, tokens
-        return None
+        run = self._runs.find(key)
+        if run is None:
+            return None
+        before, has_before, _, count = _HEADER.unpack_from(run)
+        later_bytes = (count - 1 - _own_keys(run).index(key)) * self.page_tokens * TOKEN_BYTES
+        tokens = run[_HEADER.size + count * KEY_BYTES : len(run) - later_bytes]
+        if len(tokens) == self.block_pages * self.page_tokens * TOKEN_BYTES:
+            return key, b""
+        return before if has_before else None, tokens
 
-    def _index(self, keys: "array[int]", number: int) -> None:
-        slots, homes = self._slots, self._homes
-        for key in keys:
-            home = key % homes
-            try:
-                slot = slots.index(0, home)
-                slots[slot] = number
-            except ValueError:
-                slot = len(slots)
-                slots.append(number)
-            if slot - home > self._longest_probe:
-                self._longest_probe = slot - home
-
-    def _drop(self, number: int) -> None:
-        """A search reads `_longest_probe` slots whatever they hold, so a freed slot needs no marker."""
-        slots, homes = self._slots, self._homes
-        while number:
-            keys = _own_keys(self._runs[number])
-            # Slots of one run are interchangeable: each key frees the nearest at or after its home.
-            for key in keys:
-                slots[slots.index(number, key % homes)] = 0
-            self.pages -= len(keys)
-            self._runs[number] = b""
-            self._free_numbers.append(number)
-            number = self._same_first.pop(number, 0)
-
-    def _grow(self, pages: int) -> None:
-        self._homes = int(pages / _FILL_AFTER_GROWTH) | 1
-        self._slots = array("I")  # first, so that the two tables are never held together
-        self._slots = array("I", [0]) * self._homes
-        self._longest_probe = 0
-        for number, run in enumerate(self._runs):
-            if run:
-                self._index(_own_keys(run), number)
+    def _drop(self, number: int | None) -> None:
+        while number is not None:
+            self._runs.remove(number)
+            number = self._same_first.pop(number, None)
 
 
 def _own_keys(run: bytes) -> "array[int]":
