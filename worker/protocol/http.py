@@ -160,7 +160,8 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
 @asynccontextmanager
 async def serving(app: web.Application, sock: socket.socket, drain_s: float, **options: Any) -> AsyncIterator[None]:
     """Serves until the block ends, then lets running requests finish. A handler is cancelled if its client leaves."""
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=drain_s / 2, **options)
+    timeout_s = max(drain_s / 2, 0.001)  # aiohttp waits this long twice, and takes 0 for no limit
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=timeout_s, **options)
     await runner.setup()
     try:
         await web.SockSite(runner, sock, backlog=4096).start()
