@@ -19,7 +19,7 @@ def configure(parser: Parser) -> None:
     parser.flag("--replay", "the engine's replay socket, which fills gaps", metavar="ENDPOINT")
     parser.flag("--ranks", "data-parallel ranks (default: as the engine reports)", type=whole(1, 256), metavar="N")
     parser.flag("--removals", "which copies' removals vLLM announces", "each", type=keyword, choices=["each", "last"])
-    parser.flag("--min-block-size", "SGLang's smaller pages are grouped up to this", 32, type=whole(1, 4096))
+    parser.flag("--min-block-size", "SGLang's smaller pages are grouped up to this", 64, type=whole(1, 4096))
     parser.flag("--model", "a hub name or a folder, for /cache/lookup and the fingerprint")
     parser.flag("--revision", "the hub revision of --model")
     parser.flag("--chat-template", "the template that the engine was given: a file, or its text", metavar="TEMPLATE")

@@ -38,7 +38,7 @@ def test_every_form_of_request_goes_to_the_warm_engine_for_its_match(fleet, smol
     engines = []
     for seed, dialect in enumerate(("vllm", "sglang"), 2):
         monkeypatch.setenv("PYTHONHASHSEED", str(seed))
-        engines.append(fleet.add(dialect, kind=TemplatedEngine, model=smollm2, block_size=32))
+        engines.append(fleet.add(dialect, kind=TemplatedEngine, model=smollm2, block_size=64))
     fleet.ready()
     for engine in engines:
         texts = (words((engine.id, number), 200) for number in range(99))
@@ -60,7 +60,7 @@ def test_every_form_of_request_goes_to_the_warm_engine_for_its_match(fleet, smol
             http.post(engine.url + path, json=body)
         fleet.caught_up()
         for path, body in requests:
-            whole_tokens = (len(engine.tokenize(body)) - 1) // 32 * 32
+            whole_tokens = (len(engine.tokenize(body)) - 1) // 64 * 64
             assert fleet.post(path, body) == (engine.id, "cache_match", whole_tokens, whole_tokens), body
             explained = http.post(
                 f"{fleet.router.admin_url}/explain?worker={engine.id}", json=body | {"model": fleet.model}

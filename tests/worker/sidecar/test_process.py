@@ -29,7 +29,7 @@ def publishes(sidecar, coverage, *prompts):
 def test_it_waits_for_its_engine_and_follows_it_through_a_gap_and_a_restart(start, dialect, binds):
     page_tokens = 32 if dialect == "vllm" else 1
     engine = start(ZmqEngine(dialect, block_size=page_tokens, capacity_tokens=128, binds=binds, started=False))
-    sidecar = start(Sidecar(engine))
+    sidecar = start(Sidecar(engine, "--min-block-size", 32))
     assert wait_for(lambda: sidecar.get("/health"))["engine"] == "waiting"
     assert sidecar.status()["coverage"] == "none"
 
