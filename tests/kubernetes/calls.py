@@ -54,4 +54,5 @@ class Gateway:
         assert (again.headers["x-warmroute-worker"], predicted > 256) == (first, True)
         events = [json.loads(line[6:]) for line in again.text.splitlines() if line.startswith("data: {")]
         assert events and not any(event.get("usage") for event in events)
-        wait_for(lambda: other.get("/stats")["cached_tokens"] - before == predicted)
+        counted = wait_for(lambda: other.get("/stats")["cached_tokens"] - before)
+        assert predicted <= counted < predicted + 32  # the sidecar groups SGLang's one-token pages

@@ -81,6 +81,7 @@ def test_the_router_follows_endpoints_and_a_restart_of_the_api_server(cluster, n
     wait_for(lambda: gateway.states()[first.name] == "draining")
     assert {gateway.post(chat(number)).headers["x-warmroute-worker"] for number in range(8)} == {second.name}
     first.may_stop.set()
+    wait_for(lambda: first.exit_codes)
     (third,) = set(kubelet.running("engine", 2)) - {second}
     gateway.follows([second.name, third.name])
 
