@@ -11,6 +11,7 @@ from typing import Any
 from worker.protocol.http import AdminRule, base_url, new_app, serving
 from worker.protocol.pins import NamedPin
 from worker.protocol.renderer import Renderer
+from worker.protocol.tls import client_context, server_context
 
 from .admin.rollout_routes import RolloutRoutes
 from .admin.routes import Admin
@@ -24,12 +25,14 @@ from .fleet.pins import PinKeeper
 from .fleet.pools import Pools
 from .fleet.warming import Warmer
 from .gateway.engine_tokens import EngineTokenizer
-from .gateway.exchange import Services
 from .gateway.intake import Intake
 from .gateway.journal import Journal
 from .gateway.recorder import Recorder
 from .gateway.routes import Gateway
+from .gateway.server import Server
+from .gateway.services import Services
 from .gateway.session_names import SessionNames
+from .gateway.tenants import Tenants
 from .gateway.transport import Transport
 from .gateway.waiting import Waiting
 from .placement.job import Job
@@ -53,11 +56,12 @@ async def running_router(
     """Serves until the block ends, and then lets running requests finish."""
     async with contextlib.AsyncExitStack() as stack:
         leases = Leases(settings.redis_url) if settings.redis_url else None
-        control, transport = Control(settings.worker_admin_token, settings.worker_api_key), Transport()
+        tls, worker_tls = server_context(settings.tls_cert, settings.tls_key), client_context(settings.worker_ca)
+        control = Control(settings.worker_admin_token, settings.worker_api_key, worker_tls)
+        transport = Transport(settings.limits, worker_tls)
         if leases:
             stack.push_async_callback(leases.redis.aclose)
         stack.push_async_callback(control.close)
-        stack.push_async_callback(transport.close)
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         surroundings = surroundings or Surroundings()
         placer = Placer(settings.policy, secrets.token_hex(8), settings.sessions)
@@ -71,13 +75,13 @@ async def running_router(
         async for work in router.start():
             stack.callback(tasks.create_task(work).cancel)
 
-        admin_app, app = new_app(), new_app()
+        admin_app = new_app()
         rule = AdminRule(admin_sock.getsockname()[0], settings.admin_token)
-        admin_app.add_routes(Admin(router.services, router.intake, router.pins, base_url(sock)).routes(rule))
+        admin_app.add_routes(Admin(router.services, router.pins, base_url(sock, tls)).routes(rule))
         admin_app.add_routes(RolloutRoutes(router.controller, fleet, surroundings).routes(rule))
-        app.add_routes(Gateway(router.services, router.intake).routes())
+        Gateway(router.services)
         await stack.enter_async_context(serving(admin_app, admin_sock, drain_s=1.0))
-        await stack.enter_async_context(serving(app, sock, settings.drain_s, auto_decompress=False))
+        await stack.enter_async_context(router.services.server.serving(sock, tls, settings.drain_s))
         yield router.services
         router.services.stopping = True
         await asyncio.sleep(router.settings.shutdown_delay_s)
@@ -96,12 +100,24 @@ class _Router:
         self.settings = self._first_settings = settings
         self._surroundings = surroundings
         redis = fleet.leases.redis if fleet.leases else None
-        self.intake = Intake(fleet, EngineTokenizer(control, settings.tokenize_budget_s))
+        intake = Intake(fleet, EngineTokenizer(control, settings.tokenize_budget_s))
         self.pins = PinKeeper(fleet, control, PinStore(redis))
         warmer = Warmer(fleet, control, self._read_job, self._pinned)
-        fleet.warm = warmer.warm
-        waiting = Waiting(placer, settings.queue)
-        self.services = Services(fleet, placer, waiting, Journal(placer), transport, warmer, settings.reply_headers)
+        fleet.warm, fleet.abandon = warmer.warm, transport.abandon
+        tenants = Tenants()
+        self.services = Services(
+            fleet,
+            placer,
+            intake,
+            Waiting(placer, settings.queue, tenants.running),
+            Journal(placer),
+            Server(settings.limits),
+            transport,
+            warmer,
+            tenants,
+            settings.reply_headers,
+            settings.worker_api_key,
+        )
         self.services.shadow = Shadow(settings.sessions) if settings.observe else None
         from_file = settings.models is not None
         self.controller = Controller(fleet, RolloutStore(redis), placer.replicas, settings.served_models(), from_file)
@@ -110,6 +126,7 @@ class _Router:
     async def start(self) -> AsyncIterator[Coroutine[Any, Any, None]]:
         """Yields each of its tasks when that may begin."""
         fleet, peers = self.services.fleet, None
+        yield self.services.transport.run()
         await self.controller.start()
         if fleet.leases:
             peers = Peers(self.services.placer, fleet.leases, self.services.waiting.changed)
@@ -134,14 +151,17 @@ class _Router:
             log.warning("only a restart changes %s", ", ".join(fixed))
 
     def _adopt(self, settings: RouterSettings) -> None:
-        services = self.services
-        self.intake.names = SessionNames(settings.session_sources, settings.session_cookie)
-        self.settings, self.intake.stream_usage = settings, settings.stream_usage
+        services, intake = self.services, self.services.intake
+        intake.names = SessionNames(settings.session_sources, settings.session_cookie)
+        self.settings, intake.stream_usage = settings, settings.stream_usage
+        intake.resume_streams = settings.resume_streams
+        intake.limits = services.server.limits = services.transport.limits = settings.limits
+        services.tenants.configure(settings.tenants, settings.tenant_header, settings.isolate_tenants)
         services.placer.sessions.rules, services.waiting.queue.limits = settings.sessions, settings.queue
         services.warmer.hot = services.warmer.hot or HotPrefixes() if settings.warming else None
 
     async def _read_job(self, path: str, headers: Mapping[str, str], body: bytes) -> Job:
-        return (await self.intake.inspect(path, headers, body)).job
+        return (await self.services.intake.inspect(path, headers, body)).job
 
     def _pinned(self) -> list[NamedPin]:
         return [each.pin for each in self.pins.wanted().values()]

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from .config.schema import LeaseSource, ModelSpec, PoolSpec
+from .config.schema import LeaseSource, ModelSpec, PoolSpec, TenantSpec
 from .config.watch import FileWatch
 from .fleet.local import LocalWorkers
 from .fleet.route import ANY_MODEL
+from .gateway.limits import Limits
 from .gateway.session_names import DEFAULT_SOURCES
 from .placement.policies import DEFAULT_POLICY
 from .placement.queue import QueueLimits
@@ -24,6 +25,9 @@ FIXED_AT_START = (
     "worker_admin_token",
     "worker_api_key",
     "drain_s",
+    "tls_cert",
+    "tls_key",
+    "worker_ca",
 )
 
 
@@ -40,6 +44,14 @@ class RouterSettings(Struct, kw_only=True):
     admin_token: str | None = None
     worker_admin_token: str | None = None
     worker_api_key: str | None = None
+    tenants: tuple[TenantSpec, ...] = ()
+    tenant_header: str | None = None
+    isolate_tenants: bool = False
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    worker_ca: str | None = None
+    limits: Limits = Limits()
+    resume_streams: bool = False
     feed_port: int | None = None
     stream_usage: bool = False
     warming: bool = True

@@ -38,7 +38,7 @@ def explain_placement(placement: Placement) -> dict[str, Any]:
 def explain_record(record: Record) -> dict[str, Any]:
     fields: dict[str, Any] = {
         name: getattr(record, name)
-        for name in ("id", "path", "model", "outcome", "status", "failed_on", "held_s", "first_byte_s", "duration_s")
+        for name in "id path model tenant outcome status failed_on resumed held_s first_byte_s duration_s".split()
     }
     lines = [f"It failed on {worker}." for worker in record.failed_on]
     if record.held_s >= 0.01:

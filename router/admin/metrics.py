@@ -8,8 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ..fleet.pins import PinKeeper
-from ..gateway.exchange import Services
-from ..gateway.intake import Intake
+from ..gateway.services import Services
 from ..placement.drift import CAUSES as DRIFT_CAUSES
 from ..placement.ledger import CAUSES
 
@@ -17,9 +16,9 @@ PREFIX = "warmroute_"
 
 
 class RouterMetrics(Collector):
-    def __init__(self, services: Services, intake: Intake, pins: PinKeeper) -> None:
+    def __init__(self, services: Services, pins: PinKeeper) -> None:
         self._services = services
-        self._intake = intake
+        self._intake = services.intake
         self._pins = pins
 
     def collect(self) -> Iterator[Metric]:
@@ -35,6 +34,10 @@ class RouterMetrics(Collector):
             _counters("placements", "Requests placed.", "reason", journal.reasons),
             _counters("unrendered_requests", "Requests matched on text alone.", "path", self._intake.unrendered),
             CounterMetricFamily(PREFIX + "failed_attempts", "Attempts that failed before any byte.", journal.retries),
+            CounterMetricFamily(PREFIX + "denied_retries", "Retries over the budget.", services.retries.denied),
+            CounterMetricFamily(PREFIX + "resumed_streams", "Breaks that a stream survived.", journal.resumed),
+            _counters("early_refusals", "Requests refused before their body.", "code", services.server.refusals),
+            GaugeMetricFamily(PREFIX + "held_body_bytes", "Bodies in memory.", services.server.held_bytes),
             *journal.first_token.collect(),
             *journal.duration.collect(),
             *journal.held.collect(),
@@ -73,6 +76,8 @@ class RouterMetrics(Collector):
         exact = {worker_id: view.holdings.quality == "exact" for worker_id, view in views.items()}
         blocks = {worker_id: view.holdings.cached_blocks for worker_id, view in views.items()}
         yield _gauges("ready", "1 while the worker takes requests.", "worker", ready)
+        aside = {worker_id: view.set_aside is not None for worker_id, view in views.items()}
+        yield _gauges("breaker_open", "1 while the worker is set aside.", "worker", aside)
         yield _gauges("index_exact", "1 while the index follows the worker's feed.", "worker", exact)
         yield _gauges("index_blocks", "Blocks in the index.", "worker", blocks)
         yield _gauges("in_flight", "Requests in flight.", "worker", {k: view.in_flight for k, view in views.items()})

@@ -15,28 +15,28 @@ from worker.protocol.pins import parse_pin
 
 from ..fleet.member import Member
 from ..fleet.pins import PinKeeper
-from ..gateway.exchange import Services
-from ..gateway.intake import CHAT, COMPLETIONS, MATCHED_PATHS, MESSAGES, RESPONSES, Intake
-from ..gateway.routes import probe_routes
+from ..gateway.intake import CHAT, COMPLETIONS, MATCHED_PATHS, MESSAGES, RESPONSES
+from ..gateway.routes import PROBES, probe
+from ..gateway.services import Services
 from ..placement.shadow import Observation
 from .explanation import explain_placement, explain_record
 from .metrics import RouterMetrics
 
 
 class Admin:
-    def __init__(self, services: Services, intake: Intake, pins: PinKeeper, url: str) -> None:
+    def __init__(self, services: Services, pins: PinKeeper, url: str) -> None:
         self._url = url
         self._services = services
-        self._intake = intake
+        self._intake = services.intake
         self._pins = pins
         self._registry = CollectorRegistry()
-        self._registry.register(RouterMetrics(services, intake, pins))
+        self._registry.register(RouterMetrics(services, pins))
         ProcessCollector(namespace="warmroute", registry=self._registry)
 
     def routes(self, admin: AdminRule) -> list[web.RouteDef]:
         return [
-            *probe_routes(self._services),
-            web.get("/metrics", self._metrics),
+            *(web.get(path, self._probe) for path in PROBES),
+            web.get("/metrics", admin.local_only(self._metrics)),
             web.get("/workers", admin.guard(self._workers)),
             web.post("/explain", admin.guard(self._explain)),
             web.get("/stats", admin.guard(self._stats)),
@@ -45,6 +45,9 @@ class Admin:
             web.post("/pins", admin.guard(self._add_pin)),
             web.delete("/pins/{name:.+}", admin.guard(self._remove_pin)),
         ]
+
+    async def _probe(self, request: web.Request) -> web.Response:
+        return json_reply(probe(self._services, request.path))
 
     async def _metrics(self, _: web.Request) -> web.Response:
         return metrics_reply(self._registry)
@@ -63,7 +66,10 @@ class Admin:
         workers = [worker for worker in services.fleet.candidates(parsed.model) if only in (None, worker.id)]
         if not workers:
             raise RequestError(f"no ready worker for this model has the id {only!r}", status=404, param="worker")
-        route = services.fleet.route(parsed.model)
+        route, workers = (
+            services.fleet.route(parsed.model),
+            services.placer.breakers.admitted(workers, time.monotonic()),
+        )
         decision = services.placer.decide(
             parsed.job, workers, time.monotonic(), steering=route.steering if route else None
         )
@@ -143,6 +149,7 @@ def _worker_fields(member: Member) -> dict[str, Any]:
         "rank": member.rank,
         "ranks": member.ranks,
         "state": member.shown_state,
+        "breaker": "open" if view.set_aside else "closed",
         "index": holdings.quality,
         "feed": member.feed_source,
         "feed_position": [holdings.index.epoch, holdings.index.seq] if holdings.index else None,

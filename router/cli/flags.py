@@ -113,6 +113,35 @@ def add_router_flags(parser: Parser) -> None:
     parser.switch("--observe", "route by --policy (default: least_load), and report what cache_aware would add")
     parser.flag("--record-trace", "append the traffic to a trace, without its text", type=Path, metavar="FILE")
     parser.flag("--record-key", "a secret that makes ids agree across routers and restarts", metavar="KEY")
+    parser.switch("--resume-streams", "continue a broken stream on another worker, where that is safe")
+    _add_access_flags(parser)
+    _add_limit_flags(parser)
+
+
+def add_tls_flags(parser: Parser) -> None:
+    parser.flag("--tls-cert", "serve inference over TLS, with this PEM certificate chain", metavar="FILE")
+    parser.flag("--tls-key", "its private key, if that is not in the same file", metavar="FILE")
+
+
+def _add_access_flags(parser: Parser) -> None:
+    parser.flag("--api-keys", "require one of these keys: KEY, or TENANT:KEY", [], many=True, metavar="KEY")
+    parser.flag("--tenant-header", "the header in which a trusted gateway names the tenant", metavar="NAME")
+    parser.switch("--isolate-tenants", "give each tenant a cache salt and sessions of its own")
+    add_tls_flags(parser)
+
+
+def _add_limit_flags(parser: Parser) -> None:
+    parser.flag("--max-body-bytes", "the largest body (default: 64 MiB)", type=whole(1), metavar="N")
+    parser.flag("--max-held-bytes", "the total of the bodies in memory (default: 1 GiB)", type=whole(1), metavar="N")
+    parser.flag("--max-requests", "the most requests at once (default: 16384)", type=whole(1), metavar="N")
+    for name, text in (
+        ("client", "for a client that pauses in sending or reading (default: 60)"),
+        ("connect", "to connect to a worker (default: 3)"),
+        ("first-token", "for a stream's first token (default: 300)"),
+        ("reply", "for a reply that is not streamed (default: 3600)"),
+        ("stall", "for a reply that pauses once it has begun (default: 120)"),
+    ):
+        parser.flag(f"--{name}-timeout-s", f"the longest wait {text}", type=number(0.001), metavar="S")
 
 
 def add_model_flag(parser: Parser) -> None:

@@ -12,7 +12,8 @@ def configure(parser: Parser) -> None:
     parser.flag("--worker-urls", "the workers (default: those with a lease in Redis)", [], many=True, metavar="URL")
     parser.flag("--model", "a hub name or folder, for its tokenizer and chat template")
     parser.flag("--worker-admin-token", "the workers' admin token", metavar="TOKEN")
-    parser.flag("--worker-api-key", "the workers' API key, for the router's own calls", metavar="KEY")
+    parser.flag("--worker-api-key", "the workers' API key", metavar="KEY")
+    parser.flag("--worker-ca", "the certificates that https workers are checked against", metavar="FILE")
     parser.flag("--revision", "the hub revision of --model")
     parser.flag("--chat-template", "the template that the engines were given: a file, or its text", metavar="TEMPLATE")
     parser.flag("--feed-port", "the port of a sidecar on each worker's host", type=whole(1, 65535), metavar="PORT")
@@ -49,7 +50,7 @@ def run(args: Namespace) -> int:
         reload_on_sighup(surroundings)
         async with running_router(settings, renderer, sock, admin_sock, surroundings):
             logging.getLogger("warmroute.router").info(
-                "routing at %s, admin at %s", base_url(sock), base_url(admin_sock)
+                "routing at %s, admin at %s", base_url(sock, settings.tls_cert), base_url(admin_sock)
             )
             await stop.wait()
 

@@ -7,14 +7,15 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from worker.protocol.errors import SetupError
 from worker.protocol.http import listen, normalize_url
 
 from ..config.reader import read_fleet_file
-from ..config.schema import FleetFile
+from ..config.schema import FleetFile, TenantSpec
 from ..config.watch import FileWatch
+from ..gateway.limits import Limits
 from ..gateway.session_names import DEFAULT_SOURCES
 from ..placement.policies import DEFAULT_POLICY
 from ..placement.queue import QueueLimits
@@ -59,8 +60,27 @@ def _settings(args: Namespace, file: FleetFile | None) -> RouterSettings:
         "queue": QueueLimits(values["queue_size"], values["queue_timeout_s"]),
         "sessions": SessionRules(values["session_idle_s"], values["session_limit"], values["strict_sessions"]),
         "session_sources": values["session_sources"] or DEFAULT_SOURCES,
+        "limits": Limits(**{name: values[name] for name in Limits.__struct_fields__ if values[name] is not None}),
+        "tenants": _tenants(file.access.tenants if file else (), args.api_keys),
     }
+    if values["isolate_tenants"] and not (values["tenants"] or values["tenant_header"]):
+        raise SetupError("isolating tenants needs a way to tell them apart: give --api-keys or --tenant-header")
+    if values["limits"].max_held_bytes < values["limits"].max_body_bytes:
+        raise SetupError("--max-held-bytes is below --max-body-bytes, so the largest body could never be held")
     return RouterSettings(**{name: values[name] for name in RouterSettings.__struct_fields__ if name in values})
+
+
+def _tenants(listed: tuple[TenantSpec, ...], keys: list[str]) -> tuple[TenantSpec, ...]:
+    tenants = {tenant.name: tenant for tenant in listed}
+    for entry in keys:
+        name, key = entry.split(":", 1) if ":" in entry else ("default", entry)
+        if not (name and key and key.isascii() and key.isprintable()):
+            raise SetupError("each of --api-keys must be KEY or TENANT:KEY, with a key of printable ASCII")
+        if any(key in (*each.api_keys, *each.pinning_keys) for each in tenants.values() if each.name != name):
+            raise SetupError(f"a key of the tenant {name!r} in --api-keys is also another tenant's")
+        tenant = tenants.get(name) or TenantSpec(name=name)
+        tenants[name] = replace(tenant, api_keys=(*tenant.api_keys, key))
+    return tuple(tenants.values())
 
 
 def _as_flags(file: FleetFile) -> dict[str, Any]:
@@ -68,6 +88,12 @@ def _as_flags(file: FleetFile) -> dict[str, Any]:
     return {
         **asdict(file.listen),
         **asdict(file.limits),
+        "tls_cert": file.listen.tls_cert_file,
+        "tls_key": file.listen.tls_key_file,
+        "tenant_header": file.access.tenant_header,
+        "isolate_tenants": file.access.isolate_tenants,
+        "worker_ca": workers.ca_file,
+        "resume_streams": workers.resume_streams,
         "redis_url": file.redis.url,
         "worker_api_key": workers.api_key,
         "worker_admin_token": workers.admin_token,

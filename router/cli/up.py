@@ -61,7 +61,7 @@ def run(args: Namespace) -> int:
                 await asyncio.sleep(0.05)
             if not stop.is_set():
                 model = next(iter(services.fleet.routes)) or args.model
-                print(_welcome(model, base_url(sock), base_url(admin_sock)), flush=True)
+                print(_welcome(model, base_url(sock, settings.tls_cert), base_url(admin_sock)), flush=True)
             await stop.wait()
 
     uvloop.run(serve())

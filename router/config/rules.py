@@ -8,7 +8,7 @@ from worker.protocol.errors import SetupError
 
 from ..gateway.session_names import DEFAULT_SOURCES, SessionNames
 from .problems import Spot
-from .schema import FleetFile, ModelSpec, PoolSpec
+from .schema import AccessSection, FleetFile, ModelSpec, PoolSpec
 from .worker_args import check_worker_args
 
 T = TypeVar("T")
@@ -23,6 +23,7 @@ def ways_of(pool: PoolSpec) -> list[str]:
 def check_settings(file: FleetFile, spot: Spot) -> None:
     if file.listen.port and file.listen.port == file.listen.admin_port:
         spot.at("listen").at("admin_port").report("must differ from `port`")
+    _check_access(file.access, spot.at("access"))
     sessions = spot.at("sessions")
     if file.sessions.sources == () and not sessions.broken:
         sessions.at("sources").report("needs at least one source; leave it out for the defaults")
@@ -35,6 +36,19 @@ def check_settings(file: FleetFile, spot: Spot) -> None:
         for pool, pool_spot in _each(model.pools, model_spot.at("pools")):
             if pool.leases is not None and file.redis.url is None:
                 pool_spot.at("leases").warn("leases need Redis: set redis.url, or give the router --redis-url")
+
+
+def _check_access(access: AccessSection, spot: Spot) -> None:
+    tenants = _each(access.tenants, spot.at("tenants"))
+    _check_unique([(tenant.name, at.at("name")) for tenant, at in tenants], "this name is already used by {}")
+    keys: list[tuple[Hashable, Spot]] = []
+    for tenant, at in tenants:
+        keys += _each(tenant.api_keys, at.at("api_keys")) + _each(tenant.pinning_keys, at.at("pinning_keys"))
+        if not (tenant.api_keys or tenant.pinning_keys or access.tenant_header or at.broken):
+            at.report("has no key and there is no `tenant_header`, so nobody could be this tenant")
+        if tenant.gateway and not access.tenant_header:
+            at.at("gateway").report("needs access.tenant_header")
+    _check_unique(keys, "this key is already given as {}")
 
 
 def check_models(models: tuple[ModelSpec, ...], spot: Spot) -> None:

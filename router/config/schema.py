@@ -12,6 +12,7 @@ Name = Annotated[str, Meta(min_length=1, max_length=200)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 ListenPort = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Timeout = Annotated[float, Meta(gt=0, le=1e9)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1, le=1 << 40)]
 Scheme = Literal["http", "https"]
@@ -102,6 +103,8 @@ class ListenSection(Section, frozen=True):
     port: ListenPort | None = None
     admin_port: ListenPort | None = None
     admin_token: str | None = None
+    tls_cert_file: str | None = None
+    tls_key_file: str | None = None
 
 
 class WorkersSection(Section, frozen=True):
@@ -109,6 +112,24 @@ class WorkersSection(Section, frozen=True):
     admin_token: str | None = None
     stream_usage: bool | None = None
     warming: bool | None = None
+    resume_streams: bool | None = None
+    ca_file: str | None = None
+
+
+class TenantSpec(Section, frozen=True):
+    name: Name
+    api_keys: tuple[str, ...] = ()
+    pinning_keys: tuple[str, ...] = ()
+    gateway: bool = False  # whether it names other tenants, in the header
+    requests_per_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    burst: Count | None = None
+    max_concurrent: Count | None = None
+
+
+class AccessSection(Section, frozen=True):
+    tenants: tuple[TenantSpec, ...] = ()
+    tenant_header: str | None = None
+    isolate_tenants: bool | None = None
 
 
 class SessionsSection(Section, frozen=True):
@@ -124,6 +145,14 @@ class LimitsSection(Section, frozen=True):
     queue_timeout_s: Seconds | None = None
     drain_s: Seconds | None = None  # after SIGTERM, for running requests to finish
     shutdown_delay_s: Seconds | None = None  # before that: unready, and still taking requests
+    max_body_bytes: Count | None = None
+    max_held_bytes: Count | None = None
+    max_requests: Count | None = None
+    client_timeout_s: Timeout | None = None
+    connect_timeout_s: Timeout | None = None
+    first_token_timeout_s: Timeout | None = None
+    reply_timeout_s: Timeout | None = None
+    stall_timeout_s: Timeout | None = None
 
 
 class FleetFile(Section, frozen=True, kw_only=True):
@@ -131,6 +160,7 @@ class FleetFile(Section, frozen=True, kw_only=True):
     redis: RedisSection = RedisSection()
     listen: ListenSection = ListenSection()
     workers: WorkersSection = WorkersSection()
+    access: AccessSection = AccessSection()
     sessions: SessionsSection = SessionsSection()
     limits: LimitsSection = LimitsSection()
     models: tuple[ModelSpec, ...]

@@ -26,7 +26,7 @@ _LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 
 def is_secret(section: type, field: str) -> bool:
-    return section is RedisSection or field.endswith(("token", "key", "password", "secret"))
+    return section is RedisSection or field.endswith(("token", "key", "keys", "password", "secret"))
 
 
 def split_list(field: str, text: str) -> list[str]:

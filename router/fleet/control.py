@@ -1,5 +1,6 @@
 """Control calls to workers. They use their own connections, so that traffic never delays a health check."""
 
+import ssl
 from collections.abc import AsyncGenerator, Mapping
 
 import aiohttp
@@ -32,11 +33,12 @@ def _bearer(token: str | None) -> dict[str, str]:
 
 
 class Control:
-    def __init__(self, admin_token: str | None, api_key: str | None) -> None:
+    def __init__(self, admin_token: str | None, api_key: str | None, tls: ssl.SSLContext) -> None:
         self.admin_headers = _bearer(admin_token)
         self._key_headers = _bearer(api_key)
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S), cookie_jar=aiohttp.DummyCookieJar()
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S, ssl=tls),
+            cookie_jar=aiohttp.DummyCookieJar(),
         )
 
     async def close(self) -> None:

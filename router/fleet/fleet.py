@@ -39,6 +39,7 @@ class Fleet:
         self.leases = leases
         self.pools = pools
         self.warm: Callable[[Member], Awaitable[None]] | None = None
+        self.abandon: Callable[[str], None] | None = None  # gives up on the requests to a URL
         self._placer = placer
         self._control = control
         self._group = tasks
@@ -91,9 +92,11 @@ class Fleet:
     def candidates(self, model: str | None) -> list[WorkerView]:
         """The workers that may take a request for `model`, or the error to answer with."""
         route = self.route(model)
-        routes = [route] if route else [] if model else list(self.routes.values())
-        if workers := [worker for each in routes for worker in each.candidates(model or each.name or None)]:
-            return workers if route else list(dict.fromkeys(workers))
+        if route and (workers := route.candidates(model or route.name or None)):
+            return workers
+        routes = () if route or model else self.routes.values()
+        if workers := [worker for each in routes for worker in each.candidates(each.name or None)]:
+            return list(dict.fromkeys(workers))
         known = self.catalog().names
         if model is not None and model not in known and (not route or (route.name == ANY_MODEL and self.ready())):
             message = f"the model {model[:200]!r} is not served here; this fleet serves {', '.join(sorted(known))}"
@@ -120,6 +123,12 @@ class Fleet:
         for member in self.members.values():
             if member.url == worker.url:
                 self._mark_down(member, problem)
+
+    def report_set_aside(self, worker: WorkerView, problem: str) -> None:
+        log.warning("worker %s is set aside: %s", worker.id, problem)
+        for member in self.members.values():
+            if member.view is worker:
+                self.note_fault(member, f"its breaker opened: {problem}")
 
     def note_fault(self, member: Member, problem: str) -> None:
         for route in self.routes.values():
@@ -152,7 +161,7 @@ class Fleet:
     def _add(self, member: Member) -> None:
         self.members[_key(member.address, member.rank)] = member
         on_change = partial(self._note_change, member)
-        health = HealthCheck(member, self._control, on_change, self._warm, self._mark_down)
+        health = HealthCheck(member, self._control, on_change, self._warm, self._mark_down, self._give_up)
         follower = Follower(member, self._placer, self._control, self.leases, on_change)
         self._tasks[member] = [self._group.create_task(health.run()), self._group.create_task(follower.run())]
 
@@ -171,7 +180,14 @@ class Fleet:
                 self.note_fault(member, problem)
             if not member.view.holdings.current and not member.positions:  # nothing would tell of a restart
                 member.view.holdings.forget()
+            for route in self.routes.values():
+                route.regroup()
         member.health_problem = problem
+
+    def _give_up(self, member: Member) -> None:
+        """Only where another worker could take over: a silent one may yet finish."""
+        if self.abandon and any(member in route.members and route.candidates(None) for route in self.routes.values()):
+            self.abandon(member.url)
 
     async def _warm(self, member: Member) -> None:
         if self.warm:

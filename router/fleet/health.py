@@ -24,6 +24,7 @@ UNREADY_INTERVAL_S = 0.25
 TIMEOUT_S = 3.0
 SIDECAR_TIMEOUT_S = 1.0
 FAILURES_TO_DOWN = 2
+SILENCES_TO_GIVE_UP = 4  # a worker that refuses may be finishing its requests; a frozen one says nothing
 MODELS_INTERVAL_S = 3.0
 FIRST_INDEX_WAIT_S = 1.0
 
@@ -40,13 +41,15 @@ class HealthCheck:
         on_change: Callable[[], None],
         warm: Callable[[Member], Awaitable[None]],
         mark_down: Callable[[Member, str], None],
+        give_up: Callable[[Member], None],
     ) -> None:
         self._warm = warm
         self._mark_down = mark_down
         self._member = member
         self._control = control
         self._on_change = on_change
-        self._failures = 0
+        self._give_up = give_up
+        self._failures = self._silences = 0
         self._models_due_s = 0.0
 
     async def run(self) -> None:
@@ -55,9 +58,12 @@ class HealthCheck:
             member.view.holdings.drift.settle(time.monotonic())
             try:
                 await self._check()
-                self._failures = 0
+                self._failures = self._silences = 0
             except (*CONTROL_FAULTS, RefusedError) as error:
                 self._failures += 1
+                self._silences = self._silences + 1 if isinstance(error, TimeoutError) else 0
+                if self._silences >= SILENCES_TO_GIVE_UP:
+                    self._give_up(member)
                 certain = isinstance(error, aiohttp.ClientConnectorError) or member.state != "ready"
                 if certain or self._failures >= FAILURES_TO_DOWN:
                     self._mark_down(member, f"health check failed: {describe(error)}")

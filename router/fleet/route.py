@@ -15,6 +15,7 @@ from .pool import Pool
 
 ANY_MODEL = ""  # the name of the one route of a router without a fleet file
 KEPT_FAULTS = 4
+KEPT_MODELS, MAX_NAME_CHARS = 256, 1024
 
 
 class Stage(Struct):
@@ -33,8 +34,10 @@ class Route:
         self.name = stage.spec.name
         self.steering = Steering()
         self.members: dict[Member, Branch] = {}
+        self.workers: list[WorkerView] = []
         self.new, self.old = Tally(), Tally()  # of this step on the new pools, and lately on the others
         self._branches: dict[Pool, Branch] = {}
+        self._candidates: dict[str | None, list[WorkerView]] = {}
 
     @property
     def shares(self) -> dict[Pool, float]:
@@ -52,15 +55,25 @@ class Route:
         }
 
     def regroup(self) -> None:
-        """Called when the pools' members change. One that is in two pools counts for the first."""
-        self.members = {}
+        """Called when the pools' members or their states change. One that is in two pools counts for the first."""
+        self.members, self._candidates = {}, {}
         for pool, branch in self._branches.items():
             own = [member for member in pool.members if member not in self.members]
             self.members |= dict.fromkeys(own, branch)
             branch.workers = pool.spec.size or max(1, sum(not member.draining for member in own))
         self.steering.branch_of = {member.view: branch for member, branch in self.members.items()}
+        self.workers = list(self.steering.branch_of)
 
     def candidates(self, model: str | None) -> list[WorkerView]:
+        """The same list until something changes, so the caller must not change it."""
+        workers = self._candidates.get(model)
+        if workers is None:
+            workers = self._find_candidates(model)
+            if workers and len(self._candidates) < KEPT_MODELS and len(model or "") < MAX_NAME_CHARS:
+                self._candidates[model] = workers
+        return workers
+
+    def _find_candidates(self, model: str | None) -> list[WorkerView]:
         """A pool with no share takes nothing; a new one that has none yet stands in only if there is no other."""
         ready = [
             (m, branch) for m, branch in self.members.items() if m.usable and m.serves(model) and branch.full_share

@@ -6,15 +6,17 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from worker.protocol.errors import RequestError
 from worker.protocol.hashing import TOKEN_BYTES, chain_root
-from worker.protocol.http import INLINE_BODY_BYTES, MAX_BODY_BYTES, parse_object, too_large
+from worker.protocol.http import INLINE_BODY_BYTES, parse_object, too_large
 from worker.protocol.renderer import Prompt
 
 from ..fleet.catalog import Catalog
@@ -24,12 +26,16 @@ from ..placement.job import Job, Traits
 from ..placement.queue import Priority
 from .edits import splice
 from .engine_tokens import EngineTokenizer
+from .limits import Limits, check_shape, too_deep
+from .resumable import is_resumable
 from .session_names import SessionNames, response_key, session_key
+from .tenants import ANYONE, Caller
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 MATCHED_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 PRIORITY = "x-warmroute-priority"
 _STORED_RESPONSE = re.compile(r"/v1/responses/([^/]+)")
+_RESPONSE_ACTIONS = ("input_tokens", "compact", "render")
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _OPENING_CHARS = 256
@@ -39,9 +45,11 @@ _ENGINE_MAY_ACCEPT = ("unsupported_content", "not_renderable")
 class Parsed(Struct):
     model: str | None
     job: Job
+    caller: Caller
     set_cookie: str | None = None
     edited_body: bytes | None = None  # never compressed
     hides_usage: bool = False  # the router asked for the stream's usage, and the client did not
+    resumable: bool = False
 
 
 class _Reading(Struct):
@@ -54,73 +62,107 @@ class _Reading(Struct):
 class Intake:
     def __init__(self, fleet: Fleet, tokenizer: EngineTokenizer) -> None:
         self.unrendered: Counter[str] = Counter()  # requests that could only be matched on their text, by path
-        self.stream_usage = False
+        self.stream_usage = self.resume_streams = False
+        self.limits = Limits()
         self.names = SessionNames()
         self._fleet = fleet
         self._tokenizer = tokenizer
 
-    async def parse(self, method: str, path: str, headers: Mapping[str, str], body: bytes) -> Parsed:
+    async def parse(self, method: str, path: str, headers: Mapping[str, str], body: bytes, caller: Caller) -> Parsed:
         if method != "POST" or path not in MATCHED_PATHS:
-            stored = _STORED_RESPONSE.match(path)
-            traits = Traits(streamed=False, session=response_key(stored[1]) if stored else None, strict=True)
-            return self._pass_through(headers, body, Job([], 0, traits))
-        parsed = (await self._read(path, headers, body)).parsed
+            read = partial(self._pass_through, path, headers, body, caller, self._fleet.catalog())
+            return read() if _is_light(headers, body) else await asyncio.to_thread(read)
+        parsed = (await self._read(path, headers, body, caller)).parsed
         if not parsed.job.rendered:
             self.unrendered[path] += 1
         return parsed
 
     async def inspect(self, path: str, headers: Mapping[str, str], body: bytes) -> Parsed:
         """Like `parse`, but it counts nothing, and refuses a body that no worker would take."""
-        reading = await self._read(path, headers, body)
+        reading = await self._read(path, headers, body, ANYONE)
         if reading.refusal and reading.refusal.code not in _ENGINE_MAY_ACCEPT:
             raise reading.refusal
         return reading.parsed
 
-    def _pass_through(self, headers: Mapping[str, str], body: bytes, job: Job) -> Parsed:
-        if not body or "json" not in headers.get("Content-Type", ""):
-            return Parsed(None, job)
-        fields = parse_object(body := _decoded(headers, body))
-        model = fields["model"] if isinstance(fields.get("model"), str) else None
-        if name := self._fleet.catalog().aliases.get(model or ""):
-            return Parsed(name, job, edited_body=splice(body, fields, {"model": name}))
-        return Parsed(model, job)
+    async def reread(self, path: str, body: bytes, first: Parsed) -> Parsed:
+        """Reads the continuation of a request, whose body has had its edits."""
+        parsed = (await self._read(path, {}, body, ANYONE)).parsed
+        if not parsed.job.exact:
+            raise RequestError(
+                "the worker broke off a reply that cannot be continued", status=502, code="worker_failed"
+            )
+        for job in (parsed.job, *parsed.job.variants.values()):
+            job.traits = first.job.traits
+        return replace(first, job=parsed.job)
 
-    async def _read(self, path: str, headers: Mapping[str, str], body: bytes) -> _Reading:
+    def _pass_through(
+        self, path: str, headers: Mapping[str, str], body: bytes, caller: Caller, catalog: Catalog
+    ) -> Parsed:
+        """An engine may serve a prompt under any route and label, so a guarded body is read whatever it claims."""
+        stored = _STORED_RESPONSE.match(path)
+        session = response_key(caller.scope(stored[1])) if stored and stored[1] not in _RESPONSE_ACTIONS else None
+        traits = Traits(streamed=False, session=session, strict=session is not None, tenant=caller.tenant)
+        parsed, kind = Parsed(None, Job([], 0, traits), caller), headers.get("Content-Type", "")
+        is_form = kind.startswith("multipart/") and body.lstrip().startswith(b"--")
+        if body and ("json" in kind or ((caller.isolated or not caller.may_pin) and not is_form)):
+            body, fields, edits = self._fields(headers, body, caller, catalog)
+            parsed.model = model if isinstance(model := (fields | edits).get("model"), str) else None
+            parsed.edited_body = splice(body, fields, edits) if edits else None
+        return parsed
+
+    async def _read(self, path: str, headers: Mapping[str, str], body: bytes, caller: Caller) -> _Reading:
         catalog = self._fleet.catalog()
-        if len(body) <= INLINE_BODY_BYTES and "Content-Encoding" not in headers:
-            reading = self._read_now(path, headers, body, catalog)
+        if _is_light(headers, body):
+            reading = self._read_now(path, headers, body, caller, catalog)
         else:
-            reading = await asyncio.to_thread(self._read_now, path, headers, body, catalog)
+            reading = await asyncio.to_thread(self._read_now, path, headers, body, caller, catalog)
         parsed = reading.parsed
         if path == CHAT and reading.refusal and reading.refusal.code == "not_renderable":
-            tokens = await self._tokenizer.tokens(self._fleet.ready(parsed.model), headers, reading.fields)
+            credentials = headers if caller is ANYONE else {}
+            tokens = await self._tokenizer.tokens(self._fleet.ready(parsed.model), credentials, reading.fields)
             parsed.job = Job([tokens], reading.root, parsed.job.traits) if tokens else parsed.job
         return reading
 
-    def _read_now(self, path: str, headers: Mapping[str, str], body: bytes, catalog: Catalog) -> _Reading:
-        body = _decoded(headers, body)
-        fields = parse_object(body)
+    def _fields(
+        self, headers: Mapping[str, str], body: bytes, caller: Caller, catalog: Catalog
+    ) -> tuple[bytes, dict[str, Any], dict[str, object]]:
+        """The plain body, its members, and the edits that it gets on every route."""
+        body = decoded(headers, body, self.limits.max_body_bytes)
+        fields = parse_object(body, too_deep)
+        check_shape(fields)
+        if not caller.may_pin and fields.get("pin_prefix") not in (None, False):
+            raise RequestError("this API key may not pin", status=403, code="pin_forbidden", param="pin_prefix")
         edits: dict[str, object] = {}
         if isinstance(model := fields.get("model"), str) and model in catalog.aliases:
             edits["model"] = catalog.aliases[model]
+        if caller.isolated:
+            edits["cache_salt"] = caller.salt(fields.get("cache_salt"))
+        return body, fields, edits
+
+    def _read_now(
+        self, path: str, headers: Mapping[str, str], body: bytes, caller: Caller, catalog: Catalog
+    ) -> _Reading:
+        body, fields, edits = self._fields(headers, body, caller, catalog)
         if self.stream_usage and path in (CHAT, COMPLETIONS) and (options := _options_with_usage(fields)):
             edits["stream_options"] = options
-        try:
-            reading = self._describe(path, headers, fields | edits, catalog)
-        except RecursionError:
-            raise RequestError("the body's JSON is nested too deeply", code="invalid_json") from None
-        reading.parsed.edited_body = splice(body, fields, edits) if edits else None
-        reading.parsed.hides_usage = "stream_options" in edits
+        reading = self._describe(path, headers, fields | edits if edits else fields, caller, catalog)
+        parsed = reading.parsed
+        if edits:
+            parsed.edited_body, parsed.hides_usage = splice(body, fields, edits), "stream_options" in edits
+        if self.resume_streams and path in (CHAT, COMPLETIONS):
+            parsed.resumable = parsed.job.exact and is_resumable(fields)
         return reading
 
-    def _describe(self, path: str, headers: Mapping[str, str], fields: dict[str, Any], catalog: Catalog) -> _Reading:
+    def _describe(
+        self, path: str, headers: Mapping[str, str], fields: dict[str, Any], caller: Caller, catalog: Catalog
+    ) -> _Reading:
         """A body that cannot be rendered is matched on its text: the worker is its judge."""
         model, salt = fields.get("model") or None, fields.get("cache_salt")
         if not isinstance(model, str | None):
             raise RequestError("`model` must be a string", param="model")
         salt, adapter = salt if isinstance(salt, str) else None, catalog.adapter(model, fields.get("lora_path"))
         root, refusal = chain_root(salt, adapter), None
-        traits, set_cookie = self._traits(path, headers, fields, model)
+        traits, set_cookie = self._traits(path, headers, fields, caller, model)
         jobs: dict[Dialect, Job] = {}
         for dialect, block_sizes in catalog.dialects(model).items():
             try:
@@ -133,22 +175,23 @@ class Intake:
                 job.chains(size)
         job = next(iter(jobs.values()))
         job.variants = {dialect: each for dialect, each in jobs.items() if each is not job}
-        return _Reading(Parsed(model, job, set_cookie), fields, root, None if job.rendered else refusal)
+        return _Reading(Parsed(model, job, caller, set_cookie), fields, root, None if job.rendered else refusal)
 
     def _traits(
-        self, path: str, headers: Mapping[str, str], fields: dict[str, Any], model: str | None
+        self, path: str, headers: Mapping[str, str], fields: dict[str, Any], caller: Caller, model: str | None
     ) -> tuple[Traits, str | None]:
         name, set_cookie = self.names.find(headers, fields), None
         if name is None and (cookie := self.names.new_cookie()):
             name, set_cookie = cookie
-        session = None if name is None else session_key(name, model)
+        session = None if name is None else session_key(caller.scope(name), model)
         previous = fields.get("previous_response_id") if path == RESPONSES else None
         continues = isinstance(previous, str)
         traits = Traits(
             streamed=fields.get("stream") is True,
-            conversation=_conversation(fields) if session is None else session,
-            session=response_key(str(previous)) if continues else session,
+            conversation=_conversation(fields, caller) if session is None else session,
+            session=response_key(caller.scope(str(previous))) if continues else session,
             strict=continues,
+            tenant=caller.tenant,
             max_tokens=min((n for k in _LIMIT_FIELDS if type(n := fields.get(k)) is int and n > 0), default=math.inf),
         )
         return traits, set_cookie
@@ -169,19 +212,23 @@ def _options_with_usage(fields: dict[str, Any]) -> dict[str, Any] | None:
     return options | {"include_usage": True}
 
 
-def _decoded(headers: Mapping[str, str], body: bytes) -> bytes:
+def _is_light(headers: Mapping[str, str], body: bytes) -> bool:
+    return len(body) <= INLINE_BODY_BYTES and "Content-Encoding" not in headers
+
+
+def decoded(headers: Mapping[str, str], body: bytes, limit_bytes: int) -> bytes:
     encoding = headers.get("Content-Encoding", "identity").strip().lower()
     if encoding == "identity":
         return body
     if encoding not in ("gzip", "deflate"):
         raise RequestError(f"Content-Encoding {encoding!r} is not supported; use gzip, deflate or none", status=415)
     try:
-        decoded = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, MAX_BODY_BYTES + 1)
+        plain = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, limit_bytes + 1)
     except zlib.error:
         raise RequestError(f"the body is not valid {encoding}") from None
-    if len(decoded) > MAX_BODY_BYTES:
-        raise too_large()
-    return decoded
+    if len(plain) > limit_bytes:
+        raise too_large(limit_bytes)
+    return plain
 
 
 def _tokens_job(prompts: list[Prompt], root: int, traits: Traits) -> Job:
@@ -196,7 +243,7 @@ def _text_job(fields: dict[str, Any], salt: str | None, adapter: str | None, tra
     return Job([pieces], chain_root(salt, f"text:{adapter}"), traits, true_tokens=0)
 
 
-def _conversation(fields: dict[str, Any]) -> int:
+def _conversation(fields: dict[str, Any], caller: Caller) -> int:
     """Names a conversation by its first user message, which every later turn repeats."""
     turns = fields.get("messages") or fields.get("input") or fields.get("prompt")
     if isinstance(turns, list):
@@ -204,4 +251,4 @@ def _conversation(fields: dict[str, Any]) -> int:
         turns = next(users, None) or turns[:_OPENING_CHARS]
     elif isinstance(turns, str):
         turns = turns[:_OPENING_CHARS]
-    return xxh3_64_intdigest(msgspec.json.encode(turns))
+    return xxh3_64_intdigest(msgspec.json.encode([turns, caller.scope("")]))

@@ -56,13 +56,17 @@ class Record(Struct):
     path: str
     model: str | None
     arrival_s: float
+    tenant: str = ""
+    streamed: bool = False
     placement: Placement | None = None
     failed_on: list[str] = []
+    resumed: int = 0  # how often its stream went on after a break
     outcome: str = "running"  # then: served, refused, failed, broken or cancelled
     status: int | None = None
     held_s: float = 0.0  # in the router's queue
     first_byte_s: float | None = None  # since arrival, as is `duration_s`
     duration_s: float | None = None
+    output_tokens: int | None = None
     account: Account | None = None
 
 
@@ -73,7 +77,7 @@ class Journal:
         self.recent: OrderedDict[str, Record] = OrderedDict()
         self.outcomes: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
-        self.retries = 0
+        self.retries = self.resumed = 0
         self.first_token = Histogram(
             "warmroute_time_to_first_token_seconds",
             "From arrival to the first byte of a streamed reply.",
@@ -111,10 +115,11 @@ class Journal:
             divergence=compare(best.match.job, best.worker.holdings.block_size, best.match.tokens),
         )
 
-    def close(self, record: Record, usage: Usage, streamed: bool, now_s: float) -> None:
+    def close(self, record: Record, usage: Usage, now_s: float) -> None:
         record.duration_s = now_s - record.arrival_s
         self.outcomes[record.outcome] += 1
         self.retries += len(record.failed_on)
+        self.resumed += record.resumed
         placement = record.placement
         if placement is None:
             return
@@ -123,7 +128,7 @@ class Journal:
         if record.first_byte_s is None or not placement.outlook.prompt_tokens:
             return
         self.duration.observe(record.duration_s)
-        if streamed:
+        if record.streamed:
             self.first_token.observe(record.first_byte_s)
         record.account = account(placement.outlook, usage.prompt_tokens, usage.cached_tokens)
         self.ledger.book(placement.outlook, record.account, self._placer.capacity_tokens, now_s)

@@ -1,82 +1,262 @@
 """The only code on the request path that opens sockets to workers."""
 
-import io
-from collections.abc import Mapping
+import asyncio
+import math
+import ssl
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import cast
 
-import aiohttp
-from multidict import CIMultiDict, CIMultiDictProxy
+import httptools
 from yarl import URL
 
-from ..fleet.control import CONTROL_FAULTS, KEEP_ALIVE_S, describe
+from ..fleet.control import KEEP_ALIVE_S, describe
+from .headers import Headers, head_bytes
+from .limits import MAX_HEAD_BYTES, Limits
 
-CONNECT_TIMEOUT_S = 3.0
-
-_HOP_BY_HOP = frozenset(
-    "connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding "
-    "upgrade host content-length expect".split()
-)
+MAX_HELD_BYTES = 16 << 20
+SWEEP_S = 0.25
 
 
 class UpstreamError(Exception):
     """The worker could not be reached, or broke off its reply."""
 
-    def __init__(self, cause: BaseException) -> None:
-        super().__init__(describe(cause))
-        self.unreachable = isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+    def __init__(self, message: str, *, unreachable: bool = False, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.unreachable = unreachable
+        self.timed_out = timed_out
 
-
-def end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
-    """The headers that a proxy passes on."""
-    named = {name.strip().lower() for name in headers.get("Connection", "").split(",")}
-    return CIMultiDict(
-        (name, value)
-        for name, value in headers.items()
-        if (low := name.lower()) not in _HOP_BY_HOP and low not in named
-    )
+    @property
+    def summary(self) -> str:
+        """For a client, which is not told the workers' addresses."""
+        return "it timed out" if self.timed_out else "it was unreachable" if self.unreachable else "it broke off"
 
 
 class Reply:
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self.status = response.status
-        self.headers = end_to_end(response.headers)
-        self.content_type = response.content_type
-        self._response = response
+    """It starts with a JSON reply whole, and of any other only the first bytes."""
 
-    async def read(self) -> bytes:
-        """Whatever has arrived, as soon as anything has. Empty at the end."""
-        try:
-            return await self._response.content.readany()
-        except CONTROL_FAULTS as error:
-            raise UpstreamError(error) from error
+    __slots__ = ("_link", "content_type", "ended", "framed", "headers", "parts", "size_bytes", "status", "was_paused")
+
+    def __init__(self, link: "_Link") -> None:
+        self.status = 0
+        self.headers = Headers()
+        self.content_type = ""
+        self.parts: list[bytes] = []
+        self.size_bytes = 0  # on the wire
+        self.ended = False
+        self.framed = True  # if not, a worker's death looks like its end
+        self.was_paused = False
+        self._link = link
+
+    def take(self) -> bytes:
+        data = b"".join(self.parts)
+        self.parts.clear()
+        return data
+
+    async def pump(self, sink: Callable[[bytes], None]) -> None:
+        """Calls `sink` as bytes arrive, straight from the socket's callback, until the end."""
+        sink(self.take())
+        if not self.ended:
+            await self._link.wait(sink)
+
+    def pause(self, paused: bool) -> None:
+        self.was_paused = True
+        if self._link.reply is self:
+            self._link.pause(paused)
 
     def close(self) -> None:
         """Before the end, this drops the connection, which is how a worker learns to stop."""
-        self._response.release()
+        if self._link.reply is self:
+            self._link.drop("it was closed")
+
+
+class _Link(asyncio.Protocol):
+    def __init__(self, owner: "Transport", url: str) -> None:
+        self.url = url
+        self.reply: Reply | None = None
+        self.deadline_s = math.inf
+        self.transport: asyncio.Transport
+        self._owner = owner
+        self._parser = httptools.HttpResponseParser(self)
+        self._waiter: asyncio.Future[None] | None = None
+        self._sink: Callable[[bytes], None] | None = None
+        self._error: UpstreamError | None = None
+        self._bodiless = self._reusable = self._paused = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._owner.links.add(self)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        reply = self.reply
+        if reply and reply.status and not reply.framed and error is None:
+            reply.ended = True
+            self._wake()
+        self.drop(describe(error) if error else "it closed the connection")
+        del self._parser
+
+    def send(self, head: bytes, body: bytes, timeout_s: float) -> Reply:
+        reply = self.reply = Reply(self)
+        self._bodiless, self.deadline_s = head.startswith(b"HEAD "), self._owner.now_s + timeout_s
+        self.transport.writelines((head, body))
+        return reply
+
+    def wait(self, sink: Callable[[bytes], None] | None) -> asyncio.Future[None]:
+        if self._error:
+            raise self._error
+        self._sink, self._waiter = sink, self._owner.loop.create_future()
+        return self._waiter
+
+    def pause(self, paused: bool) -> None:
+        self._paused = paused
+        self.deadline_s = math.inf if paused else self._owner.now_s + self._owner.limits.stall_timeout_s
+        (self.transport.pause_reading if paused else self.transport.resume_reading)()
+
+    def drop(self, reason: str, *, timed_out: bool = False) -> None:
+        self._owner.forget(self)
+        if self.reply and not self.reply.ended:
+            self._error = UpstreamError(reason, timed_out=timed_out)
+            if self._waiter and not self._waiter.done():
+                self._waiter.set_exception(self._error)
+        self.reply = self._sink = self._waiter = None
+        self.transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        reply = self.reply
+        if reply is None:
+            self.drop("it spoke out of turn")
+            return
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self.drop(f"its reply is not valid HTTP: {error}")
+            return
+        reply.size_bytes += len(data)
+        if reply.parts:
+            self.deadline_s = self._owner.now_s + self._owner.limits.stall_timeout_s
+            if self._sink:
+                self._sink(reply.take())
+            elif reply.content_type != "application/json" or reply.size_bytes > MAX_HELD_BYTES:
+                self._wake()
+        elif not reply.status and reply.size_bytes > MAX_HEAD_BYTES:
+            self.drop(f"its headers are over {MAX_HEAD_BYTES} bytes")
+        if reply.ended:
+            self._wake()
+            self._rest()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self.reply and not self.reply.status:
+            self.reply.headers.add(name.decode("latin-1"), value.decode("latin-1"))
+
+    def on_headers_complete(self) -> None:
+        reply, status = self.reply, self._parser.get_status_code()
+        assert reply is not None
+        if reply.status:
+            raise ValueError("a second reply to one request")
+        if status < 200:
+            reply.headers.clear()
+            return
+        headers = reply.headers
+        reply.status, reply.ended = status, self._bodiless
+        reply.content_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        reply.framed = "content-length" in headers or "transfer-encoding" in headers
+        self._reusable = self._parser.should_keep_alive() and not self._bodiless
+
+    def on_body(self, part: bytes) -> None:
+        if self.reply:
+            self.reply.parts.append(part)
+
+    def on_message_complete(self) -> None:
+        if self.reply and self.reply.status:
+            self.reply.ended = True
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _rest(self) -> None:
+        self.reply = self._sink = self._waiter = None
+        if self._reusable and not (self._paused or self.transport.get_write_buffer_size()):
+            self.deadline_s = self._owner.now_s + KEEP_ALIVE_S - 2 * SWEEP_S
+            self._owner.idle.setdefault(self.url, {})[self] = None
+        else:
+            self.drop("it has ended")
 
 
 class Transport:
-    def __init__(self) -> None:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
-            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-        )
+    def __init__(self, limits: Limits, tls: ssl.SSLContext) -> None:
+        self.limits = limits
+        self.loop = asyncio.get_running_loop()
+        self.links: set[_Link] = set()
+        self.idle: dict[str, dict[_Link, None]] = {}
+        self.now_s = time.monotonic() + SWEEP_S  # coarse, and never behind
+        self._tls = tls
+        self._addresses: dict[str, tuple[URL, str, str]] = {}  # with the Host header and the path's prefix
 
-    async def close(self) -> None:
-        await self._session.close()
-
-    async def send(self, method: str, url: str, headers: Mapping[str, str], body: bytes) -> Reply:
+    async def run(self) -> None:
         try:
-            response = await self._session.request(
-                method, URL(url, encoded=True), headers=headers, data=_payload(body), allow_redirects=False
-            )
-        except CONTROL_FAULTS as error:
-            raise UpstreamError(error) from error
-        return Reply(response)
+            while True:
+                now_s = time.monotonic()
+                self.now_s = now_s + SWEEP_S
+                for link in [each for each in self.links if each.deadline_s < now_s]:
+                    begun = link.reply and link.reply.status
+                    link.drop("its reply stalled" if begun else "it did not answer in time", timed_out=True)
+                await asyncio.sleep(SWEEP_S)
+        finally:
+            for link in list(self.links):
+                link.drop("the router is stopping")
 
+    def forget(self, link: _Link) -> None:
+        self.links.discard(link)
+        if idle := self.idle.get(link.url):
+            idle.pop(link, None)
+        if not idle:
+            self.idle.pop(link.url, None)
+            self._addresses.pop(link.url, None)
 
-def _payload(body: bytes) -> bytes | io.BytesIO | None:
-    """A large body is written in pieces, so that it does not hold the event loop."""
-    return io.BytesIO(body) if len(body) > 1 << 20 else body or None
+    def abandon(self, url: str) -> None:
+        """The worker has gone silent, so its requests need not wait out their timeouts."""
+        for link in [each for each in self.links if each.url == url]:
+            link.drop("it has gone silent", timed_out=True)
+
+    async def send(self, url: str, method: str, target: str, headers: Headers, body: bytes, timeout_s: float) -> Reply:
+        address, headers["Host"], prefix = self._addresses.get(url) or self._address(url)
+        if body or method not in ("GET", "HEAD", "DELETE"):
+            headers["Content-Length"] = str(len(body))
+        head = head_bytes(f"{method} {prefix}{target} HTTP/1.1", headers)
+        link = idle.popitem()[0] if (idle := self.idle.get(url)) else None
+        while True:
+            reused = link is not None and not link.transport.is_closing()
+            link = link if link and reused else await self._connect(url, address)
+            reply = link.send(head, body, timeout_s)
+            try:
+                await link.wait(None)
+                return reply
+            except UpstreamError as error:
+                # A worker may close an idle connection just as it is reused, which is no fault.
+                if not reused or reply.size_bytes or error.timed_out:
+                    raise
+                link = None
+            except asyncio.CancelledError:
+                reply.close()
+                raise
+
+    def _address(self, url: str) -> tuple[URL, str, str]:
+        address = URL(url)
+        self._addresses[url] = address, address.raw_authority, address.raw_path.rstrip("/")
+        return self._addresses[url]
+
+    async def _connect(self, url: str, address: URL) -> _Link:
+        tls = self._tls if address.scheme == "https" else None
+        try:
+            async with asyncio.timeout(self.limits.connect_timeout_s):
+                opened = await self.loop.create_connection(
+                    partial(_Link, self, url), address.raw_host or "", address.port or 80, ssl=tls
+                )
+        except (OSError, TimeoutError) as error:
+            self._addresses.pop(url, None)
+            raise UpstreamError(f"cannot connect: {describe(error)}", unreachable=True) from error
+        if opened[0].is_closing():
+            raise UpstreamError("it closed the connection")
+        return opened[1]

@@ -10,7 +10,7 @@ from ..placement.placer import Counts
 
 MAX_LINE_BYTES = 4 << 20
 _MARK = b'_tokens"'
-_EVENT = re.compile(rb".*?\r?\n\r?\n", re.DOTALL)
+EVENT = re.compile(rb".+?(?:\n\r?\n|\Z)", re.DOTALL)
 
 
 class Usage(Counts):
@@ -82,23 +82,41 @@ class StreamScanner:
                 self.done = self.done or line[5:].strip() == b"[DONE]"
 
 
-class UsageHider:
-    """Takes out of a stream the event that holds only usage. It holds back no more than one unfinished event."""
+class EventCutter:
+    """Gives a stream back in whole events. It holds back no more than one unfinished event."""
 
     def __init__(self) -> None:
-        self._unfinished = b""
+        self.overflowed = False  # an event was too long to hold
+        self._unfinished = bytearray()
 
     def feed(self, chunk: bytes) -> bytes:
         """An empty chunk is the end."""
-        data = self._unfinished + chunk
-        end = max(data.rfind(b"\n\n") + 2, data.rfind(b"\n\r\n") + 3)
-        if not chunk or len(data) > MAX_LINE_BYTES:
-            self._unfinished = b""
-            return data
-        events, self._unfinished = (data[:end], data[end:]) if end > 2 else (b"", data)
+        held = self._unfinished
+        if not held and chunk.endswith(b"\n\n"):
+            return chunk
+        start = max(0, len(held) - 2)
+        held += chunk
+        ends = [found + len(gap) for gap in (b"\n\n", b"\n\r\n") if (found := held.rfind(gap, start)) >= 0]
+        end = max(ends, default=0) if chunk else len(held)
+        if len(held) - end > MAX_LINE_BYTES:
+            end, self.overflowed = len(held), True
+        events = bytes(held[:end])
+        del held[:end]
+        return events
+
+
+class UsageHider:
+    """Takes out of a stream the event that holds only usage."""
+
+    def __init__(self) -> None:
+        self._cutter = EventCutter()
+
+    def feed(self, chunk: bytes) -> bytes:
+        """An empty chunk is the end."""
+        events = self._cutter.feed(chunk)
         if _MARK not in events:
             return events
-        return _EVENT.sub(lambda event: b"" if _is_only_usage(event[0]) else event[0], events)
+        return EVENT.sub(lambda event: b"" if _is_only_usage(event[0]) else event[0], events)
 
 
 def _is_only_usage(event: bytes) -> bool:

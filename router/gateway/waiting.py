@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from worker.protocol.errors import RequestError
 
@@ -16,8 +16,8 @@ REST_RATIO = 4  # after a pass over the queue, the loop is left alone for this m
 
 
 class Waiting:
-    def __init__(self, placer: Placer, limits: QueueLimits) -> None:
-        self.queue = HoldQueue(placer, limits)
+    def __init__(self, placer: Placer, limits: QueueLimits, running: Mapping[str, int]) -> None:
+        self.queue = HoldQueue(placer, limits, running)
         self._placer = placer
         self._timer: asyncio.Handle | None = None
         self._due_s = self._rested_s = 0.0
@@ -42,6 +42,7 @@ class Waiting:
             self.queue.withdraw(ticket)
             if outcomes and isinstance(outcomes[0], Placed):
                 self._placer.finish(outcomes[0].flight, Counts(), time.monotonic())
+                self._placer.breakers.dismiss(outcomes[0].flight)
             raise
         if isinstance(outcomes[0], RequestError):
             raise outcomes[0]

@@ -26,6 +26,7 @@ class Traits(Struct, frozen=True):
     session: int | None = None
     strict: bool = False  # only the session's worker can serve it
     max_tokens: float = math.inf  # the client's own limit on the output
+    tenant: str = ""
 
 
 class Job:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from worker.protocol.feed import Change
 from worker.protocol.hashing import unpack_hashes
 
+from .breakers import Breakers
 from .cost import Offer, Situation, price
 from .index import EvictedHashes, leading
 from .job import Job
@@ -49,6 +50,7 @@ class Placer:
         self.workers: list[WorkerView] = []
         self.sessions = Sessions(rules or SessionRules())
         self.replicas = Replicas(router_id)
+        self.breakers = Breakers()
         self.capacity_tokens = 0
         self._seed = seed
         self._openings = Openings()
@@ -65,6 +67,7 @@ class Placer:
         self.capacity_tokens = sum(tokens for tokens, _ in sizes)
         self._fleet_blocks = sum(tokens // block_size for tokens, block_size in sizes)
         self.replicas.set_workers(workers)
+        self.breakers.keep(workers)
         self._update_rates()
 
     def apply(self, worker: WorkerView, change: Change, now_s: float) -> None:
@@ -111,7 +114,9 @@ class Placer:
         self._turn += 1
         worker.last_turn = self._turn
         self.replicas.note_change(worker)
-        return worker.begin(decision.chosen.match, self.expected_output_tokens(job), now_s)
+        flight = worker.begin(decision.chosen.match, self.expected_output_tokens(job), now_s)
+        self.breakers.begin(flight)
+        return flight
 
     def first_token(self, flight: Flight, now_s: float) -> None:
         flight.worker.first_token(flight, now_s)

@@ -6,7 +6,7 @@ still change its worker, and a cheap one can pass a dear one.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 
 from msgspec import Struct
@@ -87,8 +87,10 @@ class Ticket:
 
 
 class HoldQueue:
-    def __init__(self, placer: Placer, limits: QueueLimits) -> None:
+    def __init__(self, placer: Placer, limits: QueueLimits, running: Mapping[str, int] | None = None) -> None:
+        """`running` is a live count of each tenant's requests, held ones included."""
         self.limits = limits
+        self._running = Counter[str]() if running is None else running
         self._placer = placer
         self._held: dict[Ticket, None] = {}
         self._held_s: dict[WorkerView, float] = {}  # the prefill that is held for each worker
@@ -105,7 +107,8 @@ class HoldQueue:
         if not self._place(ticket, now_s):
             self._hold(ticket, now_s)
         if len(self._held) > self.limits.size:
-            last = max(reversed(self._held), key=lambda each: (each.priority, each.arrival_s))
+            held = Counter(each.job.traits.tenant for each in self._held)
+            last = max(reversed(self._held), key=lambda t: (held[t.job.traits.tenant], t.priority, t.arrival_s))
             del self._held[last]
             last.settle(_refusal(f"the router's queue is full, at {self.limits.size} requests", 429, "queue_full"))
 
@@ -120,7 +123,7 @@ class HoldQueue:
 
     def release(self, now_s: float) -> None:
         """Sends each job that can start, the most due first. A long queue costs little more than a short one."""
-        waiting = sorted(self._held, key=lambda ticket: ticket.due_s)
+        waiting = self._in_fair_order(sorted(self._held, key=lambda ticket: ticket.due_s))
         self._held, self._held_s, self._reserved_s, self._next_turn_s = {}, {}, {}, math.inf
         ahead: Counter[WorkerView] = Counter()
         reconsidered = 0
@@ -137,6 +140,18 @@ class HoldQueue:
             ahead[ticket.offer.worker] += 1
             self._hold(ticket, now_s)
         self._placer.replicas.note_reserved(self._reserved_s)
+
+    def _in_fair_order(self, tickets: list[Ticket]) -> list[Ticket]:
+        """The tenant with the fewest requests on workers goes next."""
+        if len(self._running) < 2:
+            return tickets
+        served = Counter(self._running)
+        served.subtract(ticket.job.traits.tenant for ticket in tickets)
+        places = {}
+        for ticket in tickets:
+            served[ticket.job.traits.tenant] += 1
+            places[ticket] = served[ticket.job.traits.tenant]
+        return sorted(tickets, key=places.__getitem__)
 
     def _place(self, ticket: Ticket, now_s: float) -> bool:
         """Chooses a worker, and settles the ticket unless it must wait for that one."""

@@ -1,5 +1,6 @@
 """One worker as placement sees it, and one request in flight to it."""
 
+import math
 from collections.abc import Hashable
 
 from xxhash import xxh3_64_intdigest
@@ -41,6 +42,9 @@ class WorkerView:
         self.holdings = Holdings()
         self.fit = PrefillFit()
         self.token_s = DEFAULT_TOKEN_S
+        self.step_s: float | None = None  # between two output tokens, lately
+        self.answered_s = -math.inf
+        self.set_aside: str | None = None  # why its breaker is open
         self.reported = Load()
         self._kv, self._own_kv = KvInUse(), KvInUse()
         self.others = OtherSenders(self._kv)
@@ -128,7 +132,7 @@ class WorkerView:
         return flight
 
     def first_token(self, flight: Flight, now_s: float) -> None:
-        flight.first_token_s = now_s
+        flight.first_token_s = self.answered_s = now_s
         self._end_prefill(flight, now_s)
         self.holdings.computed(flight.job, flight.claims, now_s)
 

@@ -33,6 +33,21 @@ async def open_stream(request):
     return response
 
 
+def failing(status):
+    async def answer(_):
+        return web.json_response({"error": {"message": "from the worker"}}, status=status)
+
+    return answer
+
+
+async def warm(router, body, *workers):
+    """Returns the workers, the one that holds the body first."""
+    holder = (await router.post(body)).headers["x-warmroute-worker"]
+    for worker in workers:
+        worker.received.clear()
+    return sorted(workers, key=lambda worker: worker.id != holder)
+
+
 async def until(condition, timeout_s=15):
     deadline_s = time.monotonic() + timeout_s
     while not (value := await result if asyncio.iscoroutine(result := condition()) else result):
@@ -44,14 +59,14 @@ async def until(condition, timeout_s=15):
 class StandIn:
     """It has no /health unless a test gives it one. `answer` may be replaced."""
 
-    def __init__(self, model="m"):
-        self.model = model
+    def __init__(self, model="m", owner=None, tls=None):
+        self.model, self._owner, self._tls = model, owner, tls
         self.adapters = {}  # the path of each one's weights
         self.received = []
         self.open_requests = 0
         self._sock = loopback()
-        self.url = base_url(self._sock)
-        self.id = self.url.removeprefix("http://")
+        self.url = base_url(self._sock, tls)
+        self.id = self.url.partition("://")[2]
         self.app = web.Application(client_max_size=1 << 27)
         self.app.add_routes([web.get("/v1/models", self._models), web.route("*", "/v1/{rest:.+}", self._handle)])
 
@@ -61,7 +76,7 @@ class StandIn:
     async def __aenter__(self):
         self._runner = web.AppRunner(self.app, handler_cancellation=True, shutdown_timeout=0.01, auto_decompress=False)
         await self._runner.setup()
-        await web.SockSite(self._runner, self._sock, backlog=1024).start()
+        await web.SockSite(self._runner, self._sock, backlog=1024, ssl_context=self._tls).start()
         return self
 
     async def __aexit__(self, *_):
@@ -72,7 +87,7 @@ class StandIn:
 
     async def _models(self, _):
         adapters = [{"id": name, "parent": self.model, "root": path} for name, path in self.adapters.items()]
-        return web.json_response({"data": [{"id": self.model, "object": "model"}, *adapters]})
+        return web.json_response({"data": [{"id": self.model, "object": "model", "owned_by": self._owner}, *adapters]})
 
     async def _handle(self, request):
         self.received.append((request, await request.read()))
@@ -93,6 +108,16 @@ class LiveRouter:
         reply = await self.session.post(URL(self.url + path, encoded=True), data=data, **options)
         reply.data = await reply.read()
         return reply
+
+    @contextlib.asynccontextmanager
+    async def raw(self, data=b""):
+        """A bare connection to the inference port, on which `data` has been sent."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", URL(self.url).port)
+        writer.write(data)
+        try:
+            yield reader, writer
+        finally:
+            writer.transport.abort()
 
     async def admin(self, path, body=None):
         async with self.session.request("POST" if body else "GET", self.admin_url + path, json=body) as reply:
@@ -118,7 +143,7 @@ async def live_router(workers, renderer, **settings):
     await asyncio.wait([task, started], return_when=asyncio.FIRST_COMPLETED)
     try:
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), auto_decompress=False) as session:
-            yield LiveRouter(base_url(sock), base_url(admin_sock), started.result(), session)
+            yield LiveRouter(base_url(sock, settings.tls_cert), base_url(admin_sock), started.result(), session)
     finally:
         stop.set()
         await task

@@ -4,10 +4,10 @@ import asyncio
 import errno
 import hmac
 import ipaddress
+import os
 import re
 import signal
 import socket
-import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
@@ -32,23 +32,27 @@ _USABLE_ID = re.compile(r"[!-~]{1,128}")
 def request_id(headers: Mapping[str, str]) -> str:
     """The caller's own id, if it is fit for a header and a URL."""
     given = headers.get(REQUEST_ID, "")
-    return given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex
+    return given if _USABLE_ID.fullmatch(given) else os.urandom(16).hex()
 
 
-def parse_object(body: bytes) -> dict[str, Any]:
+def _too_deep() -> RequestError:
+    return RequestError("the body's JSON is nested too deeply", code="invalid_json")
+
+
+def parse_object(body: bytes, too_deep: Callable[[], RequestError] = _too_deep) -> dict[str, Any]:
     try:
         value = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"the body is not valid JSON: {error}", code="invalid_json") from None
     except RecursionError:
-        raise RequestError("the body's JSON is nested too deeply", code="invalid_json") from None
+        raise too_deep() from None
     if not isinstance(value, dict):
         raise RequestError("the body must be a JSON object", code="invalid_json")
     return value
 
 
-def too_large() -> RequestError:
-    return RequestError(f"the body is over the limit of {MAX_BODY_BYTES} bytes", status=413, code="body_too_large")
+def too_large(limit_bytes: int = MAX_BODY_BYTES) -> RequestError:
+    return RequestError(f"the body is over the limit of {limit_bytes} bytes", status=413, code="body_too_large")
 
 
 async def read_body(request: web.Request) -> bytes:
@@ -119,8 +123,8 @@ def normalize_url(text: str) -> str:
     raise SetupError(f"{text.rpartition('@')[2]!r} is not a server's URL; write it like http://127.0.0.1:8000")
 
 
-def base_url(sock: socket.socket) -> str:
-    return f"http://{join_host_port(*sock.getsockname()[:2])}"
+def base_url(sock: socket.socket, tls: object = None) -> str:
+    return f"{'https' if tls else 'http'}://{join_host_port(*sock.getsockname()[:2])}"
 
 
 class AdminRule:
@@ -132,10 +136,29 @@ class AdminRule:
 
     def guard(self, handler: Handler) -> Handler:
         async def guarded(request: web.Request) -> web.StreamResponse:
+            self._check_site(request)
             self._check(request)
             return await handler(request)
 
         return guarded
+
+    def local_only(self, handler: Handler) -> Handler:
+        """For a route that needs no token, and that no web page may read."""
+
+        async def guarded(request: web.Request) -> web.StreamResponse:
+            self._check_site(request)
+            return await handler(request)
+
+        return guarded
+
+    def _check_site(self, request: web.Request) -> None:
+        """A page in the operator's browser can reach loopback: from its own origin, or by a name that it rebinds."""
+        host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
+        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0].lower()
+        if self._loopback and not (is_loopback(name) or name.endswith(".localhost")):
+            raise RequestError("a loopback admin port answers only to a loopback name in `Host`", status=403)
+        if self._loopback and origin is not None and origin.partition("://")[2].lower() != host.lower():
+            raise RequestError("a loopback admin port takes no requests from another `Origin`", status=403)
 
     def _check(self, request: web.Request) -> None:
         if self._expected:

@@ -9,26 +9,11 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from tests.support.stand_in import USAGE, StandIn, live_router, open_stream, sse, until
+from tests.support.stand_in import USAGE, StandIn, failing, live_router, open_stream, sse, until, warm
 from tests.support.traffic import words
 from worker.protocol.http import MAX_BODY_BYTES
 
 BODY = {"model": "m", "prompt": words(1, 100)}
-
-
-def failing(status):
-    async def answer(_):
-        return web.json_response({"error": {"message": "from the worker"}}, status=status)
-
-    return answer
-
-
-async def warm(router, *workers):
-    """Returns the workers, the one that holds BODY first."""
-    holder = (await router.post(BODY)).headers["x-warmroute-worker"]
-    for worker in workers:
-        worker.received.clear()
-    return sorted(workers, key=lambda worker: worker.id != holder)
 
 
 async def test_request_and_reply_pass_byte_for_byte(fleet):
@@ -101,7 +86,7 @@ async def die_inside_json(request):
 @pytest.mark.parametrize("fault", [None, failing(500), failing(503), die_after_headers, die_inside_json])
 async def test_a_failure_before_the_first_byte_is_retried_elsewhere(fleet, fault):
     router, *workers = await fleet(2)
-    holder, other = await warm(router, *workers)
+    holder, other = await warm(router, BODY, *workers)
     if fault:
         holder.answer = fault
     else:
@@ -124,7 +109,7 @@ async def test_the_workers_last_error_reaches_the_client(fleet, status, attempts
 
 async def test_a_broken_stream_ends_in_an_error_and_is_not_retried(fleet):
     router, *workers = await fleet(2)
-    holder, other = await warm(router, *workers)
+    holder, other = await warm(router, BODY, *workers)
     seen = asyncio.Event()
 
     async def respond(request):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 from aiohttp import web
@@ -72,7 +73,7 @@ async def test_a_failing_pool_is_rolled_back_and_a_good_one_takes_over_with_no_f
     async with steady_load(router.url) as statuses:
         await apply(router, pool("green", green))
         report = await reaches(router, state="rolled_back", revision=1)
-        assert "error_rate" in report["history"][-1]["reason"]
+        assert re.search("error_rate|breaker opened", report["history"][-1]["reason"])
         green.answer = answer
         await apply(router, pool("green", green))
         await reaches(router, state="complete", revision=3)

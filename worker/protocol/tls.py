@@ -1,0 +1,31 @@
+"""TLS contexts from an operator's files."""
+
+import ssl
+
+from .errors import SetupError
+
+
+def server_context(cert_file: str | None, key_file: str | None) -> ssl.SSLContext | None:
+    if not cert_file:
+        if key_file:
+            raise SetupError("--tls-key needs --tls-cert")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(cert_file, key_file, password=str)  # which keeps OpenSSL from asking for one
+    except ssl.SSLError:
+        raise SetupError(
+            f"{key_file or cert_file} must hold the unencrypted PEM key of the PEM in {cert_file}"
+        ) from None
+    except OSError as error:
+        raise SetupError(f"cannot read --tls-cert or --tls-key: {error.strerror}") from None
+    return context
+
+
+def client_context(ca_file: str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except ssl.SSLError:
+        raise SetupError(f"{ca_file} holds no PEM certificate") from None
+    except OSError as error:
+        raise SetupError(f"cannot read {ca_file}: {error.strerror}") from None
