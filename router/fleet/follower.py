@@ -139,7 +139,7 @@ class Follower:
         holdings.coverage = status.coverage if worker.block_size else Coverage.NONE
         problem = status.problem or (None if worker.block_size else "it announces no block size")
         if problem and problem != member.coverage_problem:
-            log.warning("worker %s has a %s index: %s", worker.id, holdings.quality, problem)
+            log.warning("the index of worker %s is %s: %s", worker.id, holdings.quality, problem)
         member.coverage_problem = problem
         if worker != member.announcement:
             self._note_announcement(worker)
