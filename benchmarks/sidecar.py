@@ -27,7 +27,7 @@ from tests.support.processes import Redis, http, wait_for
 from tests.support.zmq_engine import Sidecar, ZmqEngine
 
 TARGET_TOKENS_PER_S, TARGET_MB = 500_000, 200
-CASES = {"vllm-16": ("vllm", 16), "vllm-64": ("vllm", 64), "sglang-1": ("sglang", 1), "sglang-16": ("sglang", 16)}
+CASES = ("vllm-16", "vllm-64", "sglang-1", "sglang-16", "sglang-64")
 SYSTEM_PROMPTS, SYSTEM_TOKENS, OPEN_CHATS = 8, 2000, 64
 BURST_TOKENS = 200_000  # sent before waiting for the sidecar, so that no queue overflows
 
@@ -114,7 +114,8 @@ def peak_mb(process):
 
 
 def measure(case, args):
-    dialect, block_size = CASES[case]
+    dialect, size = case.split("-")
+    block_size = int(size)
     with contextlib.ExitStack() as stack:
         flags = ["--redis-url", stack.enter_context(Redis()).url] if args.redis else []
         flags += ["--model", args.model] if args.model else []
@@ -148,7 +149,7 @@ def measure(case, args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--case", action="append", choices=list(CASES), help="engine and block size (default: all)")
+    parser.add_argument("--case", action="append", choices=CASES, help="engine and block size (default: all)")
     parser.add_argument("--cache-tokens", type=int, default=4_000_000)
     parser.add_argument("--turn-tokens", type=int, default=1000, help="the mean size of a store")
     parser.add_argument("--turnovers", type=int, default=2, help="caches of tokens sent once it is full")
@@ -157,12 +158,14 @@ def main():
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     rows = [measure(case, args) for case in args.case or CASES]
+    for row in rows:
+        row["meets_targets"] = row["tokens_per_cpu_s"] >= TARGET_TOKENS_PER_S and row["peak_mb"] < TARGET_MB
     if args.json:
         print(json.dumps(rows, indent=2))
     else:
         for line in [rows[0], *(row.values() for row in rows)]:
-            print("".join(f"{cell:>18}" for cell in line))
-    return int(any(row["tokens_per_cpu_s"] < TARGET_TOKENS_PER_S or row["peak_mb"] >= TARGET_MB for row in rows))
+            print("".join(f"{cell!s:>18}" for cell in line))
+    return int(not all(row["meets_targets"] for row in rows))
 
 
 if __name__ == "__main__":

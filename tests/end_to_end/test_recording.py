@@ -10,28 +10,34 @@ import pytest
 from tests.support.processes import Router, http, wait_for
 from tests.support.zmq_engine import Sidecar, ZmqEngine
 
-RECORDING = json.loads(
-    gzip.decompress((Path(__file__).parents[1] / "fixtures/vllm-0.32/recording.json.gz").read_bytes())
-)
+FOLDER = Path(__file__).parents[1] / "fixtures/vllm-0.32"
 # An idle engine announces a reset only with its next request, and the other brings a template of its own.
 UNPREDICTABLE = ("turn1_after_reset", "tools_own_template")
 
 
 class RecordedEngine(ZmqEngine):
+    def __init__(self, recording, **options):
+        self.recording = recording
+        super().__init__(**options)
+
     def metrics_text(self):
-        return RECORDING["metrics"]
+        return self.recording["metrics"]
 
     def cards(self):
-        return RECORDING["models"]
+        return self.recording["models"]
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"missing": ["/tokenize"]}, {"missing": ["/tokenize", "/metrics"], "replay": False}],
-    ids=["whole", "minimal"],
+    ("file", "block_size", "options"),
+    [
+        ("recording.json.gz", 32, {"missing": ["/tokenize"]}),
+        ("recording-64.json.gz", 64, {"missing": ["/tokenize", "/metrics"], "replay": False}),
+    ],
+    ids=["blocks of 32", "blocks of 64, without metrics or replay"],
 )
-def test_predictions_equal_the_recorded_counts(start, redis, smollm2, options):
-    engine = start(RecordedEngine(binds=False, **options))
+def test_predictions_equal_the_recorded_counts(start, redis, smollm2, file, block_size, options):
+    recording = json.loads(gzip.decompress((FOLDER / file).read_bytes()))
+    engine = start(RecordedEngine(recording, binds=False, **options))
     sidecar = start(Sidecar(engine, "--redis-url", redis.url, "--model", smollm2))
     router = start(Router("--redis-url", redis.url, "--model", smollm2))
     sidecar.ready()
@@ -42,7 +48,7 @@ def test_predictions_equal_the_recorded_counts(start, redis, smollm2, options):
         return router.workers()[engine.id]["feed_position"] == [feed["epoch"], feed["seq"]]
 
     reported, looked_up, explained = {}, {}, {}
-    for request in RECORDING["requests"]:
+    for request in recording["requests"]:
         step, usage = request["step"], request.get("usage")
         if usage and step not in UNPREDICTABLE:
             reported[step] = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
@@ -51,7 +57,7 @@ def test_predictions_equal_the_recorded_counts(start, redis, smollm2, options):
             found = router.explain(request["body"])
             explained[step] = found["prompt_tokens"], found["workers"][0]["cached_tokens"]
         for seq in request["seqs"]:
-            engine.publishers[0].publish(base64.b64decode(RECORDING["frames"][seq][-1]))
+            engine.publishers[0].publish(base64.b64decode(recording["frames"][seq][-1]))
         sidecar.caught_up()
         wait_for(router_caught_up)
 
@@ -59,4 +65,4 @@ def test_predictions_equal_the_recorded_counts(start, redis, smollm2, options):
     assert looked_up == reported
     assert explained == reported
     wait_for(lambda: router.workers()[engine.id]["index"] == "exact")
-    assert sidecar.status()["worker"]["block_size"] == 32
+    assert sidecar.status()["worker"]["block_size"] == block_size

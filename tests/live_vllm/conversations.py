@@ -84,10 +84,12 @@ class Traffic:
     def __init__(self, paths, *, agent, open_conversations):
         self._rng = random.Random(1)
         self._agent = agent
+        self._place = 0
         self._open = [Conversation(self._rng, paths[n % len(paths)], agent) for n in range(open_conversations)]
 
     def next_conversation(self):
-        place = self._rng.randrange(len(self._open))
+        """Never the last one again: a block that ends in its answer may not have come through the feed yet."""
+        place = self._place = (self._place + self._rng.randrange(1, len(self._open))) % len(self._open)
         if not self._open[place].turns_left:
             self._open[place] = Conversation(self._rng, self._open[place].path, self._agent)
         return self._open[place]

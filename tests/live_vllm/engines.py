@@ -3,18 +3,20 @@
 import contextlib
 import json
 import os
+import random
 import signal
+import socket
 from pathlib import Path
 
-from tests.support.processes import Process, free_port, http, wait_for
+from tests.support.processes import Process, http, wait_for
 
 MODEL_NAME = "smol"
-BLOCK_SIZE = 32
-CACHE_BLOCKS = 34
+CACHE_TOKENS = 1088
 REPLAY_BATCHES = 60
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -22,11 +24,21 @@ _ENVIRONMENT = {
 }
 
 
+def lasting_port():
+    """vLLM binds a minute after it starts, by when a port of the kernel's own choice may have gone to a connection."""
+    while True:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", random.randrange(20_000, 29_000))) as probe,
+        ):
+            return probe.getsockname()[1]
+
+
 class _Vllm(Process):
     def __init__(self, launcher, model, *flags):
         python = Path(os.environ.get("VLLM_VENV", ".venv-vllm")).absolute() / "bin/python"
         assert python.exists(), f"there is no vLLM at {python}: run `make test-vllm`, which installs it"
-        port = free_port()
+        port = lasting_port()
         self.id = f"127.0.0.1:{port}"
         self.url = f"http://{self.id}"
         command = [python, "-P", "-m", f"vllm.entrypoints.launchers.{launcher}.entry", "--model", model]
@@ -61,12 +73,12 @@ class RenderServer(_Vllm):
 
 
 class Engine(_Vllm):
-    def __init__(self, model, *more_flags):
-        self.events, self.replay = (f"tcp://127.0.0.1:{free_port()}" for _ in range(2))
+    def __init__(self, model, block_size, *more_flags):
+        self.events, self.replay = (f"tcp://127.0.0.1:{lasting_port()}" for _ in range(2))
         events = {"enable_kv_cache_events": True, "endpoint": self.events, "replay_endpoint": self.replay}
         events["buffer_steps"] = REPLAY_BATCHES
         flags = ["--dtype", "float32", "--enforce-eager", "--max-model-len", 768, "--max-num-seqs", 4]
-        flags += ["--block-size", BLOCK_SIZE, "--num-gpu-blocks-override", CACHE_BLOCKS]
+        flags += ["--block-size", block_size, "--num-gpu-blocks-override", CACHE_TOKENS // block_size]
         flags += ["--kv-cache-memory-bytes", 50_000_000, *more_flags]
         flags += ["--enable-prefix-caching", "--enable-prompt-tokens-details", "--kv-events-config", json.dumps(events)]
         super().__init__("api_server", model, *flags)

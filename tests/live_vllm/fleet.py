@@ -5,8 +5,8 @@ import json
 from collections import Counter
 from typing import NamedTuple
 
-from tests.live_vllm.engines import Engine
-from tests.support.processes import WARMROUTE, Process, Redis, Router, free_port, wait_for
+from tests.live_vllm.engines import Engine, lasting_port
+from tests.support.processes import WARMROUTE, Process, Redis, Router, wait_for
 
 
 class Outcome(NamedTuple):
@@ -18,7 +18,7 @@ class Outcome(NamedTuple):
 
 class Sidecar(Process):
     def __init__(self, engine, redis, state_dir):
-        port = free_port()
+        port = lasting_port()
         self.url = f"http://127.0.0.1:{port}"
         flags = ["--engine-url", engine.url, "--events", engine.events, "--events-bind", "--replay", engine.replay]
         super().__init__(
@@ -27,10 +27,10 @@ class Sidecar(Process):
 
 
 class Fleet:
-    def __init__(self, stack, model, template, folder):
+    def __init__(self, stack, model, block_size, template, folder):
         flags = ["--chat-template", template] if template else []
         self.redis = stack.enter_context(Redis())
-        self.engines = [stack.enter_context(Engine(model, *flags)) for _ in range(2)]
+        self.engines = [stack.enter_context(Engine(model, block_size, *flags)) for _ in range(2)]
         self.sidecars = [
             stack.enter_context(Sidecar(engine, self.redis, folder / str(n))) for n, engine in enumerate(self.engines)
         ]
@@ -65,9 +65,9 @@ class Fleet:
 
 
 @contextlib.contextmanager
-def running_fleet(model, template, folder):
+def running_fleet(model, block_size, template, folder):
     with contextlib.ExitStack() as stack:
-        yield Fleet(stack, model, template, folder)
+        yield Fleet(stack, model, block_size, template, folder)
 
 
 def doctor(router):

@@ -46,7 +46,7 @@ class TestTheModelsOwnTemplate:
     @pytest.fixture(scope="class")
     @staticmethod
     def fleet(model, tmp_path_factory):
-        with running_fleet(model, None, tmp_path_factory.mktemp("state")) as fleet:
+        with running_fleet(model, 32, None, tmp_path_factory.mktemp("state")) as fleet:
             yield fleet
 
     @pytest.fixture(scope="class")
@@ -95,7 +95,7 @@ class TestATemplateWithToolsAndReasoning:
     @pytest.fixture(scope="class")
     @staticmethod
     def fleet(model, tmp_path_factory):
-        with running_fleet(model, TOOLS_TEMPLATE, tmp_path_factory.mktemp("state")) as fleet:
+        with running_fleet(model, 64, TOOLS_TEMPLATE, tmp_path_factory.mktemp("state")) as fleet:
             yield fleet
 
     def test_predictions_are_exact_on_every_route(self, fleet):

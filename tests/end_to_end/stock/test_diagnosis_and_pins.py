@@ -8,6 +8,7 @@ from tests.support.traffic import tokens
 PROMPT_TOKENS = 65  # four blocks
 
 
+@pytest.mark.slow
 def test_only_cycling_more_than_fits_is_thrash_and_the_estimate_is_what_more_cache_gives(own_fleet):
     fleet = own_fleet
     engine = fleet.add(capacity_tokens=8 * 64)

@@ -17,7 +17,7 @@ def held(fleet, engine):
     return [fleet.held(prompt)[engine.id] for prompt in (A, B, C)]
 
 
-@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize("replay", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_restarted_engine_is_cold_before_it_takes_traffic_and_a_late_event_revives_nothing(fleet, replay):
     engine = fleet.add(replay=replay)
     fleet.ready()
@@ -80,6 +80,7 @@ def test_a_lost_removal_leaves_no_credit_and_a_repeated_batch_counts_once(fleet,
     assert fleet.held(C) == {engine.id: 0}
 
 
+@pytest.mark.slow
 def test_a_block_stored_twice_counts_until_its_last_removal_and_nothing_beyond_a_hole_does(fleet):
     each, last = fleet.add(), fleet.add(flags=["--removals", "last"])
     fleet.ready()
@@ -94,6 +95,7 @@ def test_a_block_stored_twice_counts_until_its_last_removal_and_nothing_beyond_a
     assert fleet.held(A) == {each.id: 32, last.id: 32}
 
 
+@pytest.mark.slow
 def test_an_idle_fleet_is_known_again_after_its_router_redis_or_sidecar_loses_everything(own_fleet):
     fleet = own_fleet
     engine = fleet.add(buffer_steps=1)

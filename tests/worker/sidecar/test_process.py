@@ -71,6 +71,7 @@ def test_its_map_outlives_it_and_is_dropped_if_the_engine_restarted_meanwhile(st
     publishes(sidecar, "exact", B)
 
 
+@pytest.mark.slow
 def test_without_a_usable_state_file_it_is_partial_and_lists_what_it_can(start):
     engine = start(ZmqEngine(block_size=32, buffer_steps=1))
     sidecar = start(Sidecar(engine)).ready()
