@@ -75,7 +75,7 @@ class Admin:
 
     async def _stats(self, _: web.Request) -> web.Response:
         services, journal = self._services, self._services.journal
-        ledger = journal.ledger
+        ledger, leases = journal.ledger, services.fleet.leases
         return json_reply(
             {
                 "prompt_tokens": ledger.total.prompt_tokens,
@@ -88,6 +88,7 @@ class Admin:
                 "unstable_prefixes": journal.divergences.unstable(),
                 "requests": journal.outcomes,
                 "url": self._url,
+                "redis": "off" if leases is None else "down" if leases.problem else "ok",
                 "stream_usage": self._intake.stream_usage,
                 "unrendered_requests": self._intake.unrendered,
                 "queue_length": len(services.waiting.queue),

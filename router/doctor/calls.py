@@ -47,6 +47,7 @@ class Worker(Struct):
 
 class Stats(Struct):
     url: str
+    redis: str
     stream_usage: bool
     missed_tokens: dict[str, int]
 
@@ -59,10 +60,6 @@ class Prediction(Struct):
 
 class _Workers(Struct):
     workers: list[Worker]
-
-
-class _Health(Struct):
-    redis: str
 
 
 class _Tokens(Struct):
@@ -97,9 +94,6 @@ class Calls:
 
     def stats(self) -> Stats:
         return self._admin("/stats", Stats)
-
-    def redis(self) -> str:
-        return self._admin("/health", _Health).redis
 
     def explain(self, worker: Worker, path: str, body: dict[str, Any]) -> Prediction:
         return self._admin(f"/explain?{httpx.QueryParams(worker=worker.id, path=path)}", Prediction, body)

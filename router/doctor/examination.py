@@ -20,20 +20,20 @@ _WORKERS_AT_ONCE = 8
 def examine(calls: Calls, url: str | None, model: str | None) -> Iterator[Finding]:
     """With `model`, only the workers that serve it."""
     try:
-        redis, stats, workers = calls.redis(), calls.stats(), calls.workers()
+        stats, workers = calls.stats(), calls.workers()
     except CallError as error:
         raise SetupError(f"{error}: set --admin-url to a router of this release") from None
     served = sorted({name for worker in workers for name in worker.models})
     if model and served and model not in served:
         raise SetupError(f"no worker serves {model!r}: set --model to one of {', '.join(served)}")
     workers = [worker for worker in workers if not model or not worker.models or model in worker.models]
-    yield check_redis(redis)
+    yield check_redis(stats.redis)
     if not workers:
         remedy = "name them with the router's --worker-urls, or give them and the router the same --redis-url"
         yield Finding("fault", "workers", "the router has none", remedy)
 
     def findings_of(worker: Worker) -> list[Finding]:
-        found = _examine_worker(calls, worker, _model_of(worker, model), redis, stats)
+        found = _examine_worker(calls, worker, _model_of(worker, model), stats)
         return [replace(finding, worker=worker.id) for finding in found]
 
     with ThreadPoolExecutor(_WORKERS_AT_ONCE) as pool:
@@ -43,7 +43,7 @@ def examine(calls: Calls, url: str | None, model: str | None) -> Iterator[Findin
         yield check_route(calls, url or _reachable(stats.url, calls.access.admin_url), name)
 
 
-def _examine_worker(calls: Calls, worker: Worker, model: str | None, redis: str, stats: Stats) -> list[Finding]:
+def _examine_worker(calls: Calls, worker: Worker, model: str | None, stats: Stats) -> list[Finding]:
     if worker.state in ("starting", "down"):
         detail = "; ".join([f"it is {worker.state}", *worker.problems])
         return [Finding("fault", "health", detail, f"start it, and check that the router can reach {worker.url}")]
@@ -66,7 +66,7 @@ def _examine_worker(calls: Calls, worker: Worker, model: str | None, redis: str,
             asked.append(check_probe(calls, worker, probe))
     except CallError as error:
         asked.append(Finding("fault", "probe", str(error), _remedy(error)))
-    return [health, check_feed(worker, redis), check_blocks(worker), *asked, check_drift(worker)]
+    return [health, check_feed(worker, stats.redis), check_blocks(worker), *asked, check_drift(worker)]
 
 
 def _remedy(error: CallError) -> str:
