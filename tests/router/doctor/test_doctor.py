@@ -25,9 +25,7 @@ class FaultyEngine(ZmqEngine):
 
     def prefill(self, *args):
         cached_tokens = super().prefill(*args)
-        return {"no cache": 0, "no counts": None, "larger blocks": cached_tokens // 2}.get(
-            self.fault, cached_tokens
-        )
+        return {"no cache": 0, "no counts": None, "larger blocks": cached_tokens // 2}.get(self.fault, cached_tokens)
 
     def publish(self, events, rank=0):
         if self.fault != "no events":
