@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 TORCH := 2.13.0
 VLLM_VENV ?= .venv-vllm
 
-.PHONY: run test test-slow test-vllm test-kubernetes lint bench redis
+.PHONY: chaos run test test-slow test-vllm test-kubernetes lint bench redis
 
 run: $(VENV)/.runs
 	$(BIN)/warmroute up $(ARGS)
@@ -24,6 +24,9 @@ test-kubernetes: $(VENV)/.tests .tools/kubernetes/.installed redis
 	$(BIN)/python -c 'from worker.protocol.model_files import *; fetch_model(DEFAULT_MODEL, weights=True)'
 	PATH="$$PATH:/usr/sbin:/sbin" HF_HUB_OFFLINE=1 unshare --map-root-user --net --pid --kill-child --mount-proc \
 		$(BIN)/pytest -m kubernetes tests/kubernetes $(ARGS)
+
+chaos: $(VENV)/.tests redis
+	$(BIN)/pytest -m chaos -rP --show-capture=stdout tests/chaos $(ARGS)
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .

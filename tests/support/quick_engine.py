@@ -1,0 +1,136 @@
+"""Stand-in engines that answer at once, for load tests: `python -m tests.support.quick_engine PORT...`.
+
+With `--model` each keeps an LRU prefix cache, reports true hits and publishes a feed. A reply counts from 0 up to
+`max_tokens`, so that a client can tell a whole one. A stream waits between events as long as its request id
+says, like `7;gap=0.01`, since that is what every router passes on.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import sys
+from collections import OrderedDict
+from itertools import takewhile
+from pathlib import Path
+
+import msgspec
+import uvloop
+from aiohttp import web
+
+from tests.support.processes import Process, free_port, wait_for
+from worker.protocol.feed import Announcement, Load, Tier
+from worker.protocol.hashing import chain_root, hash_chain
+from worker.protocol.renderer import Renderer
+from worker.publisher.events_route import serve_events
+from worker.publisher.feed import Feed
+from worker.publisher.redis_writer import RedisWriter
+
+BLOCK_SIZE = 16
+LABEL = {"id": "chatcmpl-0123456789abcdef0123456789abcdef", "created": 1_700_000_000, "model": "m"}
+
+
+class QuickEngines(Process):
+    def __init__(self, count, *flags):
+        ports = [free_port() for _ in range(count)]
+        self.urls = [f"http://127.0.0.1:{port}" for port in ports]
+        super().__init__([sys.executable, "-m", __name__, *ports, *flags], cwd=Path(__file__).parents[2])
+
+    def ready(self):
+        wait_for(lambda: self._answers(f"{self.urls[-1]}/health"), 60)
+        return self
+
+
+def event(**fields):
+    return b"data: " + msgspec.json.encode(LABEL | {"object": "chat.completion.chunk"} | fields) + b"\n\n"
+
+
+class Engine:
+    def __init__(self, port, renderer, cache_tokens):
+        self.feed, self._renderer, self._blocks, self._capacity = (
+            None,
+            renderer,
+            OrderedDict(),
+            cache_tokens // BLOCK_SIZE,
+        )
+        self.app = web.Application(client_max_size=1 << 27)
+        self.app.add_routes([web.get("/health", self._health), web.get("/v1/models", self._models)])
+        self.app.add_routes([web.post("/v1/chat/completions", self._chat)])
+        if renderer:
+            address = f"127.0.0.1:{port}"
+            worker = Announcement(
+                address, f"http://{address}", ("m",), BLOCK_SIZE, cache_tokens, 0, renderer.fingerprint
+            )
+            self.feed = Feed(worker, Load)
+            self.app.add_routes([web.get("/cache/events", self._events)])
+
+    async def _events(self, request):
+        return await serve_events(self.feed, request)
+
+    async def _health(self, _):
+        log = self.feed and self.feed.log
+        return web.json_response({"feed": log and {"id": log.worker.id, "epoch": log.epoch, "seq": log.seq}})
+
+    async def _models(self, _):
+        return web.json_response({"object": "list", "data": [{"id": "m", "object": "model", "owned_by": "vllm"}]})
+
+    def _prefill(self, body, size_bytes):
+        if not self.feed:
+            return size_bytes // 4, 0
+        prompt, blocks = self._renderer.chat(body), self._blocks
+        hashes = hash_chain(chain_root(body.get("cache_salt")), prompt.tokens, 4 * BLOCK_SIZE)
+        held = len(list(takewhile(blocks.__contains__, hashes)))
+        moves = dict.fromkeys(hashes[held:], Tier.DEVICE)
+        blocks.update(moves)
+        for block_hash in reversed(hashes):
+            blocks.move_to_end(block_hash)
+        while len(blocks) > self._capacity:
+            moves[blocks.popitem(last=False)[0]] = None
+        if moves:
+            self.feed.record(moves, False)
+        return prompt.token_count, BLOCK_SIZE * min(held, (prompt.token_count - 1) // BLOCK_SIZE)
+
+    async def _chat(self, request):
+        data = await request.read()
+        body = msgspec.json.decode(data)
+        prompt_tokens, cached_tokens = self._prefill(body, len(data))
+        count = body.get("max_tokens") or body.get("max_completion_tokens") or 8
+        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": count, "total_tokens": prompt_tokens + count}
+        usage["prompt_tokens_details"] = {"cached_tokens": cached_tokens}
+        if not body.get("stream"):
+            message = {"role": "assistant", "content": "".join(f"{number} " for number in range(count))}
+            choices = [{"index": 0, "message": message, "finish_reason": "length"}]
+            document = LABEL | {"object": "chat.completion", "choices": choices, "usage": usage}
+            return web.Response(body=msgspec.json.encode(document), content_type="application/json")
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(request)
+            for number in range(count):
+                choice = {"index": 0, "delta": {"content": f"{number} "}, "logprobs": None, "finish_reason": None}
+                await response.write(event(choices=[choice]))
+                await asyncio.sleep(float(request.headers.get("x-request-id", "").partition("gap=")[2] or 0))
+            last = event(choices=[{"index": 0, "delta": {}, "finish_reason": "length"}])
+            await response.write(last + event(choices=[], usage=usage) + b"data: [DONE]\n\n")
+        return response
+
+
+async def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("ports", nargs="+", type=int)
+    parser.add_argument("--model", type=Path)
+    parser.add_argument("--redis-url")
+    parser.add_argument("--cache-tokens", type=int, default=1 << 22)
+    args = parser.parse_args()
+    renderer = args.model and Renderer.load(args.model)
+    async with asyncio.TaskGroup() as tasks:
+        for port in args.ports:
+            engine = Engine(port, renderer, args.cache_tokens)
+            runner = web.AppRunner(engine.app, handler_cancellation=True, access_log=None)
+            await runner.setup()
+            await web.TCPSite(runner, "127.0.0.1", port, backlog=8192).start()
+            if args.redis_url:
+                tasks.create_task(RedisWriter(args.redis_url, engine.feed).run())
+        await asyncio.Future()
+
+
+if __name__ == "__main__":
+    uvloop.run(main())
