@@ -12,8 +12,6 @@ workers' time if nothing hit. Their caches together hold about half of the trace
 import argparse
 import json
 import math
-import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,8 +19,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.peers import MISSING_SMG, Peer, command_of
 from router.simulator.trace import USUAL_BLOCK_SIZE, read_trace
-from tests.support.processes import WARMROUTE, Process, Router, Worker, free_port, http, wait_for
+from tests.support.processes import WARMROUTE, Router, Worker
 from tests.support.traffic import tokens
 from worker.protocol.model_files import DEFAULT_MODEL
 
@@ -47,22 +46,6 @@ class Fit(NamedTuple):
     @property
     def cache_tokens(self):
         return CACHE_BLOCKS * self.block_size
-
-
-class Smg(Process):
-    def __init__(self, command, urls):
-        port = free_port()
-        self.url = f"http://127.0.0.1:{port}"
-        listen = ["--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1"]
-        flags = ["--policy", "cache_aware", "--log-level", "warn", "--disable-tokenizer-autoload"]
-        super().__init__([command, "launch", *listen, "--prometheus-port", free_port(), *flags, "--worker-urls", *urls])
-
-    def ready(self, workers):
-        wait_for(lambda: self._answers(f"{self.url}/readiness"), 120)
-        wait_for(
-            lambda: sum(w["is_healthy"] for w in http.get(f"{self.url}/workers").json()["workers"]) == workers, 120
-        )
-        return self
 
 
 def warmroute(*args):
@@ -94,7 +77,7 @@ def replay(start_router, workers, play):
         return json.loads(warmroute("replay", *play, "--url", router.ready(len(workers)).url, "--model", "m"))
 
 
-def measure(smg_command, fit, play):
+def measure(fit, play):
     flags = DEFAULT_MODEL, "--cache-tokens", fit.cache_tokens, "--block-size", fit.block_size
     with Worker(*flags) as first, Worker(*flags) as second:
         workers, urls = [first.ready(), second.ready()], [first.url, second.url]
@@ -104,7 +87,7 @@ def measure(smg_command, fit, play):
             policy: lambda policy=policy: Router("--model", DEFAULT_MODEL, "--policy", policy, "--worker-urls", *urls)
             for policy in POLICIES
         }
-        routers["smg"] = lambda: Smg(smg_command, urls)
+        routers["smg"] = lambda: Peer("smg", urls)
         return {name: replay(start_router, workers, play) for name, start_router in routers.items()}
 
 
@@ -132,8 +115,8 @@ def main():
     parser.add_argument("--requests", type=int, default=REQUESTS)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    if not (smg_command := shutil.which(os.environ.get("SMG_COMMAND", "smg"))):
-        print("SMG is missing: pip install smg, then put `smg` on the PATH or set SMG_COMMAND.", file=sys.stderr)
+    if not command_of("smg"):
+        print(MISSING_SMG, file=sys.stderr)
         return 2
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "chat.jsonl")
@@ -147,7 +130,7 @@ def main():
             flush=True,
         )
         play = trace, "--speed", fit.speed, "--shrink", fit.shrink, "--json"
-        live, simulated = measure(smg_command, fit, play), simulate(fit, play)
+        live, simulated = measure(fit, play), simulate(fit, play)
     print(f"{'router':12}{'mean TTFT':>11}{'p90 TTFT':>11}{'mean latency':>14}{'live hits':>11}{'simulated hits':>16}")
     for name, row in live.items():
         predicted = f"{simulated[name]['hit_rate']:.3f}" if name in simulated else "-"

@@ -38,6 +38,7 @@ from .gateway.waiting import Waiting
 from .placement.job import Job
 from .placement.placer import Placer
 from .placement.shadow import Shadow
+from .processes.hub import Hub
 from .rollout.controller import Controller
 from .rollout.store import RolloutStore
 from .settings import FIXED_AT_START, RouterSettings, Surroundings
@@ -50,10 +51,10 @@ async def running_router(
     settings: RouterSettings,
     renderer: Renderer | None,
     sock: socket.socket,
-    admin_sock: socket.socket,
+    admin_sock: socket.socket | None,
     surroundings: Surroundings | None = None,
 ) -> AsyncIterator[Services]:
-    """Serves until the block ends, and then lets running requests finish."""
+    """Serves until the block ends, and then lets running requests finish. A spoke has no admin port."""
     async with contextlib.AsyncExitStack() as stack:
         leases = Leases(settings.redis_url) if settings.redis_url else None
         tls, worker_tls = server_context(settings.tls_cert, settings.tls_key), client_context(settings.worker_ca)
@@ -64,7 +65,11 @@ async def running_router(
         stack.push_async_callback(control.close)
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         surroundings = surroundings or Surroundings()
-        placer = Placer(settings.policy, secrets.token_hex(8), settings.sessions)
+        placer = Placer(
+            settings.policy,
+            surroundings.spoke.router_id if surroundings.spoke else secrets.token_hex(8),
+            settings.sessions,
+        )
         placer.fixed_policy = settings.fixed_policy
         fleet = Fleet(placer, control, leases, Pools(renderer, leases is not None, surroundings.local), tasks)
         stack.callback(fleet.close)
@@ -75,16 +80,19 @@ async def running_router(
         async for work in router.start():
             stack.callback(tasks.create_task(work).cancel)
 
-        admin_app = new_app()
-        rule = AdminRule(admin_sock.getsockname()[0], settings.admin_token)
-        admin_app.add_routes(Admin(router.services, router.pins, base_url(sock, tls)).routes(rule))
-        admin_app.add_routes(RolloutRoutes(router.controller, fleet, surroundings).routes(rule))
-        Gateway(router.services)
-        await stack.enter_async_context(serving(admin_app, admin_sock, drain_s=1.0))
-        await stack.enter_async_context(router.services.server.serving(sock, tls, settings.drain_s))
+        if admin_sock:
+            admin_app, rule = new_app(), AdminRule(admin_sock.getsockname()[0], settings.admin_token)
+            admin_app.add_routes(Admin(router.services, router.pins, base_url(sock, tls)).routes(rule))
+            admin_app.add_routes(RolloutRoutes(router.controller, fleet, surroundings).routes(rule))
+            await stack.enter_async_context(serving(admin_app, admin_sock, drain_s=1.0))
+        if router.hub and (plan := surroundings.spokes):
+            stack.callback(tasks.create_task(router.hub.run(plan, sock)).cancel)
+        else:
+            Gateway(router.services)
+            await stack.enter_async_context(router.services.server.serving(sock, tls, settings.drain_s))
         yield router.services
         router.services.stopping = True
-        await asyncio.sleep(router.settings.shutdown_delay_s)
+        await (router.hub.stop(sock) if router.hub else asyncio.sleep(router.settings.shutdown_delay_s))
 
 
 class _Router:
@@ -101,7 +109,9 @@ class _Router:
         self._surroundings = surroundings
         redis = fleet.leases.redis if fleet.leases else None
         intake = Intake(fleet, EngineTokenizer(control, settings.tokenize_budget_s))
-        self.pins = PinKeeper(fleet, control, PinStore(redis))
+        spoke = surroundings.spoke
+        pin_store, rollouts = (spoke.pins, spoke.rollouts) if spoke else (PinStore(redis), RolloutStore(redis))
+        self.pins = PinKeeper(fleet, control, pin_store)
         warmer = Warmer(fleet, control, self._read_job, self._pinned)
         fleet.warm, fleet.abandon = warmer.warm, transport.abandon
         tenants = Tenants()
@@ -120,22 +130,31 @@ class _Router:
         )
         self.services.shadow = Shadow(settings.sessions) if settings.observe else None
         from_file = settings.models is not None
-        self.controller = Controller(fleet, RolloutStore(redis), placer.replicas, settings.served_models(), from_file)
+        self.controller = Controller(fleet, rollouts, placer.replicas, settings.served_models(), from_file)
+        self.hub = Hub(self.services, self.controller, rollouts, pin_store) if surroundings.spokes else None
+        self.services.limit_share = 1 / settings.processes
         self._adopt(settings)
 
     async def start(self) -> AsyncIterator[Coroutine[Any, Any, None]]:
         """Yields each of its tasks when that may begin."""
-        fleet, peers = self.services.fleet, None
+        fleet, spoke, peers = self.services.fleet, self._surroundings.spoke, None
         yield self.services.transport.run()
+        if spoke:
+            yield spoke.run(self.services)
+            await spoke.briefed.wait()
         await self.controller.start()
         if fleet.leases:
-            peers = Peers(self.services.placer, fleet.leases, self.services.waiting.changed)
             yield fleet.leases.run(fleet.follow_leases)
+        if fleet.leases and not spoke:
+            peers = Peers(self.services.placer, fleet.leases, self.services.waiting.changed)
+            if self.hub:
+                self.hub.peers, peers.on_news = peers, self.hub.pass_on
             yield peers.run()
         await fleet.settle(peers.caught_up if peers else None)
         await self.controller.tick()
         yield self.controller.run()
-        yield self.pins.run()
+        if not spoke:
+            yield self.pins.run()
         if self._surroundings.file:
             yield self._surroundings.file.run(self._reload)
 
@@ -144,6 +163,8 @@ class _Router:
         settings = await asyncio.to_thread(self._surroundings.read_again)
         await self.controller.check(settings.served_models())
         self._adopt(settings)
+        if self.hub:
+            self.hub.reload()
         self.controller.file_changed(settings.served_models())
         fixed = [name for name in FIXED_AT_START if getattr(settings, name) != getattr(self._first_settings, name)]
         self._surroundings.restart_needed = fixed

@@ -14,6 +14,8 @@ from .gateway.session_names import DEFAULT_SOURCES
 from .placement.policies import DEFAULT_POLICY
 from .placement.queue import QueueLimits
 from .placement.sessions import SessionRules
+from .processes.hub import SpokePlan
+from .processes.spoke import Spoke
 
 # A reload cannot change these.
 FIXED_AT_START = (
@@ -36,6 +38,7 @@ class RouterSettings(Struct, kw_only=True):
     port: int = 0
     admin_port: int = 0
     models: tuple[ModelSpec, ...] | None = None  # from a fleet file
+    processes: int = 1
     worker_urls: list[str] = []
     local_pool: PoolSpec | None = None
     redis_url: str | None = None
@@ -80,4 +83,6 @@ class Surroundings(Struct):
     file: FileWatch | None = None
     read_again: Callable[[], RouterSettings] | None = None
     local: LocalWorkers | None = None
+    spokes: SpokePlan | None = None  # for a hub
+    spoke: Spoke | None = None
     restart_needed: list[str] = []  # the settings that the file has changed in vain

@@ -5,7 +5,6 @@ import time
 from typing import Any
 
 from aiohttp import web
-from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from worker.protocol.errors import RequestError
@@ -13,14 +12,13 @@ from worker.protocol.hashing import unpack_tokens
 from worker.protocol.http import AdminRule, json_reply, metrics_reply, parse_object, read_body, read_object
 from worker.protocol.pins import parse_pin
 
-from ..fleet.member import Member
 from ..fleet.pins import PinKeeper
 from ..gateway.intake import CHAT, COMPLETIONS, MATCHED_PATHS, MESSAGES, RESPONSES
 from ..gateway.routes import PROBES, probe
 from ..gateway.services import Services
-from ..placement.shadow import Observation
 from .explanation import explain_placement, explain_record
 from .metrics import RouterMetrics
+from .reports import stats_report, worker_reports
 
 
 class Admin:
@@ -53,7 +51,7 @@ class Admin:
         return metrics_reply(self._registry)
 
     async def _workers(self, _: web.Request) -> web.Response:
-        return json_reply({"workers": [_worker_fields(member) for member in self._services.fleet.members.values()]})
+        return json_reply({"workers": worker_reports(self._services)})
 
     async def _explain(self, request: web.Request) -> web.Response:
         services, body, only = self._services, await read_body(request), request.query.get("worker")
@@ -66,12 +64,10 @@ class Admin:
         workers = [worker for worker in services.fleet.candidates(parsed.model) if only in (None, worker.id)]
         if not workers:
             raise RequestError(f"no ready worker for this model has the id {only!r}", status=404, param="worker")
-        route, workers = (
-            services.fleet.route(parsed.model),
-            services.placer.breakers.admitted(workers, time.monotonic()),
-        )
+        route = services.fleet.route(parsed.model)
+        workers = services.placer.breakers.admitted(workers, time.monotonic())
         decision = services.placer.decide(
-            parsed.job, workers, time.monotonic(), steering=route.steering if route else None
+            parsed.job, workers, time.monotonic(), steering=route.steering if route else None, price_all=True
         )
         report = explain_placement(services.journal.describe(decision, every_worker=True))
         if only:
@@ -80,29 +76,7 @@ class Admin:
         return json_reply(report)
 
     async def _stats(self, _: web.Request) -> web.Response:
-        services, journal = self._services, self._services.journal
-        ledger, leases = journal.ledger, services.fleet.leases
-        return json_reply(
-            {
-                "prompt_tokens": ledger.total.prompt_tokens,
-                "cached_tokens": ledger.total.cached_tokens,
-                "missed_tokens": ledger.total.missed_tokens,
-                "predicted_tokens": ledger.predicted_tokens,
-                "best_tokens": ledger.best_tokens,
-                "hit_rate": ledger.hit_rate,
-                "thrashing": ledger.thrashing(time.monotonic()),
-                "unstable_prefixes": journal.divergences.unstable(),
-                "requests": journal.outcomes,
-                "url": self._url,
-                "redis": "off" if leases is None else "down" if leases.problem else "ok",
-                "stream_usage": self._intake.stream_usage,
-                "unrendered_requests": self._intake.unrendered,
-                "queue_length": len(services.waiting.queue),
-                "sessions": len(services.placer.sessions),
-                "routers": len(services.placer.replicas),
-                "observed": _observed_fields(services.shadow.total) if services.shadow else None,
-            }
-        )
+        return json_reply(stats_report(self._services) | {"url": self._url})
 
     async def _request(self, request: web.Request) -> web.Response:
         request_id, recent = request.match_info["id"], self._services.journal.recent
@@ -126,42 +100,3 @@ def _likely_path(fields: dict[str, Any]) -> str:
     if "messages" in fields:
         return MESSAGES if "system" in fields else CHAT
     return RESPONSES if "input" in fields else COMPLETIONS
-
-
-def _observed_fields(total: Observation) -> dict[str, Any]:
-    prompt_tokens = total.prompt_tokens
-    return asdict(total) | {
-        "added_tokens": total.added_tokens,
-        "hit_rate": total.cached_tokens / prompt_tokens if prompt_tokens else None,
-        "cache_aware_hit_rate": total.cache_aware_tokens / prompt_tokens if prompt_tokens else None,
-    }
-
-
-def _worker_fields(member: Member) -> dict[str, Any]:
-    view, holdings, announced = member.view, member.view.holdings, member.announcement
-    return {
-        "id": view.id,
-        "url": member.url,
-        "model": member.pool.model or next(iter(member.models or ()), None),
-        "models": list(member.models or ()),
-        "pool": member.pool.spec.name,
-        "engine": member.engine,
-        "feed_url": member.feed_url,
-        "rank": member.rank,
-        "ranks": member.ranks,
-        "state": member.shown_state,
-        "breaker": "open" if view.set_aside else "closed",
-        "index": holdings.quality,
-        "feed": member.feed_source,
-        "feed_position": [holdings.index.epoch, holdings.index.seq] if holdings.index else None,
-        "in_flight": view.in_flight,
-        "other_in_flight": view.others.total.in_flight,
-        "cached_blocks": holdings.cached_blocks,
-        "host_blocks": len(holdings.index.host) if holdings.index else 0,
-        "block_size": announced.block_size or None if announced else None,
-        "capacity_tokens": announced.capacity_tokens if announced else None,
-        "load": view.reported if announced else None,
-        "prefill_tokens_per_s": round(1 / view.token_s),
-        "drift": {"checked": holdings.drift.checked, "counts": holdings.drift.counts, "cause": holdings.drift.cause},
-        "problems": member.problems,
-    }

@@ -1,7 +1,10 @@
 """Route requests to running workers."""
 
 import logging
-from argparse import Namespace
+import secrets
+import socket
+import sys
+from argparse import SUPPRESS, Namespace
 from pathlib import Path
 
 from .flags import Parser, add_router_flags, number, whole
@@ -21,6 +24,8 @@ def configure(parser: Parser) -> None:
     parser.flag("--tokenize-budget-s", "the wait for an engine's /tokenize; 0: never ask", 0.25, type=number(0))
     parser.flag("--shutdown-delay-s", "after SIGTERM, how long to be unready and still serve", 0.0, type=number(0))
     parser.flag("--drain-s", "then, how long running requests may take", 120.0, type=number(0))
+    parser.flag("--processes", "how many processes serve the port", 1, type=whole(1, 256), metavar="N")
+    parser.add_argument("--spoke", help=SUPPRESS)
     add_router_flags(parser)
 
 
@@ -32,8 +37,10 @@ def run(args: Namespace) -> int:
     from worker.protocol.model_files import fetch_model
     from worker.protocol.renderer import Renderer
 
+    from ..processes.hub import SpokePlan
+    from ..processes.spoke import Spoke
     from ..service import running_router
-    from .router_setup import prepare, reload_on_sighup
+    from .router_setup import open_ports, prepare_process, read_settings
 
     if args.config and (args.worker_urls or args.feed_port):
         raise SetupError("a fleet file names its own workers: leave out --worker-urls and --feed-port, or --config")
@@ -41,17 +48,27 @@ def run(args: Namespace) -> int:
         raise SetupError("name the workers with --worker-urls or --config, or give --redis-url to find their leases")
     if (args.revision or args.chat_template) and not args.model:
         raise SetupError("--revision and --chat-template need --model, for its tokenizer")
-    settings, surroundings, sock, admin_sock = prepare(args, args.config)
+    settings, surroundings = read_settings(args, args.config)
+    spoke_id, *descriptors = (args.spoke or "").split(",")
+    inherited = [socket.socket(fileno=int(number)) for number in descriptors]
+    sock, admin_sock = (inherited[0], None) if inherited else open_ports(settings)
+    if settings.processes > 1 and not inherited:
+        variables = {"WARMROUTE_RECORD_KEY": settings.record_key or secrets.token_hex(16)}
+        command = [sys.executable, "-P", "-m", "router.cli", *sys.argv[1:]]
+        surroundings.spokes = SpokePlan(settings.processes, command, variables)
     folder = fetch_model(args.model, weights=False, revision=args.revision) if args.model else None
-    renderer = Renderer.load(folder, args.chat_template) if folder else None
+    renderer = Renderer.load(folder, args.chat_template, routing=True) if folder else None
 
     async def serve() -> None:
         stop = stop_event()
-        reload_on_sighup(surroundings)
+        prepare_process(surroundings)
+        if inherited:
+            reload = surroundings.file.asked.set if surroundings.file else lambda: None
+            surroundings.spoke = Spoke(spoke_id, inherited[1], stop.set, reload)
         async with running_router(settings, renderer, sock, admin_sock, surroundings):
-            logging.getLogger("warmroute.router").info(
-                "routing at %s, admin at %s", base_url(sock, settings.tls_cert), base_url(admin_sock)
-            )
+            if admin_sock:
+                urls = base_url(sock, settings.tls_cert), base_url(admin_sock)
+                logging.getLogger("warmroute.router").info("routing at %s, admin at %s", *urls)
             await stop.wait()
 
     uvloop.run(serve())

@@ -1,8 +1,12 @@
 """From flags and a fleet file to a router's settings. The order is: flag, variable, file, default."""
 
 import asyncio
+import contextlib
+import gc
+import resource
 import signal
 import socket
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -22,23 +26,29 @@ from ..placement.queue import QueueLimits
 from ..placement.sessions import SessionRules
 from ..settings import RouterSettings, Surroundings
 
+THREAD_TURN_S = 0.001  # how long a thread that reads a large prompt may keep the event loop waiting
+YOUNG_OBJECTS = 20_000  # between two collections; requests leave next to no cycles
 
-def prepare(args: Namespace, path: Path | None) -> tuple[RouterSettings, Surroundings, socket.socket, socket.socket]:
+
+def read_settings(args: Namespace, path: Path | None) -> tuple[RouterSettings, Surroundings]:
     def read() -> RouterSettings:
         return _settings(args, read_fleet_file(path) if path else None)
 
     surroundings = Surroundings(FileWatch(path), read) if path else Surroundings()
-    settings = read()
-    host = settings.host
-    return (
-        settings,
-        surroundings,
-        listen(host, settings.port, "--port"),
-        listen(host, settings.admin_port, "--admin-port"),
-    )
+    return read(), surroundings
 
 
-def reload_on_sighup(surroundings: Surroundings) -> None:
+def open_ports(settings: RouterSettings) -> tuple[socket.socket, socket.socket]:
+    return listen(settings.host, settings.port, "--port"), listen(settings.host, settings.admin_port, "--admin-port")
+
+
+def prepare_process(surroundings: Surroundings) -> None:
+    """Call it on the event loop, once everything large has been loaded."""
+    with contextlib.suppress(ValueError, OSError):  # each stream takes two descriptors
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    sys.setswitchinterval(THREAD_TURN_S)
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
     if surroundings.file:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, surroundings.file.asked.set)
 

@@ -37,11 +37,12 @@ def run(args: Namespace) -> int:
     from ..config.schema import LocalSource, PoolSpec
     from ..fleet.local import LocalWorkers
     from ..service import running_router
-    from .router_setup import prepare, reload_on_sighup
+    from .router_setup import open_ports, prepare_process, read_settings
 
     if args.file and args.given & {"workers", "model"}:
         raise SetupError("a fleet file names its own models and workers: leave out --model and --workers")
-    settings, surroundings, sock, admin_sock = prepare(args, args.file)
+    settings, surroundings = read_settings(args, args.file)
+    sock, admin_sock = open_ports(settings)
     if not args.file:
         settings.local_pool = PoolSpec(source=args.model, local=LocalSource(workers=args.workers))
     if not args.file or any(pool.local for model in settings.served_models() for pool in model.pools):
@@ -54,7 +55,7 @@ def run(args: Namespace) -> int:
 
     async def serve() -> None:
         stop = stop_event()
-        reload_on_sighup(surroundings)
+        prepare_process(surroundings)
         print(f"Starting {args.file or f'{args.workers} worker(s) with {args.model}'} ...", flush=True)
         async with running_router(settings, None, sock, admin_sock, surroundings) as services:
             while not (stop.is_set() or _has_started(services.fleet)):  # noqa: ASYNC110

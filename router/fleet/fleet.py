@@ -10,6 +10,7 @@ from typing import Any
 from worker.protocol.errors import RequestError
 
 from ..placement.placer import Placer
+from ..placement.shortlist import SMALL_FLEET
 from ..placement.view import WorkerView
 from .catalog import Catalog
 from .control import Control
@@ -26,6 +27,7 @@ log = logging.getLogger("warmroute.fleet")
 
 SETTLE_S = 3.0
 MAX_RANKS = 256
+REGROUP_S = 0.1
 
 
 class Fleet:
@@ -46,6 +48,7 @@ class Fleet:
         self._tasks: dict[Member, list[asyncio.Task[None]]] = {}
         self._drained: set[str] = set()
         self._catalog: Catalog | None = None
+        self._regrouping: asyncio.TimerHandle | None = None
 
     async def configure(self, stages: list[Stage], drained: set[str]) -> None:
         flaws = await self.pools.flaws(leg.pool for stage in stages for leg in stage.legs)
@@ -151,6 +154,7 @@ class Fleet:
         for member in list(self.members.values()):
             if member.address in wanted:
                 member.pool = wanted[member.address]
+                member.describe_view()
             else:
                 self._remove(member)
         for address, pool in wanted.items():
@@ -191,7 +195,7 @@ class Fleet:
 
     async def _warm(self, member: Member) -> None:
         if self.warm:
-            self._regroup()
+            self._regroup_soon()
             await self.warm(member)
 
     def _note_change(self, member: Member) -> None:
@@ -204,12 +208,21 @@ class Fleet:
             while surplus := self.members.get(_key(member.address, ranks)):
                 self._remove(surplus)
                 ranks += 1
-        self._regroup()
+        member.describe_view()
+        self._regroup_soon()
+
+    def _regroup_soon(self) -> None:
+        """A large fleet's members all report at once, and each regrouping visits them all."""
+        if len(self.members) <= SMALL_FLEET:
+            self._regroup()
+        elif self._regrouping is None:
+            self._regrouping = asyncio.get_running_loop().call_later(REGROUP_S, self._regroup)
 
     def _regroup(self) -> None:
-        self._catalog = None
+        if self._regrouping:
+            self._regrouping.cancel()
+        self._catalog = self._regrouping = None
         for member in self.members.values():
-            member.describe_view()
             member.drained = member.view.id in self._drained
         for pool in self.pools.running:
             pool.members = [member for member in self.members.values() if member.address in pool.endpoints]

@@ -9,7 +9,6 @@ from yarl import URL
 from worker.protocol.feed import OWN_ENGINE, Announcement, FeedPosition
 from worker.protocol.http import join_host_port
 
-from ..placement.drift import CAUSES
 from ..placement.view import WorkerView
 from .endpoints import Presence
 from .pool import Dialect, Pool
@@ -84,13 +83,10 @@ class Member:
 
     @property
     def problems(self) -> list[str]:
-        cause = self.view.holdings.drift.cause
-        drift = cause and f"its index is set aside, since {CAUSES[cause]}"
         model = self.pool.model
         misnamed = not self.serves(model or None) and f"it serves {', '.join(self.models or ())}, and not {model}"
-        aside = self.view.set_aside and f"its breaker is open: {self.view.set_aside}"
-        found = self.health_problem, aside, misnamed, self.key_problem, self.feed_problem, self.coverage_problem
-        return [problem for problem in (*found, drift, self.warming_problem) if problem]
+        found = self.health_problem, misnamed, self.key_problem, self.feed_problem, self.coverage_problem
+        return [problem for problem in (*found, self.warming_problem) if problem]
 
     def is_called(self, name: str) -> bool:
         own_name = self.view.id.rpartition("/")[0] if self.ranks > 1 else self.view.id

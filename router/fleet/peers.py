@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,8 @@ class Peers:
     def __init__(self, placer: Placer, leases: Leases, on_heard: Callable[[], None]) -> None:
         self.problem: str | None = None
         self.caught_up = asyncio.Event()  # with the sessions, or else it has failed to
+        self.on_news: Callable[[Report | Binding], None] | None = None
+        self._passed_on: deque[Report] = deque(maxlen=KEPT_REPORTS)
         self._placer = placer
         self._redis = leases.redis
         self._on_heard = on_heard
@@ -46,6 +49,12 @@ class Peers:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._tell())
             tasks.create_task(self._listen())
+
+    def pass_on(self, reports: list[Report], bindings: list[Binding]) -> None:
+        """From this router's other processes."""
+        self._passed_on += reports
+        self._placer.sessions.tell_again(bindings)
+        self._news.set()
 
     async def _tell(self) -> None:
         while True:
@@ -67,6 +76,8 @@ class Peers:
         sessions, rules = self._placer.sessions, self._placer.sessions.rules
         report = self._placer.replicas.report(time.monotonic())
         async with self._redis.pipeline(transaction=False) as pipe:
+            while self._passed_on:
+                pipe.xadd(LOAD_KEY, {"report": msgspec.json.encode(self._passed_on.popleft())}, maxlen=KEPT_REPORTS)
             if report:
                 pipe.xadd(LOAD_KEY, {"report": msgspec.json.encode(report)}, maxlen=KEPT_REPORTS)
                 pipe.pexpire(LOAD_KEY, round(2000 * LAPSE_S))
@@ -74,7 +85,7 @@ class Peers:
                 pipe.xtrim(SESSIONS_KEY, minid=max(0, round(1000 * (time.time() - rules.idle_s))))
                 pipe.xlen(SESSIONS_KEY)
                 if not (await pipe.execute())[-1] or self.problem:  # Redis has lost them, or missed some
-                    sessions.tell_all_again(time.monotonic())
+                    sessions.tell_again(sessions.live(time.monotonic()))
             bindings = sessions.take_untold()
             for binding in bindings:
                 entry = msgspec.json.encode(replace(binding, used_s=round(binding.used_s + _unix_offset_s(), 3)))
@@ -114,15 +125,22 @@ class Peers:
                 binding = msgspec.json.decode(entry, type=Binding)
                 binding.used_s = min(binding.used_s - _unix_offset_s(), time.monotonic())
                 self._placer.sessions.merge(binding, time.monotonic())
+                self._announce(binding)
             elif entry := fields.get(b"report"):
                 report = msgspec.json.decode(entry, type=Report)
                 if report.version != REPLICAS_VERSION:
                     raise ValueError(f"it has format version {report.version}; this release reads {REPLICAS_VERSION}")
-                self._placer.replicas.hear(report, time.monotonic())
+                if report.router_id.partition("/")[0] != self._placer.replicas.id:
+                    self._placer.replicas.hear(report, time.monotonic())
+                    self._announce(report)
         except (ValueError, RecursionError) as error:
             if not self._unreadable:
                 log.warning("skipping another router's message in Redis: %s", error)
             self._unreadable = True
+
+    def _announce(self, news: Report | Binding) -> None:
+        if self.on_news:
+            self.on_news(news)
 
 
 def _unix_offset_s() -> float:

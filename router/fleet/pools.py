@@ -89,4 +89,4 @@ def _tokenizing(spec: PoolSpec) -> _Tokenizing:
 
 
 def _load(source: str, spec: PoolSpec) -> Renderer:
-    return Renderer.load(fetch_model(source, weights=False, revision=spec.revision), spec.chat_template)
+    return Renderer.load(fetch_model(source, weights=False, revision=spec.revision), spec.chat_template, routing=True)

@@ -5,7 +5,6 @@ from typing import Any
 from redis.asyncio import Redis
 
 from worker.protocol.feed import Change, FeedError, decode_message
-from worker.protocol.hashing import unpack_hashes
 from worker.protocol.redis_layout import FeedKeys
 
 from ..placement.index import BlockIndex, FeedGapError
@@ -17,7 +16,7 @@ READ_CHANGES = 64
 async def load_index(redis: Redis, keys: FeedKeys, epoch: str) -> BlockIndex:
     """Notes the number, scans the sets while they change, then replays the changes from that number."""
     index = BlockIndex(epoch, (await _head(redis, keys, epoch))[0])
-    for key, hashes in ((keys.blocks, index.blocks), (keys.host, index.host)):
+    for key in (keys.blocks, keys.host):
         cursor = None
         while cursor != 0:
             page: Any = await redis.sscan(key, cursor or 0, count=SCAN_BLOCKS)
@@ -25,13 +24,13 @@ async def load_index(redis: Redis, keys: FeedKeys, epoch: str) -> BlockIndex:
             packed = b"".join(members)
             if len(packed) != 8 * len(members):
                 raise FeedError(f"{key} holds something other than block hashes")
-            hashes.update(unpack_hashes(packed))
+            index.place(*((b"", packed) if key == keys.host else (packed, b"")))
     seq, blocks, host_blocks = await _head(redis, keys, epoch)
     while index.seq < seq:
         changes = await read_changes(redis, keys, index.seq, count=min(READ_CHANGES, seq - index.seq))
         if not changes or not all(index.apply(change) for change in changes):
             raise FeedGapError(f"the changes after {index.seq} are gone")
-    if (index.seq, len(index.blocks), len(index.host)) != (seq, blocks, host_blocks):
+    if (index.seq, index.blocks, index.host_blocks) != (seq, blocks, host_blocks):
         raise FeedGapError("the sets were replaced while they were read")
     return index
 

@@ -46,6 +46,8 @@ class Attempt:
         services, record, now_s = self._services, self._record, time.monotonic()
         record.first_byte_s = record.first_byte_s or now_s - record.arrival_s
         services.placer.first_token(self.flight, now_s)
+        if services.share_sent and not self.worker.holdings.confirms(self.flight.job):
+            services.share_sent(self.flight)
         services.waiting.changed()
         if services.shadow and self._shadow_flight:
             services.shadow.first_token(self._shadow_flight, now_s)

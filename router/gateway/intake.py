@@ -22,6 +22,7 @@ from worker.protocol.renderer import Prompt
 from ..fleet.catalog import Catalog
 from ..fleet.fleet import Fleet
 from ..fleet.pool import Dialect
+from ..placement.hash_memory import HashMemory
 from ..placement.job import Job, Traits
 from ..placement.queue import Priority
 from .edits import splice
@@ -39,7 +40,8 @@ _RESPONSE_ACTIONS = ("input_tokens", "compact", "render")
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _OPENING_CHARS = 256
-_ENGINE_MAY_ACCEPT = ("unsupported_content", "not_renderable")
+MAX_MATCHED_TEXT_BYTES = 2 << 20
+_ENGINE_MAY_ACCEPT = ("unsupported_content", "not_renderable", "too_long")
 
 
 class Parsed(Struct):
@@ -67,6 +69,7 @@ class Intake:
         self.names = SessionNames()
         self._fleet = fleet
         self._tokenizer = tokenizer
+        self._hashes = HashMemory()
 
     async def parse(self, method: str, path: str, headers: Mapping[str, str], body: bytes, caller: Caller) -> Parsed:
         if method != "POST" or path not in MATCHED_PATHS:
@@ -172,7 +175,7 @@ class Intake:
             job = _tokens_job(prompts, root, traits) if prompts else _text_job(fields, salt, adapter, traits)
             job = jobs[dialect] = next((each for each in jobs.values() if each.prompts == job.prompts), job)
             for size in block_sizes:  # here, so that a long prompt is hashed off the event loop too
-                job.chains(size)
+                job.chains(size, self._hashes.chain)
         job = next(iter(jobs.values()))
         job.variants = {dialect: each for dialect, each in jobs.items() if each is not job}
         return _Reading(Parsed(model, job, caller, set_cookie), fields, root, None if job.rendered else refusal)
@@ -238,7 +241,7 @@ def _tokens_job(prompts: list[Prompt], root: int, traits: Traits) -> Job:
 
 def _text_job(fields: dict[str, Any], salt: str | None, adapter: str | None, traits: Traits) -> Job:
     """The prompt's parts in the order that templates put them, four bytes standing for a token."""
-    text = msgspec.json.encode([fields[name] for name in _TEXT_FIELDS if name in fields])
+    text = msgspec.json.encode([fields[name] for name in _TEXT_FIELDS if name in fields])[:MAX_MATCHED_TEXT_BYTES]
     pieces = text.ljust(-(-len(text) // TOKEN_BYTES) * TOKEN_BYTES)
     return Job([pieces], chain_root(salt, f"text:{adapter}"), traits, true_tokens=0)
 

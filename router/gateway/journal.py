@@ -1,6 +1,7 @@
 """What happened to requests: the recent ones singly, and all of them in the ledger and the counters."""
 
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 
 from msgspec import Struct
 from prometheus_client import Histogram
@@ -90,6 +91,7 @@ class Journal:
         self.held = Histogram(
             "warmroute_queue_wait_seconds", "Time held at the router.", buckets=SECONDS_BUCKETS, registry=None
         )
+        self.forward: Callable[[Record, Usage], None] | None = None  # to the process that keeps the books
         self._placer = placer
 
     def open(self, record: Record) -> None:
@@ -117,6 +119,10 @@ class Journal:
 
     def close(self, record: Record, usage: Usage, now_s: float) -> None:
         record.duration_s = now_s - record.arrival_s
+        (self.forward or self.book)(record, usage)
+
+    def book(self, record: Record, usage: Usage) -> None:
+        assert record.duration_s is not None
         self.outcomes[record.outcome] += 1
         self.retries += len(record.failed_on)
         self.resumed += record.resumed
@@ -131,4 +137,6 @@ class Journal:
         if record.streamed:
             self.first_token.observe(record.first_byte_s)
         record.account = account(placement.outlook, usage.prompt_tokens, usage.cached_tokens)
-        self.ledger.book(placement.outlook, record.account, self._placer.capacity_tokens, now_s)
+        self.ledger.book(
+            placement.outlook, record.account, self._placer.capacity_tokens, record.arrival_s + record.duration_s
+        )

@@ -33,6 +33,7 @@ def probe(services: Services, path: str) -> dict[str, Any]:
         raise RequestError("the router is stopping", status=503, code="stopping")
     fleet.candidates(None)
     well = all((member.usable or member.draining) and not member.view.set_aside for member in fleet.members.values())
+    well &= not any(worker.set_aside for spoke in services.spokes.values() for worker in spoke.workers.values())
     redis = "off" if fleet.leases is None else "down" if fleet.leases.problem else "ok"
     status = "ok" if well and redis != "down" else "degraded"
     return {"status": status, "workers": len(fleet.members), "ready_workers": len(fleet.ready()), "redis": redis}

@@ -1,5 +1,7 @@
 """What every request on the inference port shares."""
 
+from collections.abc import Callable
+
 from msgspec import Struct, field
 
 from ..fleet.fleet import Fleet
@@ -7,12 +9,14 @@ from ..fleet.warming import Warmer
 from ..placement.placer import Placer
 from ..placement.retries import RetryBudget
 from ..placement.shadow import Shadow
+from ..placement.view import Flight
 from .intake import Intake
 from .journal import Journal
 from .recorder import Recorder
 from .server import Server
 from .tenants import Tenants
 from .transport import Transport
+from .vitals import Vitals, own_vitals, total
 from .waiting import Waiting
 
 
@@ -30,6 +34,13 @@ class Services(Struct):
     worker_api_key: str | None
     retries: RetryBudget = field(default_factory=RetryBudget)
     limit_share: float = 1.0  # this process's part of each tenant's limits
+    spokes: dict[str, Vitals] = {}  # on a hub
+    replaced_processes: int = 0
+    share_sent: Callable[[Flight], None] | None = None  # on a spoke
     stopping: bool = False
     shadow: Shadow | None = None
     recorder: Recorder | None = None
+
+    def vitals(self) -> Vitals:
+        """Of the whole router."""
+        return total((own_vitals(self), *self.spokes.values()), self.placer.replicas.workers)

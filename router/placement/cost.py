@@ -5,14 +5,12 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from .holdings import APPROXIMATE_CAPACITY_TOKENS, Match
-from .view import WorkerView
+from .view import DECODE_STEPS, WorkerView
 
 # A second of prefill also delays every request behind it, and is done again elsewhere when its blocks are evicted.
 PREFILL_WEIGHT = 16.0
 EVICTION_WEIGHT = 8.0
-DECODE_STEPS = 20  # how many steps of the worker's decode load count against it
-FAN_OUT_DECODE_STEPS = 40  # and how many more for a prompt that many share, which any worker serves as well
-CONTEXT_TOKEN_WORK = 1 / 628  # reading one token of context in a decode step, as a share of computing a token
+FAN_OUT_DECODE_STEPS = 40  # further ones for a prompt that many share, which any worker serves as well
 ROOM_WORK = 185_000  # the wait for KV to come free, as tokens of prefill: about five seconds on an H100
 
 
@@ -26,15 +24,12 @@ class Offer(Struct):
     prefill_s: float  # this job's own, weighted up
     decode_s: float
     eviction_s: float
+    cost_s: float  # their sum
 
     @property
     def own_s(self) -> float:
         """The job's prefill as a clock would show it."""
         return self.match.work * self.worker.token_s
-
-    @property
-    def cost_s(self) -> float:
-        return self.queue_s + self.prefill_s + self.decode_s + self.eviction_s
 
 
 class Situation(Struct):
@@ -56,23 +51,14 @@ def price(workers: Sequence[WorkerView], matches: list[Match], situation: Situat
     for worker, match, turnover in zip(workers, matches, turnovers, strict=True):
         token_s = worker.token_s
         work_s = token_s * (least_work + situation.opening_share * (match.work - least_work))
-        context_tokens = worker.context_tokens + worker.others.total.context_tokens
-        step_s = token_s * (worker.requests + CONTEXT_TOKEN_WORK * context_tokens)
         pressure = turnover / (turnover + mean_turnover) if turnover else 0.0
         queue_s = worker.queued_s(now_s) + situation.held_s.get(worker, 0.0)
         if not worker.has_room(match.job, situation.output_tokens):
             queue_s += token_s * ROOM_WORK
-        offers.append(
-            Offer(
-                worker,
-                match,
-                worker.requests,
-                queue_s,
-                prefill_s=PREFILL_WEIGHT * work_s,
-                decode_s=decode_steps * step_s,
-                eviction_s=EVICTION_WEIGHT * work_s * pressure,
-            )
-        )
+        prefill_s, eviction_s = PREFILL_WEIGHT * work_s, EVICTION_WEIGHT * work_s * pressure
+        decode_s = decode_steps * token_s * worker.step_work
+        cost_s = queue_s + prefill_s + decode_s + eviction_s
+        offers.append(Offer(worker, match, worker.requests, queue_s, prefill_s, decode_s, eviction_s, cost_s))
     return offers
 
 

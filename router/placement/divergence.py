@@ -20,6 +20,7 @@ PROBE_BYTES = 24 * TOKEN_BYTES
 PROBE_OFFSETS_TOKENS = (8, 32, 96)  # how long the part that varies may be
 SEARCH_BYTES = 256 * TOKEN_BYTES
 UNSTABLE_PROMPTS = 2
+SHOWN_PREFIXES = 10
 
 
 class Divergence(Struct):
@@ -45,7 +46,7 @@ class Divergences:
     def unstable(self) -> list[UnstablePrefix]:
         """The costliest places where prompts keep diverging."""
         repeated = (each for each in self._unstable.values() if each.prompts >= UNSTABLE_PROMPTS)
-        return sorted(repeated, key=lambda each: -each.lost_tokens)[:10]
+        return sorted(repeated, key=lambda each: -each.lost_tokens)[:SHOWN_PREFIXES]
 
     def inspect(self, job: Job, block_size: int, matched_tokens: int) -> Divergence | None:
         keys = _keys(job, block_size, matched_tokens)

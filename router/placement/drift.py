@@ -55,7 +55,7 @@ class Drift:
     def note_removal(self, index: BlockIndex | None) -> None:
         """None when everything was dropped."""
         for promise in self._open:
-            promise.withdrawn |= index is None or promise.last_hash not in index.blocks
+            promise.withdrawn |= index is None or (promise.last_hash or 0) not in index.tiers
         if index is None and self.cause == "lost":
             self.cause = None
             self._recent.clear()

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -9,9 +10,10 @@ from msgspec import Struct
 from worker.protocol.feed import Change, Coverage
 
 from .drift import Drift, Promise
-from .index import BlockIndex, SentIndex, leading
+from .index import BlockIndex, leading
 from .job import Job
 from .prefill import HOST_TOKEN_WORK, prefill_work
+from .sent import SentIndex
 
 APPROXIMATE_BLOCK_SIZE = 16
 APPROXIMATE_CAPACITY_TOKENS = 1 << 19
@@ -32,7 +34,7 @@ class Match(Struct):
 class Claim(Struct, eq=False):
     """Blocks that count as cached because they were sent, until the feed confirms or denies them."""
 
-    hashes: list[int]
+    hashes: Sequence[int]
     lapses_s: float = math.inf
 
 
@@ -65,11 +67,20 @@ class Holdings:
 
     @property
     def cached_blocks(self) -> int:
-        return len(self.index.blocks if self.index else self._sent.blocks)
+        return self.index.blocks if self.index else len(self._sent.blocks)
 
     def inflow_tokens(self, now_s: float) -> float:
         """Tokens stored lately. The more there are for its size, the younger the blocks that a cache evicts."""
         return self._inflow_tokens * math.exp2((self._inflow_at_s - now_s) / INFLOW_HALF_LIFE_S)
+
+    def may_hold(self, block_hash: int) -> bool:
+        """True if `match` could count the block, and perhaps otherwise."""
+        index = self.index
+        return (
+            (index is not None and block_hash in index.tiers)
+            or block_hash in self._sent.blocks
+            or block_hash in self._claimed
+        )
 
     def match(self, job: Job, now_s: float) -> Match:
         if now_s >= self._next_lapse_s:
@@ -79,8 +90,8 @@ class Holdings:
         match = Match(job, 0, 0, 0, 0.0)
         for chain in job.chains(size):
             hashes, end = chain.hashes, chain.hittable
-            confirmed = leading(hashes, index.blocks, 0, end) if index else 0
-            on_host = confirmed - index.device_blocks(hashes, confirmed) if index and index.host else 0
+            confirmed = leading(hashes, index.tiers, 0, end) if index else 0
+            on_host = confirmed - index.device_blocks(hashes, confirmed) if index and index.host_blocks else 0
             held = confirmed
             # What was sent counts only where the feed cannot speak.
             if self._sent.blocks and (self.quality != "exact" or confirmed >= job.true_tokens // size):
@@ -97,7 +108,7 @@ class Holdings:
         if self.index and self.index.epoch != index.epoch:
             self.forget()
         if self.index is None:
-            self._note_inflow(len(index.blocks), now_s)
+            self._note_inflow(index.blocks, now_s)
         self.index = index
         self.resume()
 
@@ -108,10 +119,10 @@ class Holdings:
 
     def apply(self, change: Change, now_s: float) -> bool:
         assert self.index is not None
-        before = len(self.index.blocks)
+        before = self.index.blocks
         if not self.index.apply(change):
             return False
-        self._note_inflow(len(self.index.blocks) - before + len(change.gone) // 8, now_s)
+        self._note_inflow(self.index.blocks - before + len(change.gone) // 8, now_s)
         self._settle_claims(change.reset)
         if change.reset:
             self._sent = SentIndex()
@@ -140,14 +151,14 @@ class Holdings:
         if not (self.index and self.current and self.quality != "approximate" and job.exact and len(job.prompts) == 1):
             return None
         [chain] = job.chains(size)
-        blocks = leading(chain.hashes, self.index.blocks, 0, chain.hittable)
+        blocks = leading(chain.hashes, self.index.tiers, 0, chain.hittable)
         expected_tokens = max(match.tokens, blocks * size) if self.coverage is Coverage.EXACT else job.tokens
         promise = Promise(job.tokens, blocks * size, expected_tokens, chain.hashes[blocks - 1] if blocks else None)
         self.drift.watch(promise)
         return promise
 
     def claim(self, job: Job) -> list[Claim]:
-        held = index.blocks if (index := self._believed) else self._sent.blocks
+        held = index.tiers if (index := self._believed) else self._sent.blocks
         claims = []
         for chain in job.chains(self.block_size):
             if hashes := chain.hashes[leading(chain.hashes, held, 0, len(chain.hashes)) :]:
@@ -156,10 +167,14 @@ class Holdings:
                 self._claimed.update(hashes)
         return claims
 
+    def confirms(self, job: Job) -> bool:
+        """Whether the feed will list the job's blocks."""
+        return job.exact and self.quality == "exact"
+
     def computed(self, job: Job, claims: list[Claim], now_s: float) -> None:
         """The worker has answered, so it holds the prompt: either its feed will say so, or nothing will."""
         self._note_inflow(len(job.prompts), now_s)  # the last, partial block takes a slot that no feed shows
-        if job.exact and self.quality == "exact":
+        if self.confirms(job):
             for claim in claims:
                 claim.lapses_s = now_s + CLAIM_GRACE_S
             self._next_lapse_s = min(self._next_lapse_s, now_s + CLAIM_GRACE_S)
@@ -170,9 +185,12 @@ class Holdings:
         self.withdraw(claims)
 
     def note_sent(self, job: Job) -> None:
-        capacity_tokens = self.capacity_tokens + self.host_capacity_tokens or APPROXIMATE_CAPACITY_TOKENS
         for chain in job.chains(self.block_size):
-            self._sent.add(chain.hashes, capacity_tokens // self.block_size)
+            self.add_sent(chain.hashes)
+
+    def add_sent(self, hashes: Sequence[int]) -> None:
+        capacity_tokens = self.capacity_tokens + self.host_capacity_tokens or APPROXIMATE_CAPACITY_TOKENS
+        self._sent.add(hashes, capacity_tokens // self.block_size)
 
     def check(
         self, job: Job, promise: Promise, prompt_tokens: int | None, cached_tokens: int | None, now_s: float
@@ -197,7 +215,7 @@ class Holdings:
 
     def _settle_claims(self, reset: bool) -> None:
         if self._claims and (index := self._believed):
-            blocks = index.blocks
+            blocks = index.tiers
             self.withdraw([c for c in self._claims if c.hashes[-1] in blocks or (reset and c.lapses_s < math.inf)])
 
     def _note_inflow(self, blocks: int, now_s: float) -> None:

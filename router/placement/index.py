@@ -1,13 +1,15 @@
-"""What the router believes a worker holds: from its feed, or from what was sent to it."""
+"""What the feeds say that workers hold, and have evicted."""
 
-from collections import OrderedDict
+from bisect import bisect_left
 from collections.abc import Container, Sequence
-from itertools import islice
+
+from preshed.maps import PreshMap
 
 from worker.protocol.feed import Change, FeedError
 from worker.protocol.hashing import unpack_hashes
 
 MAX_EVICTED_HASHES = 1 << 20
+ON_DEVICE, ON_HOST = 1, 2
 
 
 def leading(hashes: Sequence[int], held: Container[int], start: int, end: int) -> int:
@@ -29,21 +31,27 @@ class FeedGapError(FeedError):
 
 
 class BlockIndex:
-    """A copy of one worker's two sets, as of change `seq`."""
+    """A copy of one worker's two sets, as of change `seq`. A Python set would take twice the memory."""
 
     def __init__(self, epoch: str, seq: int) -> None:
         self.epoch = epoch
         self.seq = seq
-        self.blocks: set[int] = set()
-        self.host: set[int] = set()
+        self.tiers = PreshMap()  # its own length counts removed entries
+        self.blocks = 0
+        self.host_blocks = 0
 
     def place(self, device: bytes, host: bytes) -> None:
         """Notes packed hashes as reachable on the device, or only through the host."""
-        on_device, on_host = unpack_hashes(device), unpack_hashes(host)
-        self.blocks.update(on_device, on_host)
-        if self.host:
-            self.host.difference_update(on_device)
-        self.host.update(on_host)
+        tiers = self.tiers
+        for packed, tier in ((device, ON_DEVICE), (host, ON_HOST)):
+            if packed:
+                hashes = unpack_hashes(packed)
+                before = [0, 0, 0]
+                for block_hash in hashes:
+                    before[tiers[block_hash] or 0] += 1
+                    tiers[block_hash] = tier
+                self.blocks += before[0]
+                self.host_blocks += len(hashes) * (tier == ON_HOST) - before[ON_HOST]
 
     def apply(self, change: Change) -> bool:
         """False for a change that is late, repeated or from another epoch, which is ignored."""
@@ -53,44 +61,22 @@ class BlockIndex:
             raise FeedGapError(f"change {change.seq} follows change {self.seq}")
         self.seq = change.seq
         self.place(change.device, change.host)
-        gone = unpack_hashes(change.gone)
-        self.blocks.difference_update(gone)
-        if self.host:
-            self.host.difference_update(gone)
+        if change.gone:
+            before = list(map(self.tiers.pop, unpack_hashes(change.gone)))
+            self.blocks -= len(before) - before.count(None)
+            self.host_blocks -= before.count(ON_HOST)
         return True
 
     def device_blocks(self, hashes: Sequence[int], held: int) -> int:
         """How many of the `held` leading blocks are on the device: they come before any on the host."""
-        low = 0 if self.host else held
-        while low < held:
-            middle = (low + held) // 2
-            if hashes[middle] in self.host:
-                held = middle
-            else:
-                low = middle + 1
-        return low
-
-
-class SentIndex:
-    """Stands in for a missing feed: the blocks sent to a worker, forgotten as an LRU cache would forget them."""
-
-    def __init__(self) -> None:
-        self.blocks: OrderedDict[int, None] = OrderedDict()
-
-    def add(self, hashes: list[int], capacity_blocks: int) -> None:
-        for block_hash in islice(reversed(hashes), max(0, len(hashes) - capacity_blocks), None):
-            self.blocks[block_hash] = None
-            self.blocks.move_to_end(block_hash)
-        while len(self.blocks) > capacity_blocks:
-            self.blocks.popitem(last=False)
+        return bisect_left(hashes, ON_HOST, 0, held, key=self.tiers.__getitem__)
 
 
 class EvictedHashes:
     """The blocks that the fleet evicted lately, in two generations, so that forgetting costs nothing per block."""
 
     def __init__(self) -> None:
-        self._newer: set[int] = set()
-        self._older: set[int] = set()
+        self._newer, self._older = PreshMap(), PreshMap()
 
     def __contains__(self, block_hash: object) -> bool:
         return block_hash in self._newer or block_hash in self._older
@@ -99,6 +85,8 @@ class EvictedHashes:
         return len(self._newer) + len(self._older)
 
     def add(self, hashes: Sequence[int], fleet_blocks: int) -> None:
-        self._newer.update(hashes)
+        newer = self._newer
+        for block_hash in hashes:
+            newer[block_hash] = 1
         if len(self._newer) >= min(3 * fleet_blocks, MAX_EVICTED_HASHES // 2):
-            self._older, self._newer = self._newer, set()
+            self._older, self._newer = self._newer, PreshMap()

@@ -1,7 +1,7 @@
 """A request as placement sees it: tokens and their block hashes, and nothing that a live router could not know."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -9,11 +9,13 @@ from xxhash import xxh3_64_intdigest
 
 from worker.protocol.hashing import TOKEN_BYTES, hash_chain, hittable_blocks
 
+Hasher = Callable[[int, bytes, int], Sequence[int]]
+
 
 class Chain(Struct):
     """One prompt at one block size."""
 
-    hashes: list[int]  # of every full block
+    hashes: Sequence[int]  # of every full block
     hittable: int  # how many of them can be hits
     tokens: int
 
@@ -59,14 +61,12 @@ class Job:
         """Whether a feed can list all of it."""
         return self.true_tokens == self.tokens
 
-    def chains(self, block_size: int) -> list[Chain]:
+    def chains(self, block_size: int, hasher: Hasher = hash_chain) -> list[Chain]:
         chains = self._chains.get(block_size)
         if chains is None:
-            chains = self._chains[block_size] = [self._chain(prompt, block_size) for prompt in self.prompts]
+            chains = self._chains[block_size] = [self._chain(prompt, block_size, hasher) for prompt in self.prompts]
         return chains
 
-    def _chain(self, prompt: bytes, block_size: int) -> Chain:
+    def _chain(self, prompt: bytes, block_size: int, hasher: Hasher) -> Chain:
         tokens = len(prompt) // TOKEN_BYTES
-        return Chain(
-            hash_chain(self.root, prompt, block_size * TOKEN_BYTES), hittable_blocks(tokens, block_size), tokens
-        )
+        return Chain(hasher(self.root, prompt, block_size * TOKEN_BYTES), hittable_blocks(tokens, block_size), tokens)

@@ -12,10 +12,11 @@ from .cost import Offer, Situation, price
 from .index import EvictedHashes, leading
 from .job import Job
 from .openings import Openings, last_matched
-from .policies import MATCHING_POLICIES, POLICIES
+from .policies import DEFAULT_POLICY, MATCHING_POLICIES, POLICIES
 from .prefill import PrefillFit, prefill_work
 from .replicas import Replicas
 from .sessions import SessionRules, Sessions
+from .shortlist import SMALL_FLEET, shortlist
 from .steering import Steering
 from .view import Flight, WorkerView
 
@@ -58,6 +59,7 @@ class Placer:
         self._fit = PrefillFit()
         self._mean_output_tokens, self._averaged_jobs = 0.0, 0
         self._turn = 0
+        self._stale_rates = 0  # in a large fleet, one sample moves the others' rates too little to visit them all
         self._fleet_blocks = 0
 
     def set_workers(self, workers: list[WorkerView]) -> None:
@@ -84,15 +86,24 @@ class Placer:
         now_s: float,
         held_s: Mapping[WorkerView, float] | None = None,
         steering: Steering | None = None,
+        *,
+        price_all: bool = False,
     ) -> Decision:
         """Where the job would go now. Changes nothing that a later decision depends on."""
         policy = steering.policy if steering and steering.policy and not self.fixed_policy else self.policy
+        pools, home_id = (
+            steering.by_pool(workers) if steering else (workers,),
+            self.sessions.home(job.traits.session, now_s),
+        )
+        if len(workers) > SMALL_FLEET and policy == DEFAULT_POLICY and job.prompts and not price_all:
+            workers = [worker for pool in pools for worker in shortlist(job, pool, home_id, held_s or {}, now_s)]
         matches = [worker.match(job, now_s) for worker in workers]
-        longest = max(range(len(workers)), key=lambda index: matches[index].tokens)
+        matched_tokens = [match.tokens for match in matches]
+        longest = matched_tokens.index(max(matched_tokens))
         size = workers[longest].holdings.block_size
         share = self._openings.share(matches[longest].job, size, matches[longest].tokens, now_s)
         offers = price(workers, matches, Situation(now_s, share, self.expected_output_tokens(job), held_s or {}))
-        best, session = offers[longest], self._session_home(job, offers, now_s)
+        best, session = offers[longest], self._session_home(job, offers, home_id) if home_id else None
         home = session or (steering.history(offers, best) if steering and share == 1 else None)
         allowed = offers
         if steering and not (session and (self.sessions.rules.strict or job.traits.strict)):
@@ -142,7 +153,10 @@ class Placer:
         if job.tokens - cached_tokens >= MIN_SAMPLE_TOKENS:
             for fit in (worker.fit, self._fit):
                 fit.observe(prefill_work(cached_tokens, job.tokens), steps, flight.first_token_s - flight.sent_s)
-            self._update_rates()
+            worker.token_s = worker.fit.beside(self._fit)
+            self._stale_rates += SMALL_FLEET
+            if self._stale_rates >= len(self.workers):
+                self._update_rates()
 
     def once_cached_tokens(self, decision: Decision) -> int:
         """The longest match that the fleet would have, had it evicted nothing lately."""
@@ -162,15 +176,15 @@ class Placer:
         tie_key = (job.key if job.prompts and policy in MATCHING_POLICIES else self._turn) ^ self._seed
         return min(tied, key=lambda offer: offer.worker.rank(tie_key)) if len(tied) > 1 else tied[0]
 
-    def _session_home(self, job: Job, offers: list[Offer], now_s: float) -> Offer | None:
-        home_id = self.sessions.home(job.traits.session, now_s)
-        home = next((offer for offer in offers if offer.worker.id == home_id), None) if home_id else None
+    def _session_home(self, job: Job, offers: list[Offer], home_id: str) -> Offer | None:
+        home = next((offer for offer in offers if offer.worker.id == home_id), None)
         if home is None or self.sessions.rules.strict or job.traits.strict:
             return home
         bearable_s = SESSION_COST_RATIO * min(offer.cost_s for offer in offers) + SESSION_COST_S
         return home if home.cost_s <= bearable_s else None
 
     def _update_rates(self) -> None:
+        self._stale_rates = 0
         for worker in self.workers:
             worker.token_s = worker.fit.beside(self._fit)
 

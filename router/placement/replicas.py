@@ -25,17 +25,27 @@ class Replicas:
         self.seat = 0  # its place among the routers, in an order that they all agree on
         self.on_change: Callable[[], None] | None = None  # set by whoever carries the reports
         self._changed: dict[WorkerView, None] = {}  # since the last report
-        self._workers: dict[str, WorkerView] = {}
+        self.workers: dict[str, WorkerView] = {}
         self._heard_s: dict[str, float] = {}
         self._reserved_s: dict[WorkerView, float] = {}
         self._complete_due_s = 0.0
 
     def __len__(self) -> int:
-        """This router included."""
+        """The processes that share load, this one included."""
         return 1 + len(self._heard_s)
 
+    @property
+    def routers(self) -> int:
+        """A router's further processes have ids that start with its own and a slash."""
+        return len({each.partition("/")[0] for each in (self.id, *self._heard_s)})
+
+    def in_flight(self, worker: WorkerView) -> int:
+        """From all of this router's processes."""
+        own_ids = (each for each in self._heard_s if each.startswith(f"{self.id}/"))
+        return worker.in_flight + sum(map(worker.others.in_flight_of, own_ids))
+
     def set_workers(self, workers: list[WorkerView]) -> None:
-        self._workers = {worker.id: worker for worker in workers}
+        self.workers = {worker.id: worker for worker in workers}
         self._changed = {worker: None for worker in workers if worker in self._changed}
 
     def note_change(self, worker: WorkerView) -> None:
@@ -51,11 +61,11 @@ class Replicas:
 
     def report(self, now_s: float) -> Report | None:
         """What peers have not heard yet, and everything once a second."""
-        self._lapse(now_s)
+        self.lapse(now_s)
         complete = now_s >= self._complete_due_s
         if complete:
             self._complete_due_s = now_s + HEARTBEAT_S
-        busy = (worker for worker in self._workers.values() if worker.in_flight or worker in self._reserved_s)
+        busy = (worker for worker in self.workers.values() if worker.in_flight or worker in self._reserved_s)
         shares = {worker.id: self._share(worker, now_s) for worker in (busy if complete else self._changed)}
         self._changed.clear()
         return Report(self.id, shares, complete) if complete or shares else None
@@ -68,8 +78,8 @@ class Replicas:
         if is_new:
             self._complete_due_s = now_s  # so that it learns of this router at once
             self._take_seat()
-        for worker_id in self._workers if report.complete else report.shares:
-            if worker := self._workers.get(worker_id):
+        for worker_id in self.workers if report.complete else report.shares:
+            if worker := self.workers.get(worker_id):
                 worker.note_peer(report.router_id, report.shares.get(worker_id), now_s)
 
     def _share(self, worker: WorkerView, now_s: float) -> Share:
@@ -77,10 +87,10 @@ class Replicas:
         share.overdue_s = now_s - self._reserved_s.get(worker, now_s)
         return share
 
-    def _lapse(self, now_s: float) -> None:
+    def lapse(self, now_s: float) -> None:
         for router_id in [each for each, heard_s in self._heard_s.items() if now_s - heard_s > LAPSE_S]:
             del self._heard_s[router_id]
-            for worker in self._workers.values():
+            for worker in self.workers.values():
                 worker.note_peer(router_id, None, now_s)
             self._take_seat()
 

@@ -4,6 +4,7 @@ Replicas exchange bindings and merge them by one rule, so they agree whatever th
 """
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -63,8 +64,11 @@ class Sessions:
         untold, self._untold = self._untold, {}
         return list(untold.values())
 
-    def tell_all_again(self, now_s: float) -> None:
-        self._untold = {key: binding for key, binding in self._bindings.items() if self._live(key, now_s)}
+    def tell_again(self, bindings: Iterable[Binding]) -> None:
+        self._untold |= {each.key: known for each in bindings if (known := self._bindings.get(each.key))}
+
+    def live(self, now_s: float) -> list[Binding]:
+        return [binding for binding in self._bindings.values() if now_s - binding.used_s < self.rules.idle_s]
 
     def _live(self, key: int, now_s: float) -> Binding | None:
         binding = self._bindings.get(key)

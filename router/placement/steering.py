@@ -6,6 +6,7 @@ ever moves from a pool that is losing traffic to one that is gaining it, so it m
 
 import math
 from collections import OrderedDict
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -30,6 +31,7 @@ class Branch(Struct, eq=False):
     role: Role = "kept"
     workers: int = 1  # how many that is
     credit: float = 0.0
+    ready: int = 0  # how many could take the latest job
 
 
 class Sample(Struct):
@@ -43,9 +45,21 @@ class Steering:
     def __init__(self, policy: str | None = None) -> None:
         self.policy = policy
         self.branch_of: dict[WorkerView, Branch] = {}
+        self._listed: tuple[object, object] = None, None  # what `_pools` was made from
+        self._pools: dict[Branch | None, list[WorkerView]] = {}
         self.pause_s = math.inf
         self.forcing_from_s = math.inf  # from then on a running conversation moves if the shares require it
         self._last_turns_s: OrderedDict[int, float] = OrderedDict()
+
+    def by_pool(self, workers: Sequence[WorkerView]) -> Collection[Sequence[WorkerView]]:
+        if workers is not self._listed[0] or self.branch_of is not self._listed[1]:
+            self._listed, self._pools = (workers, self.branch_of), {}
+            for worker in workers:
+                self._pools.setdefault(self.branch_of.get(worker), []).append(worker)
+            for branch, members in self._pools.items():
+                if branch:
+                    branch.ready = len(members)
+        return self._pools.values()
 
     def history(self, offers: list[Offer], best: Offer) -> Offer | None:
         """`best`, if its pool holds more of the prompt than any other does."""
@@ -83,7 +97,7 @@ class Steering:
 
     def _group(self, offers: list[Offer]) -> dict[Branch, list[Offer]]:
         groups: dict[Branch, list[Offer]] = {}
-        for offer in offers:
+        for offer in offers if len(self._pools) > 1 else ():
             if branch := self.branch_of.get(offer.worker):
                 groups.setdefault(branch, []).append(offer)
         return groups
@@ -98,7 +112,7 @@ class Steering:
 
 def _bearable_shares(groups: dict[Branch, list[Offer]]) -> dict[Branch, float]:
     """No pool gets more than its ready workers can carry while another has any to spare. They add up to 1."""
-    most = {branch: branch.full_share * min(1, len(offers) / branch.workers) for branch, offers in groups.items()}
+    most = {branch: branch.full_share * min(1, branch.ready / branch.workers) for branch in groups}
     shares = {branch: min(branch.share, most[branch]) for branch in groups}
     lacking, spare = 1 - sum(shares.values()), sum(most.values()) - sum(shares.values())
     if lacking > 1e-9 and spare > 0:

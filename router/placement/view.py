@@ -15,6 +15,9 @@ from .prefill import DEFAULT_TOKEN_S, PrefillFit
 from .traffic import OtherSenders, Share, remaining_s
 
 REPORT_LAG_S = 2.0  # how old a worker's report of its load may be
+DECODE_STEPS = 20  # how many steps of a worker's decode load count against it
+CONTEXT_TOKEN_WORK = 1 / 628  # reading one token of context in a decode step, as a share of computing a token
+TURN_S = 1e-12  # so that of two equally busy workers, the one that has waited longer comes first
 _UNKNOWN_SENDERS = ""
 
 
@@ -51,16 +54,14 @@ class WorkerView:
         self.last_turn = 0  # the number of the last job that was sent here
         self.in_flight = 0
         self.context_tokens = 0
+        self.requests = 0  # from every sender, as are the next two
+        self.step_work = 0.0  # of one decode step
+        self.busy_s = 0.0  # roughly the part of its price that no prompt changes
         self._prefilling: dict[Flight, None] = {}
         self._queued_work = 0.0
         self._head_started_s = 0.0
         self._peaks = [0, 0]  # the most requests that routers had here, in this period and the one before
         self._period_s = 0.0
-
-    @property
-    def requests(self) -> int:
-        """From every sender."""
-        return self.in_flight + self.others.total.in_flight
 
     def rank(self, key: int) -> int:
         """Rendezvous hashing: each key orders the workers, alike on every router and whoever joins or leaves."""
@@ -96,6 +97,7 @@ class WorkerView:
 
     def note_peer(self, router_id: str, share: Share | None, now_s: float) -> None:
         self.others.note(router_id, share, now_s)
+        self._sum_load()
         self._note_peak()
 
     def note_report(self, load: Load, now_s: float) -> None:
@@ -112,6 +114,7 @@ class WorkerView:
             tokens = (used_tokens + load.waiting_tokens) * unknown // reported
             share = Share(unknown, tokens, load.waiting_tokens * self.token_s * unknown / reported, tokens)
         self.others.note(_UNKNOWN_SENDERS, share, now_s)
+        self._sum_load()
 
     def begin(self, match: Match, output_tokens: int, now_s: float) -> Flight:
         job = match.job
@@ -128,12 +131,14 @@ class WorkerView:
         self._own_kv.add(flight.footprint)
         self.in_flight += 1
         self.context_tokens += job.tokens
+        self._sum_load()
         self._note_peak()
         return flight
 
     def first_token(self, flight: Flight, now_s: float) -> None:
         flight.first_token_s = self.answered_s = now_s
         self._end_prefill(flight, now_s)
+        self._sum_load()
         self.holdings.computed(flight.job, flight.claims, now_s)
 
     def end(self, flight: Flight, now_s: float) -> None:
@@ -144,6 +149,14 @@ class WorkerView:
         self._own_kv.remove(flight.footprint)
         self.in_flight -= 1
         self.context_tokens -= flight.job.tokens
+        self._sum_load()
+
+    def _sum_load(self) -> None:
+        others = self.others.total
+        self.requests = self.in_flight + others.in_flight
+        self.step_work = self.requests + CONTEXT_TOKEN_WORK * (self.context_tokens + others.context_tokens)
+        work = self._queued_work + DECODE_STEPS * self.step_work
+        self.busy_s = self.token_s * work + others.queued_s + TURN_S * self.last_turn
 
     def _footprint(self, job: Job, output_tokens: int) -> Footprint:
         size = self.holdings.block_size

@@ -49,6 +49,7 @@ class Controller:
         self._shown: State | None = None
         self._verdicts: dict[str, Verdict] = {}
         self._leader: str | None = None
+        self._spokes: dict[str, Witness] = {}  # what this router's other processes have seen
         self._lock = asyncio.Lock()
 
     async def start(self) -> None:
@@ -80,6 +81,10 @@ class Controller:
     def file_changed(self, models: Models) -> None:
         if models != self._file:
             self._file, self._file_edited, self._file_settled = models, True, False
+
+    def note_spoke(self, spoke_id: str, witness: Witness) -> None:
+        self._spokes = {name: each for name, each in self._spokes.items() if each.revision >= witness.revision}
+        self._spokes[spoke_id] = witness
 
     async def check(self, models: Models) -> None:
         """Raises SetupError for models that this router could not serve."""
@@ -163,7 +168,7 @@ class Controller:
 
         def submit(state: State) -> State:
             digest = states.digest(self._file)
-            known = state.file_digests[-1:] if self._file_edited or len(self._replicas) == 1 else state.file_digests
+            known = state.file_digests[-1:] if self._file_edited or self._replicas.routers == 1 else state.file_digests
             self._file_settled = digest in known or not state.rollout
             if digest in known or state.rollout:
                 return state
@@ -223,6 +228,11 @@ class Controller:
         routes = [route for name in rollout.progress if (route := self._fleet.routes.get(name))]
         seen = [route for route in routes if route.stage.step and route.stage.step[0] == rollout.target.number]
         models = {route.name: Evidence(route.stage.step[1], route.new, route.old) for route in seen if route.stage.step}
+        for witness in self._spokes.values():
+            for name in witness.models.keys() & models.keys() if witness.revision == rollout.target.number else ():
+                ours, theirs = models[name], witness.models[name]
+                new = total((ours.new, theirs.new)) if theirs.step == ours.step else ours.new
+                models[name] = Evidence(ours.step, new, total((ours.old, theirs.old)))
         return Witness(rollout.target.number, time.time(), models)
 
     def _judge(self, witnesses: list[Witness]) -> list[tuple[ModelSpec, Verdict]]:

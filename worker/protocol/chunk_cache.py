@@ -9,14 +9,16 @@ import re
 import string
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from hashlib import blake2b
+from collections.abc import Callable, Sequence
+from hashlib import sha256
 
 from tokenizers import AddedToken
+from xxhash import xxh3_128_digest
 
 from .hashing import pack_tokens
 from .tokenizer import Tokenizer
 
+STRETCH_CHUNKS = 16
 _ENTRY_OVERHEAD_BYTES = 200
 _NON_WORD_CHARS = frozenset(string.punctuation) - {"_"}
 
@@ -25,45 +27,54 @@ class ChunkCache:
     """Thread-safe, and keyed by digest: it holds token ids but no text."""
 
     def __init__(
-        self, tokenizer: Tokenizer, template_text: str, *, capacity_bytes: int = 32 << 20, min_chunk_chars: int = 1024
+        self,
+        tokenizer: Tokenizer,
+        template_text: str,
+        *,
+        capacity_bytes: int = 64 << 20,
+        min_chunk_chars: int = 1024,
+        routing: bool = False,
     ) -> None:
         """Cuts only at tokens that `template_text` mentions: a search for every added token would be slow."""
         added = tokenizer.added_tokens
         cuts = [token.content for token in added if token.content in template_text and _is_safe_cut(token, added)]
         self._cut = re.compile("|".join(map(re.escape, cuts))) if cuts else None
         self._tokenizer = tokenizer
+        # On a worker, a collision would give one client another's tokens. On a router it can only misroute.
+        self._digest: Callable[[bytes], bytes] = xxh3_128_digest if routing else lambda data: sha256(data).digest()
         self._capacity_bytes = capacity_bytes
         self._min_chunk_chars = min_chunk_chars
         self._lock = threading.Lock()
         self._tokens_by_digest: OrderedDict[bytes, bytes] = OrderedDict()
         self.used_bytes = 0
 
-    def encode(self, text: str) -> bytes:
-        """The packed tokens of `text`, with no special tokens added."""
-        parts = []
-        start = 0
-        for end in self._cuts(text):
-            parts.append(self._encode_chunk(text[start:end]))
-            start = end
+    def encode(self, text: str, salt: str = "") -> bytes:
+        """The packed tokens of `text`, with no special tokens added. Under another salt, no faster for being known."""
+        return self._encode(text, salt, self._min_chunk_chars * STRETCH_CHUNKS)
+
+    def _encode(self, text: str, salt: str, min_chars: int) -> bytes:
+        """Long stretches are remembered whole, and only a new one is cut into chunks."""
+        parts, start = [], 0
+        while self._cut and (match := self._cut.search(text, start + min_chars)):
+            parts.append(self._recall(text[start : match.start()], salt, min_chars))
+            start = match.start()
         # The end of a prompt is different on the next turn, so it is not worth keeping.
-        parts.append(pack_tokens(self._tokenizer.encode(text[start:])))
+        parts.append(self._encode_anew(text[start:], salt, min_chars))
         return b"".join(parts)
 
-    def _cuts(self, text: str) -> Iterator[int]:
-        position = 0
-        while self._cut and (match := self._cut.search(text, position + self._min_chunk_chars)):
-            position = match.start()
-            yield position
+    def _encode_anew(self, text: str, salt: str, min_chars: int) -> bytes:
+        if min_chars > self._min_chunk_chars:
+            return self._encode(text, salt, self._min_chunk_chars)
+        return pack_tokens(self._tokenizer.encode(text))
 
-    def _encode_chunk(self, chunk: str) -> bytes:
-        # A collision would give one client another's tokens, so this hash is cryptographic.
-        digest = blake2b(chunk.encode(), digest_size=16).digest()
+    def _recall(self, chunk: str, salt: str, min_chars: int) -> bytes:
+        digest = self._digest(chunk.encode()) + self._digest(salt.encode()) if salt else self._digest(chunk.encode())
         with self._lock:
             tokens = self._tokens_by_digest.get(digest)
             if tokens is not None:
                 self._tokens_by_digest.move_to_end(digest)
                 return tokens
-        tokens = pack_tokens(self._tokenizer.encode(chunk))
+        tokens = self._encode_anew(chunk, salt, min_chars)
         with self._lock:
             if digest not in self._tokens_by_digest and _cost_bytes(tokens) <= self._capacity_bytes:
                 self._tokens_by_digest[digest] = tokens

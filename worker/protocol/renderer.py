@@ -1,6 +1,7 @@
 """From a request body to prompt tokens. Router and worker share it, so that their block hashes agree."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from hashlib import blake2b
 from pathlib import Path
@@ -24,6 +25,7 @@ from .tokenizer import Tokenizer
 from .unrenderable import OwnLimitError, not_renderable
 
 ENGINES = ("warmroute", "vllm", "sglang")
+MAX_ROUTED_CHARS = 6 << 20  # tokenizing more would hold up a router's streams
 _TOKEN_ID_LIMIT = 1 << (8 * TOKEN_BYTES)
 
 
@@ -49,18 +51,24 @@ class Renderer:
     """Thread-safe. Never changes a body, and raises only `RequestError` for what one may hold."""
 
     def __init__(
-        self, tokenizer: Tokenizer, sources: Mapping[str, str], special_tokens: Mapping[str, str], fingerprint: str
+        self,
+        tokenizer: Tokenizer,
+        sources: Mapping[str, str],
+        special_tokens: Mapping[str, str],
+        fingerprint: str,
+        routing: bool,
     ) -> None:
         self.tokenizer = tokenizer
         self.fingerprint = fingerprint
         self.eos_token_id = tokenizer.token_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
         self._special_tokens = dict(special_tokens)
         self._templates = {name: ChatTemplate(source) for name, source in sources.items()}
-        self._chunks = ChunkCache(tokenizer, "\n".join([*sources.values(), *special_tokens.values()]))
+        self._chunks = ChunkCache(tokenizer, "\n".join([*sources.values(), *special_tokens.values()]), routing=routing)
+        self._max_chars = MAX_ROUTED_CHARS if routing else sys.maxsize
         self._has_tokens_to_add = bool(tokenizer.encode("", add_special_tokens=True))
 
     @classmethod
-    def load(cls, folder: Path, chat_template: str | None = None) -> "Renderer":
+    def load(cls, folder: Path, chat_template: str | None = None, *, routing: bool = False) -> "Renderer":
         """`chat_template`, a file's path or a template's source, replaces all of the model's own."""
         tokenizer = Tokenizer.load(folder / "tokenizer.json")
         config = read_config(folder / "tokenizer_config.json")
@@ -72,7 +80,7 @@ class Renderer:
         special_tokens = _read_special_tokens(folder, config)
         fingerprint = _fingerprint(read_config(folder / "tokenizer.json"), sources, special_tokens)
         try:
-            return cls(tokenizer, sources, special_tokens, fingerprint)
+            return cls(tokenizer, sources, special_tokens, fingerprint, routing)
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"the chat template {origin} needs repair at line {error.lineno}: {error}") from error
 
@@ -99,7 +107,7 @@ class Renderer:
 
     def chat(self, body: dict[str, Any]) -> Prompt:
         text = self.chat_text(body)
-        return self._from_text(text, optional(body, "add_special_tokens", bool) is True, "messages")
+        return self._from_text(text, optional(body, "add_special_tokens", bool) is True, "messages", _salt(body))
 
     def chat_text(self, body: dict[str, Any]) -> str:
         chat = self._vllm_chat(expect(body, dict, "body"))
@@ -107,19 +115,21 @@ class Renderer:
 
     def completion(self, body: dict[str, Any]) -> list[Prompt]:
         """One prompt for text or token ids, and one for each member of a batch of either."""
-        prompt = expect(body, dict, "body").get("prompt")
+        prompt, salt = expect(body, dict, "body").get("prompt"), _salt(body)
         add_special_tokens = optional(body, "add_special_tokens", bool) is not False
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-            return [self._from_item(item, add_special_tokens, f"prompt[{index}]") for index, item in enumerate(prompt)]
-        return [self._from_item(prompt, add_special_tokens, "prompt")]
+            return [
+                self._from_item(item, add_special_tokens, f"prompt[{index}]", salt) for index, item in enumerate(prompt)
+            ]
+        return [self._from_item(prompt, add_special_tokens, "prompt", salt)]
 
     def _stock_prompts(self, path: str, body: dict[str, Any], engine: str) -> list[Prompt]:
         if path != "/v1/completions":
-            return [self._stock_chat(path, self._as_chat(path, body, engine), engine)]
+            return [self._stock_chat(path, self._as_chat(path, body, engine), engine, _salt(body))]
         if body.get("prompt_embeds") is not None:
             raise not_renderable("Embeddings have no tokens.", "prompt_embeds")
         # SGLang has no `add_special_tokens` on this route.
-        return self.completion({"prompt": body.get("prompt")} if engine == "sglang" else body)
+        return self.completion(body | {"add_special_tokens": None} if engine == "sglang" else body)
 
     def _as_chat(self, path: str, body: dict[str, Any], engine: str) -> dict[str, Any]:
         match path, engine:
@@ -147,9 +157,9 @@ class Renderer:
 
         return "low" if text("none") in (None, *map(text, ("low", "medium", "high", "xhigh", "max"))) else "none"
 
-    def _stock_chat(self, path: str, body: dict[str, Any], engine: str) -> Prompt:
+    def _stock_chat(self, path: str, body: dict[str, Any], engine: str, salt: str) -> Prompt:
         if engine == "sglang" and body.get("input_ids") is not None:
-            return self._from_item(body["input_ids"], False, "input_ids")
+            return self._from_item(body["input_ids"], False, "input_ids", salt)
         marked = mark_media(body)
         if engine == "sglang":
             chat = self._sglang_chat(marked or body)
@@ -159,13 +169,14 @@ class Renderer:
         add_special_tokens = engine != "sglang" and optional(body, "add_special_tokens", bool) is True
         text = chat.render(chat.messages)
         if not marked and not chat.answer:
-            return self._from_text(text, add_special_tokens, "messages")
-        _check_text(text + chat.answer, "messages")
-        answer = self._chunks.encode(chat.answer)
+            return self._from_text(text, add_special_tokens, "messages", salt)
+        self._check_text(text + chat.answer, "messages")
+        encode = functools.partial(self._chunks.encode, salt=salt)
+        answer = encode(chat.answer)
         if not marked:
-            return Prompt(self._chunks.encode(text) + answer)
-        certain, rest = split_at_media(text, chat.render(without_marks(chat.messages)), self._chunks.encode)
-        return Prompt(self._encode(certain, add_special_tokens), rest + answer)
+            return Prompt(encode(text) + answer)
+        certain, rest = split_at_media(text, chat.render(without_marks(chat.messages)), encode)
+        return Prompt(self._encode(certain, add_special_tokens, salt), rest + answer)
 
     def _vllm_chat(self, body: dict[str, Any]) -> _Chat:
         variables = self._special_tokens | template_variables(body)
@@ -188,26 +199,36 @@ class Renderer:
             )
         return self._templates[name]
 
-    def _from_item(self, item: object, add_special_tokens: bool, param: str) -> Prompt:
+    def _from_item(self, item: object, add_special_tokens: bool, param: str, salt: str) -> Prompt:
         if isinstance(item, str):
-            return self._from_text(item, add_special_tokens, param)
+            return self._from_text(item, add_special_tokens, param, salt)
         if not isinstance(item, list) or not item:
             raise RequestError(f"`{param}` must be a string or a list of at least one token id.", param=param)
         if set(map(type, item)) != {int} or min(item) < 0 or max(item) >= _TOKEN_ID_LIMIT:
             raise RequestError(f"Token ids in `{param}` must be integers from 0 to {_TOKEN_ID_LIMIT - 1}.", param=param)
         return Prompt(pack_tokens(item))
 
-    def _from_text(self, text: str, add_special_tokens: bool, param: str) -> Prompt:
-        _check_text(text, param)
-        tokens = self._encode(text, add_special_tokens)
+    def _from_text(self, text: str, add_special_tokens: bool, param: str, salt: str) -> Prompt:
+        self._check_text(text, param)
+        tokens = self._encode(text, add_special_tokens, salt)
         if not tokens:
             raise RequestError(f"`{param}` gives no tokens, and a prompt needs at least one.", param=param)
         return Prompt(tokens)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> bytes:
+    def _encode(self, text: str, add_special_tokens: bool, salt: str) -> bytes:
         if add_special_tokens and self._has_tokens_to_add:
             return pack_tokens(self.tokenizer.encode(text, add_special_tokens=True))
-        return self._chunks.encode(text)
+        return self._chunks.encode(text, salt)
+
+    def _check_text(self, text: str, param: str) -> None:
+        if len(text) > self._max_chars:
+            raise RequestError(f"`{param}` is over {self._max_chars} characters.", code="too_long", param=param)
+        try:
+            if not text.isascii():
+                text.encode()
+        except UnicodeEncodeError as error:
+            message = f"`{param}` holds half of a surrogate pair, which is not text."
+            raise RequestError(message, param=param) from error
 
 
 def prompt_tokens(model: str, body: dict[str, Any]) -> list[int]:
@@ -223,11 +244,8 @@ def _renderer_of(model: str) -> Renderer:
     return Renderer.load(fetch_model(model, weights=False))
 
 
-def _check_text(text: str, param: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RequestError(f"`{param}` holds half of a surrogate pair, which is not text.", param=param) from error
+def _salt(body: dict[str, Any]) -> str:
+    return ascii(salt) if (salt := body.get("cache_salt")) and isinstance(salt, str) else ""
 
 
 def _read_special_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:

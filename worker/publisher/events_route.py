@@ -18,6 +18,6 @@ async def serve_events(feed: Feed, http: web.Request) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson", "X-Accel-Buffering": "no"})
     with contextlib.suppress(ConnectionError):
         await response.prepare(http)
-        async for message in feed.messages(http.query.get("epoch"), after):
-            await response.write(encode_message(message) + b"\n")
+        async for messages in feed.messages(http.query.get("epoch"), after):
+            await response.write(b"".join(encode_message(message) + b"\n" for message in messages))
     return response

@@ -9,6 +9,8 @@ from ..protocol.feed import Announcement, Coverage, Load, Message, Moves, Status
 from .log import FeedLog
 
 HEARTBEAT_S = 1.0
+CHANGES_PER_BATCH = 64
+GATHER_S = 0.025  # after sending, so that a busy worker's changes travel several at a time
 
 
 class Feed:
@@ -57,7 +59,7 @@ class Feed:
                 async with asyncio.timeout(timeout_s):
                     await self._changed.wait()
 
-    async def messages(self, epoch: str | None, seq: int) -> AsyncIterator[Message]:
+    async def messages(self, epoch: str | None, seq: int) -> AsyncIterator[list[Message]]:
         """All that a reader at (`epoch`, `seq`) lacks, then changes as they come, with a status every second."""
         status_due_s, revision = 0.0, self.revision
         while not self.closed:
@@ -66,16 +68,16 @@ class Feed:
                 epoch, seq = log.epoch, -1
             if self._loop.time() >= status_due_s or revision != self.revision:
                 status_due_s, revision = self._loop.time() + HEARTBEAT_S, self.revision
-                yield self.status()
+                yield [self.status()]
             entries = log.since(seq)
             if entries is None:
                 for page in log.snapshot():
                     seq = page.seq
-                    yield page
-            else:
-                for entry in entries:
-                    seq = entry.change.seq
-                    yield entry.change
+                    yield [page]
+            elif entries:
+                seq = entries[:CHANGES_PER_BATCH][-1].change.seq
+                yield [entry.change for entry in entries[:CHANGES_PER_BATCH]]
+                await asyncio.sleep(GATHER_S if len(entries) < CHANGES_PER_BATCH else 0)
             await self.wait(seq, revision, status_due_s - self._loop.time())
 
     def _wake(self) -> None:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from ..protocol.feed import encode_message
 from ..protocol.redis_layout import FEEDS_KEY, REDIS_FAULTS, FeedKeys, connect, display_url, feed_name
 from . import redis_scripts
-from .feed import HEARTBEAT_S, Feed
+from .feed import GATHER_S, HEARTBEAT_S, Feed
 from .log import KEPT_CHANGES, Entry
 
 log = logging.getLogger("warmroute.publisher")
@@ -18,7 +18,6 @@ log = logging.getLogger("warmroute.publisher")
 LEASE_MS = 5000
 RETRY_S = 0.5
 CHANGES_PER_WRITE = 16
-GATHER_S = 0.025  # after a write, so that a busy worker sends several steps' changes in one
 
 
 class Written(Struct):

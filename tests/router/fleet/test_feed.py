@@ -8,6 +8,7 @@ import pytest
 
 from router.fleet.peers import LOAD_KEY
 from router.fleet.redis_feed import load_index
+from router.placement.index import ON_DEVICE, ON_HOST
 from tests.support.fed_stand_in import FedStandIn
 from tests.support.stand_in import live_router, until
 from worker.protocol.feed import Tier
@@ -38,7 +39,9 @@ class Publisher(FedStandIn):
 
     def equals(self, index):
         on_host = {block for block, tier in self.tiers.items() if tier is Tier.HOST}
-        return index is not None and (index.blocks, index.host) == (self.tiers.keys(), on_host)
+        return index is not None and dict(index.tiers.items()) == {
+            h: ON_HOST if h in on_host else ON_DEVICE for h in self.tiers
+        }
 
 
 @contextlib.asynccontextmanager
@@ -73,7 +76,7 @@ async def test_a_reader_gets_a_true_copy_while_the_sets_change(enter, redis):
         worker.churn(20)
         await asyncio.sleep(0.001)
     index = loading.result()
-    assert index.seq > min(states) and index.blocks == states[index.seq]
+    assert index.seq > min(states) and set(index.tiers) == states[index.seq]
     await client.aclose()
 
 

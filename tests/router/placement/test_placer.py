@@ -137,7 +137,7 @@ def test_the_index_ignores_repeats_and_other_epochs_and_notices_a_gap():
     assert [apply(1), apply(1), apply(2, "old"), apply(2)] == [True, False, False, True]
     with pytest.raises(FeedGapError):
         apply(4)
-    assert index.blocks == {1, 2}
+    assert set(index.tiers) == {1, 2}
 
 
 def test_one_overloaded_worker_does_not_turn_affinity_off():

@@ -16,7 +16,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from router.placement.index import BlockIndex
+from router.placement.index import ON_DEVICE, ON_HOST, BlockIndex
 from tests.support.checked_runner import expected_output
 from tests.support.stepper import Stepper, output
 from worker.cache.eviction import EVICTION_RULES
@@ -123,7 +123,8 @@ class PoolMachine(RuleBasedStateMachine):
         on_any, on_device = self.reachable(set(Tier)), self.reachable({Tier.DEVICE})
         assert on_any == set(self.pool.cached)
         for index in (self.index, fresh):
-            assert (index.blocks, index.blocks - index.host) == (on_any, on_device)
+            assert dict(index.tiers.items()) == {each: ON_DEVICE if each in on_device else ON_HOST for each in on_any}
+            assert (index.blocks, index.host_blocks) == (len(on_any), len(on_any - on_device))
 
     @invariant()
     def every_unused_block_would_leave_and_before_its_parent(self):

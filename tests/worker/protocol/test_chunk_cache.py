@@ -4,9 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.fixtures.rendering_tokenizers import SPACE_STYLES, added, sentencepiece
+from tests.support.traffic import words
 from worker.protocol.chunk_cache import ChunkCache
 from worker.protocol.hashing import pack_tokens
 from worker.protocol.model_files import DEFAULT_MODEL, fetch_model
+from worker.protocol.renderer import Renderer
 from worker.protocol.tokenizer import Tokenizer
 
 FLAGS = ["lstrip", "rstrip", "normalized", "single_word"]
@@ -60,3 +62,33 @@ def test_threads_share_a_small_cache_within_its_bound(smol):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(cache.encode, texts)) == [pack_tokens(smol.encode(text)) for text in texts]
     assert 1500 < cache.used_bytes <= 2000
+
+
+REWRITING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }} {{ loop.revindex // 5 }}\n"
+    "{{ m.content if loop.revindex < 3 else m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("template", [None, REWRITING], ids=["plain", "rewrites earlier turns"])
+def test_a_growing_conversation_gets_the_tokens_of_its_whole_text(smollm2, template):
+    rng, renderer, messages = random.Random(0), Renderer.load(smollm2, template, routing=True), []
+    for turn in range(60):
+        pieces = [words(turn, rng.randrange(200)), *rng.choices([*FILLERS, "</think>", "<|im_end|>"], k=4)]
+        messages.append({"role": rng.choice(["user", "assistant"]), "content": "".join(rng.sample(pieces, 5))})
+        if turn % 7 == 0:
+            rng.choice(messages)["content"] += "!"
+        body = {"messages": messages}
+        assert renderer.chat(body).tokens == pack_tokens(renderer.tokenizer.encode(renderer.chat_text(body)))
+
+
+def test_only_the_same_salt_is_spared_the_tokenizing(smollm2, monkeypatch):
+    renderer, lengths = Renderer.load(smollm2, routing=True), []
+    encode = renderer.tokenizer.encode
+    monkeypatch.setattr(renderer.tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    messages = [{"role": "user", "content": words(seed, 300)} for seed in range(20)]
+    totals = []
+    for salt in ("x", "x", "y"):
+        renderer.chat({"messages": messages, "cache_salt": salt})
+        totals.append(sum(lengths) - sum(totals))
+    assert totals[1] < 100 and totals[0] == totals[2] > 30_000

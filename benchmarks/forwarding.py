@@ -1,0 +1,173 @@
+"""What forwarding costs here and in each installed peer, in front of four stand-in engines. Exits 1 on a miss.
+
+This router runs its default policy with the tokenizer, metrics and the ledger. CPU is that of the router's whole
+process, so health checks and feeds count. Each round starts everything afresh, in the other order; medians are shown.
+"""
+
+import argparse
+import asyncio
+import itertools
+import resource
+import sys
+import time
+from statistics import median, quantiles
+
+import aiohttp
+import msgspec
+import psutil
+import uvloop
+
+from benchmarks.peers import MISSING_SMG, PEERS, Peer, command_of
+from tests.support.processes import Router
+from tests.support.quick_engine import QuickEngines
+from tests.support.traffic import words
+from worker.protocol.model_files import DEFAULT_MODEL, fetch_model
+
+ENGINES, CLIENTS, OPEN_STREAMS = 4, 16, 5000
+WORD_BYTES = 7
+# The size at the start, the size of a message, the turns of each client, and the most of SMG's CPU.
+CHATS = {
+    "1 KB chat": (0, 750, 400, 1.0),
+    "32 KB growing": (24_000, 400, 20, 1.0),
+    "400 KB growing": (360_000, 2000, 20, 0.6),
+}
+REPEATS = {"32 KB growing": 8, "400 KB growing": 2}
+CHUNK_SHARE, GAP_GROWTH_MS, STREAMS_MB = 1.25, 10, 400
+_seeds = itertools.count()
+
+
+def message(role, size_bytes):
+    return msgspec.Raw(msgspec.json.encode({"role": role, "content": words(next(_seeds), size_bytes // WORD_BYTES)}))
+
+
+def body_of(messages, **fields):
+    return msgspec.json.encode({"model": "m", "messages": messages, "max_tokens": 8} | fields)
+
+
+def turns(start_bytes, message_bytes, count):
+    """One client's bodies. With no start, each is a new chat."""
+    messages = [{"role": "system", "content": words("system", 30)}]
+    if not start_bytes:
+        return [body_of([*messages, message("user", message_bytes)]) for _ in range(count + 1)]
+    bodies = []
+    for turn in range(-(start_bytes // message_bytes // 2), count + 1):
+        messages.append(message("user", message_bytes))
+        bodies += [body_of(messages)] if turn >= 0 else []
+        messages.append(message("assistant", message_bytes))
+    return bodies
+
+
+class Load:
+    def __init__(self, session, url, process=None):
+        self._session, self._url, self._process = session, f"{url}/v1/chat/completions", process
+
+    def post(self, body, gap_s=0):
+        headers = {"Content-Type": "application/json", "x-request-id": f"{next(_seeds)};gap={gap_s}"}
+        return self._session.post(self._url, data=body, headers=headers, raise_for_status=True)
+
+    async def play(self, bodies, gap_s=0):
+        times_s = []
+        for body in bodies:
+            started_s = time.perf_counter()
+            async with self.post(body, gap_s) as reply:
+                await reply.read()
+            times_s.append(time.perf_counter() - started_s)
+        return times_s
+
+    async def cpu_us(self, clients, gap_s=0):
+        before_s = sum(self._process.cpu_times()[:2])
+        await asyncio.gather(*(self.play(bodies, gap_s) for bodies in clients))
+        return 1e6 * (sum(self._process.cpu_times()[:2]) - before_s)
+
+    async def request_us(self, name):
+        """A conversation's first turn is not counted."""
+        start_bytes, message_bytes, count, _ = CHATS[name]
+        total_us, repeats = 0, REPEATS.get(name, 1)
+        for _ in range(repeats):
+            clients = [turns(start_bytes, message_bytes, count) for _ in range(CLIENTS)]
+            await self.cpu_us([bodies[:1] for bodies in clients])
+            total_us += await self.cpu_us([bodies[1:] for bodies in clients])
+        return total_us / (repeats * CLIENTS * count)
+
+    async def chunk_us(self, streams=64, chunks=600):
+        bodies = [[body_of([message("user", 750)], stream=True, max_tokens=chunks)] for _ in range(streams)]
+        return await self.cpu_us(bodies, gap_s=0.005) / (streams * chunks)
+
+    async def latency_ms(self):
+        cuts = quantiles(await self.play(turns(0, 750, 1000)), n=100)
+        return 1e3 * cuts[49], 1e3 * cuts[98]
+
+    async def gap_ms(self, beside):
+        """The p99 gap between a stream's events, while these bodies are sent one after another."""
+        arrivals_s = []
+        async with self.post(body_of([message("user", 750)], stream=True, max_tokens=1 << 20), gap_s=0.005) as reply:
+            other = asyncio.create_task(beside)
+            while not other.done():
+                await reply.content.readuntil(b"\n\n")
+                arrivals_s.append(time.perf_counter())
+        return 1e3 * quantiles([b - a for a, b in itertools.pairwise(arrivals_s)], n=100)[98], other.result()
+
+    async def first_seen(self, count=100):
+        bodies = [turns(400_000, 2000, 0)[0] for _ in range(count)]
+        quiet_ms, _ = await self.gap_ms(asyncio.sleep(1.5))
+        busy_ms, total_us = await self.gap_ms(self.cpu_us([bodies]))
+        return total_us / count, busy_ms - quiet_ms
+
+    async def open_streams_mb(self):
+        replies = []
+        for _ in range(OPEN_STREAMS // 100):
+            bodies = [body_of([message("user", 750)], stream=True) for _ in range(100)]
+            replies += await asyncio.gather(*(self.post(body, gap_s=100) for body in bodies))
+        size_mb = self._process.memory_info().rss / 1e6
+        for reply in replies:
+            reply.close()
+        return size_mb
+
+
+async def measure(router, engines):
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        process = psutil.Process(router.process.pid)
+        load = Load(session, router.url, process)
+        row = {name: await load.request_us(name) for name in CHATS} | {"streamed chunk": await load.chunk_us()}
+        routed, direct = await load.latency_ms(), await Load(session, engines.urls[0]).latency_ms()
+        row |= {"added p50, ms": routed[0] - direct[0], "added p99, ms": routed[1] - direct[1]}
+        row["memory, MB"] = process.memory_info().rss / 1e6
+        row["5,000 streams, MB"] = await load.open_streams_mb()
+        row["first-seen 400 KB"], row["its p99 gap, +ms"] = await load.first_seen()
+        return row
+
+
+def run(name, folder):
+    with QuickEngines(ENGINES, *(["--model", folder] if name == "ours, feed" else [])) as engines:
+        urls = engines.ready().urls
+        with Peer(name, urls) if name in PEERS else Router("--model", folder, "--worker-urls", *urls) as router:
+            return uvloop.run(measure(router.ready(ENGINES), engines))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds = parser.parse_args().rounds
+    if not command_of("smg"):
+        print(MISSING_SMG, file=sys.stderr)
+        return 2
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    folder, ours = fetch_model(DEFAULT_MODEL, weights=False), ["ours, feed", "ours, no feed"]
+    runs = {name: [] for name in (*ours, *filter(command_of, PEERS))}
+    for number in range(rounds):
+        for name in list(runs)[:: -1 if number % 2 else 1]:
+            runs[name].append(run(name, folder))
+    rows = {key: {name: median(each[key] for each in runs[name]) for name in runs} for key in runs["smg"][0]}
+    limits = {name: chat[-1] * rows[name]["smg"] for name, chat in CHATS.items()}
+    limits |= {"streamed chunk": CHUNK_SHARE * rows["streamed chunk"]["smg"]}
+    limits |= {"its p99 gap, +ms": GAP_GROWTH_MS, "5,000 streams, MB": STREAMS_MB}
+    missed = [key for key, limit in limits.items() if max(rows[key][name] for name in ours) > limit]
+    print(f"{'CPU µs, or as named':20}{''.join(f'{name:>15}' for name in runs)}{'target':>12}")
+    for key, row in rows.items():
+        target = f"{limits[key]:12.1f}  {'MISS' if key in missed else 'ok'}" if key in limits else ""
+        print(f"{key:20}{''.join(f'{value:15.2f}' for value in row.values())}{target}")
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

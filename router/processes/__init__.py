@@ -1,0 +1,1 @@
+"""One router as several processes: a hub that keeps the books, and spokes that serve."""

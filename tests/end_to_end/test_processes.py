@@ -1,0 +1,121 @@
+"""`--processes`: several processes on one port, which act as one router."""
+
+import asyncio
+import contextlib
+import signal
+
+import aiohttp
+import psutil
+import pytest
+
+from tests.support.fed_stand_in import hold_streams
+from tests.support.processes import Router
+from tests.support.rollouts import model, pool, steady_load, write_fleet
+from tests.support.stand_in import StandIn, failing, until
+from tests.support.traffic import words
+
+
+class Processes:
+    def __init__(self, router, session):
+        self.router, self._session = router, session
+
+    @property
+    def spokes(self):
+        return sorted(psutil.Process(self.router.process.pid).children(), key=lambda each: each.pid)
+
+    async def post(self, body, **headers):
+        async with self._session.post(f"{self.router.url}/v1/completions", json=body, headers=headers) as reply:
+            await reply.read()
+            return reply
+
+    async def through(self, number, body, **headers):
+        """A stopped process accepts nothing, so the other takes the request."""
+        other = self.spokes[1 - number]
+        other.suspend()
+        try:
+            await until(lambda: other.status() == psutil.STATUS_STOPPED)
+            return await self.post(body, **headers)
+        finally:
+            other.resume()
+
+    async def shows(self, path, condition):
+        async def holds():
+            return condition(await asyncio.to_thread(self.router.get, path))
+
+        await until(holds)
+
+
+@pytest.fixture
+async def two():
+    async with contextlib.AsyncExitStack() as stack:
+        session = await stack.enter_async_context(
+            aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True))
+        )
+        workers = [await stack.enter_async_context(StandIn()) for _ in range(3)]
+
+        async def start(*flags):
+            router = stack.enter_context(Router("--processes", 2, *flags))
+            await asyncio.to_thread(router.ready)
+            await until(lambda: len(Processes(router, session).spokes) == 2)
+            return Processes(router, session)
+
+        yield start, workers
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["alone", "with Redis"])
+async def test_they_share_sessions_prefixes_load_and_statistics(two, request, shared):
+    start, workers = two
+    flags = ["--worker-urls", *(worker.url for worker in workers)]
+    flags += ["--redis-url", request.getfixturevalue("redis").url] if shared else []
+    fleet = await start(*flags)
+    first = await fleet.through(0, {"prompt": words(1, 200)}, **{"x-session-id": "s"})
+    await fleet.shows("/stats", lambda stats: stats["sessions"] == 1)
+    again = await fleet.through(1, {"prompt": words(2, 200)}, **{"x-session-id": "s"})
+    same = await fleet.through(1, {"prompt": words(1, 200)})
+    assert [reply.headers["x-warmroute-reason"] for reply in (again, same)] == ["session", "approximate_match"]
+    assert len({reply.headers["x-warmroute-worker"] for reply in (first, again, same)}) == 1
+    await fleet.shows("/stats", lambda s: (s["requests"], s["prompt_tokens"], s["routers"]) == ({"served": 3}, 300, 1))
+    await fleet.shows("/stats", lambda stats: stats["unrendered_requests"] == {"/v1/completions": 3})
+    assert fleet.router.record(first)["outcome"] == "served"
+
+    gate = hold_streams(*workers)
+    streams = [asyncio.create_task(fleet.post({"prompt": words(seed, 9), "stream": True})) for seed in range(6)]
+    await fleet.shows("/workers", lambda found: sum(worker["in_flight"] for worker in found["workers"]) == 6)
+    if shared:
+        with Router(*flags) as other:
+            await asyncio.to_thread(other.ready, 3)
+            await until(lambda: sum(worker["other_in_flight"] for worker in other.workers().values()) == 6)
+            assert (other.get("/stats")["sessions"], other.get("/stats")["routers"]) == (1, 2)
+    fleet.router.signal(signal.SIGTERM)
+    spokes = fleet.spokes
+    await fleet.shows("/readiness", lambda reply: "error" in reply)
+    gate.set()
+    assert [reply.status for reply in await asyncio.gather(*streams)] == [200] * 6
+    assert await asyncio.to_thread(fleet.router.process.wait, 30) == 0 and not any(s.is_running() for s in spokes)
+
+
+async def test_a_crashed_process_is_replaced_and_orphans_end(two):
+    start, workers = two
+    fleet = await start("--worker-urls", workers[0].url)
+    await fleet.through(0, {"prompt": "a"}, **{"x-session-id": "s"})
+    await fleet.shows("/stats", lambda stats: stats["unrendered_requests"])
+    victim, survivor = fleet.spokes
+    victim.kill()
+    await until(lambda: len(fleet.spokes) == 2 and victim not in fleet.spokes)
+    reply = await fleet.through(1 - fleet.spokes.index(survivor), {"prompt": "b"}, **{"x-session-id": "s"})
+    assert reply.headers["x-warmroute-reason"] == "session"
+    await fleet.shows("/stats", lambda stats: stats["unrendered_requests"] == {"/v1/completions": 2})
+    spokes = fleet.spokes
+    fleet.router.kill()
+    await until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in spokes))
+
+
+async def test_a_rollout_is_judged_on_what_the_processes_see(two, tmp_path):
+    start, (blue, bad, green) = two
+    bad.answer, rules = failing(500), {"steps": [50, 100], "step_s": 0.3, "gates": {"max_ttft_ratio": 1000}}
+    files = [write_fleet(tmp_path / f"{w.id}.yaml", model(pool(w.id, w), rollout=rules)) for w in (blue, bad, green)]
+    fleet = await start("--config", files[0])
+    async with steady_load(fleet.router.url) as statuses:
+        results = [await asyncio.to_thread(fleet.router.cli, "apply", file, "--wait") for file in files[1:]]
+    assert ([result.returncode for result in results], set(statuses)) == ([1, 0], {200})
+    assert (await fleet.post({"model": "m", "prompt": "a"})).headers["x-warmroute-worker"] == green.id
