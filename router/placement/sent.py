@@ -11,12 +11,11 @@ from .index import leading
 class _Run:
     """Consecutive blocks that were last used together."""
 
-    __slots__ = ("packed", "parent", "place", "start")
+    __slots__ = ("packed", "place", "start")
 
-    def __init__(self, packed: bytes, start: int, parent: int | None) -> None:
+    def __init__(self, packed: bytes, start: int) -> None:
         self.packed = packed
         self.start = start  # the position of its first block in the chain
-        self.parent = parent  # the hash before that block
         self.place = 0  # its key in the order of use
 
     @property
@@ -35,17 +34,15 @@ class SentIndex:
     def add(self, hashes: Sequence[int], capacity_blocks: int) -> None:
         hashes = hashes[:capacity_blocks]
         held = leading(hashes, self.blocks, 0, len(hashes))
-        run = self.blocks[hashes[held - 1]] if held else None
-        if run and held < run.end:
-            self._split(run, held, hashes[held - 1])
+        run = self._ending_at(held, hashes)
         if new := hashes[held:]:
             if run is None:
-                self._place(run := _Run(b"", 0, None))
+                self._place(run := _Run(b"", 0))
             run.packed += pack_hashes(new)
             self.blocks.update(dict.fromkeys(new, run))
         while run:
             self._by_use.move_to_end(run.place)
-            run = None if run.parent is None else self.blocks[run.parent]
+            run = self._ending_at(run.start, hashes)
         self._trim(capacity_blocks)
 
     def _place(self, run: _Run) -> None:
@@ -53,14 +50,17 @@ class SentIndex:
         run.place = self._places
         self._by_use[run.place] = run
 
-    def _split(self, run: _Run, position: int, last_hash: int) -> None:
-        """The end that was not used becomes a run of its own, as old as the whole was."""
-        cut = 8 * (position - run.start)
-        rest = _Run(run.packed[cut:], position, last_hash)
-        rest.place, run.packed = run.place, run.packed[:cut]
-        self._by_use[rest.place] = rest
-        self.blocks.update(dict.fromkeys(unpack_hashes(rest.packed), rest))
-        self._place(run)
+    def _ending_at(self, position: int, hashes: Sequence[int]) -> _Run | None:
+        """Any blocks that its run has beyond there become a run of their own, as old as the whole was."""
+        run = self.blocks[hashes[position - 1]] if position else None
+        if run and position < run.end:
+            cut = 8 * (position - run.start)
+            rest = _Run(run.packed[cut:], position)
+            rest.place, run.packed = run.place, run.packed[:cut]
+            self._by_use[rest.place] = rest
+            self.blocks.update(dict.fromkeys(unpack_hashes(rest.packed), rest))
+            self._place(run)
+        return run
 
     def _trim(self, capacity_blocks: int) -> None:
         while (excess := len(self.blocks) - capacity_blocks) > 0:

@@ -1,12 +1,13 @@
 """Cuts a large fleet down to the few workers that could be the cheapest, with about one probe for each of the others.
 
-A worker is left out if several less busy ones hold at least as much of the prompt.
+A worker is left out if several others hold at least as much of the prompt, and are better placed by load and speed.
 """
 
 from bisect import insort
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
+from .cost import PREFILL_WEIGHT
 from .job import Job
 from .view import WorkerView
 
@@ -22,7 +23,8 @@ def shortlist(
     """It always has the longest match, and the worker with the id `home_id`."""
     if len(workers) <= SMALL_FLEET:
         return list(workers)
-    ordered = sorted(workers, key=(lambda worker: worker.busy_s + held_s.get(worker, 0.0)) if held_s else _busy_s)
+    work = PREFILL_WEIGHT * min(workers, key=_busy_s).match(job, now_s).work
+    ordered = sorted(workers, key=lambda worker: worker.busy_s + work * worker.token_s + held_s.get(worker, 0.0))
     kept = ordered[:RIVALS]
     longest = sorted(worker.match(job, now_s).tokens for worker in kept)
     dialect, block_size, wanted = None, 0, None

@@ -34,9 +34,14 @@ class Processes:
         other.suspend()
         try:
             await until(lambda: other.status() == psutil.STATUS_STOPPED)
+            await until(self._is_ready)
             return await self.post(body, **headers)
         finally:
             other.resume()
+
+    async def _is_ready(self):
+        async with self._session.get(f"{self.router.url}/readiness") as reply:
+            return reply.status == 200
 
     async def shows(self, path, condition):
         async def holds():
@@ -68,13 +73,14 @@ async def test_they_share_sessions_prefixes_load_and_statistics(two, request, sh
     flags = ["--worker-urls", *(worker.url for worker in workers)]
     flags += ["--redis-url", request.getfixturevalue("redis").url] if shared else []
     fleet = await start(*flags)
+    await fleet.through(1, [])  # so that it is there to hear of the next request
     first = await fleet.through(0, {"prompt": words(1, 200)}, **{"x-session-id": "s"})
-    await fleet.shows("/stats", lambda stats: stats["sessions"] == 1)
+    await fleet.shows("/stats", lambda stats: (stats["sessions"], stats["requests"].get("served")) == (1, 1))
     again = await fleet.through(1, {"prompt": words(2, 200)}, **{"x-session-id": "s"})
     same = await fleet.through(1, {"prompt": words(1, 200)})
     assert [reply.headers["x-warmroute-reason"] for reply in (again, same)] == ["session", "approximate_match"]
     assert len({reply.headers["x-warmroute-worker"] for reply in (first, again, same)}) == 1
-    await fleet.shows("/stats", lambda s: (s["requests"], s["prompt_tokens"], s["routers"]) == ({"served": 3}, 300, 1))
+    await fleet.shows("/stats", lambda s: (s["requests"]["served"], s["prompt_tokens"], s["routers"]) == (3, 300, 1))
     await fleet.shows("/stats", lambda stats: stats["unrendered_requests"] == {"/v1/completions": 3})
     assert fleet.router.record(first)["outcome"] == "served"
 
@@ -117,5 +123,5 @@ async def test_a_rollout_is_judged_on_what_the_processes_see(two, tmp_path):
     fleet = await start("--config", files[0])
     async with steady_load(fleet.router.url) as statuses:
         results = [await asyncio.to_thread(fleet.router.cli, "apply", file, "--wait") for file in files[1:]]
-    assert ([result.returncode for result in results], set(statuses)) == ([1, 0], {200})
+    assert ([result.returncode for result in results], {status for _, status in statuses}) == ([1, 0], {200})
     assert (await fleet.post({"model": "m", "prompt": "a"})).headers["x-warmroute-worker"] == green.id

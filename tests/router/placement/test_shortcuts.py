@@ -6,6 +6,7 @@ from collections import OrderedDict
 import pytest
 
 from router.placement import hash_memory
+from router.placement.cost import EVICTION_WEIGHT, PREFILL_WEIGHT
 from router.placement.hash_memory import HashMemory
 from router.placement.sent import SentIndex
 from tests.support.placing import Placing, job
@@ -56,7 +57,8 @@ def test_a_shortlist_keeps_the_longest_match_the_session_and_nearly_the_lowest_c
             full.best.match.tokens,
             full.reason == "session",
         )
-        assert short.chosen.cost_s <= 1.4 * full.chosen.cost_s
+        [chosen] = (offer for offer in full.offers if offer.worker is short.chosen.worker)
+        assert chosen.cost_s <= (1 + EVICTION_WEIGHT / PREFILL_WEIGHT) * full.chosen.cost_s  # the term it cannot see
         shortened += len(short.offers) < 30
         flights.append(flight := fleet.placer.dispatch(short, fleet.now_s))
         fleet.publish(flight.worker.id, prompt)
