@@ -20,16 +20,8 @@ class Peer(Process):
     def __init__(self, name, urls):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        flags = [
-            "--host",
-            "127.0.0.1",
-            "--port",
-            port,
-            "--prometheus-host",
-            "127.0.0.1",
-            "--prometheus-port",
-            free_port(),
-        ]
+        flags = ["--host", "127.0.0.1", "--port", port]
+        flags += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
         super().__init__([command_of(name), *PEERS[name], *flags, "--policy", "cache_aware", "--worker-urls", *urls])
 
     def ready(self, workers):

@@ -8,6 +8,7 @@ says, like `7;gap=0.01`, since that is what every router passes on.
 import argparse
 import asyncio
 import contextlib
+import random
 import sys
 from collections import OrderedDict
 from itertools import takewhile
@@ -19,7 +20,7 @@ from aiohttp import web
 
 from tests.support.processes import Process, free_port, wait_for
 from worker.protocol.feed import Announcement, Load, Tier
-from worker.protocol.hashing import chain_root, hash_chain
+from worker.protocol.hashing import chain_root, hash_chain, unpack_hashes
 from worker.protocol.renderer import Renderer
 from worker.publisher.events_route import serve_events
 from worker.publisher.feed import Feed
@@ -31,7 +32,9 @@ LABEL = {"id": "chatcmpl-0123456789abcdef0123456789abcdef", "created": 1_700_000
 
 class QuickEngines(Process):
     def __init__(self, count, *flags):
-        ports = [free_port() for _ in range(count)]
+        ports = set()
+        while len(ports) < count:
+            ports.add(free_port())
         self.urls = [f"http://127.0.0.1:{port}" for port in ports]
         super().__init__([sys.executable, "-m", __name__, *ports, *flags], cwd=Path(__file__).parents[2])
 
@@ -46,12 +49,8 @@ def event(**fields):
 
 class Engine:
     def __init__(self, port, renderer, cache_tokens):
-        self.feed, self._renderer, self._blocks, self._capacity = (
-            None,
-            renderer,
-            OrderedDict(),
-            cache_tokens // BLOCK_SIZE,
-        )
+        self.feed, self._renderer = None, renderer
+        self._blocks, self._capacity = OrderedDict(), cache_tokens // BLOCK_SIZE
         self.app = web.Application(client_max_size=1 << 27)
         self.app.add_routes([web.get("/health", self._health), web.get("/v1/models", self._models)])
         self.app.add_routes([web.post("/v1/chat/completions", self._chat)])
@@ -119,11 +118,14 @@ async def main():
     parser.add_argument("--model", type=Path)
     parser.add_argument("--redis-url")
     parser.add_argument("--cache-tokens", type=int, default=1 << 22)
+    parser.add_argument("--blocks", type=int, default=0, help="random ones that each feed starts with")
     args = parser.parse_args()
     renderer = args.model and Renderer.load(args.model)
     async with asyncio.TaskGroup() as tasks:
         for port in args.ports:
             engine = Engine(port, renderer, args.cache_tokens)
+            if args.blocks:
+                engine.feed.record(dict.fromkeys(unpack_hashes(random.randbytes(8 * args.blocks)), Tier.DEVICE), False)
             runner = web.AppRunner(engine.app, handler_cancellation=True, access_log=None)
             await runner.setup()
             await web.TCPSite(runner, "127.0.0.1", port, backlog=8192).start()
