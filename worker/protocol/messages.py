@@ -5,6 +5,7 @@ One differing character changes every later block hash.
 """
 
 import json
+from operator import itemgetter
 from typing import Any
 
 from .errors import RequestError
@@ -15,6 +16,8 @@ from .unrenderable import OwnLimitError
 Message = dict[str, Any]
 BILLING_HEADER = "x-anthropic-billing-header"
 
+_PLAIN_ROLES = ("user", "assistant")  # with nothing but a text, such a message needs no checks
+_role = itemgetter("role")
 _TEXT_KEY_BY_PART_TYPE = {
     "text": "text",
     "input_text": "text",
@@ -52,8 +55,16 @@ def template_messages(body: dict[str, Any], *, as_parts: bool, knows_developer: 
     sent = required(body, "messages", list)
     if not sent:
         raise RequestError("`messages` must hold at least one message.", param="messages")
-    messages = [_message(item, f"messages[{index}]", as_parts) for index, item in enumerate(sent)]
-    if not knows_developer and any(message["role"] == "developer" for message in messages):
+    messages = [
+        {"role": role, "content": [{"type": "text", "text": text}] if as_parts else text}
+        if type(item) is dict
+        and len(item) == 2
+        and type(text := item.get("content")) is str
+        and (role := item.get("role")) in _PLAIN_ROLES
+        else _message(item, f"messages[{index}]", as_parts)
+        for index, item in enumerate(sent)
+    ]
+    if not knows_developer and "developer" in map(_role, messages):
         return _developer_as_system(messages)
     return messages
 
