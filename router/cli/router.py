@@ -63,6 +63,7 @@ def run(args: Namespace) -> int:
         stop = stop_event()
         prepare_process(surroundings)
         if inherited:
+            logging.disable(logging.NOTSET if args.log_level == "debug" else logging.INFO)  # the hub says all that
             reload = surroundings.file.asked.set if surroundings.file else lambda: None
             surroundings.spoke = Spoke(spoke_id, inherited[1], stop.set, reload)
         async with running_router(settings, renderer, sock, admin_sock, surroundings):
