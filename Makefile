@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 TORCH := 2.13.0
 VLLM_VENV ?= .venv-vllm
 
-.PHONY: chaos run test test-slow test-vllm test-kubernetes lint bench redis
+.PHONY: chaos fuzz run test test-slow test-vllm test-kubernetes lint bench redis
 
 run: $(VENV)/.runs
 	$(BIN)/warmroute up $(ARGS)
@@ -27,6 +27,12 @@ test-kubernetes: $(VENV)/.tests .tools/kubernetes/.installed redis
 
 chaos: $(VENV)/.tests redis
 	$(BIN)/pytest -m chaos -rP --show-capture=stdout tests/chaos $(ARGS)
+
+FUZZ_S ?= 600
+fuzz: $(addprefix fuzz-,stream engine_events feed fleet_file trace)
+
+fuzz-%: $(VENV)/.fuzzer
+	$(BIN)/python -m tests.fuzz.run $* $(FUZZ_S)
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .
@@ -54,6 +60,10 @@ $(VENV)/.runs: pyproject.toml requirements.lock
 
 $(VENV)/.tests: $(VENV)/.runs
 	$(PIP) --editable '.[worker,dev]'
+	touch $@
+
+$(VENV)/.fuzzer: $(VENV)/.tests
+	$(PIP) atheris
 	touch $@
 
 $(VLLM_VENV)/.installed:

@@ -10,7 +10,7 @@ from ..placement.placer import Counts
 
 MAX_LINE_BYTES = 4 << 20
 _MARK = b'_tokens"'
-EVENT = re.compile(rb".+?(?:\n\r?\n|\Z)", re.DOTALL)
+EVENT = re.compile(rb"[\r\n]+|.+?(?:\n\r?\n|\Z)", re.DOTALL)  # spare blank lines belong to no event
 
 
 class Usage(Counts):
@@ -116,7 +116,7 @@ class UsageHider:
         events = self._cutter.feed(chunk)
         if _MARK not in events:
             return events
-        return EVENT.sub(lambda event: b"" if _is_only_usage(event[0]) else event[0], events)
+        return EVENT.sub(lambda event: b"" if _MARK in event[0] and _is_only_usage(event[0]) else event[0], events)
 
 
 def _is_only_usage(event: bytes) -> bool:
