@@ -59,7 +59,7 @@ $(VENV)/.runs: pyproject.toml requirements.lock
 	touch $@
 
 $(VENV)/.tests: $(VENV)/.runs
-	$(PIP) --editable '.[worker,dev]'
+	$(PIP) --editable '.[worker,tracing,dev]'
 	touch $@
 
 $(VENV)/.fuzzer: $(VENV)/.tests

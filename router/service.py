@@ -15,6 +15,8 @@ from worker.protocol.tls import client_context, server_context
 
 from .admin.rollout_routes import RolloutRoutes
 from .admin.routes import Admin
+from .admin.status import StatusRoutes
+from .admin.watchers import watching
 from .fleet.control import Control
 from .fleet.fleet import Fleet
 from .fleet.hot_prefixes import HotPrefixes
@@ -77,13 +79,19 @@ async def running_router(
         if settings.record_trace:
             router.services.recorder = Recorder(settings.record_trace, settings.record_key)
             stack.callback(router.services.recorder.close)
+        if admin_sock:
+            stack.enter_context(watching(router.services.journal, settings.otlp_endpoint))
         async for work in router.start():
             stack.callback(tasks.create_task(work).cancel)
 
         if admin_sock:
             admin_app, rule = new_app(), AdminRule(admin_sock.getsockname()[0], settings.admin_token)
-            admin_app.add_routes(Admin(router.services, router.pins, base_url(sock, tls)).routes(rule))
-            admin_app.add_routes(RolloutRoutes(router.controller, fleet, surroundings).routes(rule))
+            url, rollout = base_url(sock, tls), RolloutRoutes(router.controller, fleet, surroundings)
+            status = StatusRoutes(router.services, router.pins, control, rollout.report, url)
+            for part in (Admin(router.services, router.pins, router.controller, url), rollout, status):
+                admin_app.add_routes(part.routes(rule))
+            for work in (status.history.run(), status.estimator.run()):
+                stack.callback(tasks.create_task(work).cancel)
             await stack.enter_async_context(serving(admin_app, admin_sock, drain_s=1.0))
         if router.hub and (plan := surroundings.spokes):
             stack.callback(tasks.create_task(router.hub.run(plan, sock)).cancel)

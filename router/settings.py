@@ -69,6 +69,7 @@ class RouterSettings(Struct, kw_only=True):
     observe: bool = False
     record_trace: Path | None = None
     record_key: str | None = None
+    otlp_endpoint: str | None = None
 
     def served_models(self) -> tuple[ModelSpec, ...]:
         """Without a fleet file, one pool serves whatever its workers say that they do."""

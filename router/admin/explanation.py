@@ -6,7 +6,7 @@ from ..gateway.journal import Placement, Record
 from ..placement.divergence import UNSTABLE_PROMPTS
 from ..placement.ledger import CAUSES, Account, account
 
-_REASONS = {
+REASONS = {
     "cache_match": "it holds the longest cached prefix",
     "pending_match": "the same prefix was just sent there, though its feed has not confirmed that yet",
     "approximate_match": "the same prefix was sent there before; no feed confirms that it is still cached",
@@ -71,7 +71,7 @@ def _placement_fields(placement: Placement) -> dict[str, Any]:
 
 def _placement_lines(placement: Placement, verb: str) -> list[str]:
     tokens = placement.outlook.prompt_tokens
-    lines = [f"The prompt of {tokens} tokens {verb} to {placement.chosen}: {_REASONS[placement.reason]}."]
+    lines = [f"The prompt of {tokens} tokens {verb} to {placement.chosen}: {REASONS[placement.reason]}."]
     if not placement.rendered:
         lines.append("The router could not tokenize it, so it matched on text and its counts are estimates.")
     for offer in sorted(placement.workers, key=lambda offer: offer.cost_s):

@@ -1,23 +1,29 @@
 """The router's Prometheus metrics. They are read at each scrape, so a departed worker leaves no series."""
 
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from ..fleet.pins import PinKeeper
+from ..gateway.journal import Histogram
 from ..gateway.services import Services
 from ..gateway.vitals import Vitals
 from ..placement.drift import CAUSES as DRIFT_CAUSES
 from ..placement.ledger import CAUSES
+from ..rollout.controller import Controller
+from .explanation import REASONS
 
 PREFIX = "warmroute_"
+OUTCOMES = ("served", "refused", "failed", "broken", "cancelled")
 
 
 class RouterMetrics(Collector):
-    def __init__(self, services: Services, pins: PinKeeper) -> None:
+    def __init__(self, services: Services, pins: PinKeeper, controller: Controller) -> None:
+        self._controller = controller
         self._services = services
         self._pins = pins
 
@@ -27,21 +33,24 @@ class RouterMetrics(Collector):
         yield from self._tokens()
         yield from self._trials(vitals)
         yield from self._fleet(vitals)
+        yield from self._rollout()
 
     def _requests(self, vitals: Vitals) -> Iterable[Metric]:
         services, journal = self._services, self._services.journal
         return [
-            _counters("requests", "Requests that have ended.", "outcome", journal.outcomes),
-            _counters("placements", "Requests placed.", "reason", journal.reasons),
+            _counters("requests", "Requests that have ended.", "outcome", {k: journal.outcomes[k] for k in OUTCOMES}),
+            _counters("placements", "Requests placed.", "reason", {k: journal.reasons[k] for k in REASONS}),
             _counters("unrendered_requests", "Requests matched on text alone.", "path", vitals.unrendered),
             CounterMetricFamily(PREFIX + "failed_attempts", "Attempts that failed before any byte.", journal.retries),
             CounterMetricFamily(PREFIX + "denied_retries", "Retries over the budget.", vitals.denied_retries),
             CounterMetricFamily(PREFIX + "resumed_streams", "Breaks that a stream survived.", journal.resumed),
             _counters("early_refusals", "Requests refused before their body.", "code", vitals.refusals),
             GaugeMetricFamily(PREFIX + "held_body_bytes", "Bodies in memory.", vitals.held_bytes),
-            *journal.first_token.collect(),
-            *journal.duration.collect(),
-            *journal.held.collect(),
+            _seconds("time_to_first_token", "From arrival to the first byte of a stream.", journal.first_token),
+            _seconds("time_per_output_token", "A stream's mean time for each later token.", journal.output_token),
+            _seconds("request_duration", "From arrival to the end.", journal.duration),
+            _seconds("queue_wait", "Time held at the router.", journal.held),
+            CounterMetricFamily(PREFIX + "output_tokens", "Tokens generated.", journal.output_tokens),
             GaugeMetricFamily(PREFIX + "queue_length", "Requests held now.", vitals.queue_length),
             GaugeMetricFamily(PREFIX + "sessions", "Named sessions remembered.", len(services.placer.sessions)),
             GaugeMetricFamily(
@@ -86,6 +95,16 @@ class RouterMetrics(Collector):
         yield _gauges("breaker_open", "1 while the worker is set aside.", "worker", aside)
         yield _gauges("index_exact", "1 while the index follows the worker's feed.", "worker", exact)
         yield _gauges("index_blocks", "Blocks in the index.", "worker", blocks)
+        sizes = {worker_id: view.holdings for worker_id, view in views.items() if view.holdings.capacity_tokens}
+        capacities = {k: (v.capacity_tokens + v.host_capacity_tokens) // v.block_size for k, v in sizes.items()}
+        yield _gauges("capacity_blocks", "Blocks that the worker's tiers can hold.", "worker", capacities)
+        stale = {
+            worker_id: bool(member.feed_problem or (member.view.holdings.index and not member.view.holdings.current))
+            for worker_id, member in members.items()
+        }
+        yield _gauges("feed_stale", "1 while the worker has a feed that the router cannot follow.", "worker", stale)
+        drifting = {worker_id: each.drift_cause is not None for worker_id, each in own.items()}
+        yield _gauges("drifting", "1 while the worker's replies contradict its index.", "worker", drifting)
         yield _gauges("in_flight", "Requests in flight.", "worker", {k: in_flight(view) for k, view in views.items()})
         checked = {worker_id: each.checked for worker_id, each in own.items()}
         yield _counters("checked_predictions", "Replies compared with the index.", "worker", checked)
@@ -101,6 +120,23 @@ class RouterMetrics(Collector):
         yield _gauges("pin_residency_ratio", "The cached share of a pin that is only kept warm.", "pin", residencies)
         if fleet.leases:
             yield GaugeMetricFamily(PREFIX + "redis_up", "1 while Redis answers.", fleet.leases.problem is None)
+
+    def _rollout(self) -> Iterator[Metric]:
+        report = self._controller.report()
+        failed_at = next((entry.ended_at for entry in report["history"][-1:] if entry.failed), 0)
+        for name, text, value in (
+            ("revision", "The revision that the fleet is at; 0 without a fleet file.", report["revision"] or 0),
+            ("rollout_running", "1 while a revision rolls out.", report["target"] is not None),
+            ("rollout_moved_ratio", "How far it has moved its slowest model.", (report["percent"] or 0) / 100),
+            ("rollout_failure_timestamp_seconds", "When the latest revision failed; 0 if it did not.", failed_at),
+        ):
+            yield GaugeMetricFamily(PREFIX + name, text, value)
+
+
+def _seconds(name: str, text: str, histogram: Histogram) -> Metric:
+    bounds = [*(str(float(bound)) for bound in histogram.bounds_s), "+Inf"]
+    buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(f"{PREFIX}{name}_seconds", text, buckets, histogram.total_s)
 
 
 def _counters(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:

@@ -1,5 +1,7 @@
 """The admin routes that change the fleet."""
 
+from typing import Any
+
 from aiohttp import web
 
 from worker.protocol.fields import required
@@ -27,6 +29,9 @@ class RolloutRoutes:
         ]
 
     async def _report(self, _: web.Request) -> web.Response:
+        return json_reply(self.report())
+
+    def report(self) -> dict[str, Any]:
         file = self._surroundings.file
         pools = [
             {
@@ -41,7 +46,7 @@ class RolloutRoutes:
             for pool, share in route.shares.items()
         ]
         own = {"file_error": file.error if file else None, "restart_needed": self._surroundings.restart_needed}
-        return json_reply(self._controller.report() | own | {"pools": pools})
+        return self._controller.report() | own | {"pools": pools}
 
     async def _apply(self, request: web.Request) -> web.Response:
         return json_reply(await self._controller.apply(parse_models((await read_object(request)).get("models"))))

@@ -16,19 +16,20 @@ from ..fleet.pins import PinKeeper
 from ..gateway.intake import CHAT, COMPLETIONS, MATCHED_PATHS, MESSAGES, RESPONSES
 from ..gateway.routes import PROBES, probe
 from ..gateway.services import Services
+from ..rollout.controller import Controller
 from .explanation import explain_placement, explain_record
 from .metrics import RouterMetrics
 from .reports import stats_report, worker_reports
 
 
 class Admin:
-    def __init__(self, services: Services, pins: PinKeeper, url: str) -> None:
+    def __init__(self, services: Services, pins: PinKeeper, controller: Controller, url: str) -> None:
         self._url = url
         self._services = services
         self._intake = services.intake
         self._pins = pins
         self._registry = CollectorRegistry()
-        self._registry.register(RouterMetrics(services, pins))
+        self._registry.register(RouterMetrics(services, pins, controller))
         ProcessCollector(namespace="warmroute", registry=self._registry)
 
     def routes(self, admin: AdminRule) -> list[web.RouteDef]:

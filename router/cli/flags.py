@@ -94,7 +94,12 @@ def add_listen_flags(parser: Parser, port: int) -> None:
     parser.flag("--port", "the port for inference", port, type=whole(0, 65535))
     parser.flag("--admin-token", "the bearer token of the admin routes; needed beyond loopback", metavar="TOKEN")
     parser.flag("--redis-url", "the Redis that carries the feeds", metavar="URL")
+    add_log_flags(parser)
+
+
+def add_log_flags(parser: Parser) -> None:
     parser.flag("--log-level", "how much to log", "info", type=keyword, choices=["debug", "info", "warning", "error"])
+    parser.flag("--log-format", "lines for people, or JSON", "text", type=keyword, choices=["text", "json"])
 
 
 def add_router_flags(parser: Parser) -> None:
@@ -113,6 +118,7 @@ def add_router_flags(parser: Parser) -> None:
     parser.switch("--observe", "route by --policy (default: least_load), and report what cache_aware would add")
     parser.flag("--record-trace", "append the traffic to a trace, without its text", type=Path, metavar="FILE")
     parser.flag("--record-key", "a secret that makes ids agree across routers and restarts", metavar="KEY")
+    parser.flag("--otlp-endpoint", "send OpenTelemetry traces to this collector, over HTTP", metavar="URL")
     parser.switch("--resume-streams", "continue a broken stream on another worker, where that is safe")
     _add_access_flags(parser)
     _add_limit_flags(parser)

@@ -1,6 +1,5 @@
 """The entry point: picks the subcommand, and turns users' mistakes into one line."""
 
-import logging
 import sys
 from collections.abc import Sequence
 
@@ -9,6 +8,7 @@ from worker.protocol.errors import SetupError
 from . import (
     apply,
     check,
+    demo,
     doctor,
     drain,
     explain,
@@ -20,14 +20,17 @@ from . import (
     router,
     sidecar,
     simulate,
+    status,
     undrain,
     up,
     worker,
 )
 from .admin_client import RefusalError, printable
 from .flags import Parser
+from .logs import start_logging
 
 COMMANDS = {
+    "demo": demo,
     "up": up,
     "router": router,
     "worker": worker,
@@ -38,6 +41,7 @@ COMMANDS = {
     "rollback": rollback,
     "drain": drain,
     "undrain": undrain,
+    "status": status,
     "doctor": doctor,
     "explain": explain,
     "pin": pin,
@@ -69,8 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command is None:
         parser.print_help()
         return 2
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("warmroute").setLevel(getattr(args, "log_level", "warning").upper())
+    start_logging(getattr(args, "log_level", "warning"), getattr(args, "log_format", "text"))
     try:
         return int(COMMANDS[args.command].run(args))
     except KeyboardInterrupt:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from worker.protocol.errors import SetupError
 
-from .flags import Parser, keyword, number, whole
+from .flags import Parser, add_log_flags, keyword, number, whole
 
 ENGINE_URLS = {"vllm": "http://127.0.0.1:8000", "sglang": "http://127.0.0.1:30000"}
 
@@ -31,7 +31,7 @@ def configure(parser: Parser) -> None:
     parser.flag("--admin-token", "the bearer token of /cache/*; needed beyond loopback", metavar="TOKEN")
     parser.flag("--state-dir", "where the map is kept (default: a temporary folder)", type=Path, metavar="FOLDER")
     parser.flag("--drain-s", "how long to keep publishing after SIGTERM", 0.0, type=number(0), metavar="S")
-    parser.flag("--log-level", "how much to log", "info", type=keyword, choices=["debug", "info", "warning", "error"])
+    add_log_flags(parser)
 
 
 def run(args: Namespace) -> int:

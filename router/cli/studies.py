@@ -117,7 +117,7 @@ def show(args: Namespace, study: "Study", document: dict[str, Any], remarks: lis
         print(json.dumps(document), flush=True)
     else:
         heading = f"{'Simulated' if study.simulated else 'Measured'}: {study.trace_name}, {study.setting}"
-        lines = [heading, "", *_aligned(study.table()), "", *study.notes(), *remarks]
+        lines = [heading, "", *aligned(study.table()), "", *study.notes(), *remarks]
         print("\n".join(map(printable, lines)), flush=True)
     if args.report:
         from ..simulator.report import render
@@ -126,7 +126,7 @@ def show(args: Namespace, study: "Study", document: dict[str, Any], remarks: lis
             args.report.write_text(render(study), encoding="utf-8", errors="replace")
 
 
-def _aligned(rows: list[list[str]]) -> Iterator[str]:
+def aligned(rows: list[list[str]]) -> Iterator[str]:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     for name, *cells in rows:
         yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])

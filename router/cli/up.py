@@ -13,7 +13,16 @@ if TYPE_CHECKING:
     from ..fleet.fleet import Fleet
 
 DRAIN_S = 2.0
-_WORKER_FLAGS = ("block_size", "cache_tokens", "host_cache_tokens", "pin_budget", "eviction", "dtype", "log_level")
+_WORKER_FLAGS = (
+    "block_size",
+    "cache_tokens",
+    "host_cache_tokens",
+    "pin_budget",
+    "eviction",
+    "dtype",
+    "log_level",
+    "log_format",
+)
 
 
 def configure(parser: Parser) -> None:
@@ -85,5 +94,5 @@ def _welcome(model: str, url: str, admin_url: str) -> str:
         f"\nReady. Send this twice: the second reply comes from the same worker's cache.\n\n"
         f"  curl -i {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
         f"    -d {shlex.quote(json.dumps(body))}\n\n"
-        f"The workers are listed at {admin_url}/workers. Ctrl-C stops everything.\n"
+        f"The status page is at {admin_url}/. Ctrl-C stops everything.\n"
     )

@@ -53,7 +53,8 @@ class Attempt:
             services.shadow.first_token(self._shadow_flight, now_s)
 
     def fail(self, problem: str) -> None:
-        log.warning("request %s failed on %s: %s", self._record.id, self.worker.id, problem)
+        extra = {"request_id": self._record.id}
+        log.warning("request %s failed on %s: %s", self._record.id, self.worker.id, problem, extra=extra)
         self.problem = problem
 
     def blame(self) -> None:
@@ -63,6 +64,7 @@ class Attempt:
 
     def end(self) -> None:
         services, usage, flight, now_s = self._services, self.usage, self.flight, time.monotonic()
+        self._record.output_tokens = self.output_tokens
         services.placer.finish(flight, Counts(usage.prompt_tokens, usage.cached_tokens, self.output_tokens), now_s)
         services.waiting.changed()
         if not self.problem:

@@ -1,10 +1,10 @@
 """What happened to requests: the recent ones singly, and all of them in the ledger and the counters."""
 
-from collections import Counter, OrderedDict
+from bisect import bisect_left
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 
 from msgspec import Struct
-from prometheus_client import Histogram
 
 from ..placement.cost import Offer
 from ..placement.divergence import Divergence, Divergences
@@ -14,7 +14,22 @@ from .usage import Usage
 
 KEPT_REQUESTS = 4096
 KEPT_OFFERS = 16
+KEPT_FIRST_TOKENS = 1024
 SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+OUTPUT_TOKEN_BUCKETS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
+
+
+class Histogram:
+    """Prometheus's own takes two locks and scans its buckets, several times for each request."""
+
+    def __init__(self, bounds_s: tuple[float, ...]) -> None:
+        self.bounds_s = bounds_s
+        self.counts = [0] * (len(bounds_s) + 1)
+        self.total_s = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(self.bounds_s, seconds)] += 1
+        self.total_s += seconds
 
 
 class WorkerOffer(Struct):
@@ -58,6 +73,7 @@ class Record(Struct):
     model: str | None
     arrival_s: float
     tenant: str = ""
+    traceparent: str = ""
     streamed: bool = False
     placement: Placement | None = None
     failed_on: list[str] = []
@@ -79,18 +95,11 @@ class Journal:
         self.outcomes: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
         self.retries = self.resumed = 0
-        self.first_token = Histogram(
-            "warmroute_time_to_first_token_seconds",
-            "From arrival to the first byte of a streamed reply.",
-            buckets=SECONDS_BUCKETS,
-            registry=None,
-        )
-        self.duration = Histogram(
-            "warmroute_request_duration_seconds", "From arrival to the end.", buckets=SECONDS_BUCKETS, registry=None
-        )
-        self.held = Histogram(
-            "warmroute_queue_wait_seconds", "Time held at the router.", buckets=SECONDS_BUCKETS, registry=None
-        )
+        self.first_token, self.duration, self.held = (Histogram(SECONDS_BUCKETS) for _ in range(3))
+        self.output_token = Histogram(OUTPUT_TOKEN_BUCKETS)
+        self.output_tokens = 0
+        self.first_tokens_s: deque[float] = deque(maxlen=KEPT_FIRST_TOKENS)  # until the history takes them
+        self.watchers: list[Callable[[Record], None]] = []  # told of each record once it is booked
         self.forward: Callable[[Record, Usage], None] | None = None  # to the process that keeps the books
         self._placer = placer
 
@@ -122,6 +131,11 @@ class Journal:
         (self.forward or self.book)(record, usage)
 
     def book(self, record: Record, usage: Usage) -> None:
+        self._count(record, usage)
+        for watcher in self.watchers:
+            watcher(record)
+
+    def _count(self, record: Record, usage: Usage) -> None:
         assert record.duration_s is not None
         self.outcomes[record.outcome] += 1
         self.retries += len(record.failed_on)
@@ -134,8 +148,13 @@ class Journal:
         if record.first_byte_s is None or not placement.outlook.prompt_tokens:
             return
         self.duration.observe(record.duration_s)
+        output_tokens = record.output_tokens or 0
+        self.output_tokens += output_tokens
         if record.streamed:
             self.first_token.observe(record.first_byte_s)
+            self.first_tokens_s.append(record.first_byte_s)
+            if output_tokens > 1 and record.outcome == "served" and not record.resumed:
+                self.output_token.observe((record.duration_s - record.first_byte_s) / (output_tokens - 1))
         record.account = account(placement.outlook, usage.prompt_tokens, usage.cached_tokens)
         self.ledger.book(
             placement.outlook, record.account, self._placer.capacity_tokens, record.arrival_s + record.duration_s

@@ -79,6 +79,7 @@ class Gateway:
     async def _forward(self, request: Request, caller: Caller) -> None:
         services = self._services
         record = Record(request_id(request.headers), request.path[:256], None, time.monotonic(), caller.tenant)
+        record.traceparent = request.headers.get("traceparent", "")[:128]
         services.journal.open(record)
         exchange, entered = None, False
         try:

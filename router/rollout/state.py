@@ -15,6 +15,7 @@ from .legs import legs
 STATE_VERSION = 1
 KEPT_HISTORY = 50
 MAX_DRAINED = 4096
+BY_OPERATOR = "an operator rolled it back"
 
 Models = tuple[ModelSpec, ...]
 Origin = Literal["file", "apply", "rollback"]
@@ -38,6 +39,10 @@ class Entry(Struct, frozen=True):
     outcome: Outcome = "running"
     ended_at: float | None = None
     reason: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome == "rolled_back" and self.reason != BY_OPERATOR
 
 
 class Progress(Struct, frozen=True):

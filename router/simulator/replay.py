@@ -59,7 +59,7 @@ class _Listing(Struct):
     data: list[_Model]
 
 
-class _ReplyError(Exception):
+class ReplyError(Exception):
     """Its arguments are a cause to count it under, and a message."""
 
 
@@ -139,8 +139,8 @@ class Replay:
         payload = aiohttp.BytesIOPayload(io.BytesIO(body), content_type="application/json", disposition=None)
         try:
             async with session.post(url, data=payload, allow_redirects=False) as reply:
-                first_token_s, usage = await _read(reply)
-        except _ReplyError as error:
+                first_token_s, usage = await read_stream(reply)
+        except ReplyError as error:
             self._fail(*error.args)
         except TimeoutError:
             self._fail("timeout", f"not finished within {self._endpoint.timeout_s:g} s")
@@ -160,10 +160,10 @@ class Replay:
         self.first_errors.setdefault(cause, message)
 
 
-async def _read(reply: aiohttp.ClientResponse) -> tuple[float, Usage]:
+async def read_stream(reply: aiohttp.ClientResponse) -> tuple[float, Usage]:
     """When the first token came, and the counts."""
     if reply.status != 200:
-        raise _ReplyError(f"http_{reply.status}", _excerpt(await reply.content.read(MESSAGE_BYTES)) or "no body")
+        raise ReplyError(f"http_{reply.status}", _excerpt(await reply.content.read(MESSAGE_BYTES)) or "no body")
     usage, first_token_s, finished = Usage(), None, False
     async for data in _events(reply.content):
         if data == b"[DONE]":
@@ -172,9 +172,9 @@ async def _read(reply: aiohttp.ClientResponse) -> tuple[float, Usage]:
         try:
             event = msgspec.json.decode(data, type=_Event)
         except (ValueError, RecursionError):
-            raise _ReplyError("bad_reply", "an event is not OpenAI's JSON") from None
+            raise ReplyError("bad_reply", "an event is not OpenAI's JSON") from None
         if event.error:
-            raise _ReplyError("error_event", _excerpt(data))
+            raise ReplyError("error_event", _excerpt(data))
         for choice in event.choices or ():
             finished = finished or bool(choice.finish_reason)
             if first_token_s is None and choice.has_token:
@@ -182,9 +182,9 @@ async def _read(reply: aiohttp.ClientResponse) -> tuple[float, Usage]:
         if event.usage:
             usage.read(data)
     if first_token_s is None:
-        raise _ReplyError("bad_reply", f"a reply of type {reply.content_type} streamed no token")
+        raise ReplyError("bad_reply", f"a reply of type {reply.content_type} streamed no token")
     if not finished:
-        raise _ReplyError("broken_stream", "the stream ended with neither a finish reason nor [DONE]")
+        raise ReplyError("broken_stream", "the stream ended with neither a finish reason nor [DONE]")
     return first_token_s, usage
 
 
@@ -193,7 +193,7 @@ async def _events(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
     async for chunk in content.iter_any():
         *lines, rest = (rest + chunk).split(b"\n")
         if len(rest) > MAX_LINE_BYTES:
-            raise _ReplyError("bad_reply", f"a line is over the limit of {MAX_LINE_BYTES} bytes")
+            raise ReplyError("bad_reply", f"a line is over the limit of {MAX_LINE_BYTES} bytes")
         for line in lines:
             if line.startswith(b"data:") and (data := line[5:].strip()):
                 yield data

@@ -1,0 +1,67 @@
+"""Hit rate and time to first token over the last minutes, sampled from the journal so that requests pay nothing."""
+
+import asyncio
+import time
+from collections import deque
+
+from msgspec import Struct
+
+from ..gateway.journal import Journal
+
+STEP_S = 2.0
+SMOOTHED_STEPS = 10
+KEPT_POINTS = 300
+
+
+class Point(Struct):
+    """Of the requests that ended in the `SMOOTHED_STEPS` steps before the Unix time `at`. None where none tells."""
+
+    at: float
+    requests_per_s: float
+    hit_rate: float | None
+    ttft_p50_s: float | None
+    ttft_p90_s: float | None
+
+
+class _Totals(Struct):
+    now_s: float
+    requests: int
+    counted_tokens: int
+    cached_tokens: int
+
+
+class History:
+    def __init__(self, journal: Journal, now_s: float) -> None:
+        self.points: deque[Point] = deque(maxlen=KEPT_POINTS)
+        self._journal = journal
+        self._totals = deque([self._read(now_s)], maxlen=SMOOTHED_STEPS + 1)
+        self._waits_s: deque[list[float]] = deque(maxlen=SMOOTHED_STEPS)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(STEP_S)
+            self.sample(time.monotonic(), time.time())
+
+    def sample(self, now_s: float, at: float) -> None:
+        self._totals.append(self._read(now_s))
+        self._waits_s.append(sorted(self._journal.first_tokens_s))
+        self._journal.first_tokens_s.clear()
+        first, last = self._totals[0], self._totals[-1]
+        waits_s = sorted(wait_s for step in self._waits_s for wait_s in step)
+        counted_tokens = last.counted_tokens - first.counted_tokens
+        self.points.append(
+            Point(
+                at=round(at, 1),
+                requests_per_s=round((last.requests - first.requests) / (last.now_s - first.now_s), 2),
+                hit_rate=round((last.cached_tokens - first.cached_tokens) / counted_tokens, 4)
+                if counted_tokens
+                else None,
+                ttft_p50_s=round(waits_s[len(waits_s) // 2], 4) if waits_s else None,
+                ttft_p90_s=round(waits_s[len(waits_s) * 9 // 10], 4) if waits_s else None,
+            )
+        )
+
+    def _read(self, now_s: float) -> _Totals:
+        total = self._journal.ledger.total
+        counted_tokens = total.prompt_tokens - total.missed_tokens.unknown
+        return _Totals(now_s, self._journal.outcomes.total(), counted_tokens, total.cached_tokens)

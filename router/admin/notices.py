@@ -1,0 +1,82 @@
+"""What needs an operator's attention, in the words that the status page and `warmroute status` both show."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ..fleet.pins import PinStatus
+from .cache_estimate import CacheEstimate
+
+NAMED = 3
+
+
+class Notice(Struct):
+    kind: str
+    level: Literal["warning", "fault"]
+    title: str
+    text: str
+
+
+def worker_notices(workers: list[dict[str, Any]]) -> Iterator[Notice]:
+    down = [worker["id"] for worker in workers if worker["state"] == "down"]
+    troubled = [worker for worker in workers if worker["problems"] and worker["state"] == "ready"]
+    if not workers:
+        text = "Start one, or check --worker-urls, --redis-url or the fleet file. Until then, requests get 503."
+        yield Notice("no_worker", "warning", "No worker has been found", text)
+    elif not any(worker["state"] == "ready" for worker in workers):
+        yield Notice("no_worker", "fault" if down else "warning", "No worker is ready", "Requests get 503.")
+    if down:
+        title = f"{len(down):,} of {len(workers):,} workers {'is' if len(down) == 1 else 'are'} down"
+        yield Notice("workers_down", "fault", title, f"{_named(down)} failed the health check.")
+    if troubled:
+        title = "A worker has a problem" if len(troubled) == 1 else f"{len(troubled):,} workers have problems"
+        text = f"{troubled[0]['id']}: {troubled[0]['problems'][0]}. Run warmroute doctor for remedies."
+        yield Notice("worker_problems", "warning", title, text)
+
+
+def cache_notices(stats: dict[str, Any], estimate: CacheEstimate | None) -> Iterator[Notice]:
+    if stats["redis"] == "down":
+        text = "Feeds are read from the workers. Routers share no load, sessions, pins or rollouts until it is back."
+        yield Notice("redis", "fault", "Redis is down", text)
+    if stats["thrashing"]:
+        text = f"Prompts return after their blocks were evicted. {_gain(stats, estimate)}"
+        yield Notice("thrash", "warning", "The caches are thrashing", text)
+    for prefix in stats["unstable_prefixes"][:1]:
+        text = (
+            f"{prefix.prompts:,} prompts differ near token {prefix.position:,} and then agree again, which cost "
+            f"{prefix.lost_tokens:,} tokens. Move any timestamp or id there to the end of the prompt."
+        )
+        yield Notice("unstable_prefix", "warning", "A prefix keeps changing", text)
+
+
+def pin_notices(pins: list[PinStatus]) -> Iterator[Notice]:
+    if short := [pin for pin in pins if pin.actual < pin.replicas]:
+        title = "A pin is short of replicas" if len(short) == 1 else f"{len(short):,} pins are short of replicas"
+        text = _named([f"{pin.name} is on {pin.actual} of {pin.replicas} workers" for pin in short])
+        yield Notice("pins", "warning", title, f"{text}.")
+
+
+def rollout_notices(rollout: dict[str, Any]) -> Iterator[Notice]:
+    for entry in rollout["history"][-1:]:
+        if entry.failed:
+            yield Notice("rollout", "warning", f"Revision {entry.revision} was rolled back", f"{entry.reason}.")
+    if rollout["file_error"]:
+        yield Notice("fleet_file", "warning", "The fleet file was not applied", rollout["file_error"])
+    if rollout["restart_needed"]:
+        text = f"Only a restart changes {', '.join(rollout['restart_needed'])}."
+        yield Notice("restart", "warning", "The router needs a restart", text)
+    for pool in [pool for pool in rollout["pools"] if pool["problem"]][:NAMED]:
+        yield Notice("pool", "warning", f"The pool {pool['name']} has a problem", pool["problem"])
+
+
+def _gain(stats: dict[str, Any], estimate: CacheEstimate | None) -> str:
+    if estimate:
+        rates = ", ".join(f"{rate:.0%} at {multiple}" for multiple, rate in estimate.estimated_hit_rate.items())
+        return f"By the workers' estimate, more cache would take the hit rate from {estimate.hit_rate:.0%} to {rates}."
+    share = stats["missed_tokens"].evicted / max(1, stats["prompt_tokens"])
+    return f"More cache would add up to {100 * share:.0f} points to the hit rate."
+
+
+def _named(names: list[str]) -> str:
+    return ", ".join(names[:NAMED]) + (f" and {len(names) - NAMED:,} more" if len(names) > NAMED else "")

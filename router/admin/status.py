@@ -1,0 +1,91 @@
+"""The status page, and `/status`: everything that the page and `warmroute status` show, in one reply."""
+
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from aiohttp import web
+
+from worker.protocol.errors import RequestError
+from worker.protocol.http import AdminRule, json_reply
+
+from ..fleet.control import Control
+from ..fleet.pins import PinKeeper
+from ..gateway.journal import Record
+from ..gateway.services import Services
+from .cache_estimate import Estimator
+from .history import History
+from .notices import cache_notices, pin_notices, rollout_notices, worker_notices
+from .page import page_reply
+from .reports import stats_report, worker_reports
+
+SHOWN_REQUESTS = 25
+
+
+class StatusRoutes:
+    def __init__(
+        self, services: Services, pins: PinKeeper, control: Control, rollout: Callable[[], dict[str, Any]], url: str
+    ) -> None:
+        self.history = History(services.journal, time.monotonic())
+        self.estimator = Estimator(services, control)
+        self._services = services
+        self._pins = pins
+        self._rollout = rollout
+        self._url = url
+
+    def routes(self, admin: AdminRule) -> list[web.RouteDef]:
+        async def show(_: web.Request) -> web.Response:
+            return page_reply(200)
+
+        guarded = admin.guard(show)
+
+        async def page(request: web.Request) -> web.StreamResponse:
+            """The page holds no data, so it is also the body of the refusal, and can ask for the token."""
+            try:
+                return await guarded(request)
+            except RequestError as error:
+                if error.status != 401:
+                    raise
+                return page_reply(401)
+
+        return [web.get("/", page), web.get("/status", admin.guard(self._status))]
+
+    async def _status(self, _: web.Request) -> web.Response:
+        services, estimate, now_s = self._services, self.estimator.latest, time.monotonic()
+        stats, workers = stats_report(services), worker_reports(services)
+        pins, rollout = self._pins.statuses(), self._rollout()
+        notices = *worker_notices(workers), *cache_notices(stats, estimate), *pin_notices(pins)
+        recent = itertools.islice(reversed(services.journal.recent.values()), SHOWN_REQUESTS)
+        report = {
+            "url": self._url,
+            "at": time.time(),
+            "notices": sorted((*notices, *rollout_notices(rollout)), key=lambda notice: notice.level != "fault"),
+            "stats": stats,
+            "cache_estimate": estimate,
+            "history": list(self.history.points),
+            "workers": workers,
+            "pins": pins,
+            "rollout": rollout,
+            "requests": [_request_fields(record, now_s) for record in recent],
+        }
+        return json_reply(report, headers={"Cache-Control": "no-store"})
+
+
+def _request_fields(record: Record, now_s: float) -> dict[str, Any]:
+    placement, entry = record.placement, record.account
+    prompt_tokens = entry.prompt_tokens if entry else placement.outlook.prompt_tokens if placement else None
+    return {
+        "id": record.id,
+        "age_s": now_s - record.arrival_s,
+        "path": record.path,
+        "model": record.model,
+        "outcome": record.outcome,
+        "status": record.status,
+        "worker": placement.chosen if placement else None,
+        "reason": placement.reason if placement else None,
+        "prompt_tokens": prompt_tokens,
+        "cached_tokens": entry.cached_tokens if entry and not entry.missed_tokens.unknown else None,
+        "ttft_s": record.first_byte_s if record.streamed else None,
+        "duration_s": record.duration_s,
+    }

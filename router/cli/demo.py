@@ -1,0 +1,72 @@
+"""Play the same chats through round robin and through cache-aware routing, on this machine."""
+
+import json
+import sys
+from argparse import Namespace
+from typing import Any
+
+from .flags import Parser, add_model_flag, whole
+from .studies import aligned, progress
+from .worker import require_worker_extra
+
+POLICIES = ("round_robin", "cache_aware")
+_ROWS = {
+    "hit_rate": ("hit rate", "{:.1%}"),
+    "computed_tokens": ("prompt tokens computed", "{:,}"),
+    "ttft_mean_s": ("first token, mean", "{:.3f} s"),
+    "ttft_p50_s": ("first token, p50", "{:.3f} s"),
+    "ttft_p90_s": ("first token, p90", "{:.3f} s"),
+}
+
+
+def configure(parser: Parser) -> None:
+    add_model_flag(parser)
+    parser.flag("--workers", "how many workers to start, and how many users talk at once", 2, type=whole(2, 64))
+    parser.flag("--chats", "how many chats to play", 8, type=whole(1, 1000))
+    parser.flag("--turns", "the turns of each", 5, type=whole(1, 50))
+    parser.switch("--json", "print JSON")
+
+
+def run(args: Namespace) -> int:
+    require_worker_extra()
+
+    import uvloop
+
+    results = uvloop.run(_compare(args))
+    setting = {name: getattr(args, name) for name in ("model", "workers", "chats", "turns")}
+    print(json.dumps(setting | {"policies": results}) if args.json else _report(args, results))
+    return 0
+
+
+async def _compare(args: Namespace) -> dict[str, dict[str, Any]]:
+    from worker.protocol.model_files import fetch_model
+    from worker.protocol.renderer import Renderer
+
+    from ..demo.chats import play, rounds
+    from ..demo.fleet import cold_router, running_workers
+
+    renderer = Renderer.load(fetch_model(args.model, weights=True), routing=True)
+    played, requests, results = rounds(args.chats, args.turns), args.chats * args.turns, {}
+    print(f"Starting {args.workers} workers with {args.model} ...", file=sys.stderr)
+    async with running_workers(args.model, args.workers, ["--log-level=warning"]) as worker_urls:
+        for policy in POLICIES:
+            print(f"Playing {requests} requests through {policy}, from empty caches ...", file=sys.stderr)
+            async with cold_router(worker_urls, renderer, policy) as url:
+                with progress(policy, requests) as advance:
+                    figures = (await play(url, played, args.workers, advance)).document()
+            results[policy] = figures | {"computed_tokens": figures["prompt_tokens"] - figures["cached_tokens"]}
+    return results
+
+
+def _report(args: Namespace, results: dict[str, dict[str, Any]]) -> str:
+    rows = [[label, *(form.format(results[name][key]) for name in POLICIES)] for key, (label, form) in _ROWS.items()]
+    return "\n".join(
+        [
+            f"\nMeasured: {args.chats} chats of {args.turns} turns on {args.workers} workers",
+            "",
+            *aligned([["", *POLICIES], *rows]),
+            "",
+            "Each chat has a document of its own, which round robin computes on every worker that the chat visits.",
+            "`warmroute up` starts the same fleet for your own requests.",
+        ]
+    )

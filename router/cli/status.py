@@ -1,0 +1,52 @@
+"""Show the fleet: its workers, hit rate, pins, rollout and recent requests."""
+
+import json
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from worker.protocol.errors import SetupError
+
+from .admin_client import call
+from .flags import Parser, add_admin_client_flags, number
+
+
+def configure(parser: Parser) -> None:
+    parser.switch("--watch", "keep showing it until Ctrl-C")
+    parser.flag("--interval-s", "with --watch, the time between two readings", 2.0, type=number(0.05), metavar="S")
+    add_admin_client_flags(parser)
+
+
+def run(args: Namespace) -> int:
+    from rich.console import Console
+    from rich.live import Live
+
+    from .status_text import status_text
+
+    reports = _readings(args, call(args, "GET", "/status"))
+    console = Console(highlight=False, force_terminal=sys.stdout.isatty(), soft_wrap=True)
+    charts = console.is_terminal and console.encoding == "utf-8"
+    if args.json:
+        for report in reports:
+            console.out(json.dumps(report))
+    elif args.watch and console.is_terminal and not console.is_dumb_terminal:
+        with Live(console=console, screen=True, auto_refresh=False) as live:
+            for report in reports:
+                live.update(status_text(report, console.height // 3, charts=charts), refresh=True)
+    else:
+        for report in reports:
+            console.print(status_text(report, None, charts=charts), end="\n\n" if args.watch else "\n")
+    return 0
+
+
+def _readings(args: Namespace, first: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A watch outlasts a restart of the router."""
+    yield first
+    while args.watch:
+        time.sleep(args.interval_s)
+        try:
+            yield call(args, "GET", "/status")
+        except SetupError as error:
+            yield {"error": str(error)}

@@ -1,0 +1,128 @@
+"""A router's `/status` as lines for a terminal. Names are only ever text, never markup or control codes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from .admin_client import printable
+
+Fields = dict[str, Any]
+
+SHOWN_REQUESTS = 5
+TREND_POINTS = 40
+_NONE = "-"
+_LEVELS = "▁▂▃▄▅▆▇█"
+_COLOURS = {
+    **dict.fromkeys(("ready", "exact", "served"), "green"),
+    **dict.fromkeys(("starting", "warming", "draining", "partial", "refused", "warning"), "yellow"),
+    **dict.fromkeys(("down", "failed", "broken", "fault"), "red"),
+}
+
+
+def status_text(report: Fields, most_workers: int | None, *, charts: bool) -> Text:
+    if "error" in report:
+        return Text(printable(report["error"]), "red")
+    parts = (
+        _notices(report["notices"]),
+        _summary(report, charts),
+        _rollout(report["rollout"]),
+        _workers(report["workers"], most_workers),
+        _pins(report["pins"]),
+        _requests(report["requests"][:SHOWN_REQUESTS]),
+    )
+    return Text("\n\n").join(Text("\n").join(lines) for part in parts if (lines := list(part)))
+
+
+def _notices(notices: list[Fields]) -> Iterator[Text]:
+    for notice in notices:
+        heading = f"{notice['level'].upper()}: {printable(notice['title'])}. "
+        yield Text.assemble((heading, f"bold {_COLOURS[notice['level']]}"), printable(notice["text"]))
+
+
+def _summary(report: Fields, charts: bool) -> Iterator[Text]:
+    stats, workers, history = report["stats"], report["workers"], report["history"]
+    now = history[-1] if history else {}
+    ready, in_flight = sum(each["state"] == "ready" for each in workers), sum(each["in_flight"] for each in workers)
+    ended = "".join(f", {count:,} {outcome}" for outcome, count in stats["requests"].items())
+    missed = ", ".join(f"{tokens:,} {cause}" for cause, tokens in stats["missed_tokens"].items() if tokens)
+    hits = f"{_percent(stats['hit_rate'])} of {stats['prompt_tokens']:,} tokens, {_percent(now.get('hit_rate'))} lately"
+    waits = f"p50 {_seconds(now.get('ttft_p50_s'))}, p90 {_seconds(now.get('ttft_p90_s'))}"
+    yield _fact("Router", f"{report['url']}, {ready:,} of {len(workers):,} workers ready, Redis {stats['redis']}")
+    load = f"{now.get('requests_per_s', 0):g} a second, {in_flight:,} in flight, {stats['queue_length']:,} queued"
+    yield _fact("Requests", load + ended)
+    yield _fact("Hit rate", hits + (_trend(history, "hit_rate", 1.0) if charts else ""))
+    yield _fact("First token", waits + (_trend(history, "ttft_p50_s") if charts else ""))
+    yield _fact("Missed", missed or "nothing")
+
+
+def _rollout(rollout: Fields) -> Iterator[Text]:
+    if rollout["revision"] is not None:
+        target = f", rolling out {rollout['target']}" if rollout["target"] else ""
+        yield _fact("Revision", f"{rollout['revision']}{target}")
+    for model in rollout["models"]:
+        yield _fact("", f"{model['model']}: {model['percent']:g}% moved; {model['message']}")
+
+
+def _workers(workers: list[Fields], most: int | None) -> Iterator[Text]:
+    shown = sorted(workers, key=lambda each: (each["state"] != "down", not each["problems"], each["id"]))[:most]
+    rows = [
+        [*map(each.get, ("id", "state", "pool", "model")), each["in_flight"], _percent(_fill(each)), each["index"]]
+        for each in shown
+    ]
+    lines = _table("WORKER,STATE,POOL,MODEL,IN FLIGHT,CACHE FILL,INDEX", rows)
+    yield from lines[:1]
+    for worker, line in zip(shown, lines[1:], strict=True):
+        yield line
+        yield from (Text(f"  {printable(problem)}", "yellow") for problem in worker["problems"])
+    if len(shown) < len(workers):
+        yield Text(f"and {len(workers) - len(shown):,} more", "dim")
+
+
+def _pins(pins: list[Fields]) -> list[Text]:
+    rows = [[pin["name"], f"{pin['actual']} of {pin['replicas']}", pin["tokens"], pin["problem"]] for pin in pins]
+    return _table("PIN,WORKERS,TOKENS,PROBLEM", rows)
+
+
+def _requests(requests: list[Fields]) -> list[Text]:
+    fields = ("id", "outcome", "worker", "reason", "prompt_tokens", "cached_tokens")
+    return _table("REQUEST,OUTCOME,WORKER,REASON,TOKENS,CACHED", [[each[k] for k in fields] for each in requests])
+
+
+def _table(headings: str, rows: Sequence[Sequence[object]]) -> list[Text]:
+    cells = [headings.split(","), *([_NONE if cell is None else printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    lines: list[Text] = []
+    for row in cells if rows else ():
+        padded = zip(row, widths, strict=True)
+        line = Text.assemble(*((c + " " * (width + 2 - cell_len(c)), _COLOURS.get(c, "")) for c, width in padded))
+        line.rstrip()
+        line.stylize("" if lines else "bold")
+        lines.append(line)
+    return lines
+
+
+def _fact(label: str, text: str) -> Text:
+    return Text.assemble((label.ljust(13), "bold"), printable(text))
+
+
+def _fill(worker: Fields) -> float | None:
+    if not worker["capacity_tokens"]:
+        return None
+    tokens = (worker["cached_blocks"] - worker["host_blocks"]) * (worker["block_size"] or 0)
+    return min(1.0, float(tokens / worker["capacity_tokens"]))
+
+
+def _trend(history: list[Fields], field: str, top: float | None = None) -> str:
+    values = [point[field] for point in history[-TREND_POINTS:]]
+    top = top or max((value for value in values if value), default=1.0)
+    return "  " + "".join(" " if v is None else _LEVELS[round(v / top * (len(_LEVELS) - 1))] for v in values).strip()
+
+
+def _percent(share: float | None) -> str:
+    return _NONE if share is None else f"{share:.0%}"
+
+
+def _seconds(seconds: float | None) -> str:
+    return _NONE if seconds is None else f"{1000 * seconds:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"

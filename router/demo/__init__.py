@@ -1,0 +1,1 @@
+"""`warmroute demo`: the same chats through two policies, on real workers."""
