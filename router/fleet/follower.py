@@ -8,20 +8,20 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import aclosing
+from functools import partial
 
 from worker.protocol.feed import Announcement, Change, Coverage, FeedError, Snapshot, Status, decode_message
-from worker.protocol.redis_layout import REDIS_FAULTS, FeedKeys, feed_name
+from worker.protocol.redis_layout import feed_name
+from worker.protocol.redis_link import REDIS_FAULTS
 
 from ..placement.index import BlockIndex, FeedGapError
 from ..placement.placer import Placer
 from .control import CONTROL_FAULTS, Control, RefusedError, describe
-from .leases import Leases
+from .leases import INTERVAL_S, Leases
 from .member import Member
-from .redis_feed import load_index, read_changes
 
 log = logging.getLogger("warmroute.fleet")
 
-READ_WAIT_MS = 500
 RETRY_S = 0.25
 REDIS_REST_S = 2.0  # after a fault in Redis's copy of the feed
 
@@ -39,6 +39,7 @@ class Follower:
         self._redis_after_s = 0.0
 
     async def run(self) -> None:
+        pause_s = RETRY_S / 10  # short at first, for the first health check
         while True:
             if self._leases and self._lease():
                 await self._follow_redis(self._leases)
@@ -46,7 +47,8 @@ class Follower:
                 await self._follow_worker()
             else:
                 self._holdings.current, self._member.feed_source = False, None
-                await asyncio.sleep(RETRY_S / (1 if self._member.probed else 10))
+                await asyncio.sleep(pause_s)
+                pause_s = min(2 * pause_s, RETRY_S)
 
     def _lease(self) -> Status | None:
         return self._leases.current(self._member) if self._leases and time.monotonic() >= self._redis_after_s else None
@@ -66,18 +68,23 @@ class Follower:
                 self._holdings.distrust()
 
     async def _read_redis(self, leases: Leases, lease: Status) -> None:
-        keys = FeedKeys(feed_name(lease.worker.id, lease.worker.rank))
+        name, epoch = feed_name(lease.worker.id, lease.worker.rank), lease.epoch
+
+        def same_lease() -> Status | None:
+            return current if (current := self._lease()) and current.epoch == epoch else None
+
         self._note_status(lease)
         index = self._holdings.index
-        if index is None or index.epoch != lease.epoch:
-            self._install(await load_index(leases.redis, keys, lease.epoch), "redis")
+        if index is None or index.epoch != epoch:
+            if loaded := await leases.feeds.load(name, epoch, lambda: bool(same_lease())):
+                self._install(loaded, "redis")
             return
-        changes = await read_changes(leases.redis, keys, index.seq, wait_ms=READ_WAIT_MS)
-        if self._holdings.index is index:
-            self._apply(changes)
-            if not changes and index.seq < lease.seq:
-                raise FeedGapError(f"the changes after {index.seq} are gone")
-            self._following("redis")
+        with leases.feeds.tailing(name, index, partial(self._apply, index)) as tail:
+            while self._holdings.index is index and (latest := same_lease()):
+                self._note_status(latest)
+                await leases.feeds.reach(tail, latest.seq)
+                self._following("redis")
+                await tail.rest(INTERVAL_S)
 
     async def _follow_worker(self) -> None:
         try:
@@ -113,7 +120,7 @@ class Follower:
                         index, loading = loading, None
                         self._install(index, "http")
                 elif message and self._holdings.index is index:
-                    self._apply([message])
+                    self._apply(index, message)
                 if not loading and (self._holdings.index is not index or self._lease()):
                     return
         raise ConnectionResetError("the worker closed it")
@@ -122,11 +129,10 @@ class Follower:
         self._holdings.install(index, time.monotonic())
         self._following(source)
 
-    def _apply(self, changes: list[Change]) -> None:
-        for change in changes:
-            if self._holdings.index is None or change.epoch != self._holdings.index.epoch:
-                raise FeedGapError("the worker has restarted")
-            self._placer.apply(self._member.view, change, time.monotonic())
+    def _apply(self, index: BlockIndex | None, change: Change) -> None:
+        if index is None or self._holdings.index is not index or change.epoch != index.epoch:
+            raise FeedGapError("the worker has restarted")
+        self._placer.apply(self._member.view, change, time.monotonic())
 
     def _following(self, source: str) -> None:
         if not self._holdings.current and self._holdings.index:

@@ -3,39 +3,34 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from typing import Any
 
 from msgspec.structs import replace
 
 from worker.protocol.errors import SetupError
 from worker.protocol.feed import FeedError, Status, decode_message
 from worker.protocol.http import normalize_url
-from worker.protocol.redis_layout import (
-    FEEDS_KEY,
-    REDIS_FAULTS,
-    FeedKeys,
-    check_topology,
-    connect,
-    display_url,
-    feed_name,
-)
+from worker.protocol.redis_layout import FEEDS_KEY, FeedKeys, feed_name
+from worker.protocol.redis_link import REDIS_FAULTS, RedisLink
 
 from .control import describe
 from .member import Member
+from .redis_feed import RedisFeeds
 
 log = logging.getLogger("warmroute.fleet")
 
 INTERVAL_S = 0.5
+LEASES_PER_READ = 128
 
 
 class Leases:
     def __init__(self, url: str) -> None:
-        self.redis = connect(url)
+        self.redis = RedisLink(url)
+        self.feeds = RedisFeeds(self.redis)
         self.problem: str | None = None
         self.by_name: dict[str, Status] = {}
         self.by_url: dict[tuple[str, int], Status] = {}  # and rank
         self.polled = asyncio.Event()
-        self._url = display_url(url)
+        self._url = self.redis.url.shown
         self._unreadable: set[str] = set()
 
     def current(self, member: Member) -> Status | None:
@@ -57,6 +52,11 @@ class Leases:
         self.problem = describe(error)
 
     async def run(self, on_poll: Callable[[], None]) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.feeds.run())
+            await self._watch(on_poll)
+
+    async def _watch(self, on_poll: Callable[[], None]) -> None:
         while True:
             try:
                 await self._poll()
@@ -70,18 +70,14 @@ class Leases:
             await asyncio.sleep(INTERVAL_S)
 
     async def _poll(self) -> None:
-        if self.problem or not self.polled.is_set():
-            await check_topology(self.redis)
-        members: Any = await self.redis.smembers(FEEDS_KEY)
-        names = [name.decode(errors="replace") for name in members]
-        async with self.redis.pipeline(transaction=False) as pipe:
-            for name in names:
-                pipe.hmget(FeedKeys(name).lease, ["seq", "status"])
-            rows = dict(zip(names, await pipe.execute(), strict=True))
-            if lapsed := [name for name, (_, status) in rows.items() if status is None]:
-                pipe.srem(FEEDS_KEY, *lapsed)  # a live worker adds its name again within a second
-                await pipe.execute(raise_on_error=False)
-        leases = {name: self._read(name, seq, status) for name, (seq, status) in rows.items() if status}
+        names = [name.decode(errors="replace") for name in await self.redis.call("SMEMBERS", FEEDS_KEY)]
+        leases: dict[str, Status | None] = {}
+        for start in range(0, len(names), LEASES_PER_READ):
+            page = names[start : start + LEASES_PER_READ]
+            rows = await self.redis.batch([("HMGET", FeedKeys(name).lease, "seq", "status") for name in page])
+            leases |= {name: self._read(name, *row) for name, row in zip(page, rows, strict=True) if row[1]}
+        if lapsed := [name for name in names if name not in leases]:  # a live worker adds its name again in a second
+            await self.redis.batch([("SREM", FEEDS_KEY, *lapsed)], keep_errors=True)
         self.by_name = {name: lease for name, lease in leases.items() if lease}
         self.by_url = {(lease.worker.url, lease.worker.rank): lease for lease in self.by_name.values()}
         self._unreadable &= leases.keys()
@@ -91,7 +87,9 @@ class Leases:
             lease = decode_message(status)
             if not isinstance(lease, Status) or not seq or not seq.isdigit():
                 raise FeedError("it holds no status")
-            lease.worker = replace(lease.worker, url=normalize_url(lease.worker.url))
+            known = self.by_name.get(name)
+            if not known or known.worker != lease.worker:
+                lease.worker = replace(lease.worker, url=normalize_url(lease.worker.url))
         except (FeedError, SetupError) as error:
             if name not in self._unreadable:
                 log.warning("cannot read the lease of %r: %s", name, error)

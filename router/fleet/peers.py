@@ -5,13 +5,14 @@ import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
-from worker.protocol.redis_layout import PREFIX, REDIS_FAULTS
+from worker.protocol.redis_layout import PREFIX
+from worker.protocol.redis_link import REDIS_FAULTS, Command, script
+from worker.protocol.versioned import decode_versioned
 
 from ..placement.placer import Placer
 from ..placement.replicas import HEARTBEAT_S, LAPSE_S, REPLICAS_VERSION, Report
@@ -29,6 +30,8 @@ GATHER_S = 0.005  # between two writes
 RETRY_S = 0.5
 READ_WAIT_MS = 500
 
+_TIME = script("return redis.call('TIME')", [LOAD_KEY])  # of the server that has that key
+
 
 class Peers:
     """Sessions stay in their stream until they idle out, so a router that starts later reads them all."""
@@ -43,6 +46,7 @@ class Peers:
         self._on_heard = on_heard
         self._news = asyncio.Event()
         self._unreadable = False
+        self._interruptions = self._redis.interruptions
         placer.replicas.on_change = self._news.set
 
     async def run(self) -> None:
@@ -75,26 +79,27 @@ class Peers:
     async def _write(self) -> None:
         sessions, rules = self._placer.sessions, self._placer.sessions.rules
         report = self._placer.replicas.report(time.monotonic())
-        async with self._redis.pipeline(transaction=False) as pipe:
-            while self._passed_on:
-                pipe.xadd(LOAD_KEY, {"report": msgspec.json.encode(self._passed_on.popleft())}, maxlen=KEPT_REPORTS)
-            if report:
-                pipe.xadd(LOAD_KEY, {"report": msgspec.json.encode(report)}, maxlen=KEPT_REPORTS)
-                pipe.pexpire(LOAD_KEY, round(2000 * LAPSE_S))
-            if self.problem or (report and report.complete and sessions):
-                pipe.xtrim(SESSIONS_KEY, minid=max(0, round(1000 * (time.time() - rules.idle_s))))
-                pipe.xlen(SESSIONS_KEY)
-                if not (await pipe.execute())[-1] or self.problem:  # Redis has lost them, or missed some
-                    sessions.tell_again(sessions.live(time.monotonic()))
-            bindings = sessions.take_untold()
-            for binding in bindings:
-                entry = msgspec.json.encode(replace(binding, used_s=round(binding.used_s + _unix_offset_s(), 3)))
-                pipe.xadd(SESSIONS_KEY, {"session": entry}, maxlen=ENTRIES_PER_SESSION * rules.limit)
-                if len(pipe) >= BATCH_ENTRIES:
-                    await pipe.execute()
-            if bindings:
-                pipe.pexpire(SESSIONS_KEY, max(1, round(1000 * rules.idle_s)))
-            await pipe.execute()
+        reports = [*self._passed_on, *([report] if report else [])]
+        self._passed_on.clear()
+        if reports:
+            await self._add(LOAD_KEY, "report", reports, KEPT_REPORTS, 2 * LAPSE_S)
+        interruptions = self._redis.interruptions
+        missed = self.problem or interruptions != self._interruptions
+        if missed or (report and report.complete and sessions):
+            oldest_ms = max(0, round(1000 * (time.time() - rules.idle_s)))
+            trim = "XTRIM", SESSIONS_KEY, "MINID", "~", oldest_ms
+            if not (await self._redis.batch([trim, ("XLEN", SESSIONS_KEY)]))[-1] or missed:  # Redis may lack some
+                sessions.tell_again(sessions.live(time.monotonic()))
+            self._interruptions = interruptions
+        bindings = sessions.take_untold()
+        for start in range(0, len(bindings), BATCH_ENTRIES):
+            offset_s, page = _unix_offset_s(), bindings[start : start + BATCH_ENTRIES]
+            entries = [replace(binding, used_s=round(binding.used_s + offset_s, 3)) for binding in page]
+            await self._add(SESSIONS_KEY, "session", entries, ENTRIES_PER_SESSION * rules.limit, rules.idle_s)
+
+    async def _add(self, key: str, field: str, entries: Sequence[Report | Binding], kept: int, ttl_s: float) -> None:
+        adds: list[Command] = [("XADD", key, "MAXLEN", "~", kept, "*", field, msgspec.json.encode(e)) for e in entries]
+        await self._redis.batch([*adds, ("PEXPIRE", key, max(1, round(1000 * ttl_s)))])
 
     async def _listen(self) -> None:
         while True:
@@ -106,15 +111,16 @@ class Peers:
 
     async def _read(self) -> None:
         """From the first session, since merging one again does no harm, and from the present load."""
-        seconds, _ = await self._redis.time()
-        after: Any = {LOAD_KEY: f"{(seconds - round(HEARTBEAT_S)) * 1000}-0", SESSIONS_KEY: "0-0"}
-        while True:
-            wait_ms = READ_WAIT_MS if self.caught_up.is_set() else None
-            streams: Any = await self._redis.xread(after, count=BATCH_ENTRIES, block=wait_ms)
+        seconds, _ = await self._redis.call(*_TIME)
+        after = {LOAD_KEY: f"{(int(seconds) - round(HEARTBEAT_S)) * 1000}-0".encode(), SESSIONS_KEY: b"0-0"}
+        interruptions = self._redis.interruptions
+        while interruptions == self._redis.interruptions:
+            wait: Command = ("BLOCK", READ_WAIT_MS) if self.caught_up.is_set() else ()
+            streams = await self._redis.call("XREAD", "COUNT", BATCH_ENTRIES, *wait, "STREAMS", *after, *after.values())
             for key, entries in streams or ():
                 after[key.decode()] = entries[-1][0]
                 for _, fields in entries:
-                    self._take(fields)
+                    self._take(dict(zip(fields[::2], fields[1::2], strict=True)))
                 self._on_heard()
             if all(len(entries) < BATCH_ENTRIES for _, entries in streams or ()):
                 self.caught_up.set()
@@ -127,9 +133,7 @@ class Peers:
                 self._placer.sessions.merge(binding, time.monotonic())
                 self._announce(binding)
             elif entry := fields.get(b"report"):
-                report = msgspec.json.decode(entry, type=Report)
-                if report.version != REPLICAS_VERSION:
-                    raise ValueError(f"it has format version {report.version}; this release reads {REPLICAS_VERSION}")
+                report = decode_versioned(entry, Report, REPLICAS_VERSION)
                 if report.router_id.partition("/")[0] != self._placer.replicas.id:
                     self._placer.replicas.hear(report, time.monotonic())
                     self._announce(report)

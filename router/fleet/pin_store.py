@@ -2,15 +2,16 @@
 
 import logging
 import secrets
-from typing import Any
+from itertools import chain
 
 import msgspec
 from msgspec import Struct
-from redis.asyncio import Redis
 
 from worker.protocol.errors import RequestError
 from worker.protocol.pins import NamedPin
-from worker.protocol.redis_layout import PREFIX, REDIS_FAULTS
+from worker.protocol.redis_layout import PREFIX
+from worker.protocol.redis_link import REDIS_FAULTS, RedisLink, script
+from worker.protocol.versioned import decode_versioned
 
 from .control import describe
 
@@ -18,7 +19,30 @@ log = logging.getLogger("warmroute.pins")
 
 PINS_KEY = f"{PREFIX}:pins"
 PIN_VERSION = 1
-_ORIGIN, _REVISION, _PIN = "origin", "revision", "pin:"
+_PIN = "pin:"
+
+_COMMIT = """
+redis.call('HSETNX', KEYS[1], 'origin', ARGV[1])
+return {redis.call('HGET', KEYS[1], 'origin'), redis.call('HINCRBY', KEYS[1], 'revision', 1)}
+"""
+# ARGV: a spare origin, a field, and its value or nothing.
+_WRITE = (
+    "if ARGV[3] then redis.call('HSET', KEYS[1], ARGV[2], ARGV[3]) else redis.call('HDEL', KEYS[1], ARGV[2]) end"
+    + _COMMIT
+)
+# ARGV: a spare origin, the origin and revision that the router remembers, and then its fields and values.
+_RESTORE = (
+    """
+local seen = redis.call('HMGET', KEYS[1], 'origin', 'revision')
+if seen[1] == ARGV[2] then
+  if tonumber(seen[2]) >= tonumber(ARGV[3]) then return end
+  redis.call('UNLINK', KEYS[1])
+  redis.call('HSET', KEYS[1], 'origin', ARGV[2], 'revision', ARGV[3] - 1)
+end
+for i = 4, #ARGV, 2 do redis.call('HSETNX', KEYS[1], ARGV[i], ARGV[i + 1]) end
+"""
+    + _COMMIT
+)
 
 
 class FleetPin(Struct):
@@ -31,12 +55,15 @@ class PinStore:
     """Redis's copy is the truth, unless it has been lost: then routers write back what they remember.
 
     The hash's `origin` field is random, so a router can tell a new hash from one whose pins were removed.
+    A `revision` that has fallen shows a failover to a replica that was behind.
     """
 
-    def __init__(self, redis: Redis | None) -> None:
+    def __init__(self, redis: RedisLink | None) -> None:
         self.pins: dict[str, FleetPin] = {}
         self._redis = redis
-        self._seen: list[Any] = [None, None]
+        self._origin, self._revision = b"", 0  # of the latest that was read or written
+        self._unread = False  # others may have written beside this router
+        self._unreadable: dict[bytes, bytes] = {}
         self._writes = 0
 
     async def put(self, pin: FleetPin) -> None:
@@ -51,52 +78,43 @@ class PinStore:
         if self._redis is None:
             return
         writes = self._writes
-        seen = await self._redis.hmget(PINS_KEY, [_ORIGIN, _REVISION])
-        if seen == self._seen:
+        origin, revision = await self._redis.call("HMGET", PINS_KEY, "origin", "revision")
+        origin, revision = origin or b"", _number(revision)
+        if writes != self._writes or ((origin, revision) == (self._origin, self._revision) and not self._unread):
             return
-        if self.pins and self._seen[0] and seen[0] != self._seen[0]:
-            async with self._redis.pipeline(transaction=True) as pipe:
-                for name, pin in self.pins.items():
-                    pipe.hsetnx(PINS_KEY, _PIN + name, msgspec.json.encode(pin))
-                await _commit(pipe)
-        fields: Any = await self._redis.hgetall(PINS_KEY)
+        kept = self._unreadable | {(_PIN + name).encode(): msgspec.json.encode(pin) for name, pin in self.pins.items()}
+        if self._origin and (revision < self._revision if origin == self._origin else kept):
+            remembered = self._origin, self._revision, *chain(*kept.items())
+            await self._redis.call(*script(_RESTORE, [PINS_KEY], secrets.token_hex(8), *remembered))
+        flat = await self._redis.call("HGETALL", PINS_KEY)
         if writes == self._writes:  # or this read may predate a write of our own
-            self._seen = [fields.get(_ORIGIN.encode()), fields.get(_REVISION.encode())]
-            pins = (_decode(field, value) for field, value in fields.items() if field.startswith(_PIN.encode()))
-            self.pins = {pin.pin.name: pin for pin in pins if pin}
+            fields = dict(zip(flat[::2], flat[1::2], strict=True))
+            self._origin, self._revision = fields.get(b"origin", b""), _number(fields.get(b"revision"))
+            pins = {field: _decode(field, value) for field, value in fields.items() if field.startswith(_PIN.encode())}
+            self.pins, self._unread = {pin.pin.name: pin for pin in pins.values() if pin}, False
+            self._unreadable = {field: fields[field] for field, pin in pins.items() if not pin}
 
     async def _write(self, name: str, value: bytes | None) -> None:
         if self._redis is None:
             return
         try:
             await self.refresh()
-            async with self._redis.pipeline(transaction=True) as pipe:
-                if value:
-                    pipe.hset(PINS_KEY, _PIN + name, value)
-                else:
-                    pipe.hdel(PINS_KEY, _PIN + name)
-                origin = await _commit(pipe)
+            write = script(_WRITE, [PINS_KEY], secrets.token_hex(8), _PIN + name, *([value] if value else []))
+            self._origin, self._revision = await self._redis.call(*write)
         except REDIS_FAULTS as error:
             message = f"pins are stored in Redis, which cannot be written now: {describe(error)}"
             raise RequestError(message, status=503, code="redis_unavailable") from None
         self._writes += 1
-        self._seen = [origin, None]
+        self._unread = True
 
 
-async def _commit(pipe: Any) -> bytes:
-    pipe.hsetnx(PINS_KEY, _ORIGIN, secrets.token_hex(8))
-    pipe.hincrby(PINS_KEY, _REVISION, 1)
-    pipe.hget(PINS_KEY, _ORIGIN)
-    return bytes((await pipe.execute())[-1])
+def _number(text: bytes | None) -> int:
+    return int(text) if text and text.isdigit() else 0
 
 
 def _decode(field: bytes, value: bytes) -> FleetPin | None:
     try:
-        pin = msgspec.json.decode(value, type=FleetPin)
-        if pin.version == PIN_VERSION:
-            return pin
-        problem = f"it has format version {pin.version}, and this release reads {PIN_VERSION}"
+        return decode_versioned(value, FleetPin, PIN_VERSION)
     except ValueError as error:
-        problem = str(error)
-    log.warning("skipping %r in Redis: %s", field.decode(errors="replace"), problem)
-    return None
+        log.warning("skipping %r in Redis: %s", field.decode(errors="replace"), error)
+        return None

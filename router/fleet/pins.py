@@ -17,7 +17,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 from worker.protocol.errors import RequestError
 from worker.protocol.feed import OWN_ENGINE
 from worker.protocol.pins import NamedPin, PinReport
-from worker.protocol.redis_layout import REDIS_FAULTS
+from worker.protocol.redis_link import REDIS_FAULTS
 
 from .control import CONTROL_FAULTS, Control, RefusedError, describe
 from .fleet import Fleet

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from worker.protocol.errors import RequestError, SetupError
-from worker.protocol.redis_layout import REDIS_FAULTS
+from worker.protocol.redis_link import REDIS_FAULTS
 
 from ..config.schema import ModelSpec
 from ..fleet.control import describe
@@ -107,7 +107,7 @@ class Controller:
 
     async def roll_back(self) -> dict[str, Any]:
         async with self._changing(revisions=True) as change:
-            await change(partial(states.roll_back, reason="an operator rolled it back", now=time.time()))
+            await change(partial(states.roll_back, reason=states.BY_OPERATOR, now=time.time()))
         return self.report()
 
     async def drain(self, worker: str, drained: bool) -> list[str]:
@@ -208,7 +208,8 @@ class Controller:
         if not (state.rollout and self._from_file):
             return
         witnesses = await self._store.witnesses(self._replicas.id, self._witness())
-        self._leader = min(name for name, each in witnesses.items() if time.time() - each.at < WITNESS_LAPSE_S)
+        live = [name for name, each in witnesses.items() if time.time() - each.at < WITNESS_LAPSE_S]
+        self._leader = min(live, default=None)  # none, if this router stood still while it asked
         for model, verdict in self._judge(list(witnesses.values())):
             if self._leader == self._replicas.id and verdict.action != "wait":
                 await self._store.change(partial(_obey, judged=state, model=model, verdict=verdict))

@@ -1,16 +1,16 @@
 """Where the rollout's state and each router's counts are kept: in memory, and in Redis where there is one."""
 
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
-from redis.asyncio import Redis
 from redis.exceptions import RedisError
 from xxhash import xxh3_64_hexdigest
 
 from worker.protocol.redis_layout import PREFIX
+from worker.protocol.redis_link import RedisLink, script
+from worker.protocol.versioned import decode_versioned
 
 from .gates import Tally
 from .state import STATE_VERSION, State
@@ -39,14 +39,10 @@ class Witness(Struct):
     models: dict[str, Evidence]
 
 
-class _Versioned(Struct):
-    version: int
-
-
 class RolloutStore:
     """Redis's state is the truth, unless a router remembers a later one: then Redis has lost it."""
 
-    def __init__(self, redis: Redis | None) -> None:
+    def __init__(self, redis: RedisLink | None) -> None:
         self.state = State()
         self._redis = redis
         self._stamp = b""  # of what Redis holds
@@ -55,8 +51,8 @@ class RolloutStore:
     async def refresh(self) -> None:
         if self._redis is None:
             return
-        if (await self._redis.hget(STATE_KEY, "stamp") or b"") != self._stamp:
-            fields: Any = await self._redis.hmget(STATE_KEY, ["stamp", "state"])
+        if (await self._redis.call("HGET", STATE_KEY, "stamp") or b"") != self._stamp:
+            fields = await self._redis.call("HMGET", STATE_KEY, "stamp", "state")
             stored = _decode(fields[1]) if fields[1] else State()
             self._stamp, self._unsaved = fields[0] or b"", stored.serial < self.state.serial
             self.state = self.state if self._unsaved else stored
@@ -78,22 +74,22 @@ class RolloutStore:
     async def witnesses(self, router_id: str, own: Witness) -> dict[str, Witness]:
         if self._redis is None:
             return {router_id: own}
-        async with self._redis.pipeline(transaction=False) as pipe:
-            pipe.hset(WITNESSES_KEY, router_id, msgspec.json.encode(own))
-            pipe.pexpire(WITNESSES_KEY, WITNESSES_TTL_MS)
-            pipe.hgetall(WITNESSES_KEY)
-            fields = (await pipe.execute())[-1]
-        found = {name.decode(errors="replace"): _witness(value) for name, value in fields.items()}
+        tell = "HSET", WITNESSES_KEY, router_id, msgspec.json.encode(own)
+        *_, flat = await self._redis.batch(
+            [tell, ("PEXPIRE", WITNESSES_KEY, WITNESSES_TTL_MS), ("HGETALL", WITNESSES_KEY)]
+        )
+        pairs = zip(flat[::2], flat[1::2], strict=True)
+        found = {name.decode(errors="replace"): _witness(value) for name, value in pairs}
         current = {name: each for name, each in found.items() if each and each.revision >= own.revision}
         if outdated := found.keys() - current.keys():
-            await self._redis.hdel(WITNESSES_KEY, *outdated)
+            await self._redis.call("HDEL", WITNESSES_KEY, *outdated)
         return {name: each for name, each in current.items() if each.revision == own.revision}
 
     async def _save(self, state: State) -> bool:
         if self._redis:
             encoded = msgspec.json.encode(state)
             stamp = xxh3_64_hexdigest(encoded).encode()
-            if not await self._redis.register_script(_SWAP)([STATE_KEY], [self._stamp, stamp, encoded]):
+            if not await self._redis.call(*script(_SWAP, [STATE_KEY], self._stamp, stamp, encoded)):
                 return False
             self._stamp = stamp
         self.state, self._unsaved = state, False
@@ -102,10 +98,8 @@ class RolloutStore:
 
 def _decode(data: bytes) -> State:
     try:
-        if (version := msgspec.json.decode(data, type=_Versioned).version) != STATE_VERSION:
-            raise ValueError(f"it has format version {version}, and this release reads {STATE_VERSION}")
-        return msgspec.json.decode(data, type=State)
-    except (ValueError, RecursionError) as error:
+        return decode_versioned(data, State, STATE_VERSION)
+    except ValueError as error:
         raise RedisError(f"cannot read {STATE_KEY}: {error}") from None
 
 

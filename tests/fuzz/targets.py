@@ -9,8 +9,8 @@ from worker.protocol.feed import Announcement, Load, Tier, encode_message
 from worker.publisher.log import FeedLog
 
 STREAMS = [
-    b': hello\r\n\r\ndata: {"id":"a","model":"m","choices":[{"index":0,"delta":{"role":"assistant","content":" a"}}]}\r\n'
-    b'\r\ndata: {"choices":[{"delta":{"tool_calls":[1]},"finish_reason":"stop"}]}\n\n'
+    b': hello\r\n\r\ndata: {"id":"a","model":"m","choices":[{"index":0,"delta":{"role":"assistant","content":" a"}}]}'
+    b'\r\n\r\ndata: {"choices":[{"delta":{"tool_calls":[1]},"finish_reason":"stop"}]}\n\n'
     b'data: {"choices":[],"usage":{"prompt_tokens":70,"completion_tokens":3,"prompt_tokens_details":'
     b'{"cached_tokens":64}}}\n\ndata: [DONE]\n\n',
     b'data: {"choices":[{"text":" b"}],"usage":null}\n\ndata: {"error":{"message":"x"}}\n\n',

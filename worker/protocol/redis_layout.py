@@ -1,21 +1,13 @@
-"""Where things are in Redis, and how both sides connect to it."""
+"""Where things are in Redis."""
 
-import asyncio
-from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
-from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import NoPermissionError, RedisError
-
-from .errors import SetupError
 from .feed import FEED_VERSION
 
 PREFIX = f"warmroute:v{FEED_VERSION}"
 FEEDS_KEY = f"{PREFIX}:feeds"  # a set of feed names, for discovery
-TIMEOUT_S = 1.5
-REDIS_FAULTS = (RedisError, OSError, TimeoutError)
+# A stream of the names of feeds that have just changed. A cluster lets no one read wait on many workers' streams.
+BELL_KEY = f"{PREFIX}:bell"
 
 
 def feed_name(worker_id: str, rank: int = 0) -> str:
@@ -34,56 +26,6 @@ class FeedKeys:
         self.changes = f"{base}:changes"  # stream: entry <seq>-0 holds change <seq>
         self._base = base
 
-    def staging(self, epoch: str) -> tuple[str, str]:
-        return f"{self._base}:staging:{epoch}:blocks", f"{self._base}:staging:{epoch}:host"
-
-
-def connect(url: str) -> Redis:
-    """A client that connects on first use and fails fast: its callers have their own fallback and retry."""
-    try:
-        client: Redis = Redis.from_url(
-            url,
-            socket_timeout=TIMEOUT_S,
-            socket_connect_timeout=TIMEOUT_S,
-            retry=Retry(NoBackoff(), 0),
-            protocol=2,
-            max_connections=1 << 16,
-        )
-    except ValueError:
-        raise SetupError("--redis-url must look like redis://HOST:PORT, rediss://HOST:PORT or unix://PATH") from None
-    client.connection_pool.connection_class = _cancellable(client.connection_pool.connection_class)
-    return client
-
-
-def _cancellable(base: Any) -> Any:
-    """redis-py sends under `asyncio.wait_for`, which on Python 3.11 drops a cancellation that comes as the write ends.
-
-    A loop around it would then outlive its server, and keep the process from stopping.
-    """
-
-    async def send_packed_command(self: object, *args: Any, **options: Any) -> None:
-        task = asyncio.current_task()
-        assert task is not None
-        cancellations = task.cancelling()
-        await base.send_packed_command(self, *args, **options)
-        if task.cancelling() > cancellations:
-            await base.disconnect(self, nowait=True)  # its reply would go to the next command
-            raise asyncio.CancelledError
-
-    return type(base.__name__, (base,), {"send_packed_command": send_packed_command})
-
-
-async def check_topology(redis: Redis) -> None:
-    """Raises for a server that would otherwise fail command by command, without saying why."""
-    try:
-        mode = (await redis.info("server")).get("redis_mode")
-    except NoPermissionError:
-        return
-    if mode in ("cluster", "sentinel"):
-        raise RedisError(f"it runs in {mode} mode, and only a single server is supported")
-
-
-def display_url(url: str) -> str:
-    """The URL without its password."""
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    def staging(self, epoch: str, seq: int) -> tuple[str, str]:
+        """Named after their content, so that what an interrupted attempt left cannot pass for another's."""
+        return f"{self._base}:staging:{epoch}:{seq}:blocks", f"{self._base}:staging:{epoch}:{seq}:host"

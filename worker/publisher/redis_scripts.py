@@ -1,6 +1,6 @@
 """The Lua scripts that keep a worker's lease, sets and stream in step.
 
-KEYS are always: lease, blocks, host, changes. ARGV starts with: epoch, lease time in ms.
+Except for STAGE, KEYS are: lease, blocks, host, changes. ARGV starts with: epoch, lease time in ms.
 """
 
 OK, OUT_OF_STEP, LEASE_TAKEN = 0, 1, 2
@@ -14,18 +14,32 @@ local function renew(seq, status)
 end
 """
 
-# ARGV[3:]: status, the number and the two set sizes that Redis should hold, the stream's cap, and then for each
-# change: number, message, device, host, gone.
-APPEND = (
-    _RENEW
-    + """
+_APPLY = """
 local function apply(command, key, packed)
   if #packed == 0 then return end
   local members = {}
   for i = 1, #packed, 8 do members[#members + 1] = string.sub(packed, i, i + 7) end
   redis.call(command, key, unpack(members))
 end
+"""
 
+# KEYS: the two staging sets. ARGV: their lifetime in ms, and one page of a snapshot: device, host.
+STAGE = (
+    _APPLY
+    + """
+apply('SADD', KEYS[1], ARGV[2])
+apply('SADD', KEYS[1], ARGV[3])
+apply('SADD', KEYS[2], ARGV[3])
+for i = 1, 2 do redis.call('PEXPIRE', KEYS[i], ARGV[1]) end
+"""
+)
+
+# ARGV[3:]: status, the number and the two set sizes that Redis should hold, the stream's cap, and then for each
+# change: number, message, device, host, gone.
+APPEND = (
+    _RENEW
+    + _APPLY
+    + """
 local lease = redis.call('HMGET', KEYS[1], 'epoch', 'seq')
 if lease[1] and lease[1] ~= ARGV[1] then return 2 end
 if lease[2] ~= ARGV[4] or redis.call('SCARD', KEYS[2]) ~= tonumber(ARGV[5])

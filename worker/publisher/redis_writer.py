@@ -8,7 +8,8 @@ import time
 from msgspec import Struct
 
 from ..protocol.feed import encode_message
-from ..protocol.redis_layout import FEEDS_KEY, REDIS_FAULTS, FeedKeys, connect, display_url, feed_name
+from ..protocol.redis_layout import BELL_KEY, FEEDS_KEY, FeedKeys, feed_name
+from ..protocol.redis_link import REDIS_FAULTS, Command, RedisLink, script
 from . import redis_scripts
 from .feed import GATHER_S, HEARTBEAT_S, Feed
 from .log import KEPT_CHANGES, Entry
@@ -18,6 +19,7 @@ log = logging.getLogger("warmroute.publisher")
 LEASE_MS = 5000
 RETRY_S = 0.5
 CHANGES_PER_WRITE = 16
+KEPT_RINGS, BELL_MS = 8192, 2000
 
 
 class Written(Struct):
@@ -31,16 +33,15 @@ class Written(Struct):
 class RedisWriter:
     def __init__(self, url: str, feed: Feed) -> None:
         self.problem: str | None = "not connected yet"
-        self._url = display_url(url)
-        self._redis = connect(url)
+        self._redis = RedisLink(url)
+        self._url = self._redis.url.shown
         self._feed = feed
         self._log = feed.log  # the epoch being written
         self._status = feed.status()
         self._name = feed_name(feed.log.worker.id, feed.log.worker.rank)
         self._keys = FeedKeys(self._name)
         self._key_list = [self._keys.lease, self._keys.blocks, self._keys.host, self._keys.changes]
-        self._append = self._redis.register_script(redis_scripts.APPEND)
-        self._swap = self._redis.register_script(redis_scripts.SWAP)
+        self._staging: tuple[str, ...] = ()  # of an attempt that did not finish
         self._written: Written | None = None
         # A new process takes the lease from its predecessor once. Never again, or two with one id would fight.
         self._may_take_lease = True
@@ -82,13 +83,20 @@ class RedisWriter:
         self._lease_taken = outcome == redis_scripts.LEASE_TAKEN
         if outcome == redis_scripts.OUT_OF_STEP:
             self._written = None
-        elif outcome == redis_scripts.OK and time.monotonic() >= self._register_due_s:
-            async with self._redis.pipeline(transaction=False) as pipe:
-                pipe.sadd(FEEDS_KEY, self._name)
-                pipe.pexpire(FEEDS_KEY, 2 * LEASE_MS)
-                await pipe.execute()
-            self._register_due_s = time.monotonic() + HEARTBEAT_S / 2
+        elif outcome == redis_scripts.OK:
+            await self._announce(changed=bool(entries))
         return outcome
+
+    async def _announce(self, changed: bool) -> None:
+        commands: list[Command] = []
+        if changed:
+            commands += [("XADD", BELL_KEY, "MAXLEN", "~", KEPT_RINGS, "*", "feed", self._name)]
+            commands += [("PEXPIRE", BELL_KEY, BELL_MS)]
+        if time.monotonic() >= self._register_due_s:
+            commands += [("SADD", FEEDS_KEY, self._name), ("PEXPIRE", FEEDS_KEY, 2 * LEASE_MS)]
+            self._register_due_s = time.monotonic() + HEARTBEAT_S / 2
+        if commands:
+            await self._redis.batch(commands)
 
     async def _send(self, entries: list[Entry]) -> int:
         written = self._written
@@ -97,30 +105,26 @@ class RedisWriter:
         for entry in entries:
             change = entry.change
             args += [change.seq, encode_message(change), change.device, change.host, change.gone]
-        outcome = int(await self._append(self._key_list, args))
+        outcome = int(await self._redis.call(*script(redis_scripts.APPEND, self._key_list, *args)))
         if outcome == redis_scripts.OK and entries:
             self._written = Written(entries[-1].change.seq, entries[-1].blocks, entries[-1].host_blocks)
         return outcome
 
     async def _republish(self) -> int:
         """Fills staging sets and swaps them in at once, so that no reader sees half a cache."""
-        staging = self._keys.staging(self._log.epoch)
-        await self._redis.unlink(*staging)
-        written = Written(0, 0, 0)
+        if self._staging:
+            await self._redis.call("UNLINK", *self._staging)
+        written = Written(self._log.seq, 0, 0)
+        staging = self._staging = self._keys.staging(self._log.epoch, written.seq)
         for page in self._log.snapshot():
-            written.seq = page.seq
             written.blocks += (len(page.device) + len(page.host)) // 8
             written.host_blocks += len(page.host) // 8
-            async with self._redis.pipeline(transaction=True) as pipe:
-                for key, packed in zip(staging, (page.device + page.host, page.host), strict=True):
-                    if packed:
-                        pipe.sadd(key, *(packed[start : start + 8] for start in range(0, len(packed), 8)))
-                    pipe.pexpire(key, 2 * LEASE_MS)
-                await pipe.execute()
+            await self._redis.call(*script(redis_scripts.STAGE, staging, 2 * LEASE_MS, page.device, page.host))
         args = [*self._arguments(written), int(self._may_take_lease)]
-        outcome = int(await self._swap([*self._key_list, *staging], args))
+        outcome = int(await self._redis.call(*script(redis_scripts.SWAP, [*self._key_list, *staging], *args)))
         if outcome == redis_scripts.OK:
             self._written, self._may_take_lease, self._register_due_s = written, False, 0.0
+            self._staging = ()
         return outcome
 
     def _arguments(self, written: Written) -> list[str | bytes | int]:
@@ -129,9 +133,9 @@ class RedisWriter:
 
     async def _resign(self) -> None:
         with contextlib.suppress(*REDIS_FAULTS):  # the keys expire anyway
-            resign = self._redis.register_script(redis_scripts.RESIGN)
-            if await resign(self._key_list, [self._log.epoch]) == redis_scripts.OK:
-                await self._redis.srem(FEEDS_KEY, self._name)
+            resign = script(redis_scripts.RESIGN, self._key_list, self._log.epoch)
+            if await self._redis.call(*resign) == redis_scripts.OK:
+                await self._redis.call("SREM", FEEDS_KEY, self._name)
         await self._redis.aclose()
 
     def _report(self, problem: str | None) -> None:

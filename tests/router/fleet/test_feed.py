@@ -12,7 +12,8 @@ from router.placement.index import ON_DEVICE, ON_HOST
 from tests.support.fed_stand_in import FedStandIn
 from tests.support.stand_in import live_router, until
 from worker.protocol.feed import Tier
-from worker.protocol.redis_layout import FeedKeys, connect, feed_name
+from worker.protocol.redis_layout import FeedKeys, feed_name
+from worker.protocol.redis_link import RedisLink
 from worker.publisher.redis_writer import RedisWriter
 
 NAME = "w {1}:é"
@@ -68,7 +69,7 @@ async def test_a_reader_gets_a_true_copy_while_the_sets_change(enter, redis):
     worker.churn(40_000)
     await enter(writing(redis.url, worker.feed))
     await until(lambda: redis.client.exists(KEYS.blocks))
-    client, states = connect(redis.url), {}
+    client, states = RedisLink(redis.url), {}
     loading = asyncio.create_task(load_index(client, KEYS, worker.feed.log.epoch))
     while not loading.done():
         await asyncio.sleep(0)
