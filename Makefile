@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 TORCH := 2.13.0
 VLLM_VENV ?= .venv-vllm
 
-.PHONY: chaos fuzz run test test-slow test-vllm test-kubernetes lint bench redis
+.PHONY: chaos fuzz run test test-slow test-browser test-monitoring test-vllm test-kubernetes lint bench redis
 
 run: $(VENV)/.runs
 	$(BIN)/warmroute up $(ARGS)
@@ -15,6 +15,15 @@ test: $(VENV)/.tests redis
 
 test-slow: $(VENV)/.tests redis
 	$(BIN)/pytest -m slow $(ARGS)
+
+# CHROMIUM names a browser that is not on the PATH.
+test-browser: $(VENV)/.browser redis
+	$(call need,"$${CHROMIUM:-chromium}",chromium fonts-dejavu-core,chromium)
+	$(BIN)/pytest -m browser tests/browser $(ARGS)
+
+test-monitoring: $(VENV)/.tests redis
+	$(call need,promtool,prometheus,prometheus)
+	$(BIN)/pytest -m monitoring tests/monitoring $(ARGS)
 
 test-vllm: $(VENV)/.tests $(VLLM_VENV)/.installed redis
 	VLLM_VENV=$(VLLM_VENV) $(BIN)/pytest -m vllm -rP --show-capture=stdout tests/live_vllm $(ARGS)
@@ -66,18 +75,28 @@ $(VENV)/.fuzzer: $(VENV)/.tests
 	$(PIP) atheris
 	touch $@
 
+$(VENV)/.browser: $(VENV)/.tests
+	$(PIP) --editable '.[browser]'
+	touch $@
+
 $(VLLM_VENV)/.installed:
 	PYTHON=$(PYTHON) tests/live_vllm/install_vllm.sh $(VLLM_VENV)
 
 .tools/kubernetes/.installed: tests/kubernetes/install_tools.sh
 	$< $(CURDIR)/$(@D)
 
-redis:
-	@command -v redis-server >/dev/null || { \
-		echo "Installing Redis for the tests."; \
+# Installs a program that the tests need. Its arguments: the command, and its package for apt, and for Homebrew or dnf.
+define need
+	@command -v $(1) >/dev/null || { \
+		echo "Installing $(1) for the tests."; \
 		as_root=$$([ "$$(id -u)" = 0 ] || echo sudo); \
 		if command -v apt-get >/dev/null; then \
-			$$as_root apt-get update -qq && $$as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq redis-server; \
-		elif command -v brew >/dev/null; then brew install redis; \
-		elif command -v dnf >/dev/null; then $$as_root dnf install -y redis; \
-		else echo "Install Redis 7 or newer, so that redis-server is on the PATH." >&2; exit 1; fi; }
+			$$as_root apt-get update -qq && \
+			$$as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(2); \
+		elif command -v brew >/dev/null; then brew install $(3); \
+		elif command -v dnf >/dev/null; then $$as_root dnf install -y $(3); \
+		else echo "Install $(1), so that it is on the PATH." >&2; exit 1; fi; }
+endef
+
+redis:
+	$(call need,redis-server,redis-server,redis)

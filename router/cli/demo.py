@@ -45,10 +45,11 @@ async def _compare(args: Namespace) -> dict[str, dict[str, Any]]:
     from ..demo.chats import play, rounds
     from ..demo.fleet import cold_router, running_workers
 
-    renderer = Renderer.load(fetch_model(args.model, weights=True), routing=True)
+    folder = fetch_model(args.model, weights=True)
+    renderer = Renderer.load(folder, routing=True)
     played, requests, results = rounds(args.chats, args.turns), args.chats * args.turns, {}
     print(f"Starting {args.workers} workers with {args.model} ...", file=sys.stderr)
-    async with running_workers(args.model, args.workers, ["--log-level=warning"]) as worker_urls:
+    async with running_workers(str(folder), args.workers, ["--log-level=warning"]) as worker_urls:
         for policy in POLICIES:
             print(f"Playing {requests} requests through {policy}, from empty caches ...", file=sys.stderr)
             async with cold_router(worker_urls, renderer, policy) as url:
