@@ -13,11 +13,12 @@ import uvloop
 from tests.support.processes import Redis
 from tests.support.traffic import tokens
 from worker.cache.pool import BlockPool
-from worker.engine.engine import CPU_STEP_TOKENS, Engine
-from worker.engine.plan import Sampling
+from worker.engine.engine import Engine
+from worker.engine.plan import Sampled, Sampling
 from worker.engine.request import Request
 from worker.engine.scheduler import Limits
-from worker.model.runner import load_runner
+from worker.model.loading import load_runner
+from worker.model.sizing import default_step_tokens
 from worker.protocol.feed import Announcement, Load
 from worker.protocol.model_files import DEFAULT_MODEL, fetch_model
 from worker.publisher.feed import Feed
@@ -30,16 +31,18 @@ TARGET_SHARE = 0.03
 
 
 class CountingRunner:
+    overlaps = False
+
     def __init__(self, model=None):
         self.steps = 0
         self._model = model
 
-    def run(self, plan):
+    def launch(self, plan):
         self.steps += 1
         if self._model:
-            return self._model.run(plan)
+            return self._model.launch(plan)
         time.sleep(SLEEP_S)
-        return [1 for chunk in plan.chunks if chunk.sampling]
+        return lambda: Sampled([1 for chunk in plan.chunks if chunk.sampling])
 
 
 def switch_statistics_off(scheduler):
@@ -53,7 +56,7 @@ def switch_statistics_off(scheduler):
 async def run(runner, redis_url=None):
     """Seconds of CPU and of wall clock for each step. With a Redis, statistics and the feed are on."""
     runner.vocab_size = 1 << 16
-    engine = Engine(runner, BlockPool(16, CACHE_BLOCKS), Limits(8192, CPU_STEP_TOKENS, RUNNING))
+    engine = Engine(runner, BlockPool(16, CACHE_BLOCKS), Limits(8192, default_step_tokens("torch"), RUNNING))
     loop, ended, writing = asyncio.get_running_loop(), asyncio.Semaphore(0), None
     if redis_url:
         feed = Feed(Announcement("w", "http://127.0.0.1:1", ("m",), 16, 16 * CACHE_BLOCKS), Load)
@@ -80,7 +83,7 @@ async def run(runner, redis_url=None):
 async def measure(redis_url):
     extra_s = [(await run(CountingRunner(), redis_url))[0] - (await run(CountingRunner()))[0] for _ in range(ROUNDS)]
     model = load_runner(fetch_model(DEFAULT_MODEL, weights=True), cache_tokens=16 * CACHE_BLOCKS)
-    return statistics.median(extra_s), (await run(CountingRunner(model)))[1], model.device_name
+    return statistics.median(extra_s), (await run(CountingRunner(model)))[1], model.compute.device
 
 
 def main():

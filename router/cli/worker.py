@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import signal
 import sys
 import threading
@@ -9,19 +10,24 @@ from argparse import Namespace
 from importlib.util import find_spec
 from pathlib import Path
 
-from .flags import Parser, add_cache_flags, add_listen_flags, add_model_flag, number, whole
+from .flags import Parser, add_cache_flags, add_listen_flags, add_model_flag, add_tls_flags, number, whole
 
 
 def configure(parser: Parser) -> None:
     add_model_flag(parser)
     parser.flag("--served-model-name", "the names that clients use (default: --model)", many=True, metavar="NAME")
     add_listen_flags(parser, 8000)
+    parser.flag("--api-key", "require this key on the inference routes", metavar="KEY")
+    add_tls_flags(parser)
     parser.flag("--id", "the worker's name in the fleet (default: its host:port)")
     parser.flag("--advertise-url", "where routers reach it (default: its own address)", metavar="URL")
     add_cache_flags(parser)
     parser.flag("--pin-file", "a YAML or JSON file of prefixes to pin at start-up", type=Path, metavar="FILE")
     parser.switch("--no-request-pins", "refuse `pin_prefix` in requests")
     parser.flag("--device", "auto, cpu, cuda or cuda:N", "auto")
+    parser.flag("--gpu-path", "the fastest path to try on a GPU", "graphs", choices=["graphs", "triton", "torch"])
+    formats = ["auto", "hermes", "llama3_json", "none"]
+    parser.flag("--tool-call-parser", "the format in which the model calls tools", "auto", choices=formats)
     parser.flag("--threads", "CPU threads for the model (default: every core)", type=whole(1, 4096))
     parser.flag("--step-tokens", "the most tokens in one step (default: 8192, or 512 on a CPU)", type=whole(1))
     parser.flag("--drain-s", "after SIGTERM, how long running requests may take", 120.0, type=number(0))
@@ -47,18 +53,24 @@ def run(args: Namespace) -> int:
     from worker.protocol.http import listen, normalize_url
     from worker.protocol.model_files import fetch_model
     from worker.protocol.renderer import Renderer
+    from worker.protocol.tls import server_context
     from worker.server.main import WorkerSettings, serve_worker
     from worker.server.pin_file import read_pin_file
     from worker.server.served import ServedModel
+    from worker.server.tool_calls import detect_format
 
     if args.id is not None and not (0 < len(args.id) <= 128 and args.id.isprintable()):
         raise SetupError("--id must be 1 to 128 printable characters")
+    if args.api_key is not None and not re.fullmatch(r"[!-~]+", args.api_key):
+        raise SetupError("--api-key must be printable ASCII without spaces, and not empty")
     settings = WorkerSettings(
         host=args.host,
         id=args.id,
         advertise_url=args.advertise_url and normalize_url(args.advertise_url),
         redis_url=args.redis_url,
         admin_token=args.admin_token,
+        api_key=args.api_key,
+        tls=server_context(args.tls_cert, args.tls_key),
         pins=read_pin_file(args.pin_file) if args.pin_file else [],
         pin_file=args.pin_file,
         drain_s=args.drain_s,
@@ -77,8 +89,12 @@ def run(args: Namespace) -> int:
         dtype=args.dtype,
         step_tokens=args.step_tokens,
         threads=args.threads,
+        gpu_path=args.gpu_path,
     )
-    model = ServedModel(engine, renderer, tuple(args.served_model_name or [args.model]), not args.no_request_pins)
+    parser = args.tool_call_parser
+    tool_format = {"auto": detect_format(renderer.tokenizer), "none": None}.get(parser, parser)
+    names = tuple(args.served_model_name or [args.model])
+    model = ServedModel(engine, renderer, names, not args.no_request_pins, tool_format)
     uvloop.run(serve_worker(model, sock, settings))
     return 0
 

@@ -3,6 +3,8 @@
 A block that is stale, misplaced or copied in the wrong order therefore changes the output.
 """
 
+from worker.engine.plan import Compute, Sampled
+
 VOCAB_SIZE = 3
 
 
@@ -24,6 +26,8 @@ class CheckedRunner:
     max_context_tokens = 1 << 16
     vocab_size = 1 << 16
     eos_token_ids = frozenset()
+    compute = Compute("cpu", "float32", "torch")
+    overlaps = False
 
     def __init__(self, block_size, device_blocks, host_blocks=0):
         self.device_blocks, self.host_blocks = device_blocks, host_blocks
@@ -31,6 +35,11 @@ class CheckedRunner:
         self._size = block_size
         self._device = [[None] * block_size for _ in range(device_blocks)]
         self._host = [None] * host_blocks
+        self._sampled = []
+
+    def launch(self, plan):
+        sampled = Sampled(self.run(plan))
+        return lambda: sampled
 
     def run(self, plan):
         for device, host in plan.offloads:
@@ -38,14 +47,15 @@ class CheckedRunner:
         for host, device in plan.restores:
             self._device[device] = list(self._host[host])
         states = [self._extend(chunk) for chunk in plan.chunks]
-        return [state % VOCAB_SIZE for state, chunk in zip(states, plan.chunks, strict=True) if chunk.sampling]
+        self._sampled = [state % VOCAB_SIZE for state, chunk in zip(states, plan.chunks, strict=True) if chunk.sampling]
+        return self._sampled
 
     def _extend(self, chunk):
         state = 0
         for position in range(chunk.start + len(chunk.tokens)):
             block, offset = self._device[chunk.block_ids[position // self._size]], position % self._size
             if position >= chunk.start:
-                token = chunk.tokens[position - chunk.start]
+                token = self._sampled[chunk.source] if chunk.source >= 0 else chunk.tokens[position - chunk.start]
                 block[offset] = token, _state(state, token)
                 self.computed_tokens += 1
             token, stored = block[offset]

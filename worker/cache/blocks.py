@@ -59,7 +59,7 @@ class BlockTable:
 
     def __init__(self, blocks: list[Block]) -> None:
         self.blocks = blocks  # the cached blocks that it refers to: a prefix of its chain
-        self.slots = [block.slot for block in blocks]
+        self.slots = array("i", [block.slot for block in blocks])  # an array, so that a step copies it at once
         self.uncached_slots: list[int] = []  # its own copies of blocks that another request had in use
         self.cacheable = True  # false after a hash collision
         self.known_blocks = len(blocks)  # those that were cached, or in the eviction history

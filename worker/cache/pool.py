@@ -72,7 +72,7 @@ class BlockPool:
                 self._restores.append((block.slot, slot))
                 self._move(block, Tier.DEVICE, slot)
         table = BlockTable(list(matched))
-        table.slots += [self._take_slot() for _ in range(total_blocks - len(matched))]
+        table.slots.extend([self._take_slot() for _ in range(total_blocks - len(matched))])
         self._forecast.admitted(table)
         return table
 
@@ -100,7 +100,7 @@ class BlockPool:
             table.blocks.append(block)
 
     def release(self, table: BlockTable, prompt_tokens: int, now_s: float) -> None:
-        self._empty[Tier.DEVICE] += table.uncached_slots + table.slots[len(table.blocks) :]
+        self._empty[Tier.DEVICE] += table.uncached_slots + table.slots[len(table.blocks) :].tolist()
         if idle := self._unrefer(table.blocks, now_s):
             self._forecast.released(idle, table, prompt_tokens // self.block_size)
             self._queue(idle)

@@ -27,7 +27,6 @@ from .scheduler import Limits, Scheduler
 
 RECENT_REQUESTS = 1024
 RECENT_HASHES = 1 << 20
-CPU_STEP_TOKENS = 512  # a CPU prefills so slowly that a longer chunk would stall every stream for seconds
 
 
 class PromptBlocks(Struct):
@@ -80,15 +79,16 @@ class Engine:
         dtype: str = "auto",
         step_tokens: int | None = None,
         threads: int | None = None,
+        gpu_path: str = "graphs",
     ) -> Self:
         """Loads a hub name or a folder. The arguments are the flags of `warmroute worker`."""
         if not 0 <= pin_budget <= 1:
             raise SetupError(f"--pin-budget is a share of the cache, from 0 to 1, not {pin_budget}")
         if eviction not in EVICTION_RULES:
             raise SetupError(f"--eviction is {' or '.join(EVICTION_RULES)}, not {eviction!r}")
-        from ..model.runner import load_runner
+        from ..model.loading import load_runner
+        from ..model.sizing import default_step_tokens
 
-        gpu_step_tokens = step_tokens or 8192
         runner = load_runner(
             fetch_model(str(model), weights=True),
             device=device,
@@ -96,10 +96,11 @@ class Engine:
             block_size=block_size,
             cache_tokens=cache_tokens,
             host_cache_tokens=host_cache_tokens,
-            step_tokens=gpu_step_tokens,
+            step_tokens=step_tokens,
             threads=threads,
+            gpu_path=gpu_path,
         )
-        step_tokens = (step_tokens or CPU_STEP_TOKENS) if runner.device_name == "cpu" else gpu_step_tokens
+        step_tokens = step_tokens or default_step_tokens(runner.compute.path)
         pool = BlockPool(block_size, runner.device_blocks, runner.host_blocks, eviction)
         return cls(runner, pool, Limits(runner.max_context_tokens, step_tokens, pin_budget=pin_budget))
 
@@ -115,11 +116,18 @@ class Engine:
 
     def submit(self, request_id: str, requests: list[Request], deliver: Deliver) -> None:
         """Starts the prompts of one API request. `deliver` is called on the step loop's thread."""
+        for request in requests:
+            if any(not 0 <= token < self.runner.vocab_size for token, _ in request.sampling.logit_bias):
+                raise RequestError(
+                    f"the keys of `logit_bias` must be token ids from 0 to {self.runner.vocab_size - 1}",
+                    param="logit_bias",
+                )
+        prompts = [request for request in requests if not request.repeat]
         with self.loop.scheduler():
             self.loop.submit(requests, deliver)
             self._forget(request_id)
-            self._recent[request_id] = requests
-            self._recent_blocks += self._prompt_blocks(requests)
+            self._recent[request_id] = prompts
+            self._recent_blocks += self._prompt_blocks(prompts)
             while len(self._recent) > RECENT_REQUESTS or (self._recent_blocks > RECENT_HASHES and self._recent):
                 self._forget(next(iter(self._recent)))
 

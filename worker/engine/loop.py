@@ -1,6 +1,7 @@
 """The step loop: a thread that runs the scheduler's plans on the model.
 
-One lock guards the scheduler. The model runs outside it, so callers never wait for a step.
+One lock guards the scheduler. The model runs outside it, so callers never wait for a step. On a device that
+works by itself, each step is planned and launched before the one in flight is waited for.
 """
 
 import logging
@@ -11,9 +12,9 @@ from contextlib import contextmanager
 
 from ..protocol.errors import RequestError
 from ..protocol.feed import Moves
-from .plan import Runner
+from .plan import Runner, Sampled
 from .request import Output, Request
-from .scheduler import Scheduler
+from .scheduler import Scheduler, Step
 
 log = logging.getLogger("warmroute.engine")
 
@@ -34,6 +35,7 @@ class StepLoop:
         self._deliveries: dict[Request, Deliver] = {}
         self._changed = threading.Condition()
         self._next_expiry_s = 0.0
+        self._in_flight: tuple[Step, Callable[[], Sampled]] | None = None
         self._thread = threading.Thread(target=self._run, name="step-loop", daemon=True)
         self._thread.start()
 
@@ -76,29 +78,50 @@ class StepLoop:
         try:
             while not self.failure:
                 self._step()
-        except Exception as error:
+        except BaseException as error:
             # Blocks were cached when planned, so after a failed step nothing in the cache can be trusted.
-            log.exception("the step loop failed; this worker serves no more requests")
             self._fail(f"the engine failed: {type(error).__name__}")
+            log.exception("the step loop failed; this worker serves no more requests")
 
     def _step(self) -> None:
+        step = self._schedule()
+        launched = (step, self._runner.launch(step.plan)) if step else None
+        if self._runner.overlaps:
+            launched, self._in_flight = self._in_flight, launched
+        if launched:
+            step, wait = launched
+            self._commit(step, wait())
+
+    def _schedule(self) -> Step | None:
         with self._changed:
             now_s = time.monotonic()
             if now_s >= self._next_expiry_s:
                 self._scheduler.pins.expire(now_s)
                 self._next_expiry_s = now_s + PIN_EXPIRY_INTERVAL_S
-            if not self._scheduler.busy:
-                self._changed.wait(PIN_EXPIRY_INTERVAL_S)
-                return
-            step = self._scheduler.schedule(now_s)
+            step = self._scheduler.schedule(now_s) if self._scheduler.busy else None
             self._publish_moves(reset=False)
-        tokens = self._runner.run(step.plan) if step.plan.chunks else []
+            if not (step or self._in_flight or self.failure):
+                self._changed.wait(PIN_EXPIRY_INTERVAL_S)
+            return step
+
+    def _commit(self, step: Step, sampled: Sampled) -> None:
         with self._changed:
-            for output in self._scheduler.commit(step, tokens, time.monotonic()):
-                if deliver := self._deliveries.get(output.request):
+            outputs = self._scheduler.commit(step, sampled.tokens, time.monotonic(), sampled.logprobs)
+            self._publish_moves(reset=False)
+            self._deliver(outputs)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            request = output.request
+            if deliver := self._deliveries.get(request):
+                try:
                     deliver(output)
-                    if output.request.finished:
-                        del self._deliveries[output.request]
+                except Exception as error:
+                    log.error("a request is dropped, since its reader raised %s", type(error).__name__)
+                    if not self.failure:
+                        self.abort([request])
+                if request.finished:
+                    self._deliveries.pop(request, None)
 
     def _publish_moves(self, *, reset: bool) -> None:
         moves = self._scheduler.pool.take_moves()
@@ -108,7 +131,6 @@ class StepLoop:
     def _fail(self, reason: str) -> None:
         with self._changed:
             self.failure = self.failure or reason
-            for request, deliver in self._deliveries.items():
-                deliver(Output(request, error=RequestError(reason, status=500)))
+            self._deliver([Output(request, error=RequestError(reason, status=500)) for request in self._deliveries])
             self._deliveries.clear()
             self._changed.notify()

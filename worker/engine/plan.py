@@ -1,27 +1,64 @@
 """What the scheduler asks of the model in one step. Plain data, so that either side can be replaced."""
 
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Protocol
 
 from msgspec import Struct
 
+NO_TOKEN = -1  # sampled from logits that were not finite
+_MAX_TEMPERATURE = 1e30  # finite in float32
+_MAX_TOP_K = 2**31
 
-class Sampling(Struct, frozen=True):
+
+class Sampling(Struct, frozen=True, dict=True):
     """How to choose a token. The draw depends only on `seed` and the token's position, never on the batch."""
 
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0  # 0 is no limit
     seed: int = 0  # 0 <= seed < 2**64
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
+
+    @property
+    def penalized(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @cached_property
+    def record(self) -> bytes:
+        """The settings as a row of `sampler.RECORD`, so that a batch's table is one join."""
+        return struct.pack(
+            "=Qq3d",
+            self.seed,
+            min(self.top_k or _MAX_TOP_K, _MAX_TOP_K),
+            min(self.temperature, _MAX_TEMPERATURE),
+            self.top_p,
+            self.min_p,
+        )
 
 
-class Chunk(Struct):
+class History(Struct):
+    """What the penalties count. `tokens` holds at least those before the chunk's last; read only."""
+
+    tokens: Sequence[int]
+    prompt_tokens: int
+
+
+class Chunk(Struct, gc=False):
     """Consecutive tokens of one request. The KV of the `start` tokens before them is already in its blocks."""
 
     tokens: Sequence[int]
     start: int
-    block_ids: list[int]  # covers at least start + len(tokens) positions; read only
+    block_ids: Sequence[int]  # covers at least start + len(tokens) positions; read only
     sampling: Sampling | None  # None when more of the prompt follows
+    source: int = -1  # if not negative, its one token is still unknown: it is this one of the step before's
+    history: History | None = None  # given when the sampling is penalized
 
 
 class Plan(Struct):
@@ -36,6 +73,29 @@ class Plan(Struct):
     restores: list[tuple[int, int]] = []  # (host block, device block)
 
 
+class Logprobs(Struct):
+    """From the model's own distribution, before any bias, penalty or temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Sampled(Struct):
+    """The token of each chunk that has `sampling`, in order; and by that order, the logprobs that were asked for."""
+
+    tokens: list[int] = []
+    logprobs: dict[int, Logprobs] = {}
+
+
+class Compute(Struct, frozen=True):
+    """How the model runs. `fallbacks` says why each faster path was given up at start-up."""
+
+    device: str
+    dtype: str
+    path: str
+    fallbacks: tuple[str, ...] = ()
+
+
 class Runner(Protocol):
     """The model and its KV memory."""
 
@@ -44,6 +104,8 @@ class Runner(Protocol):
     max_context_tokens: int
     vocab_size: int
     eos_token_ids: frozenset[int]
+    compute: Compute
+    overlaps: bool  # whether `launch` returns before its step has run, so that the next is worth planning meanwhile
 
-    def run(self, plan: Plan) -> list[int]:
-        """The sampled token of each chunk that has `sampling`, in order."""
+    def launch(self, plan: Plan) -> Callable[[], Sampled]:
+        """Starts a step, and returns the call that waits for it. Steps run in the order of their launches."""

@@ -8,7 +8,7 @@ from ..cache.blocks import BlockTable, TokenChain
 from ..cache.pins import Pin, PinSpec
 from ..cache.statistics import Hit
 from ..protocol.errors import RequestError
-from .plan import Sampling
+from .plan import History, Logprobs, Sampling
 
 
 class Request:
@@ -23,6 +23,7 @@ class Request:
         stop_token_ids: frozenset[int] = frozenset(),
         pin: PinSpec | None = None,
         warming: bool = False,
+        repeat: bool = False,
     ) -> None:
         self.chain = chain
         self.prompt_tokens = len(chain.tokens)
@@ -31,6 +32,9 @@ class Request:
         self.stop_token_ids = stop_token_ids
         self.pin_spec = pin
         self.warming = warming  # made only to fill the cache, so left out of the hit rate
+        self.repeat = repeat  # a further choice for another request's prompt, so left out of the hit rate too
+        self.history = History(chain.tokens, self.prompt_tokens) if sampling.penalized else None
+        self.row = -1  # its place among the tokens of the last step that sampled for it
         self.pin: Pin | None = None
         self.table: BlockTable | None = None
         self.computed_tokens = 0
@@ -40,10 +44,11 @@ class Request:
         self.finished = False
 
 
-class Output(Struct):
+class Output(Struct, gc=False):
     """A request's next token, its end, or both."""
 
     request: Request
     token: int | None = None
     finish_reason: Literal["stop", "length"] | None = None
     error: RequestError | None = None
+    logprobs: Logprobs | None = None

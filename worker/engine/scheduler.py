@@ -3,20 +3,27 @@
 A step has one token budget, shared by decode and chunked prefill. Blocks enter the cache when they are planned, and
 a request is admitted only once every prompt admitted before it is planned to its end, so requests that arrive
 together compute a shared prefix once.
+
+A step may be scheduled while the one before it, and no other, is not yet committed.
 """
+
+from collections.abc import Mapping
 
 from msgspec import Struct
 
-from ..cache.blocks import Block, TokenChain
+from ..cache.blocks import Block, BlockTable, TokenChain
 from ..cache.pins import Pins
 from ..cache.pool import BlockPool
 from ..cache.statistics import Hit, HitCounter
 from ..protocol.errors import RequestError
 from ..protocol.feed import Load, Tier
 from ..protocol.hashing import hittable_blocks
-from .plan import Chunk, Plan
+from .plan import NO_TOKEN, Chunk, Logprobs, Plan
 from .request import Output, Request
 from .waiting import WaitingQueue
+
+_UNKNOWN = (0,)
+_NOT_FINITE = "the model's logits for this request are not finite; in float16, try --dtype bfloat16"
 
 
 class Limits(Struct, frozen=True):
@@ -31,6 +38,12 @@ class Step(Struct):
     plan: Plan
     sampled: list[Request]  # the request behind each token that the plan yields
     ended: list[Output]  # requests that ended without running
+    tables: list[BlockTable] = []  # those that `sampled` held
+
+    def expect(self, request: Request, table: BlockTable) -> None:
+        request.row = len(self.sampled)
+        self.sampled.append(request)
+        self.tables.append(table)
 
 
 class Scheduler:
@@ -83,11 +96,16 @@ class Scheduler:
         step = Step(Plan(), [], [])
         budget = self.limits.step_tokens
         preemptions = self.preemptions
-        index = 0
-        while index < len(self._running) and budget:
-            if self._make_room(self._running[index], now_s):
-                budget -= self._plan_chunk(step, self._running[index], budget, now_s)
-            index += 1
+        size = self.pool.block_size
+        for request in self._running:  # preemption shortens the list from its end
+            if not budget:
+                break
+            assert request.table is not None
+            known_tokens = len(request.chain.tokens)
+            if request.computed_tokens == known_tokens:
+                budget -= self._plan_ahead(step, request, request.table)
+            elif len(request.table.slots) * size >= known_tokens or self._make_room(request, now_s):
+                budget -= self._plan_chunk(step, request, budget, now_s)
         may_admit = preemptions == self.preemptions or not self._running
         while may_admit and self._waiting and budget and len(self._running) < self.limits.running_requests:
             request = self._waiting.first
@@ -103,22 +121,33 @@ class Scheduler:
         step.plan.offloads, step.plan.restores = self.pool.take_copies()
         return step
 
-    def commit(self, step: Step, tokens: list[int], now_s: float) -> list[Output]:
+    def commit(
+        self, step: Step, tokens: list[int], now_s: float, logprobs: Mapping[int, Logprobs] | None = None
+    ) -> list[Output]:
         outputs = step.ended
-        for request, token in zip(step.sampled, tokens, strict=True):
-            if request.table is None:  # aborted meanwhile
+        size = self.pool.block_size
+        for row, (request, table, token) in enumerate(zip(step.sampled, step.tables, tokens, strict=True)):
+            if request.table is not table:  # it has ended or was preempted meanwhile
+                continue
+            if token == NO_TOKEN:
+                self.abort(request, now_s)
+                outputs.append(Output(request, error=RequestError(_NOT_FINITE, status=500, code="logits_not_finite")))
                 continue
             if request.pin and not request.pin.blocks:
-                self.pins.take_hold(request.pin, request.table.blocks, now_s)
+                self.pins.take_hold(request.pin, table.blocks, now_s)
             request.chain.append(token)
+            known_tokens = len(request.chain.tokens)
+            if known_tokens == request.computed_tokens and not known_tokens % size:  # planned ahead, and fills a block
+                self.pool.store(table, request.chain, known_tokens // size, now_s)
             output = Output(request, token)
+            if logprobs:
+                output.logprobs = logprobs.get(row)
             if token in request.stop_token_ids:
                 output.finish_reason = "stop"
-            elif len(request.chain.tokens) >= request.end_tokens:
+            elif known_tokens >= request.end_tokens:
                 output.finish_reason = "length"
             if output.finish_reason:
-                self._running.remove(request)
-                self._finish(request, now_s)
+                self.abort(request, now_s)
             outputs.append(output)
         return outputs
 
@@ -151,7 +180,7 @@ class Scheduler:
         request.computed_tokens = len(matched) * size
         if request.hit is None:
             request.hit = Hit(request.computed_tokens - host_tokens, host_tokens)
-            if not request.warming:
+            if not (request.warming or request.repeat):
                 self.hits.record(request.prompt_tokens, request.hit, recoverable, now_s)
         return True
 
@@ -169,18 +198,31 @@ class Scheduler:
         return True
 
     def _plan_chunk(self, step: Step, request: Request, budget: int, now_s: float) -> int:
-        assert request.table is not None
-        start = request.computed_tokens
+        table, start = request.table, request.computed_tokens
+        assert table is not None
         tokens = request.chain.tokens[start : start + budget]
-        request.computed_tokens += len(tokens)
-        samples = request.computed_tokens == len(request.chain.tokens)
-        step.plan.chunks.append(Chunk(tokens, start, request.table.slots, request.sampling if samples else None))
-        if samples:
-            step.sampled.append(request)
-        full_blocks = request.computed_tokens // self.pool.block_size
-        if full_blocks > len(request.table.blocks):
-            self.pool.store(request.table, request.chain, full_blocks, now_s)
+        end = request.computed_tokens = start + len(tokens)
+        if end == len(request.chain.tokens):
+            step.plan.chunks.append(Chunk(tokens, start, table.slots, request.sampling, -1, request.history))
+            step.expect(request, table)
+        else:
+            step.plan.chunks.append(Chunk(tokens, start, table.slots, None))
+        full_blocks = end // self.pool.block_size
+        if full_blocks > len(table.blocks):
+            self.pool.store(table, request.chain, full_blocks, now_s)
         return len(tokens)
+
+    def _plan_ahead(self, step: Step, request: Request, table: BlockTable) -> int:
+        """Plans the token that the uncommitted step is sampling. It may prove to be the last, so it preempts nobody."""
+        start = request.computed_tokens
+        if start + 1 >= request.end_tokens:
+            return 0
+        if start == len(table.slots) * self.pool.block_size and not self.pool.grow(table):
+            return 0
+        request.computed_tokens = start + 1
+        step.plan.chunks.append(Chunk(_UNKNOWN, start, table.slots, request.sampling, request.row, request.history))
+        step.expect(request, table)
+        return 1
 
     def _crowded_out(self, request: Request, now_s: float) -> Output:
         """Ends a request whose room was taken by pins made after it arrived."""

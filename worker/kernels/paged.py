@@ -1,12 +1,13 @@
-"""The layout of the paged KV cache, and the interface that its torch and Triton versions share.
+"""The layout of the paged KV cache and of a step, and the interface that the torch and Triton kernels share.
 
 The cache is one contiguous tensor, `[blocks, layers, 2, block_size, kv_heads, head_dim]`, keys before values. All
 layers of a block lie together, so a block moves to another tier in one copy. Slots that no token has filled may hold
 anything, NaN included: no implementation reads them.
 """
 
+from array import array
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,61 +15,116 @@ from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..engine.plan import Chunk
 
-class Span(Struct):
-    """One sequence's share of a step: `query_tokens` new tokens after `start` cached ones."""
-
-    start: int
-    query_tokens: int
-    block_ids: Sequence[int]
+BATCH_COLUMNS = 4
 
 
-class PagedAttention(Protocol):
-    """One step's access to the cache. Tensors hold the spans' new tokens end to end: `[tokens, heads, head_dim]`."""
+class Paging:
+    """A step's chunks as flat host arrays. The block tables lie end to end, so a long sequence pads no other."""
 
-    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        """Store the new tokens' keys and values."""
+    def __init__(self, chunks: Sequence[Chunk], block_size: int) -> None:
+        tokens, tables = array("I"), array("i")
+        for chunk in chunks:
+            tokens.extend(chunk.tokens)
+            tables.extend(chunk.block_ids)
+        self.tables = np.frombuffer(tables, dtype=np.int32)
+
+        # One entry per chunk.
+        self.starts = np.array([chunk.start for chunk in chunks], dtype=np.int64)
+        self.query_tokens = np.array([len(chunk.tokens) for chunk in chunks], dtype=np.int64)
+        self.sources = np.array([chunk.source for chunk in chunks], dtype=np.int64)
+        self.context_tokens = self.starts + self.query_tokens
+        self.first_tokens = self.query_tokens.cumsum() - self.query_tokens
+        table_lengths = np.array([len(chunk.block_ids) for chunk in chunks], dtype=np.int64)
+        assert (table_lengths * block_size >= self.context_tokens).all(), "a chunk's blocks do not cover its tokens"
+        self.table_starts = table_lengths.cumsum() - table_lengths
+
+        # One entry per new token.
+        self.tokens = np.frombuffer(tokens, dtype=np.uint32)
+        self.token_chunks = np.arange(len(chunks)).repeat(self.query_tokens)
+        self.positions = np.arange(len(tokens)) + (self.starts - self.first_tokens)[self.token_chunks]
+
+    def pack(self, rows: int) -> NDArray[np.int32]:
+        """What `Batch.of` reads, with the tokens padded to `rows`."""
+        count, width = len(self.tokens), _aligned(rows)
+        packed = np.empty(BATCH_COLUMNS * width + len(self.tables), dtype=np.int32)
+        columns = packed[: BATCH_COLUMNS * width].reshape(BATCH_COLUMNS, width)
+        columns[:, count:] = ((0,), (-1,), (-1,), (0,))
+        columns[0, :count] = self.tokens
+        columns[1, :count] = self.sources[self.token_chunks]
+        columns[2, :count] = self.positions
+        columns[3, :count] = self.table_starts[self.token_chunks]
+        packed[BATCH_COLUMNS * width :] = self.tables
+        return packed
+
+
+class Batch(Struct):
+    """A step on the device, as views of one int32 buffer. All but `tables` have one entry per token."""
+
+    tokens: Tensor
+    sources: Tensor
+    positions: Tensor  # -1 marks padding, which reads and writes no KV
+    table_starts: Tensor
+    tables: Tensor
+
+    @classmethod
+    def of(cls, packed: Tensor, rows: int) -> "Batch":
+        end = BATCH_COLUMNS * _aligned(rows)
+        tokens, sources, positions, table_starts = packed[:end].view(BATCH_COLUMNS, -1)[:, :rows].unbind()
+        return cls(tokens, sources, positions, table_starts, packed[end:])
+
+    @classmethod
+    def upload(cls, paging: Paging, device: torch.device) -> "Batch":
+        return cls.of(upload(paging.pack(len(paging.tokens)), device), len(paging.tokens))
+
+
+class Rotation(Struct):
+    """RoPE for a step's tokens, as `[tokens, 1, head_dim]`. Element `i` of a head pairs with `i + head_dim / 2`."""
+
+    cos: Tensor
+    sin: Tensor  # negated in a head's first half
+
+
+class Norm(Struct):
+    weight: Tensor
+    eps: float
+
+
+class Kernels(Protocol):
+    """One step's operations other than matrix products. Tensors hold the chunks' new tokens end to end."""
+
+    def add_norm(self, update: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+        """Adds `update` to `residual` in place, and returns the RMSNorm of the sum."""
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        """SiLU of each row's first half, times its second."""
+
+    def write(self, layer: int, qkv: Tensor, rotation: Rotation, head_norm: Norm | None) -> Tensor:
+        """Norms and rotates the queries and keys, stores the keys and values, and returns the queries.
+
+        `qkv` is `[tokens, heads + 2 * kv_heads, head_dim]`, and may be overwritten. `head_norm` has a row of weights
+        for each query head and key head.
+        """
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
         """Causal attention of each new token over its sequence. Follows the layer's `write`."""
 
 
-class Paging:
-    """Where the spans' tokens lie, as flat host arrays with one entry per span."""
-
-    def __init__(self, spans: Sequence[Span], block_size: int) -> None:
-        self.starts = np.array([span.start for span in spans], dtype=np.int64)
-        self.query_tokens = np.array([span.query_tokens for span in spans], dtype=np.int64)
-        self.context_tokens = self.starts + self.query_tokens
-        self.first_tokens = np.cumsum(self.query_tokens) - self.query_tokens
-
-        # The block tables lie end to end, so a long sequence pads no other.
-        table_lengths = np.array([len(span.block_ids) for span in spans], dtype=np.int64)
-        assert (table_lengths * block_size >= self.context_tokens).all(), "a span's blocks do not cover its tokens"
-        self.tables = np.concatenate([span.block_ids for span in spans], dtype=np.int64)
-        self.table_starts = np.cumsum(table_lengths) - table_lengths
-
-        # These two have one entry per new token instead.
-        self.token_spans = np.repeat(np.arange(len(spans)), self.query_tokens)
-        self.positions = np.arange(len(self.token_spans)) + (self.starts - self.first_tokens)[self.token_spans]
-
-    def slots(self, cache: Tensor, spans: NDArray[np.int64], positions: NDArray[np.int64]) -> Tensor:
-        """The rows of `layer_rows` that hold these positions of these spans. The two arrays broadcast."""
-        _, layers, _, block_size, _, _ = cache.shape
-        blocks = self.tables[self.table_starts[spans] + positions // block_size]
-        return upload(blocks * (layers * 2 * block_size) + positions % block_size, cache.device)
+Backend = Callable[[Tensor, Paging, Batch, int], Kernels]
+"""Prepares a step from the cache, the step on both sides, and the number of query heads."""
 
 
-Backend = Callable[[Tensor, Paging, int], PagedAttention]
-"""Prepares a step from the cache, its paging, and the number of query heads."""
+def staged(values: NDArray[Any], device: torch.device) -> Tensor:
+    """A host tensor whose copy to `device` is only queued. From pageable memory it might wait for the running step."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
-def layer_rows(cache: Tensor, layer: int) -> tuple[Tensor, Tensor]:
-    """A layer's keys and values as `[rows, kv_heads, head_dim]` views, in which a token has the same slot always."""
-    _, _, _, block_size, kv_heads, head_dim = cache.shape
-    rows = cache.view(-1, kv_heads, head_dim)
-    return rows[2 * layer * block_size :], rows[(2 * layer + 1) * block_size :]
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    return staged(values, device).to(device, non_blocking=True)
 
 
-def upload(array: NDArray[np.int64], device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
+def _aligned(rows: int) -> int:
+    """Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes."""
+    return -(-rows // 4) * 4

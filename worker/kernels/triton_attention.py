@@ -1,106 +1,193 @@
-"""Paged attention through the Triton kernels: cuts a step into tiles, and launches them. Imports triton."""
+"""Paged attention in Triton: one kernel, tiled differently for cold prefill, a cached prefix and decode.
 
-from typing import Any
+A tile is `TILE_ROWS` of a chunk's (token, head in the group) pairs, so the query heads of a KV head share its loads.
+A row of `tiles` holds the chunk's first token, its number of pairs, and the tile's first pair. Lengths are read from
+the device, so a captured launch serves any contexts. Block numbers widen to int64 before they become offsets.
+"""
 
-import numpy as np
 import triton
-from msgspec import Struct
-from numpy.typing import NDArray
-from torch import Tensor
-
-from .paged import Paging, layer_rows, upload
-from .triton_kernels import attend_decode, attend_prefill, write_kv
-
-_MIN_DOT_SIZE = 16  # the smallest side that `tl.dot` takes
-_PREFILL_ROWS = 64
-_KEY_TILE_BYTES = 16384  # with values, two stages and the queries, within the 99 KiB that the smaller cards share
-_MAX_TILE_KEYS = 64
+import triton.language as tl
 
 
-class _Launch(Struct):
-    kernel: Any
-    tiles: Tensor
-    tile_rows: int
+@triton.jit(do_not_specialize=["layer", "splits"])
+def attend(
+    queries,
+    attended,
+    parts,
+    part_scores,
+    cache,
+    positions,
+    table_starts,
+    tables,
+    tiles,
+    layer,
+    splits,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    PART_ROWS: tl.constexpr,
+    SPLIT_KEYS: tl.constexpr,
+):
+    """One program per tile, KV head and split of the context. With `SPLIT_KEYS`, `merge_parts` must follow."""
+    ROW_SIZE: tl.constexpr = KV_HEADS * HEAD_DIM
+    kv_head = tl.program_id(0) % KV_HEADS
+    first_token, first_pair, last_pair, start, end = _read_tile(tiles, positions, KV_HEADS, GROUP, TILE_ROWS)
+    begin = end * 0
+    if SPLIT_KEYS > 0:
+        length = _split_length(end, splits, TILE_KEYS, SPLIT_KEYS)
+        begin = tl.program_id(1) * length
+        end = tl.minimum(end, begin + length)
+    if begin >= end:
+        return
+
+    rows = tl.arange(0, TILE_ROWS)
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    pairs = tl.minimum(first_pair + rows, last_pair)
+    offsets = _head_offsets(first_token, pairs, kv_head, KV_HEADS, GROUP, HEAD_DIM)[:, None] + dims
+    query_tile = _load_heads(queries + offsets, dims, HEAD_DIM)
+    keys = cache + (2 * layer * BLOCK_SIZE * ROW_SIZE + kv_head * HEAD_DIM)
+    table = tables + tl.load(table_starts + first_token)
+
+    # A finite floor, because a split may lie wholly after a row's position.
+    peak = tl.full([TILE_ROWS], -1e30, tl.float32)
+    mass = tl.zeros([TILE_ROWS], tl.float32)
+    total = tl.zeros([TILE_ROWS, PADDED_DIM], tl.float32)
+    seen_by_all = tl.maximum(begin, tl.minimum(end, start + first_pair // GROUP + 1) // TILE_KEYS * TILE_KEYS)
+    for masked in tl.static_range(2):
+        peak, mass, total = _attend_keys(
+            query_tile, start + pairs // GROUP, peak, mass, total, keys, table,
+            seen_by_all if masked else begin, end if masked else seen_by_all,
+            ROW_SIZE, HEAD_DIM, BLOCK_SIZE, BLOCK_STRIDE, TILE_KEYS, masked,
+        )  # fmt: skip
+
+    mass = tl.maximum(mass, 1e-30)
+    result = total * (1.0 / mass)[:, None]
+    real = first_pair + rows <= last_pair
+    if SPLIT_KEYS > 0:
+        part = (tl.program_id(0).to(tl.int64) * PART_ROWS + rows) * splits + tl.program_id(1)
+        tl.store(part_scores + part, peak + tl.log2(mass), mask=real)
+        tl.store(parts + part[:, None] * PADDED_DIM + dims, result, mask=real[:, None])
+    else:
+        tl.store(attended + offsets, result.to(attended.dtype.element_ty), mask=real[:, None] & (dims < HEAD_DIM))
 
 
-class TritonAttention:
-    def __init__(self, cache: Tensor, paging: Paging, heads: int) -> None:
-        _, _, _, block_size, kv_heads, head_dim = cache.shape
-        group = heads // kv_heads
-        padded_dim = _dot_size(head_dim)
-        self._cache = cache
-        self._kv_heads = kv_heads
-        self._new_slots = paging.slots(cache, paging.token_spans, paging.positions)
-        self._tables = upload(paging.tables, cache.device)
-        self._constants = {
-            "KV_HEADS": kv_heads,
-            "GROUP": group,
-            "HEAD_DIM": head_dim,
-            "PADDED_DIM": padded_dim,
-            "BLOCK_SIZE": block_size,
-            "BLOCK_STRIDE": cache.stride(0),
-            "TILE_KEYS": _dot_size(min(_MAX_TILE_KEYS, _KEY_TILE_BYTES // (padded_dim * cache.element_size()))),
-        }
-        self._launches = [
-            _Launch(kernel, upload(tiles, cache.device), tile_rows)
-            for kernel, tiles, tile_rows in (
-                (attend_prefill, _prefill_tiles(paging, group), _PREFILL_ROWS),
-                (attend_decode, _decode_tiles(paging), _dot_size(group)),
-            )
-            if len(tiles)
-        ]
+@triton.jit(do_not_specialize=["splits"])
+def merge_parts(
+    attended,
+    parts,
+    part_scores,
+    positions,
+    tiles,
+    splits,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    PART_ROWS: tl.constexpr,
+    SPLIT_KEYS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+):
+    """One program per tile, KV head and row. Reads only the splits that had keys; a padding row gets zeros."""
+    ROUND: tl.constexpr = 8
+    first_token, first_pair, last_pair, _, end = _read_tile(tiles, positions, KV_HEADS, GROUP, TILE_ROWS)
+    pair = first_pair + tl.program_id(1)
+    if pair > last_pair:
+        return
+    used = tl.cdiv(end, _split_length(end, splits, TILE_KEYS, SPLIT_KEYS))
+    first_part = (tl.program_id(0).to(tl.int64) * PART_ROWS + tl.program_id(1)) * splits
+    every = tl.arange(0, MAX_SPLITS)
+    scores = tl.load(part_scores + first_part + every, mask=every < used, other=-1e30)
+    peak = tl.max(scores)
 
-    def write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        tokens, kv_heads, head_dim = keys.shape
-        write_kv[(tokens,)](
-            keys,
-            values,
-            *layer_rows(self._cache, layer),
-            self._new_slots,
-            KEY_STRIDE=_token_stride(keys),
-            VALUE_STRIDE=_token_stride(values),
-            ROW_SIZE=kv_heads * head_dim,
-            PADDED_ROW_SIZE=triton.next_power_of_2(kv_heads * head_dim),
-            enable_fp_fusion=True,  # unused here, but Triton 3.9 warns when it is left to the default
-        )
-
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
-        attended = queries.new_empty(queries.shape)
-        for launch in self._launches:
-            launch.kernel[(len(launch.tiles), self._kv_heads)](
-                queries,
-                attended,
-                *layer_rows(self._cache, layer),
-                self._tables,
-                launch.tiles,
-                QUERY_STRIDE=_token_stride(queries),
-                TILE_ROWS=launch.tile_rows,
-                **self._constants,
-                num_warps=4,
-                num_stages=2,
-                enable_fp_fusion=True,
-            )
-        return attended
+    dims = tl.arange(0, PADDED_DIM)
+    total = tl.zeros([ROUND, PADDED_DIM], tl.float32)
+    for first in range(0, used, ROUND):
+        some = first + tl.arange(0, ROUND)
+        weights = tl.exp2(tl.load(part_scores + first_part + some, mask=some < used, other=-1e30) - peak)
+        pointers = parts + (first_part + some)[:, None] * PADDED_DIM + dims[None, :]
+        total += weights[:, None] * tl.load(pointers, mask=(some < used)[:, None], other=0.0)
+    result = tl.sum(total, axis=0) / tl.sum(tl.exp2(scores - peak))
+    offset = _head_offsets(first_token, pair, tl.program_id(0) % KV_HEADS, KV_HEADS, GROUP, HEAD_DIM)
+    tl.store(attended + offset + dims, result.to(attended.dtype.element_ty), mask=dims < HEAD_DIM)
 
 
-def _prefill_tiles(paging: Paging, group: int) -> NDArray[np.int64]:
-    counts = np.where(paging.query_tokens > 1, -(-paging.query_tokens * group // _PREFILL_ROWS), 0)
-    spans = np.repeat(np.arange(len(counts)), counts)
-    # A span's last tile reads the most keys, so it starts first.
-    first_pairs = (np.cumsum(counts)[spans] - 1 - np.arange(len(spans))) * _PREFILL_ROWS
-    columns = (paging.first_tokens, paging.starts, paging.query_tokens, paging.table_starts)
-    return np.stack([*(column[spans] for column in columns), first_pairs], axis=1)
+@triton.jit
+def _read_tile(tiles, positions, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TILE_ROWS: tl.constexpr):
+    """The chunk's first token; the tile's first and last pairs; the chunk's start; and the keys that the tile sees."""
+    tile = tiles + tl.program_id(0) // KV_HEADS * 3
+    first_token = tl.load(tile)
+    first_pair = tl.load(tile + 2)
+    last_pair = tl.minimum(first_pair + TILE_ROWS, tl.load(tile + 1)) - 1
+    start = tl.load(positions + first_token)
+    return first_token, first_pair, last_pair, start, start + last_pair // GROUP + 1
 
 
-def _decode_tiles(paging: Paging) -> NDArray[np.int64]:
-    spans = np.flatnonzero(paging.query_tokens == 1)
-    return np.stack([paging.first_tokens[spans], paging.starts[spans], paging.table_starts[spans]], axis=1)
+@triton.jit
+def _split_length(keys, splits, TILE_KEYS: tl.constexpr, SPLIT_KEYS: tl.constexpr):
+    return tl.cdiv(tl.maximum(tl.cdiv(keys, splits), SPLIT_KEYS), TILE_KEYS) * TILE_KEYS
 
 
-def _dot_size(size: int) -> int:
-    return max(_MIN_DOT_SIZE, int(triton.next_power_of_2(size)))
+@triton.jit
+def _head_offsets(first_token, pairs, kv_head, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr):
+    return (((first_token + pairs // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + pairs % GROUP) * HEAD_DIM
 
 
-def _token_stride(heads: Tensor) -> int:
-    assert heads[0].is_contiguous(), "a token's heads must lie side by side"
-    return heads.stride(0)
+@triton.jit
+def _load_heads(pointers, dims, HEAD_DIM: tl.constexpr):
+    if dims.shape[1] == HEAD_DIM:  # noqa: SIM108
+        heads = tl.load(pointers)
+    else:
+        heads = tl.load(pointers, mask=dims < HEAD_DIM, other=0.0)
+    return heads
+
+
+@triton.jit
+def _attend_keys(
+    queries,
+    positions,
+    peak,
+    mass,
+    total,
+    keys,
+    table,
+    begin,
+    end,
+    ROW_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+):
+    """Carries an online softmax over the keys from `begin` to `end`. Unless `MASKED`, every query sees all of them.
+
+    Each key looks up its own block, so the tile's size and the block size are independent.
+    """
+    LOG2_SCALE: tl.constexpr = 1.4426950408889634 * HEAD_DIM**-0.5
+    dims = tl.arange(0, queries.shape[1])[None, :]
+    for first_key in range(begin, end, TILE_KEYS):
+        key_positions = first_key + tl.arange(0, TILE_KEYS)
+        read = key_positions
+        if MASKED:  # past the end it reads the last key again, since an unwritten slot may hold NaN
+            read = tl.minimum(key_positions, end - 1)
+        blocks = tl.load(table + read // BLOCK_SIZE).to(tl.int64)
+        pointers = keys + (blocks * BLOCK_STRIDE + read % BLOCK_SIZE * ROW_SIZE)[:, None] + dims
+        # "ieee" keeps float32 from being rounded to TF32; half types use the tensor cores regardless.
+        scores = tl.dot(queries, tl.trans(_load_heads(pointers, dims, HEAD_DIM)), input_precision="ieee")
+        if MASKED:
+            scores = tl.where(key_positions[None, :] <= positions[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * LOG2_SCALE)
+        weights = tl.exp2(scores * LOG2_SCALE - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        mass = mass * decay + tl.sum(weights, axis=1)
+        values = _load_heads(pointers + BLOCK_SIZE * ROW_SIZE, dims, HEAD_DIM)
+        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+        peak = new_peak
+    return peak, mass, total

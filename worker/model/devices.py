@@ -59,3 +59,11 @@ def host_memory_bytes() -> int:
         with suppress(OSError, ValueError):  # no such controller, or "max"
             limits.append(int(path.read_text()))
     return min(limits)
+
+
+def set_up_thread(device: torch.device, threads: int | None) -> None:
+    """torch keeps both settings per thread, and Triton launches on the current device."""
+    if threads is not None and torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)

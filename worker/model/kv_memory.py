@@ -1,9 +1,13 @@
 """The tensors behind the cache's two tiers, and the copies between them."""
 
 import math
+import weakref
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .transformer import Transformer
@@ -18,20 +22,48 @@ def _block_shape(model: Transformer, block_size: int) -> tuple[int, ...]:
 
 
 class KVMemory:
-    """Both tiers start uninitialised, so on a CPU a block costs memory only once it is used."""
+    """Both tiers start uninitialised, so on a CPU a block costs memory only once it is used.
+
+    Copies run on a stream of their own. They wait for the step in flight only if it uses one of their blocks.
+    """
 
     def __init__(self, model: Transformer, block_size: int, device_blocks: int, host_blocks: int = 0) -> None:
         shape = _block_shape(model, block_size)
-        page_locked = model.device.type == "cuda" and host_blocks > 0
         self.block_size = block_size
         self.device = torch.empty((device_blocks, *shape), dtype=model.dtype, device=model.device)
-        self.host = torch.empty((host_blocks, *shape), dtype=model.dtype, pin_memory=page_locked)
+        self.host = torch.empty((host_blocks, *shape), dtype=model.dtype)
+        if model.device.type == "cuda" and host_blocks:
+            _lock_pages(self.host, owner=self)
+        self._streams: Any = torch.get_device_module(model.device)
+        self._copy_stream = self._streams.Stream()
+        self._step_before_last, self._last_step = self._streams.Event(), self._streams.Event()
+        self._last_blocks = np.empty(0, dtype=np.int32)
 
-    def offload(self, moves: list[tuple[int, int]]) -> None:
-        _copy_blocks(self.device, self.host, moves)
+    def move(self, offloads: list[tuple[int, int]], restores: list[tuple[int, int]]) -> None:
+        """Queues the copies. Whatever is launched afterwards waits for them."""
+        if not offloads and not restores:
+            return
+        blocks = [block for block, _ in offloads] + [block for _, block in restores]
+        in_use = np.isin(blocks, self._last_blocks).any()
+        (self._last_step if in_use else self._step_before_last).wait(self._copy_stream)
+        with self._streams.stream(self._copy_stream):
+            _copy_blocks(self.device, self.host, offloads)
+            _copy_blocks(self.host, self.device, restores)
+        self._streams.current_stream().wait_stream(self._copy_stream)
 
-    def restore(self, moves: list[tuple[int, int]]) -> None:
-        _copy_blocks(self.host, self.device, moves)
+    def note_step(self, blocks: NDArray[np.int32]) -> None:
+        """Follows the launch of each step, with the blocks that it reads or writes."""
+        if len(self.host):
+            self._step_before_last, self._last_step = self._last_step, self._streams.Event()
+            self._last_step.record()
+            self._last_blocks = blocks
+
+
+def _lock_pages(tensor: Tensor, owner: KVMemory) -> None:
+    """In place, because torch's allocator of page-locked memory rounds a size up to a power of two."""
+    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    torch.cuda.check_error(int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)))
+    weakref.finalize(owner, lambda: runtime.cudaHostUnregister(tensor.data_ptr())).atexit = False
 
 
 def _copy_blocks(source: Tensor, target: Tensor, moves: list[tuple[int, int]]) -> None:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..kernels.paged import Rotation
 from .config import ModelConfig
 
 
@@ -21,15 +22,7 @@ def rope_frequencies(config: ModelConfig) -> Tensor:
     return torch.lerp(frequencies / scaling.factor, frequencies, kept)
 
 
-class Rotation:
-    """The rotation of one step's tokens, shared by all layers. Element `i` of a head pairs with `i + head_dim / 2`."""
-
-    def __init__(self, frequencies: Tensor, positions: Tensor, dtype: torch.dtype) -> None:
-        angles = positions[:, None, None] * frequencies
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        self._cos = torch.cat([cos, cos], dim=-1)
-        self._sin = torch.cat([-sin, sin], dim=-1)
-
-    def __call__(self, heads: Tensor) -> Tensor:
-        partners = heads.roll(heads.shape[-1] // 2, dims=-1)
-        return torch.addcmul(heads * self._cos, partners, self._sin)
+def rotation_at(frequencies: Tensor, positions: Tensor, dtype: torch.dtype) -> Rotation:
+    angles = positions[:, None, None] * frequencies
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return Rotation(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))

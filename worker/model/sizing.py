@@ -26,11 +26,16 @@ def gpu_room(free_bytes: int, total_bytes: int, step_bytes: int) -> Room:
     return Room("GPU memory", limit_bytes, limit_bytes - int(total_bytes * _GPU_HEADROOM_SHARE))
 
 
-def check_sizes(block_size: int, cache_tokens: int | None, host_cache_tokens: int, step_tokens: int) -> None:
+def default_step_tokens(path: str) -> int:
+    """Plain torch prefills so slowly, and masks so wastefully, that a long chunk would stall every stream."""
+    return 512 if path == "torch" else 8192
+
+
+def check_sizes(block_size: int, cache_tokens: int | None, host_cache_tokens: int, step_tokens: int | None) -> None:
     """Refuse what is wrong for any model, before one is loaded."""
     if block_size < 1:
         raise SetupError(f"the block size must be at least 1, not {block_size}")
-    if step_tokens < 1:
+    if step_tokens is not None and step_tokens < 1:
         raise SetupError(f"a step must have at least 1 token, not {step_tokens}")
     if cache_tokens is not None and cache_tokens < block_size:
         raise SetupError(f"--cache-tokens {cache_tokens} is less than one block of {block_size} tokens")

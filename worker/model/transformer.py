@@ -1,111 +1,97 @@
 """The decoder that Llama, Qwen2 and Qwen3 share. They differ only in biases and a norm on queries and keys."""
 
+from typing import Protocol
+
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, rms_norm, silu
+from torch.nn.functional import embedding
 
-from ..kernels.paged import PagedAttention
-from .checkpoint import Checkpoint
+from ..kernels.paged import Batch, Kernels, Norm, Rotation
 from .config import ModelConfig
-from .linear import linear
-from .rope import Rotation, rope_frequencies
+from .linear import Linear
+from .rope import rope_frequencies, rotation_at
 
 
-class _Projection:
+class Weights(Protocol):
+    device: torch.device
+    dtype: torch.dtype
+    loaded_bytes: int
+
+    def load(self, name: str, *shape: int) -> Tensor: ...
+
+
+def _projection(weights: Weights, inputs: int, outputs: dict[str, int], bias: bool) -> Linear:
     """Linear maps of one input, merged into one matrix product."""
-
-    def __init__(self, checkpoint: Checkpoint, inputs: int, outputs: dict[str, int], bias: bool) -> None:
-        self._weight = torch.cat([checkpoint.load(f"{name}.weight", size, inputs) for name, size in outputs.items()])
-        self._bias = (
-            torch.cat([checkpoint.load(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None
-        )
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return linear(hidden, self._weight, self._bias)
+    return Linear(
+        torch.cat([weights.load(f"{name}.weight", size, inputs) for name, size in outputs.items()]),
+        torch.cat([weights.load(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None,
+    )
 
 
-class _Norm:
-    def __init__(self, checkpoint: Checkpoint, name: str, size: int, eps: float) -> None:
-        self._weight = checkpoint.load(f"{name}.weight", size)
-        self._eps = eps
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self._weight.shape, self._weight, self._eps)
-
-
-class _SelfAttention:
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, layer: int) -> None:
-        self._config = config
-        self._layer = layer
-        name = f"model.layers.{layer}.self_attn"
-        query_size, kv_size = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        qkv_sizes = {f"{name}.q_proj": query_size, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size}
-        self._qkv = _Projection(checkpoint, config.hidden_size, qkv_sizes, config.qkv_bias)
-        self._output = _Projection(checkpoint, query_size, {f"{name}.o_proj": config.hidden_size}, config.output_bias)
-        self._qk_gains = None
-        if config.qk_norm:
-            query_gain = checkpoint.load(f"{name}.q_norm.weight", config.head_dim)
-            key_gain = checkpoint.load(f"{name}.k_norm.weight", config.head_dim)
-            self._qk_gains = torch.stack([query_gain] * config.heads + [key_gain] * config.kv_heads)
-
-    def __call__(self, hidden: Tensor, rotation: Rotation, attention: PagedAttention) -> Tensor:
-        config = self._config
-        qkv = self._qkv(hidden).view(len(hidden), -1, config.head_dim)
-        qk, values = qkv[:, : -config.kv_heads], qkv[:, -config.kv_heads :]
-        if self._qk_gains is not None:
-            qk = rms_norm(qk, [config.head_dim], eps=config.norm_eps) * self._qk_gains
-        qk = rotation(qk)
-        attention.write(self._layer, qk[:, config.heads :], values)
-        return self._output(attention.attend(self._layer, qk[:, : config.heads]).flatten(1))
-
-
-class _FeedForward:
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, layer: int) -> None:
-        name = f"model.layers.{layer}.mlp"
-        gate_up_sizes = {f"{name}.gate_proj": config.mlp_size, f"{name}.up_proj": config.mlp_size}
-        self._gate_up = _Projection(checkpoint, config.hidden_size, gate_up_sizes, config.mlp_bias)
-        self._down = _Projection(
-            checkpoint, config.mlp_size, {f"{name}.down_proj": config.hidden_size}, config.mlp_bias
-        )
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        gate, up = self._gate_up(hidden).chunk(2, dim=-1)
-        return self._down(silu(gate).mul_(up))
+def _norm(config: ModelConfig, weights: Weights, name: str) -> Norm:
+    return Norm(weights.load(f"{name}.weight", config.hidden_size), config.norm_eps)
 
 
 class _Layer:
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, layer: int) -> None:
-        name, size, eps = f"model.layers.{layer}", config.hidden_size, config.norm_eps
-        self._attention_norm = _Norm(checkpoint, f"{name}.input_layernorm", size, eps)
-        self._self_attention = _SelfAttention(config, checkpoint, layer)
-        self._feed_forward_norm = _Norm(checkpoint, f"{name}.post_attention_layernorm", size, eps)
-        self._feed_forward = _FeedForward(config, checkpoint, layer)
+    """Each half takes the update that is still to be added to the residual, and leaves its own to the next."""
 
-    def __call__(self, hidden: Tensor, rotation: Rotation, attention: PagedAttention) -> Tensor:
-        hidden = hidden + self._self_attention(self._attention_norm(hidden), rotation, attention)
-        return hidden + self._feed_forward(self._feed_forward_norm(hidden))
+    def __init__(self, config: ModelConfig, weights: Weights, layer: int) -> None:
+        self._layer = layer
+        self._head_dim = config.head_dim
+        name, size = f"model.layers.{layer}", config.hidden_size
+        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        query_size, kv_size = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        qkv_sizes = {f"{attention}.q_proj": query_size, f"{attention}.k_proj": kv_size, f"{attention}.v_proj": kv_size}
+        self._attention_norm = _norm(config, weights, f"{name}.input_layernorm")
+        self._qkv = _projection(weights, size, qkv_sizes, config.qkv_bias)
+        self._output = _projection(weights, query_size, {f"{attention}.o_proj": size}, config.output_bias)
+        self._head_norm = None
+        if config.qk_norm:
+            query_gain = weights.load(f"{attention}.q_norm.weight", config.head_dim)
+            key_gain = weights.load(f"{attention}.k_norm.weight", config.head_dim)
+            gains = torch.stack([query_gain] * config.heads + [key_gain] * config.kv_heads)
+            self._head_norm = Norm(gains, config.norm_eps)
+        gate_up_sizes = {f"{mlp}.gate_proj": config.mlp_size, f"{mlp}.up_proj": config.mlp_size}
+        self._feed_forward_norm = _norm(config, weights, f"{name}.post_attention_layernorm")
+        self._gate_up = _projection(weights, size, gate_up_sizes, config.mlp_bias)
+        self._down = _projection(weights, config.mlp_size, {f"{mlp}.down_proj": size}, config.mlp_bias)
+
+    def attend(self, update: Tensor, residual: Tensor, rotation: Rotation, kernels: Kernels) -> Tensor:
+        qkv = self._qkv(kernels.add_norm(update, residual, self._attention_norm))
+        queries = kernels.write(self._layer, qkv.view(qkv.shape[0], -1, self._head_dim), rotation, self._head_norm)
+        return kernels.attend(self._layer, queries).flatten(1)
+
+    def feed_forward(self, attended: Tensor, residual: Tensor, kernels: Kernels) -> Tensor:
+        hidden = kernels.add_norm(self._output(attended), residual, self._feed_forward_norm)
+        return self._down(kernels.gate(self._gate_up(hidden)))
 
 
 class Transformer:
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights) -> None:
         self.config = config
-        self.device = checkpoint.device
-        self.dtype = checkpoint.dtype
+        self.device = weights.device
+        self.dtype = weights.dtype
         table_shape = (config.vocab_size, config.hidden_size)
-        self._embeddings = checkpoint.load("model.embed_tokens.weight", *table_shape)
-        self._layers = [_Layer(config, checkpoint, layer) for layer in range(config.layers)]
-        self._norm = _Norm(checkpoint, "model.norm", config.hidden_size, config.norm_eps)
-        self._head = self._embeddings if config.tied_embeddings else checkpoint.load("lm_head.weight", *table_shape)
+        self._embeddings = weights.load("model.embed_tokens.weight", *table_shape)
+        self._layers = [_Layer(config, weights, layer) for layer in range(config.layers)]
+        self._norm = _norm(config, weights, "model.norm")
+        self._head = Linear(
+            self._embeddings if config.tied_embeddings else weights.load("lm_head.weight", *table_shape)
+        )
         self._frequencies = rope_frequencies(config).to(self.device)
-        self.weight_bytes = checkpoint.loaded_bytes
+        self.weight_bytes = weights.loaded_bytes
 
-    def forward(self, tokens: Tensor, positions: Tensor, attention: PagedAttention) -> Tensor:
-        """The last layer's state of each token. Leaves the tokens' keys and values in the cache."""
-        rotation = Rotation(self._frequencies, positions, self.dtype)
-        hidden = embedding(tokens, self._embeddings)
+    def forward(self, batch: Batch, kernels: Kernels, wanted: Tensor | None = None) -> Tensor:
+        """The final state of the `wanted` tokens, or of all. Leaves every token's keys and values in the cache."""
+        rotation = rotation_at(self._frequencies, batch.positions, self.dtype)
+        update = embedding(batch.tokens, self._embeddings)
+        residual = torch.zeros_like(update)
         for layer in self._layers:
-            hidden = layer(hidden, rotation, attention)
-        return hidden
+            attended = layer.attend(update, residual, rotation, kernels)
+            if wanted is not None and layer is self._layers[-1]:
+                attended, residual = attended[wanted], residual[wanted]
+            update = layer.feed_forward(attended, residual, kernels)
+        return kernels.add_norm(update, residual, self._norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return linear(self._norm(hidden), self._head).float()
+        return self._head(hidden).float()

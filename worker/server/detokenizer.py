@@ -30,6 +30,14 @@ class Detokenizer:
         for token in prompt_tail:
             self._decode(token)
 
+    @property
+    def held_chars(self) -> int:
+        return len(self._held)
+
+    def keep(self, *tokens: int | None) -> None:
+        """Spells these tokens out even if they are special."""
+        self._skipped = self._skipped.difference(tokens)
+
     def push(self, token: int) -> str:
         """The text that can be sent now: whole characters, and none that may turn out to begin a stop string."""
         if self.stopped:

@@ -1,7 +1,8 @@
-"""The prompts of one API request, running in the engine, as pieces of text on the event loop."""
+"""The choices of one API request, running in the engine, as pieces of text on the event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection, Sequence
+from functools import partial
 from typing import Self
 
 from msgspec import Struct
@@ -9,83 +10,100 @@ from msgspec import Struct
 from ..cache.statistics import Hit
 from ..engine.request import Output, Request
 from .detokenizer import Detokenizer
+from .logprobs import ScoredToken
 from .served import ServedModel
+from .tool_calls import CLOSE_TAG, OPEN_TAG, CallDelta, ToolCallParser
 
 PROMPT_TAIL_TOKENS = 8
+
+
+class Decoding(Struct, frozen=True):
+    """How tokens become a reply. Tool calls are looked for only if there are `tool_names`."""
+
+    stop: Sequence[str] = ()
+    skip_special_tokens: bool = True
+    tool_names: Collection[str] = ()
 
 
 class Piece(Struct):
     index: int
     text: str
     finish_reason: str | None
+    calls: list[CallDelta] = []
+    scored: list[ScoredToken] = []
+
+
+class _Choice:
+    def __init__(self, index: int, model: ServedModel, request: Request, decoding: Decoding) -> None:
+        tokenizer = model.renderer.tokenizer
+        self._index = index
+        self._chars = 0
+        self._parser = None
+        if decoding.tool_names and model.tool_format:
+            self._parser = ToolCallParser(model.tool_format, decoding.tool_names)
+        self._detokenizer = Detokenizer(
+            tokenizer, request.chain.tokens[-PROMPT_TAIL_TOKENS:], decoding.stop, decoding.skip_special_tokens
+        )
+        if self._parser:
+            self._detokenizer.keep(tokenizer.token_id(OPEN_TAG), tokenizer.token_id(CLOSE_TAG))
+
+    def piece(self, output: Output) -> Piece:
+        piece = Piece(self._index, "", output.finish_reason)
+        if output.token is not None and output.finish_reason != "stop":
+            if output.logprobs:
+                piece.scored.append(
+                    ScoredToken(output.token, output.logprobs, self._chars + self._detokenizer.held_chars)
+                )
+            piece.text = self._detokenizer.push(output.token)
+            self._chars += len(piece.text)
+        if self._detokenizer.stopped:
+            piece.finish_reason = "stop"
+        if piece.finish_reason:
+            piece.text += self._detokenizer.flush()
+        if self._parser:
+            piece.text, piece.calls = self._parser.push(piece.text, last=piece.finish_reason is not None)
+            if self._parser.calls and piece.finish_reason == "stop":
+                piece.finish_reason = "tool_calls"
+        return piece
 
 
 class Generation:
     """Entering starts the requests; leaving aborts those that are still running."""
 
-    def __init__(
-        self,
-        model: ServedModel,
-        request_id: str,
-        requests: list[Request],
-        stop: list[str] | None = None,
-        skip_special_tokens: bool = True,
-    ) -> None:
+    def __init__(self, model: ServedModel, request_id: str, requests: list[Request], decoding: Decoding) -> None:
         self.requests = requests
+        self.prompts = [request for request in requests if not request.repeat]
+        self.tokenizer = model.renderer.tokenizer
         self.completion_tokens = 0
-        self._engine = model.engine
+        self._model = model
         self._request_id = request_id
         self._outputs: asyncio.Queue[Output] = asyncio.Queue()
-        self._unfinished = {
-            request: (
-                index,
-                Detokenizer(
-                    model.renderer.tokenizer,
-                    request.chain.tokens[-PROMPT_TAIL_TOKENS:],
-                    stop or (),
-                    skip_special_tokens,
-                ),
-            )
-            for index, request in enumerate(requests)
-        }
+        self._unfinished = {request: _Choice(index, model, request, decoding) for index, request in enumerate(requests)}
 
     def __enter__(self) -> Self:
-        loop = asyncio.get_running_loop()
-
-        def deliver(output: Output) -> None:
-            loop.call_soon_threadsafe(self._outputs.put_nowait, output)
-
-        self._engine.submit(self._request_id, self.requests, deliver)
+        deliver = partial(self._model.mailbox.post, asyncio.get_running_loop(), self._outputs)
+        self._model.engine.submit(self._request_id, self.requests, deliver)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._engine.loop.abort(self.requests)
+        self._model.engine.loop.abort(self.requests)
 
     @property
     def hit(self) -> Hit:
-        hits = [request.hit for request in self.requests if request.hit]
+        hits = [request.hit for request in self.prompts if request.hit]
         return Hit(sum(hit.device for hit in hits), sum(hit.host for hit in hits))
 
     async def pieces(self) -> AsyncIterator[Piece]:
         """One piece for each token, even if its text is still held back."""
         while self._unfinished:
             output = await self._outputs.get()
-            if output.error:
-                raise output.error
-            if output.request in self._unfinished:
-                yield self._piece(output)
-
-    def _piece(self, output: Output) -> Piece:
-        index, detokenizer = self._unfinished[output.request]
-        piece = Piece(index, "", output.finish_reason)
-        if output.token is not None:
-            self.completion_tokens += 1
-            if output.finish_reason != "stop":
-                piece.text = detokenizer.push(output.token)
-        if detokenizer.stopped:
-            piece.finish_reason = "stop"
-            self._engine.loop.abort([output.request])
-        if piece.finish_reason:
-            piece.text += detokenizer.flush()
-            del self._unfinished[output.request]
-        return piece
+            if choice := self._unfinished.get(output.request):
+                if output.error:
+                    raise output.error
+                self.completion_tokens += output.token is not None
+                piece = choice.piece(output)
+                if piece.finish_reason:
+                    del self._unfinished[output.request]
+                    if not output.finish_reason:
+                        self._model.engine.loop.abort([output.request])
+                yield piece

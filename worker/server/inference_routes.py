@@ -10,10 +10,11 @@ from aiohttp import web
 from ..engine.request import Request
 from ..protocol.errors import RequestError
 from ..protocol.http import json_reply, read_object, request_id
-from .generation import Generation
-from .options import Options, parse_options, refuse_unsupported
+from .api_key import KeyRule
+from .generation import Decoding, Generation
+from .options import Options, parse_options, refuse_unsupported, tool_names
 from .replies import Reply
-from .served import ServedModel
+from .served import MAX_BATCH_PROMPTS, ServedModel
 
 DEFAULT_COMPLETION_TOKENS = 16
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -24,12 +25,12 @@ class InferenceRoutes:
         self._model = model
         self._started_s = int(time.time())
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self, key: KeyRule) -> list[web.RouteDef]:
         return [
-            web.post("/v1/chat/completions", self._generate),
-            web.post("/v1/completions", self._generate),
-            web.get("/v1/models", self._models),
-            web.post("/tokenize", self._tokenize),
+            web.post("/v1/chat/completions", key.guard(self._generate)),
+            web.post("/v1/completions", key.guard(self._generate)),
+            web.get("/v1/models", key.guard(self._models)),
+            web.post("/tokenize", key.guard(self._tokenize)),
         ]
 
     async def _models(self, _: web.Request) -> web.Response:
@@ -59,31 +60,42 @@ class InferenceRoutes:
         if options.pin_prefix and not self._model.request_pins:
             raise RequestError("`pin_prefix` is switched off on this worker", status=403, param="pin_prefix")
         prompts = await self._model.prompts(body, chat)
-        requests = await asyncio.to_thread(lambda: [self._request(tokens, options, chat) for tokens in prompts])
+        requests = await asyncio.to_thread(self._requests, prompts, options, chat)
         identity = request_id(http.headers)
-        skip_special_tokens = options.skip_special_tokens is not False
-        with Generation(self._model, identity, requests, options.stop_strings, skip_special_tokens) as generation:
+        tools = tool_names(body) if chat else ()
+        decoding = Decoding(options.stop_strings, options.skip_special_tokens is not False, tools)
+        with Generation(self._model, identity, requests, decoding) as generation:
             reply = Reply(generation, options, identity, name, chat)
             if options.stream:
                 return await _stream(http, generation, reply)
             pieces = [piece async for piece in generation.pieces()]
             return json_reply(reply.whole(pieces), headers=reply.headers())
 
-    def _request(self, tokens: "array[int]", options: Options, chat: bool) -> Request:
-        engine = self._model.engine
-        stop_token_ids = set(options.stop_token_ids or ())
+    def _requests(self, prompts: list["array[int]"], options: Options, chat: bool) -> list[Request]:
+        """The `n` choices of each prompt in turn. Those after the first find its blocks in the cache."""
+        engine, choices = self._model.engine, options.n or 1
+        if len(prompts) * choices > MAX_BATCH_PROMPTS:
+            raise RequestError(f"`n` times the number of prompts may be at most {MAX_BATCH_PROMPTS}", param="n")
+        if max(map(len, prompts)) >= engine.runner.max_context_tokens:
+            choices = 1  # the scheduler refuses it, so it is not worth copying
+        stop_token_ids = frozenset(options.stop_token_ids or ())
         if not options.ignore_eos:
             stop_token_ids |= engine.runner.eos_token_ids
             if self._model.renderer.eos_token_id is not None:
-                stop_token_ids.add(self._model.renderer.eos_token_id)
+                stop_token_ids |= {self._model.renderer.eos_token_id}
         max_tokens = options.max_completion_tokens or options.max_tokens
-        return Request(
-            engine.chain(tokens, options.cache_salt),
-            sampling=options.sampling(),
-            max_tokens=max_tokens or (None if chat else DEFAULT_COMPLETION_TOKENS),
-            stop_token_ids=frozenset(stop_token_ids),
-            pin=options.pin(len(tokens)),
-        )
+        return [
+            Request(
+                engine.chain(tokens, options.cache_salt),
+                sampling=options.sampling(choice),
+                max_tokens=max_tokens or (None if chat else DEFAULT_COMPLETION_TOKENS),
+                stop_token_ids=stop_token_ids,
+                pin=None if choice else options.pin(len(tokens)),
+                repeat=choice > 0,
+            )
+            for tokens in prompts
+            for choice in range(choices)
+        ]
 
 
 async def _stream(http: web.Request, generation: Generation, reply: Reply) -> web.StreamResponse:

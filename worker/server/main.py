@@ -5,6 +5,8 @@ import contextlib
 import functools
 import logging
 import socket
+import ssl
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from aiohttp import web
@@ -15,11 +17,12 @@ from yarl import URL
 from ..engine.engine import Engine
 from ..protocol.errors import RequestError, SetupError
 from ..protocol.feed import Announcement, Load
-from ..protocol.http import AdminRule, join_host_port, json_reply, metrics_reply, new_app, serving, stop_event
+from ..protocol.http import AdminRule, join_host_port, json_reply, metrics_reply, new_app, stop_event
 from ..protocol.pins import NamedPin
 from ..publisher.events_route import serve_events
 from ..publisher.feed import Feed
 from ..publisher.redis_writer import RedisWriter
+from .api_key import KeyRule
 from .cache_routes import CacheRoutes
 from .inference_routes import InferenceRoutes
 from .metrics import EngineMetrics
@@ -35,6 +38,8 @@ class WorkerSettings(Struct, kw_only=True):
     advertise_url: str | None = None
     redis_url: str | None = None
     admin_token: str | None = None
+    api_key: str | None = None
+    tls: ssl.SSLContext | None = None
     pins: list[NamedPin] = []
     pin_file: Path | None = None
     drain_s: float = 120.0
@@ -54,7 +59,7 @@ async def serve_worker(model: ServedModel, sock: socket.socket, settings: Worker
                 await pins.add(pin)
             except RequestError as error:
                 raise SetupError(f"{settings.pin_file}, pin {pin.name!r}: {error}") from None
-        await stack.enter_async_context(serving(_app(model, feed, writer, pins, settings), sock, settings.drain_s))
+        await stack.enter_async_context(_serving(build_app(model, feed, writer, pins, settings), sock, settings))
         stack.callback(feed.close)
         worker = feed.log.worker
         log.info(
@@ -67,9 +72,23 @@ async def serve_worker(model: ServedModel, sock: socket.socket, settings: Worker
                 writing.cancel()
 
 
+@contextlib.asynccontextmanager
+async def _serving(app: web.Application, sock: socket.socket, settings: WorkerSettings) -> AsyncIterator[None]:
+    """Running requests may finish when the block ends: aiohttp waits its timeout twice, and takes 0 for no limit."""
+    half_drain_s = max(settings.drain_s / 2, 0.001)
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=half_drain_s)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, sock, backlog=4096, ssl_context=settings.tls).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
 def _announce(model: ServedModel, sock: socket.socket, settings: WorkerSettings) -> Announcement:
     host = socket.getfqdn() if settings.host in ("0.0.0.0", "::") else settings.host
-    url = (settings.advertise_url or f"http://{join_host_port(host, sock.getsockname()[1])}").rstrip("/")
+    scheme = "https" if settings.tls else "http"
+    url = (settings.advertise_url or f"{scheme}://{join_host_port(host, sock.getsockname()[1])}").rstrip("/")
     engine = model.engine
     return Announcement(
         id=settings.id or join_host_port(URL(url).host or host, URL(url).port or 80),
@@ -87,7 +106,7 @@ def _load(engine: Engine) -> Load:
         return scheduler.load()
 
 
-def _app(
+def build_app(
     model: ServedModel, feed: Feed, writer: RedisWriter | None, pins: PinRoutes, settings: WorkerSettings
 ) -> web.Application:
     admin = AdminRule(settings.host, settings.admin_token)
@@ -99,13 +118,14 @@ def _app(
             raise RequestError(failure, status=503)
         redis = "off" if writer is None else "down" if writer.problem else "ok"
         position = {"id": feed.log.worker.id, "epoch": feed.log.epoch, "seq": feed.log.seq}
-        return json_reply({"status": "ok", "redis": redis, "feed": position})
+        return json_reply({"status": "ok", "redis": redis, "feed": position, "compute": model.engine.runner.compute})
 
     async def metrics(_: web.Request) -> web.Response:
         return metrics_reply(registry)
 
     app = new_app()
-    app.add_routes(InferenceRoutes(model).routes() + CacheRoutes(model).routes(admin) + pins.routes(admin))
+    app.add_routes(InferenceRoutes(model).routes(KeyRule(settings.api_key)))
+    app.add_routes(CacheRoutes(model).routes(admin) + pins.routes(admin))
     events = admin.guard(functools.partial(serve_events, feed))
     app.add_routes([web.get("/cache/events", events), web.get("/health", health), web.get("/metrics", metrics)])
     return app

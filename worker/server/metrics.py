@@ -36,12 +36,20 @@ class EngineMetrics(Collector):
             ("capacity_blocks", "Blocks that the device holds.", stats.capacity_blocks),
             ("thrashing", "1 while recent prompts miss on evicted blocks.", stats.thrashing),
         ]
+        compute = self._engine.runner.compute
+        gauges += [
+            ("self_check_failures", "Faster paths given up at start-up.", len(compute.fallbacks)),
+            ("failed", "1 once the step loop has died.", self._engine.loop.failure is not None),
+        ]
         if self._writer:
             gauges.append(("redis_up", "1 while the feed reaches Redis.", self._writer.problem is None))
         for name, text, value in counters:
             yield CounterMetricFamily(PREFIX + name, text, value)
         for name, text, value in gauges:
             yield GaugeMetricFamily(PREFIX + name, text, value)
+        path = GaugeMetricFamily(PREFIX + "compute_info", "How the model runs.", labels=["device", "dtype", "path"])
+        path.add_metric([compute.device, compute.dtype, compute.path], 1)
+        yield path
         hits = CounterMetricFamily(PREFIX + "hit_tokens", "Prompt tokens served from the cache.", labels=["tier"])
         hits.add_metric(["device"], stats.hit_tokens - stats.host_hit_tokens)
         hits.add_metric(["host"], stats.host_hit_tokens)

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from functools import cached_property
 from typing import Annotated, Any
 
 import msgspec
@@ -12,20 +13,14 @@ from ..engine.plan import Sampling
 from ..protocol.errors import RequestError
 
 DEFAULT_PIN_TTL_S = 3600.0
+_CHOICE_SEED_STRIDE = 0xD1B54A32D192ED03  # far from 1, so that the choices of neighbouring seeds differ
 
 # Each known option that would change the reply, with the values that change nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
     "best_of": (1,),
-    "top_logprobs": (0,),
     "prompt_logprobs": (),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
     "length_penalty": (1,),
-    "min_p": (0,),
     "min_tokens": (0,),
-    "logit_bias": ({},),
     "echo": (False,),
     "suffix": ("",),
     "response_format": ({"type": "text"},),
@@ -54,6 +49,9 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 
 Count = Annotated[int, Meta(ge=1)]
 StopString = Annotated[str, Meta(max_length=1024)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
+LogitBias = Annotated[dict[str, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)]
 
 
 class StreamOptions(Struct):
@@ -61,14 +59,22 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class Options(Struct):
+class Options(Struct, dict=True):
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1, le=2**31)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     seed: int | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    logit_bias: LogitBias | None = None
+    logprobs: bool | TopLogprobs | None = None
+    top_logprobs: TopLogprobs | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=64)] | None = None
     stop_token_ids: list[int] | None = None
     max_tokens: Count | None = None
@@ -85,13 +91,35 @@ class Options(Struct):
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
-    def sampling(self) -> Sampling:
+    def sampling(self, choice: int = 0) -> Sampling:
         return Sampling(
             temperature=0.0 if self.top_p == 0 else 1.0 if self.temperature is None else self.temperature,
             top_p=self.top_p or 1.0,
             top_k=max(0, self.top_k or 0),
-            seed=secrets.randbits(64) if self.seed is None else self.seed % 2**64,
+            seed=secrets.randbits(64) if self.seed is None else (self.seed + choice * _CHOICE_SEED_STRIDE) % 2**64,
+            min_p=self.min_p or 0.0,
+            presence_penalty=self.presence_penalty or 0.0,
+            frequency_penalty=self.frequency_penalty or 0.0,
+            repetition_penalty=self.repetition_penalty or 1.0,
+            logit_bias=self._biases,
+            logprobs=self.reported_logprobs,
         )
+
+    @property
+    def reported_logprobs(self) -> int | None:
+        """Chat asks with `logprobs: true` and `top_logprobs`; completions, with a number, which may be 0."""
+        if self.logprobs is None or self.logprobs is False:
+            if self.top_logprobs:
+                raise RequestError("`top_logprobs` needs `logprobs: true`", param="top_logprobs")
+            return None
+        return self.top_logprobs or 0 if self.logprobs is True else self.logprobs
+
+    @cached_property
+    def _biases(self) -> tuple[tuple[int, float], ...]:
+        biases = self.logit_bias or {}
+        if not all(key.isascii() and key.isdigit() and len(key) < 11 for key in biases):
+            raise RequestError("the keys of `logit_bias` must be token ids", param="logit_bias")
+        return tuple({int(key): amount for key, amount in biases.items()}.items())
 
     def pin(self, prompt_tokens: int) -> PinSpec | None:
         if not self.pin_prefix:
@@ -108,10 +136,17 @@ def parse_options(body: dict[str, Any]) -> Options:
         raise RequestError(f"invalid request: {error}", param=param) from None
 
 
+def tool_names(body: dict[str, Any]) -> frozenset[str]:
+    """The functions that the model may call."""
+    tools = body.get("tools")
+    if not isinstance(tools, list) or body.get("tool_choice") == "none":
+        return frozenset()
+    functions = [tool.get("function") for tool in tools if isinstance(tool, dict)]
+    return frozenset(str(function.get("name")) for function in functions if isinstance(function, dict))
+
+
 def refuse_unsupported(body: dict[str, Any]) -> None:
     refused = [name for name, harmless in _UNSUPPORTED.items() if body.get(name) not in (None, *harmless)]
-    if body.get("logprobs") is not None and body["logprobs"] is not False:  # 0 asks for them, on completions
-        refused.append("logprobs")
     if refused:
         raise RequestError(
             f"this worker does not support `{refused[0]}` with that value; leave it out",

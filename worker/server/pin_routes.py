@@ -13,7 +13,7 @@ from ..protocol.errors import RequestError
 from ..protocol.hashing import format_hash
 from ..protocol.http import AdminRule, json_reply, read_object
 from ..protocol.pins import NamedPin, PinReport, parse_pin
-from .generation import Generation
+from .generation import Decoding, Generation
 from .served import ServedModel
 
 
@@ -43,7 +43,7 @@ class PinRoutes:
             pin=PinSpec(len(tokens), wanted.name, wanted.ttl_s or math.inf),
             warming=True,
         )
-        with Generation(self._model, uuid.uuid4().hex, [request]) as generation:
+        with Generation(self._model, uuid.uuid4().hex, [request], Decoding()) as generation:
             async for _ in generation.pieces():
                 pass
         if not request.pin or not request.pin.blocks:

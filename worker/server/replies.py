@@ -1,14 +1,18 @@
 """The OpenAI shapes of a reply: whole, or as the events of a stream."""
 
 import time
+from itertools import groupby
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ..protocol.hashing import format_hash
 from ..protocol.http import CACHED_TOKENS, REQUEST_ID
 from .generation import Generation, Piece
+from .logprobs import chat_logprobs, completion_logprobs
 from .options import Options, StreamOptions
+from .tool_calls import CallDelta
 
 MAX_HEADER_HASHES = 128  # 2.2 KB: all headers together stay within nginx's default buffer of 4 KB
 
@@ -20,7 +24,7 @@ class Reply:
         self._stream_options = options.stream_options or StreamOptions()
         self._request_id = request_id
         self._chat = chat
-        self._prompt_tokens = sum(request.prompt_tokens for request in generation.requests)
+        self._prompt_tokens = sum(request.prompt_tokens for request in generation.prompts)
         self._head = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{request_id}",
             "object": ("chat.completion.chunk" if options.stream else "chat.completion") if chat else "text_completion",
@@ -29,7 +33,7 @@ class Reply:
         }
 
     def headers(self) -> dict[str, str]:
-        requests = self._generation.requests
+        requests = self._generation.prompts
         headers = {REQUEST_ID: self._request_id}
         if all(request.hit is not None for request in requests):
             headers[CACHED_TOKENS] = str(self._generation.hit.tokens)
@@ -51,27 +55,40 @@ class Reply:
             by_choice[piece.index].append(piece)
         choices = []
         for own in by_choice:
-            text = "".join(piece.text for piece in own)
-            content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
-            choices.append(_choice(own[-1], content))
+            joined = Piece(own[-1].index, "".join(piece.text for piece in own), own[-1].finish_reason)
+            joined.scored = [scored for piece in own for scored in piece.scored]
+            message: dict[str, Any] = {"role": "assistant", "content": joined.text}
+            if calls := _whole_calls([delta for piece in own for delta in piece.calls]):
+                message |= {"content": joined.text or None, "tool_calls": calls}
+            choices.append(self._choice(joined, {"message": message} if self._chat else {"text": joined.text}))
         return self._head | {"choices": choices, "usage": self._usage()} | self._sglext()
 
     def opening(self) -> bytes:
-        if not self._chat:
-            return b""
-        return self._chunk([_choice(Piece(0, "", None), {"delta": {"role": "assistant", "content": ""}})])
+        indexes = range(len(self._generation.requests) if self._chat else 0)
+        delta = {"delta": {"role": "assistant", "content": ""}}
+        return b"".join(self._chunk([self._choice(Piece(index, "", None), delta)]) for index in indexes)
 
     def event(self, piece: Piece) -> bytes:
-        if not piece.text and not piece.finish_reason:
+        if not (piece.text or piece.finish_reason or piece.calls or piece.scored):
             return b""
-        content = {"delta": {"content": piece.text} if piece.text else {}} if self._chat else {"text": piece.text}
-        return self._chunk([_choice(piece, content)])
+        if not self._chat:
+            return self._chunk([self._choice(piece, {"text": piece.text})])
+        delta: dict[str, Any] = {"content": piece.text} if piece.text else {}
+        if piece.calls:
+            delta["tool_calls"] = [{"index": call.index} | _call(call) for call in piece.calls]
+        return self._chunk([self._choice(piece, {"delta": delta})])
 
     def ending(self) -> bytes:
         events = [self._event({"choices": []} | sglext)] if (sglext := self._sglext()) else []
         if self._stream_options.include_usage:
             events.append(self._event({"choices": [], "usage": self._usage()}))
         return b"".join(events) + b"data: [DONE]\n\n"
+
+    def _choice(self, piece: Piece, content: dict[str, Any]) -> dict[str, Any]:
+        logprobs = None
+        if piece.scored or (not self._options.stream and self._options.reported_logprobs is not None):
+            logprobs = (chat_logprobs if self._chat else completion_logprobs)(self._generation.tokenizer, piece.scored)
+        return {"index": piece.index, **content, "logprobs": logprobs, "finish_reason": piece.finish_reason}
 
     def _chunk(self, choices: list[dict[str, Any]]) -> bytes:
         fields: dict[str, Any] = {"choices": choices}
@@ -97,5 +114,15 @@ class Reply:
         return {"sglext": {"cached_tokens_details": self._generation.hit}}
 
 
-def _choice(piece: Piece, content: dict[str, Any]) -> dict[str, Any]:
-    return {"index": piece.index, **content, "logprobs": None, "finish_reason": piece.finish_reason}
+def _call(delta: CallDelta) -> dict[str, Any]:
+    if delta.name is None:
+        return {"function": {"arguments": delta.arguments}}
+    return {"id": delta.id, "type": "function", "function": {"name": delta.name, "arguments": delta.arguments}}
+
+
+def _whole_calls(deltas: list[CallDelta]) -> list[dict[str, Any]]:
+    calls = []
+    for _, group in groupby(deltas, lambda delta: delta.index):
+        own = list(group)
+        calls.append(_call(replace(own[0], arguments="".join(delta.arguments for delta in own))))
+    return calls

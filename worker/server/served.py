@@ -4,12 +4,13 @@ import asyncio
 from array import array
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ..engine.engine import Engine
 from ..protocol.errors import RequestError
 from ..protocol.hashing import unpack_tokens
 from ..protocol.renderer import Renderer
+from .mailbox import Mailbox
 
 MAX_BATCH_PROMPTS = 1024
 
@@ -19,6 +20,8 @@ class ServedModel(Struct):
     renderer: Renderer
     names: tuple[str, ...]
     request_pins: bool = True
+    tool_format: str | None = None
+    mailbox: Mailbox = field(default_factory=Mailbox)
 
     def check_name(self, name: str | None) -> str:
         if name and name not in self.names:

@@ -100,7 +100,7 @@ class PoolMachine(RuleBasedStateMachine):
         for block in self.pool.cached.values():
             slots[block.tier].append(block.slot)
         for table in self.tables():
-            slots[Tier.DEVICE] += table.uncached_slots + table.slots[len(table.blocks) :]
+            slots[Tier.DEVICE] += table.uncached_slots + table.slots[len(table.blocks) :].tolist()
         assert sorted(slots[Tier.DEVICE]) == list(range(self.pool.device_blocks))
         assert sorted(slots[Tier.HOST]) == list(range(self.pool.host_blocks))
 

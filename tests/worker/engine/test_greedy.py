@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.stepper import Stepper, output
 from tests.support.tiny_models import write_tiny_model
-from worker.model.runner import load_runner
+from worker.model.loading import load_runner
 
 RECORDED = json.loads((Path(__file__).parents[2] / "fixtures" / "greedy.json").read_text())
 BLOCK_SIZE = 8

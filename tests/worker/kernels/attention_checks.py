@@ -1,12 +1,13 @@
-"""Checks of a backend against attention written out naively, over ragged spans and shuffled block tables.
+"""Checks of a backend against attention written out naively, over ragged chunks and shuffled block tables.
 
-Run as a program it checks the Triton backend and prints each check's failure, or null, as JSON. That takes a process
+Run as a program it runs the named checks on Triton and prints each failure, or null, as JSON. That takes a process
 of its own, because TRITON_INTERPRET must be set before triton is imported.
 """
 
 import json
 import mmap
 import random
+import sys
 import tempfile
 import traceback
 from functools import partial
@@ -17,13 +18,18 @@ import torch
 
 from tests.support.tiny_models import write_tiny_model
 from worker.engine.plan import Chunk, Plan, Sampling
-from worker.kernels.paged import Paging, Span
+from worker.kernels.paged import Batch, Paging, Rotation
+from worker.kernels.tiling import Card
 from worker.model.checkpoint import Checkpoint
 from worker.model.config import read_config
+from worker.model.graphs import DecodeGraphs
 from worker.model.kv_memory import KVMemory
-from worker.model.runner import ModelRunner, choose_backend
+from worker.model.loading import triton_backend
+from worker.model.runner import ModelRunner
+from worker.model.self_check import check_kernels
 from worker.model.transformer import Transformer
 
+CARD = Card(90, 6)  # so few multiprocessors make few splits, which the interpreter runs one by one
 LAYERS, LAYER = 3, 1
 # (cached tokens, new tokens): decodes and prefills, cold and cached, on both sides of block and tile edges.
 RAGGED = [(0, 1), (0, 70), (63, 1), (64, 1), (130, 5), (17, 1), (31, 33), (200, 1), (0, 2), (140, 5), (16, 16), (0, 2)]
@@ -59,7 +65,7 @@ def check_attention(
     expected_cache = cache[first_block:].clone()
     free = random.Random(0).sample(range(first_block, len(cache)), sum(table_lengths))
 
-    spans, new_tokens, expected = [], [], []
+    chunks, new_tokens, expected = [], [], []
     for (cached, new), table_length in zip(shapes, table_lengths, strict=True):
         table = [free.pop() for _ in range(table_length)]
         qkv = torch.randn(cached + new, heads + 2 * kv_heads, head_dim).to(dtype)
@@ -69,27 +75,33 @@ def check_attention(
             expected_cache[block - first_block, LAYER, :, offset] = key_and_value
             if position < cached:
                 cache[block, LAYER, :, offset] = key_and_value
-        spans.append(Span(cached, new, table))
+        chunks.append(Chunk([0] * new, cached, table, None))
         new_tokens.append(qkv[cached:])
         expected.append(naive_attention(queries[cached:], keys, values))
 
-    queries, keys, values = torch.cat(new_tokens).split([heads, kv_heads, kv_heads], dim=1)
-    attention = backend(cache, Paging(spans, block_size), heads)
-    attention.write(LAYER, keys.contiguous(), values)
+    qkv, paging = torch.cat(new_tokens), Paging(chunks, block_size)
+    attention = backend(cache, paging, Batch.upload(paging, cache.device), heads)
+    unturned = Rotation(qkv.new_ones(len(qkv), 1, head_dim), qkv.new_zeros(len(qkv), 1, head_dim))
+    queries = attention.write(LAYER, qkv, unturned, None)
     torch.testing.assert_close(cache[first_block:], expected_cache, rtol=0, atol=0, equal_nan=True)
     tolerance = 1e-5 if dtype == torch.float32 else 3e-3
     torch.testing.assert_close(attention.attend(LAYER, queries).double(), torch.cat(expected), rtol=0, atol=tolerance)
 
 
-def check_model(backend):
+def tiny_transformer(name, dtype=torch.float32):
+    with tempfile.TemporaryDirectory() as folder:
+        folder = write_tiny_model(name, folder)
+        return Transformer(read_config(folder), Checkpoint(folder, torch.device("cpu"), dtype))
+
+
+def check_model(backend, buckets=None):
     """A cold prompt, one that reads its blocks in the same step, then decode beside a late prefill."""
     cases = json.loads((Path(__file__).parents[2] / "fixtures" / "greedy.json").read_text())["qwen3"]
-    with tempfile.TemporaryDirectory() as folder:
-        folder = write_tiny_model("qwen3", folder)
-        model = Transformer(read_config(folder), Checkpoint(folder, torch.device("cpu"), torch.float32))
+    model = tiny_transformer("qwen3")
     memory = KVMemory(model, block_size=16, device_blocks=8)
     memory.device.fill_(torch.nan)
-    runner = ModelRunner(model, memory, backend)
+    graphs = buckets and DecodeGraphs(model, memory, backend, lambda run: run, buckets)
+    runner = ModelRunner(model, memory, backend, graphs=graphs)
 
     # (case, block table, cached tokens, the step at which it arrives)
     requests = [(cases[3], [5, 2, 7, 0, 3], 0, 0), (cases[2], [5, 2, 6, 1], 32, 0), (cases[0], [4], 0, 1)]
@@ -108,30 +120,42 @@ def attention_check(heads, kv_heads, head_dim, block_size, **options):
     return partial(check_attention, heads=heads, kv_heads=kv_heads, head_dim=head_dim, block_size=block_size, **options)
 
 
-CHECKS = {
-    "groups of 3": attention_check(6, 2, 64, 16),
-    "no groups, block 4": attention_check(2, 2, 16, 4),
-    "float16, head 128, block 32": attention_check(4, 1, 128, 32, dtype=torch.float16),
-    "no powers of two": attention_check(3, 3, 24, 6),
-    "block larger than a tile": attention_check(2, 1, 8, 100),
-    "group larger than a tile": attention_check(70, 1, 16, 16, shapes=[(20, 3), (5, 1)]),
-    "only decode": attention_check(4, 2, 32, 16, shapes=[(40, 1), (33, 1), (62, 1)]),
-    "only cold prefill": attention_check(4, 2, 32, 16, shapes=[(0, 33)]),
+def check_against_torch(backend, name, dtype):
+    check_kernels(tiny_transformer(name, dtype), backend, 16)
+
+
+FEW = [(0, 35), (63, 1), (17, 5), (200, 1)]
+QUICK_CHECKS = {
+    "groups of 3": attention_check(3, 1, 64, 16, shapes=FEW),
+    "a short query across a split": attention_check(2, 1, 16, 16, shapes=[(630, 20), (700, 1)]),
     "offsets past 2**31": attention_check(
         4, 2, 32, 16, dtype=torch.float16, shapes=[(70, 1), (20, 9)], skip_elements=2**31
     ),
-    "whole model": check_model,
 }
+CHECKS = QUICK_CHECKS | {
+    "ragged": attention_check(6, 2, 64, 16),
+    "no groups, block 4": attention_check(2, 2, 16, 4),
+    "float16, head 128, block 32": attention_check(4, 1, 128, 32, dtype=torch.float16),
+    "float16, head 64, long": attention_check(4, 1, 64, 16, dtype=torch.float16, shapes=[(1010, 40), (3000, 1)]),
+    "no powers of two": attention_check(3, 3, 24, 6),
+    "block larger than a tile": attention_check(2, 1, 8, 100),
+    "group larger than a tile": attention_check(70, 1, 16, 16, shapes=[(20, 3), (5, 1)]),
+    "a split after a row's position": attention_check(1, 1, 16, 16, shapes=[(760, 20)]),
+    "only decode": attention_check(4, 2, 32, 16, shapes=[(40, 1), (33, 1), (62, 1)]),
+    "only cold prefill": attention_check(4, 2, 32, 16, shapes=[(0, 33)]),
+    "whole model": check_model,
+    "fused kernels with head norms": partial(check_against_torch, name="qwen3", dtype=torch.float16),
+    "fused kernels without": partial(check_against_torch, name="qwen2", dtype=torch.float32),
+}
+TRITON_CHECKS = CHECKS | {"whole model, padded in static buffers": partial(check_model, buckets=(4,))}
 
 
 def main():
     torch.set_num_threads(1)
-    backend = choose_backend(torch.device("cuda"))
-    assert backend.__name__ == "TritonAttention"
-    failures = dict.fromkeys(CHECKS)
-    for name, check in CHECKS.items():
+    failures = dict.fromkeys(sys.argv[1:])
+    for name in failures:
         try:
-            check(backend)
+            TRITON_CHECKS[name](triton_backend(CARD))
         except Exception:
             failures[name] = traceback.format_exc()
     print(json.dumps(failures))

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.tiny_models import write_tiny_model
 from worker.model.devices import choose_device, choose_dtype
-from worker.model.runner import choose_backend, load_runner
+from worker.model.loading import load_runner
 from worker.protocol.errors import SetupError
 
 
@@ -39,6 +39,7 @@ def refusal(folder, **options):
         ({"dtype": "int8"}, "unknown dtype 'int8'"),
         ({"block_size": 0}, "block size"),
         ({"step_tokens": 0}, "step"),
+        ({"gpu_path": "fast"}, "--gpu-path"),
         ({"threads": 0}, "thread"),
         ({"cache_tokens": 15}, "--cache-tokens 15 is less than one block"),
         ({"host_cache_tokens": -1}, "--host-cache-tokens -1 is less than one block"),
@@ -134,19 +135,12 @@ def test_the_automatic_dtype_on_a_gpu_is_a_half_type_that_it_has(monkeypatch, ca
     assert choose_dtype("auto", torch.device("cuda"), checkpoint) == dtype
 
 
-def test_a_gpu_without_triton_is_a_setup_error(monkeypatch):
-    monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.delitem(sys.modules, "worker.kernels.triton_attention", raising=False)
-    with pytest.raises(SetupError, match="needs triton"):
-        choose_backend(torch.device("cuda"))
-
-
 def test_the_cpu_runs_without_triton(folder):
     program = """
 import pathlib, sys
 sys.modules["triton"] = None
 from worker.engine.plan import Chunk, Plan, Sampling
-from worker.model.runner import load_runner
+from worker.model.loading import load_runner
 load_runner(pathlib.Path(sys.argv[1]), device="cpu").run(Plan([Chunk([1, 2, 3], 0, [0], Sampling())]))
 """
     subprocess.run([sys.executable, "-c", program, folder], check=True)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.tiny_models import TINY_MODELS, VOCAB_SIZE, write_tiny_model
 from worker.engine.plan import Chunk, Plan, Sampling
-from worker.model.runner import load_runner
+from worker.model.loading import load_runner
 from worker.model.transformer import Transformer
 
 CASES = json.loads((Path(__file__).parents[2] / "fixtures" / "greedy.json").read_text())
@@ -155,7 +155,7 @@ def test_smollm2_cold_cached_chunked_and_batched():
     assert (same_plan.computed, later.computed, chunked.computed) == (32, 32, 0)
     bench.step([cold, same_plan])
     assert bench.finish(requests, limit=17) == outputs(CASES["smollm2"])
-    assert (bench.runner.dtype_name, bench.runner.eos_token_ids) == ("float32", {2})
+    assert (bench.runner.compute.dtype, bench.runner.eos_token_ids) == ("float32", {2})
 
 
 def test_more_sampling_chunks_than_are_sampled_at_once(tmp_path):
@@ -205,7 +205,7 @@ def test_half_precision_mostly_agrees_with_float32(tiny, dtype):
         bench.step([request])
         agreed += request.tokens[-1] == expected
         request.tokens[-1] = expected
-    assert bench.runner.dtype_name == dtype
+    assert bench.runner.compute.dtype == dtype
     assert agreed >= 26
 
 
@@ -213,7 +213,7 @@ def test_the_runner_describes_its_model_and_rounds_down_to_blocks(tmp_path):
     folder = write_tiny_model("qwen2", tmp_path)
     runner = load_runner(folder, device="cpu", block_size=6, cache_tokens=100, host_cache_tokens=50)
     assert (runner.device_blocks, runner.host_blocks) == (16, 8)
-    assert (runner.vocab_size, runner.max_context_tokens, runner.device_name) == (VOCAB_SIZE, 8192, "cpu")
+    assert (runner.vocab_size, runner.max_context_tokens, runner.compute.device) == (VOCAB_SIZE, 8192, "cpu")
     assert load_runner(folder, device="cpu").device_blocks == 32768 // 16
 
 

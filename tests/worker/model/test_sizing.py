@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from tests.support.tiny_models import write_tiny_model
-from worker.kernels.torch_attention import TorchAttention
+from worker.kernels.torch_kernels import TorchKernels
 from worker.model import devices
 from worker.model.checkpoint import Checkpoint
 from worker.model.config import read_config
-from worker.model.runner import load_runner, measure_gpu_room
+from worker.model.loading import load_runner, measure_gpu_room
 from worker.model.sizing import fit_blocks, gpu_room
 from worker.model.transformer import Transformer
 from worker.protocol.errors import SetupError
@@ -46,9 +46,9 @@ def test_gpu_room_is_what_a_full_step_leaves(tmp_path, monkeypatch, step_tokens)
     model = Transformer(read_config(folder), Checkpoint(folder, torch.device("cpu"), torch.float32))
     stepped = []
 
-    def backend(cache, paging, heads):
+    def backend(cache, paging, batch, heads):
         stepped.append(len(paging.positions))
-        return TorchAttention(cache, paging, heads)
+        return TorchKernels(cache, paging, batch, heads)
 
     # A card on which each token of a step takes 1 MiB.
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: stepped.clear())

@@ -69,10 +69,63 @@ def test_a_seed_repeats_whatever_else_is_in_the_batch(worker):
     assert together[0] == alone and len(set(together)) == 4
 
 
-@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0}, {"top_p": 1e-9}])
+@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0}, {"top_p": 1e-9}, {"min_p": 1}])
 def test_narrow_sampling_is_greedy(worker, narrowing):
     greedy = worker.complete("one", max_tokens=8).json()["choices"]
     assert worker.complete("one", max_tokens=8, temperature=2, **narrowing).json()["choices"] == greedy
+
+
+def test_n_choices_differ_repeat_by_seed_and_count_their_prompt_once(client):
+    options = CHAT | {"messages": [{"role": "user", "content": words(9, 40)}], "temperature": 1, "seed": 3}
+    whole = client.chat.completions.create(**options, n=3, extra_body={"ignore_eos": True})
+    texts = [choice.message.content for choice in whole.choices]
+    assert ([choice.index for choice in whole.choices], len(set(texts))) == ([0, 1, 2], 3)
+    alone = client.chat.completions.create(**options)
+    assert alone.choices[0].message.content == texts[0]
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (alone.usage.prompt_tokens, 72)
+    assert whole.usage.prompt_tokens_details.cached_tokens < alone.usage.prompt_tokens_details.cached_tokens
+    with client.chat.completions.stream(**options, n=3) as stream:
+        streamed = stream.until_done().current_completion_snapshot.choices
+    assert [(choice.message.role, choice.message.content) for choice in streamed] == [("assistant", t) for t in texts]
+
+
+def test_the_choices_of_a_batch_follow_their_prompts(client):
+    options = {"model": "m", "max_tokens": 4, "temperature": 0}
+    one, two = (choice.text for choice in client.completions.create(prompt=["one", "two"], **options).choices)
+    choices = client.completions.create(prompt=["one", "two"], n=2, **options).choices
+    assert one != two and [choice.text for choice in choices] == [one, one, two, two]
+
+
+def test_chat_logprobs_spell_the_reply_whole_and_streamed(client):
+    options = CHAT | {"max_tokens": 6, "logprobs": True, "top_logprobs": 3}
+    choice = client.chat.completions.create(**options).choices[0]
+    entries = choice.logprobs.content
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode() == choice.message.content
+    for entry in entries:
+        first, second, third = entry.top_logprobs
+        assert first.token == entry.token and 0 > entry.logprob == first.logprob > second.logprob > third.logprob
+    chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**options, stream=True)]
+    streamed = [entry.logprob for chunk in chunks if chunk.logprobs for entry in chunk.logprobs.content]
+    assert streamed == pytest.approx([entry.logprob for entry in entries], abs=1e-4)
+
+
+def test_a_bias_forces_a_token_and_logprobs_stay_the_models_own(client, renderer):
+    [token] = renderer.tokenizer.encode(" cat")
+    options = {"model": "m", "prompt": "one", "max_tokens": 3, "logit_bias": {str(token): 100}, "logprobs": 1}
+    choice = client.completions.create(**options).choices[0]
+    assert (choice.text, choice.logprobs.tokens, choice.logprobs.text_offset) == (" cat" * 3, [" cat"] * 3, [0, 4, 8])
+    assert max(choice.logprobs.token_logprobs) < -5
+    assert all(len(top) == 2 and " cat" in top for top in choice.logprobs.top_logprobs)
+
+
+@pytest.mark.parametrize(
+    ("penalty", "most_repeats"),
+    [({}, 12), ({"frequency_penalty": 2}, 6), ({"presence_penalty": 2}, 12), ({"repetition_penalty": 100}, 1)],
+)
+def test_penalties_wear_down_a_favoured_token(worker, renderer, penalty, most_repeats):
+    [token] = renderer.tokenizer.encode(" cat")
+    reply = worker.complete("one", max_tokens=12, logit_bias={token: 12}, **penalty)
+    assert most_repeats / 2 <= reply.json()["choices"][0]["text"].count(" cat") <= most_repeats
 
 
 def test_max_completion_tokens_wins(client):
@@ -82,9 +135,16 @@ def test_max_completion_tokens_wins(client):
 @pytest.mark.parametrize(
     ("fields", "status", "named"),
     [
-        ({"n": 2}, 400, "`n`"),
-        ({"logprobs": 0}, 400, "`logprobs`"),
-        ({"frequency_penalty": 0.5}, 400, "`frequency_penalty`"),
+        ({"best_of": 2}, 400, "`best_of`"),
+        ({"n": 129}, 400, "$.n"),
+        ({"n": 128, "prompt": ["a"] * 9}, 400, "`n` times"),
+        ({"logprobs": 21}, 400, "logprobs"),
+        ({"top_logprobs": 2}, 400, "`logprobs: true`"),
+        ({"frequency_penalty": 2.5}, 400, "frequency_penalty"),
+        ({"repetition_penalty": 0}, 400, "repetition_penalty"),
+        ({"logit_bias": {"49152": 1}}, 400, "from 0 to 49151"),
+        ({"logit_bias": {"-1": 1}}, 400, "token ids"),
+        ({"logit_bias": {"1": 101}}, 400, "logit_bias"),
         ({"response_format": {"type": "json_object"}}, 400, "`response_format`"),
         ({"tool_choice": "required"}, 400, "`tool_choice`"),
         ({"temperature": "hot"}, 400, "temperature"),

@@ -1,0 +1,49 @@
+"""Applies `logit_bias` and then the penalties, on the device and without waiting for it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engine.plan import Chunk, Sampling
+from ..kernels.paged import upload
+
+
+def adjust(logits: Tensor, chunks: Sequence[Chunk], samplings: Sequence[Sampling], last_tokens: Tensor) -> Tensor:
+    """Leaves `logits` as they are. `last_tokens` has each chunk's last token, which the host may not know yet."""
+    biases = [(row, *bias) for row, sampling in enumerate(samplings) for bias in sampling.logit_bias]
+    if biases:
+        rows, tokens, amounts = np.array(biases).T
+        places = upload((rows * logits.shape[1] + tokens).astype(np.int64), logits.device)
+        logits = logits.flatten().index_add(0, places, upload(amounts.astype(np.float32), logits.device))
+        logits = logits.view(len(samplings), -1)
+    if penalized := [row for row, chunk in enumerate(chunks) if chunk.history is not None]:
+        index = upload(np.array(penalized), logits.device)
+        lowered = _penalize(logits[index], [chunks[row] for row in penalized], last_tokens[index])
+        logits = logits.index_copy(0, index, lowered)
+    return logits
+
+
+def _penalize(logits: Tensor, chunks: list[Chunk], last_tokens: Tensor) -> Tensor:
+    """Repetition looks at the prompt and the output; presence and frequency, at the output alone."""
+    device, vocab_size = logits.device, logits.shape[1]
+    in_prompt, in_output, settings = [], [], []
+    for row, chunk in enumerate(chunks):
+        history, sampling = chunk.history, chunk.sampling
+        assert history is not None and sampling is not None
+        last = chunk.start + len(chunk.tokens) - 1
+        prompt = history.tokens[: history.prompt_tokens if sampling.repetition_penalty != 1 else 0]
+        in_prompt.append(np.array(prompt, dtype=np.int64) + row * vocab_size)
+        in_output.append(np.array(history.tokens[history.prompt_tokens : last], dtype=np.int64) + row * vocab_size)
+        penalties = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+        settings.append((*penalties, last >= history.prompt_tokens))
+    repetition, frequency, presence, last_is_output = upload(np.array(settings, np.float32), device).split(1, dim=1)
+
+    outputs = upload(np.concatenate(in_output), device)
+    counts = torch.zeros_like(logits).scatter_(1, last_tokens[:, None].long(), last_is_output)
+    counts.view(-1).index_add_(0, outputs, logits.new_ones(len(outputs)))
+    present = counts > 0
+    seen = present.flatten().index_fill(0, upload(np.concatenate(in_prompt), device), True).view_as(present)
+    logits = torch.where(seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
+    return logits - frequency * counts - presence * present
