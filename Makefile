@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 TORCH := 2.13.0
 VLLM_VENV ?= .venv-vllm
 
-.PHONY: chaos fuzz run test test-slow test-browser test-monitoring test-vllm test-kubernetes lint bench redis
+.PHONY: chaos fuzz run test test-slow test-seeds test-browser test-monitoring test-vllm test-kubernetes lint bench redis
 
 run: $(VENV)/.runs
 	$(BIN)/warmroute up $(ARGS)
@@ -24,6 +24,10 @@ test-browser: $(VENV)/.browser redis
 test-monitoring: $(VENV)/.tests redis
 	$(call need,promtool,prometheus,prometheus)
 	$(BIN)/pytest -m monitoring tests/monitoring $(ARGS)
+
+SEEDS ?= 0:10000
+test-seeds: $(VENV)/.tests
+	$(BIN)/python -m tests.seeds.run $(SEEDS)
 
 test-vllm: $(VENV)/.tests $(VLLM_VENV)/.installed redis
 	VLLM_VENV=$(VLLM_VENV) $(BIN)/pytest -m vllm -rP --show-capture=stdout tests/live_vllm $(ARGS)

@@ -106,12 +106,15 @@ class Follower:
         params = {"rank": str(self._member.rank)} | ({"epoch": index.epoch, "after": str(index.seq)} if index else {})
         url = f"{self._member.feed_url or self._member.url}/cache/events"
         loading: BlockIndex | None = None
+        owed = False  # the last line was a status with a later number, so the next must bring changes
         async with aclosing(self._control.lines(url, params)) as lines:
             async for line in lines:
                 message = decode_message(line)
                 if isinstance(message, Status):
                     self._note_status(message)
                     if index and index.epoch == message.epoch:
+                        if owed:
+                            raise FeedGapError(f"the changes after {index.seq} did not come")
                         self._following("http")
                 elif isinstance(message, Snapshot):
                     loading = BlockIndex(message.epoch, message.seq) if message.first or not loading else loading
@@ -121,6 +124,9 @@ class Follower:
                         self._install(index, "http")
                 elif message and self._holdings.index is index:
                     self._apply(index, message)
+                owed = bool(
+                    isinstance(message, Status) and index and index.epoch == message.epoch and index.seq < message.seq
+                )
                 if not loading and (self._holdings.index is not index or self._lease()):
                     return
         raise ConnectionResetError("the worker closed it")

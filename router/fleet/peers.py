@@ -6,12 +6,13 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
 
 from worker.protocol.redis_layout import PREFIX
-from worker.protocol.redis_link import REDIS_FAULTS, Command, script
+from worker.protocol.redis_link import REDIS_FAULTS, Command, expiring, script
 from worker.protocol.versioned import decode_versioned
 
 from ..placement.placer import Placer
@@ -98,8 +99,8 @@ class Peers:
             await self._add(SESSIONS_KEY, "session", entries, ENTRIES_PER_SESSION * rules.limit, rules.idle_s)
 
     async def _add(self, key: str, field: str, entries: Sequence[Report | Binding], kept: int, ttl_s: float) -> None:
-        adds: list[Command] = [("XADD", key, "MAXLEN", "~", kept, "*", field, msgspec.json.encode(e)) for e in entries]
-        await self._redis.batch([*adds, ("PEXPIRE", key, max(1, round(1000 * ttl_s)))])
+        add = partial(expiring, max(1, round(1000 * ttl_s)), "XADD", key, "MAXLEN", "~", kept, "*", field)
+        await self._redis.batch([add(msgspec.json.encode(entry)) for entry in entries])
 
     async def _listen(self) -> None:
         while True:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from worker.protocol.errors import RequestError
 from worker.protocol.pins import NamedPin
 from worker.protocol.redis_layout import PREFIX
-from worker.protocol.redis_link import REDIS_FAULTS, RedisLink, script
+from worker.protocol.redis_link import REDIS_FAULTS, Command, RedisLink, script
 from worker.protocol.versioned import decode_versioned
 
 from .control import describe
@@ -84,7 +84,7 @@ class PinStore:
             return
         kept = self._unreadable | {(_PIN + name).encode(): msgspec.json.encode(pin) for name, pin in self.pins.items()}
         if self._origin and (revision < self._revision if origin == self._origin else kept):
-            remembered = self._origin, self._revision, *chain(*kept.items())
+            remembered: Command = (self._origin, self._revision, *chain(*kept.items()))
             await self._redis.call(*script(_RESTORE, [PINS_KEY], secrets.token_hex(8), *remembered))
         flat = await self._redis.call("HGETALL", PINS_KEY)
         if writes == self._writes:  # or this read may predate a write of our own

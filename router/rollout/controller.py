@@ -75,6 +75,7 @@ class Controller:
                 if not self.problem and self._from_file:
                     log.warning("revisions cannot change while Redis fails: %s", describe(error))
                 self.problem = describe(error)
+                await self._show()  # a state may have been read before the fault
                 self._guard_alone()
             await self._show()
 

@@ -9,7 +9,7 @@ from redis.exceptions import RedisError
 from xxhash import xxh3_64_hexdigest
 
 from worker.protocol.redis_layout import PREFIX
-from worker.protocol.redis_link import RedisLink, script
+from worker.protocol.redis_link import RedisLink, expiring, script
 from worker.protocol.versioned import decode_versioned
 
 from .gates import Tally
@@ -74,10 +74,8 @@ class RolloutStore:
     async def witnesses(self, router_id: str, own: Witness) -> dict[str, Witness]:
         if self._redis is None:
             return {router_id: own}
-        tell = "HSET", WITNESSES_KEY, router_id, msgspec.json.encode(own)
-        *_, flat = await self._redis.batch(
-            [tell, ("PEXPIRE", WITNESSES_KEY, WITNESSES_TTL_MS), ("HGETALL", WITNESSES_KEY)]
-        )
+        tell = expiring(WITNESSES_TTL_MS, "HSET", WITNESSES_KEY, router_id, msgspec.json.encode(own))
+        _, flat = await self._redis.batch([tell, ("HGETALL", WITNESSES_KEY)])
         pairs = zip(flat[::2], flat[1::2], strict=True)
         found = {name.decode(errors="replace"): _witness(value) for name, value in pairs}
         current = {name: each for name, each in found.items() if each and each.revision >= own.revision}

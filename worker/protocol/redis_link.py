@@ -22,12 +22,19 @@ TIMEOUT_S = 1.5  # which a blocking read must stay well under
 LOOK_AGAIN_S = 2.0
 REDIS_FAULTS = (RedisError, OSError, TimeoutError)
 
+_EXPIRING = "redis.call(ARGV[2], KEYS[1], unpack(ARGV, 3)) redis.call('PEXPIRE', KEYS[1], ARGV[1])"
+
 Command = tuple[str | bytes | int, ...]
 Masters = list[tuple[int, Address]]  # each with the first slot of a range that it serves, in order
 
 
 def script(source: str, keys: Sequence[str], *arguments: str | bytes | int) -> Command:
     return ("EVAL", source, len(keys), *keys, *arguments)
+
+
+def expiring(ttl_ms: int, name: str, key: str, *arguments: str | bytes | int) -> Command:
+    """A write and its key's expiry as one command, so that no broken connection leaves a key for ever."""
+    return script(_EXPIRING, [key], ttl_ms, name, *arguments)
 
 
 class RedisLink:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ..protocol.feed import encode_message
 from ..protocol.redis_layout import BELL_KEY, FEEDS_KEY, FeedKeys, feed_name
-from ..protocol.redis_link import REDIS_FAULTS, Command, RedisLink, script
+from ..protocol.redis_link import REDIS_FAULTS, Command, RedisLink, expiring, script
 from . import redis_scripts
 from .feed import GATHER_S, HEARTBEAT_S, Feed
 from .log import KEPT_CHANGES, Entry
@@ -90,10 +90,9 @@ class RedisWriter:
     async def _announce(self, changed: bool) -> None:
         commands: list[Command] = []
         if changed:
-            commands += [("XADD", BELL_KEY, "MAXLEN", "~", KEPT_RINGS, "*", "feed", self._name)]
-            commands += [("PEXPIRE", BELL_KEY, BELL_MS)]
+            commands.append(expiring(BELL_MS, "XADD", BELL_KEY, "MAXLEN", "~", KEPT_RINGS, "*", "feed", self._name))
         if time.monotonic() >= self._register_due_s:
-            commands += [("SADD", FEEDS_KEY, self._name), ("PEXPIRE", FEEDS_KEY, 2 * LEASE_MS)]
+            commands.append(expiring(2 * LEASE_MS, "SADD", FEEDS_KEY, self._name))
             self._register_due_s = time.monotonic() + HEARTBEAT_S / 2
         if commands:
             await self._redis.batch(commands)

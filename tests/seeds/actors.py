@@ -1,0 +1,122 @@
+"""Workers and routers, put together from the shipped parts. Only their engines and their clients are stand-ins."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+
+from router.fleet.fleet import Fleet
+from router.fleet.leases import Leases
+from router.fleet.peers import Peers
+from router.fleet.pin_store import PinStore
+from router.fleet.pools import Pools
+from router.placement.index import ON_DEVICE, ON_HOST
+from router.placement.placer import Counts, Placer
+from router.rollout.controller import Controller
+from router.rollout.store import RolloutStore
+from tests.seeds.network import Control
+from tests.support.placing import job
+from worker.protocol.errors import RequestError
+from worker.protocol.feed import Announcement, Load, Tier
+from worker.protocol.hashing import block_hashes
+from worker.protocol.redis_link import REDIS_FAULTS
+from worker.publisher.feed import Feed
+from worker.publisher.redis_writer import RedisWriter
+
+REDIS_URL = "redis+sentinel://sentinel/master"
+BLOCK_SIZE = 4
+PLACES = {Tier.DEVICE: ON_DEVICE, Tier.HOST: ON_HOST}
+
+
+class Tokenizer:
+    fingerprint = "same"
+
+
+class Worker:
+    """It keeps its last two prompts on the device, and the one before on the host."""
+
+    def __init__(self, name, history):
+        self.id, self.url = name, f"http://{name}:1"
+        self.feed = Feed(Announcement(name, self.url, ("m",), BLOCK_SIZE, 4096, fingerprint="same"), Load)
+        self.writer = RedisWriter(REDIS_URL, self.feed)
+        self.link = self.writer._redis
+        self.cache, self._chains, self._history = {}, [], history
+        self._publish(reset=False)
+
+    async def run(self):
+        try:
+            await self.writer.run()
+        finally:
+            self.feed.close()
+
+    def serve(self, prompt):
+        chain = block_hashes(prompt, BLOCK_SIZE)
+        cached_tokens = BLOCK_SIZE * sum(block in self.cache for block in chain[: (len(prompt) - 1) // BLOCK_SIZE])
+        self._chains = [*self._chains[-2:], chain]
+        self._publish(reset=False)
+        return cached_tokens
+
+    def reset(self):
+        self._chains = []
+        self._publish(reset=True)
+
+    def _publish(self, reset):
+        tiers = {block: Tier.HOST for chain in self._chains[:-2] for block in chain}
+        tiers |= {block: Tier.DEVICE for chain in self._chains[-2:] for block in chain}
+        before, self.cache = self.cache, {block: PLACES[tier] for block, tier in tiers.items()}
+        if moves := {block: tiers.get(block) for block in before | tiers if before.get(block) != self.cache.get(block)}:
+            self.feed.record(moves, reset)
+        self._history[self.feed.log.epoch, self.feed.log.seq] = self.cache
+
+
+class Router:
+    def __init__(self, network, models):
+        self.leases = Leases(REDIS_URL)
+        self.link = self.leases.redis
+        self.placer = Placer("cache_aware", secrets.token_hex(8))
+        self.store, self.pins = RolloutStore(self.link), PinStore(self.link)
+        self.serving = False
+        self._network, self._models = network, models
+
+    async def run(self):
+        async with asyncio.TaskGroup() as self.tasks:
+            pools = Pools(Tokenizer(), True, None)
+            fleet = self.fleet = Fleet(self.placer, Control(self._network), self.leases, pools, self.tasks)
+            self.controller = Controller(fleet, self.store, self.placer.replicas, self._models, True)
+            await self.controller.start()
+            peers = Peers(self.placer, self.leases, lambda: None)
+            self.tasks.create_task(self.leases.run(fleet.follow_leases))
+            self.tasks.create_task(peers.run())
+            self.tasks.create_task(self.controller.run())
+            self.serving = True
+            while True:
+                with contextlib.suppress(*REDIS_FAULTS):
+                    await self.pins.refresh()
+                await asyncio.sleep(1)
+
+    def start(self, call):
+        """An operator's or a client's call, which may be refused."""
+
+        async def attempt():
+            with contextlib.suppress(RequestError):
+                await call(self)
+
+        if self.serving:
+            self.tasks.create_task(attempt())
+
+    async def request(self, prompt, session):
+        network, placer, now = self._network, self.placer, time.monotonic
+        workers, route = self.fleet.candidates("m"), self.fleet.route("m")
+        decision = placer.decide(job(prompt, session=session), workers, now(), steering=route.steering)
+        flight, counts = placer.dispatch(decision, now()), Counts()
+        tally = route.new if route.role_of(flight.worker) == "new" else route.old
+        await asyncio.sleep(network.rng.uniform(0, 0.1))
+        if (worker := network.workers.get(flight.worker.url)) and not network.mishap():
+            counts = Counts(len(prompt), worker.serve(prompt), 2)
+            placer.first_token(flight, now())
+            tally.count(None, 0.0, None, None)
+            network.counts["served"] += 1
+            await asyncio.sleep(network.rng.uniform(0, 0.3))
+        else:
+            tally.count_error()
+        placer.finish(flight, counts, now())
