@@ -1,0 +1,190 @@
+"""`/status`, its history, the page's delivery, and `warmroute status`."""
+
+import asyncio
+import base64
+import hashlib
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+from router.admin.history import KEPT_POINTS, SMOOTHED_STEPS, STEP_S, History
+from router.admin.notices import rollout_notices
+from router.cli.main import main
+from router.gateway.journal import Journal, Placement, Record
+from router.gateway.usage import Usage
+from router.placement.ledger import Outlook
+from router.placement.placer import Placer
+from router.rollout.state import BY_OPERATOR, Entry
+from tests.support.fed_stand_in import FedStandIn
+from tests.support.processes import WARMROUTE
+from tests.support.stand_in import live_router, open_stream, sse, until
+
+ROOT = Path(__file__).parents[3]
+NAME = "[red]w\x1b[2J"
+
+
+def book(journal, *, cached_tokens=0, evicted_tokens=0, first_byte_s=0.1, now_s=0.0, **fields):
+    placement = Placement("w", "cold", True, 16, Outlook(100, 0, 0, evicted_tokens, 96), [], None)
+    fields = {"streamed": True, "outcome": "served", "duration_s": first_byte_s + 1} | fields
+    record = Record("id", "/v1/completions", "m", now_s, placement=placement, first_byte_s=first_byte_s, **fields)
+    usage = Usage()
+    usage.prompt_tokens, usage.cached_tokens = 100, cached_tokens
+    journal.book(record, usage)
+
+
+async def status(router, capsys, *flags):
+    assert await asyncio.to_thread(main, ["status", "--admin-url", router.admin_url, *flags]) == 0
+    return capsys.readouterr().out
+
+
+def test_a_point_covers_the_recent_steps_and_a_pause_is_a_gap():
+    history = History(journal := Journal(Placer("cache_aware", "r")), 0.0)
+    for number in range(10):
+        book(journal, cached_tokens=80 if number % 2 else None, first_byte_s=float(number))
+    book(journal, cached_tokens=20, first_byte_s=99.0, streamed=False)
+    for step in range(1, SMOOTHED_STEPS + 2):
+        history.sample(step * STEP_S, 1000 + step)
+    first, *_, last, idle = history.points
+    assert (first.requests_per_s, first.hit_rate, first.ttft_p50_s, first.ttft_p90_s) == (5.5, 0.7, 5, 9)
+    assert (last.requests_per_s, last.hit_rate, last.ttft_p90_s) == (0.55, 0.7, 9)
+    assert (idle.requests_per_s, idle.hit_rate, idle.ttft_p50_s) == (0, None, None)
+    for step in range(20, 20 + KEPT_POINTS):
+        history.sample(step * STEP_S, 1000 + step)
+    assert len(history.points) == KEPT_POINTS
+
+
+def test_time_per_output_token_counts_only_whole_streams():
+    journal = Journal(Placer("cache_aware", "r"))
+    book(journal, output_tokens=21)
+    for fields in ({"streamed": False}, {"outcome": "cancelled"}, {"resumed": 1}, {"output_tokens": 1}):
+        book(journal, **{"output_tokens": 5} | fields)
+    assert (sum(journal.output_token.counts), journal.output_token.total_s) == (1, pytest.approx(0.05))
+
+
+async def test_a_stream_reaches_the_histograms_and_the_recent_requests(fleet):
+    router, worker = await fleet()
+
+    async def answer(request):
+        response = await open_stream(request)
+        await response.write(sse(*[{"choices": [{"text": "a"}]}] * 3, b"[DONE]"))
+        return response
+
+    worker.answer = answer
+    reply = await router.post({"model": "m", "prompt": "one two", "stream": True})
+    await until(lambda: router.services.journal.outcomes)
+    metrics = await router.admin("/metrics")
+    for name in ("time_to_first_token", "time_per_output_token"):
+        assert f'warmroute_{name}_seconds_bucket{{le="+Inf"}} 1.0' in metrics
+    [request] = (await router.admin("/status"))["requests"]
+    assert (request["id"], request["worker"]) == (reply.headers["x-request-id"], worker.id)
+    assert (request["cached_tokens"], request["ttft_s"] > 0) == (None, True)
+
+
+async def test_the_page_is_one_document_whose_policy_admits_only_itself(fleet):
+    router, _ = await fleet(admin_token="secret")
+    refused = await router.session.get(router.admin_url)
+    allowed = await router.session.get(router.admin_url, headers={"Authorization": "Bearer secret"})
+    page = await allowed.text()
+    assert (refused.status, allowed.status, await refused.text()) == (401, 200, page)
+    assert (await router.session.get(f"{router.admin_url}/status")).status == 401
+    for tag in ("style", "script"):
+        [text] = re.findall(f"<{tag}[^>]*>(.+?)</{tag}>", page, re.S)
+        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+        assert f"{tag}-src 'sha256-{digest}';" in allowed.headers["Content-Security-Policy"]
+    assert set(re.findall(r"https?://[\w.]+", page)) == {"http://www.w3.org"}  # SVG's namespace
+
+
+def test_the_wheel_takes_every_file_of_the_page():
+    patterns = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-data"]
+    folder = ROOT / "router/admin/page"
+    shipped = {path for pattern in [*patterns["router.admin.page"], "*.py"] for path in folder.glob(pattern)}
+    assert shipped == set(folder.glob("*.*"))
+
+
+async def test_thrash_comes_with_the_workers_estimate_weighted_by_their_traffic(enter, renderer):
+    workers = [FedStandIn() for _ in range(3)]
+    for worker, (hits, misses, larger) in zip(workers, [(100, 200, 0.5), (20, 80, 0.9), (0, 0, None)], strict=True):
+        stats = {"hit_tokens": hits, "miss_tokens": misses}
+        stats["estimated_hit_rate"] = dict.fromkeys(("1.5x", "2x", "4x"), larger)
+        worker.app.router.add_get("/cache/stats", replying(stats))
+    router = await enter(live_router([await enter(worker) for worker in workers], renderer))
+    await until(lambda: all(member.announcement for member in router.services.fleet.members.values()))
+    assert (await router.admin("/status"))["notices"] == []
+    book(router.services.journal, evicted_tokens=64, now_s=asyncio.get_running_loop().time())
+
+    async def estimated():
+        return (report := await router.admin("/status"))["cache_estimate"] and report
+
+    [notice] = (await until(estimated))["notices"]
+    assert "from 30% to 60% at 1.5x" in notice["text"]
+
+
+def replying(document):
+    async def handler(_):
+        return web.json_response(document)
+
+    return handler
+
+
+@pytest.mark.parametrize(("reason", "count"), [("m: the gate error_rate failed", 1), (BY_OPERATOR, 0)])
+def test_only_a_rollback_that_nobody_asked_for_is_a_failure(reason, count):
+    history = [Entry(2, "apply", 0, "rolled_back", 1, reason)]
+    report = {"history": history, "file_error": None, "restart_needed": [], "pools": []}
+    assert len(list(rollout_notices(report))) == count
+
+
+async def test_status_in_a_pipe_is_plain_text_with_the_down_worker_first(enter, renderer, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    well, ill = await enter(FedStandIn(name=NAME)), await enter(FedStandIn(name="zed"))
+    router = await enter(live_router([well, ill], renderer))
+    await ill.stop()
+    await until(lambda: any(member.state == "down" for member in router.services.fleet.members.values()))
+    reply = await router.post({"model": "m", "prompt": "one two"})
+    text = await status(router, capsys)
+    assert text.isascii() and "\x1b" not in text
+    assert text.startswith("FAULT: 1 of 2 workers is down. zed failed")
+    assert re.search(r"^WORKER .*\nzed +down .*\n(  .*\n)+\[red\]w\\x1b\[2J +ready", text, re.M)
+    assert re.search(f"^{reply.headers['x-request-id']} +served .* 100 +0$", text, re.M)
+    [shown] = [each for each in json.loads(await status(router, capsys, "--json"))["workers"] if each["id"] == NAME]
+    assert shown in (await router.admin("/workers"))["workers"]
+
+
+async def test_a_watch_redraws_a_terminal_outlasts_the_router_and_restores_the_screen(enter, renderer):
+    ours, theirs = pty.openpty()
+    os.set_blocking(ours, False)
+    seen = bytearray()
+
+    def shows(text):
+        try:
+            seen.extend(os.read(ours, 1 << 16))
+        except BlockingIOError:
+            return text in seen
+        return text in seen
+
+    async with live_router([await enter(FedStandIn())], renderer) as router:
+        command = [*WARMROUTE, "status", "--watch", "--interval-s", "0.05", "--admin-url", router.admin_url]
+        options = {"stdin": subprocess.DEVNULL, "stdout": theirs, "env": os.environ | {"TERM": "xterm"}}
+        watch = await asyncio.create_subprocess_exec(*command, **options)
+        try:
+            await until(lambda: shows(b"1 of 1 workers ready"))
+            await router.post({"model": "m", "prompt": "one two"})
+            await until(lambda: shows(b"1 served"))
+        except AssertionError:
+            watch.kill()
+            raise
+    try:
+        await until(lambda: shows(b"cannot reach a router"))
+    finally:
+        watch.send_signal(signal.SIGINT)
+    await until(lambda: shows(b"\x1b[?1049l"))
+    assert await watch.wait() == 130
+    os.close(ours)
+    os.close(theirs)
