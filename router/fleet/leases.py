@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from worker.protocol.errors import SetupError
 from worker.protocol.feed import FeedError, Status, decode_message
 from worker.protocol.http import normalize_url
-from worker.protocol.redis_layout import FEEDS_KEY, FeedKeys, feed_name
+from worker.protocol.redis_layout import FEEDS_KEY, PREFIX, FeedKeys, feed_name
 from worker.protocol.redis_link import REDIS_FAULTS, RedisLink
 
 from .control import describe
@@ -20,6 +20,9 @@ log = logging.getLogger("warmroute.fleet")
 
 INTERVAL_S = 0.5
 LEASES_PER_READ = 128
+
+# The key never exists, so this changes nothing; but a Redis that is read-only or full refuses it.
+_WRITE_NOTHING = ("XADD", f"{PREFIX}:probe", "NOMKSTREAM", "*", "", "")
 
 
 class Leases:
@@ -48,7 +51,8 @@ class Leases:
 
     def report(self, error: BaseException) -> None:
         if not self.problem:
-            log.warning("Redis at %s is unavailable (%s); reading feeds from the workers", self._url, describe(error))
+            advice = "start it, or check --redis-url; until then, feeds are read from the workers"
+            log.warning("Redis at %s is unavailable (%s): %s", self._url, describe(error), advice)
         self.problem = describe(error)
 
     async def run(self, on_poll: Callable[[], None]) -> None:
@@ -70,7 +74,8 @@ class Leases:
             await asyncio.sleep(INTERVAL_S)
 
     async def _poll(self) -> None:
-        names = [name.decode(errors="replace") for name in await self.redis.call("SMEMBERS", FEEDS_KEY)]
+        members, _ = await self.redis.batch([("SMEMBERS", FEEDS_KEY), _WRITE_NOTHING])
+        names = [name.decode(errors="replace") for name in members]
         leases: dict[str, Status | None] = {}
         for start in range(0, len(names), LEASES_PER_READ):
             page = names[start : start + LEASES_PER_READ]

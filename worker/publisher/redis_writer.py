@@ -61,7 +61,8 @@ class RedisWriter:
         try:
             outcome = await self._write()
         except REDIS_FAULTS as error:
-            self._report(f"cannot write to Redis at {self._url}: {str(error) or type(error).__name__}")
+            reason = str(error) or type(error).__name__
+            self._report(f"cannot write to Redis at {self._url} ({reason}): start it, or check --redis-url")
             await asyncio.sleep(RETRY_S)
             return
         if outcome == redis_scripts.LEASE_TAKEN:
