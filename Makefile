@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 TORCH := 2.13.0
 VLLM_VENV ?= .venv-vllm
 
-.PHONY: chaos fuzz run test test-slow test-seeds test-browser test-monitoring test-vllm test-kubernetes lint bench redis
+.PHONY: gpu-check bench-cpu chaos fuzz run test test-slow test-seeds test-browser test-monitoring test-vllm test-kubernetes lint bench redis
 
 run: $(VENV)/.runs
 	$(BIN)/warmroute up $(ARGS)
@@ -53,10 +53,17 @@ lint: $(VENV)/.tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+gpu-check: $(VENV)/.runs
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+bench-cpu: $(VENV)/.tests $(VLLM_VENV)/.installed
+	VLLM_VENV=$(VLLM_VENV) $(BIN)/python -m benchmarks.cpu_engine $(ARGS)
+
 bench: $(VENV)/.tests redis
 	$(BIN)/python -m benchmarks.cache_hit
 	$(BIN)/python -m benchmarks.policies
 	$(BIN)/python -m benchmarks.step_overhead
+	$(BIN)/python -m benchmarks.step_planning
 
 # Linux's default torch brings gigabytes of CUDA. Without a GPU, take the CPU build: from pip's own sources if they
 # have it, and otherwise through uv, which knows where it is published.

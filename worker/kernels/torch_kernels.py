@@ -81,7 +81,7 @@ def like_chunks(paging: Paging) -> Iterator[list[int]]:
 def _slots(cache: Tensor, paging: Paging, chunks: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
     """The rows of a layer that hold these positions of these chunks. The two arrays broadcast."""
     _, layers, _, block_size, _, _ = cache.shape
-    blocks = paging.tables[paging.table_starts[chunks] + positions // block_size].astype(np.int64)
+    blocks: NDArray[np.int64] = paging.tables[paging.table_starts[chunks] + positions // block_size].astype(np.int64)
     return blocks * (layers * 2 * block_size) + positions % block_size
 
 
@@ -118,7 +118,7 @@ class _Gathered(_Group):
         context_shape = (self._sequences, -1, kv_heads, head_dim)
         keys = key_rows.index_select(0, self._index).view(context_shape).transpose(1, 2)
         values = value_rows.index_select(0, self._index).view(context_shape).transpose(1, 2)
-        by_head = queries.unflatten(0, (self._sequences, -1)).transpose(1, 2)
+        by_head = queries.view(self._sequences, -1, *queries.shape[1:]).transpose(1, 2)
         if self._mask is None:
             attended = scaled_dot_product_attention(by_head, keys, values, is_causal=True, enable_gqa=True)
         else:

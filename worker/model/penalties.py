@@ -38,7 +38,7 @@ def _penalize(logits: Tensor, chunks: list[Chunk], last_tokens: Tensor) -> Tenso
         in_output.append(np.array(history.tokens[history.prompt_tokens : last], dtype=np.int64) + row * vocab_size)
         penalties = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
         settings.append((*penalties, last >= history.prompt_tokens))
-    repetition, frequency, presence, last_is_output = upload(np.array(settings, np.float32), device).split(1, dim=1)
+    repetition, frequency, presence, last_is_output = upload(np.array(settings, np.float32), device).chunk(4, dim=1)
 
     outputs = upload(np.concatenate(in_output), device)
     counts = torch.zeros_like(logits).scatter_(1, last_tokens[:, None].long(), last_is_output)
@@ -46,4 +46,4 @@ def _penalize(logits: Tensor, chunks: list[Chunk], last_tokens: Tensor) -> Tenso
     present = counts > 0
     seen = present.flatten().index_fill(0, upload(np.concatenate(in_prompt), device), True).view_as(present)
     logits = torch.where(seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
-    return logits - frequency * counts - presence * present
+    return logits.sub_(frequency * counts).sub_(presence * present)

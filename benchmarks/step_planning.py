@@ -1,0 +1,85 @@
+"""The CPU that the step loop spends on a step of 256 running requests, beyond the model.
+
+The shipped loop, scheduler, runner and graph buffers run overlapped, as on a GPU, and outputs go to an event loop.
+Only the model is absent: its forward pass does nothing, and its logits are for a vocabulary of eight.
+"""
+
+import asyncio
+import statistics
+import time
+from functools import partial
+from itertools import pairwise
+
+import torch
+import uvloop
+from msgspec.structs import replace
+
+from benchmarks.gpu_check import SMALL
+from tests.support.traffic import tokens
+from worker.cache.blocks import TokenChain
+from worker.cache.pool import BlockPool
+from worker.engine.engine import Engine
+from worker.engine.plan import Sampling
+from worker.engine.request import Request
+from worker.engine.scheduler import Limits
+from worker.model.graphs import DecodeGraphs
+from worker.model.kv_memory import KVMemory
+from worker.model.runner import ModelRunner
+from worker.server.mailbox import Mailbox
+
+RUNNING, PROMPT_TOKENS, OUTPUT_TOKENS, BLOCK_SIZE = 256, 2000, 600, 16
+BLOCKS = RUNNING * 200
+TARGET_S = 1e-3
+
+
+class NoModel:
+    config = replace(SMALL, layers=1, head_dim=2, vocab_size=8)
+    device, dtype = torch.device("cpu"), torch.float32
+
+    def __init__(self):
+        self.full_steps_s = []  # the step loop's CPU clock at each step that decodes for every request
+        self._hidden = torch.zeros(RUNNING, self.config.vocab_size)
+
+    def forward(self, batch, kernels, wanted=None):
+        if wanted is None and len(batch.tokens) == RUNNING:
+            self.full_steps_s.append(time.thread_time())
+        return self._hidden if wanted is None else self._hidden[: len(wanted)]
+
+    def logits(self, hidden):
+        return hidden
+
+
+def no_kernels(*_):
+    return None
+
+
+async def seconds_per_step(sampling):
+    model = NoModel()
+    memory = KVMemory(model, BLOCK_SIZE, BLOCKS)
+    graphs = DecodeGraphs(model, memory, no_kernels, lambda run: run, (RUNNING - 1, RUNNING))
+    runner = ModelRunner(model, memory, no_kernels, graphs=graphs, threads=1)
+    runner.overlaps = True
+    engine = Engine(runner, BlockPool(BLOCK_SIZE, BLOCKS), Limits(8192, 8192, RUNNING))
+    chains = [TokenChain(tokens(seed, PROMPT_TOKENS + seed), BLOCK_SIZE) for seed in range(RUNNING)]
+    requests = [Request(chain, sampling=replace(sampling), max_tokens=OUTPUT_TOKENS) for chain in chains]
+    outputs = asyncio.Queue()
+    engine.submit("id", requests, partial(Mailbox().post, asyncio.get_running_loop(), outputs))
+    for _ in range(RUNNING * OUTPUT_TOKENS):
+        if error := (await outputs.get()).error:
+            raise error
+    engine.close()
+    assert len(model.full_steps_s) > OUTPUT_TOKENS / 2
+    return statistics.mean(after - before for before, after in pairwise(model.full_steps_s))
+
+
+def main():
+    results = [uvloop.run(seconds_per_step(sampling)) for sampling in (Sampling(0), Sampling(0.7))]
+    print(
+        f"a step of {RUNNING} requests, beyond the model: {results[0] * 1e6:.0f} µs of CPU when greedy, "
+        f"{results[1] * 1e6:.0f} µs when sampling (target: under {TARGET_S * 1e6:.0f})"
+    )
+    return max(results) >= TARGET_S
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
