@@ -158,7 +158,7 @@ def _report_unknown(kind: inspect.StructType, key: str, value: Node, spot: Spot)
     else:
         message = f"unknown key {key!r}"
     homes = [path.rpartition(".")[0] for path, (cls, field) in FIELDS.items() if field.name == key]
-    if homes:
+    if homes and f"{key}s" not in names:
         places = " or ".join(f"under `{home}`" if home else "at the top level" for home in homes[:3])
         spot.report(f"{message}; it belongs {places}")
     elif near := nearest(key, names):
