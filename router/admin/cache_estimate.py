@@ -1,7 +1,9 @@
 """What a larger cache would buy a fleet that thrashes, by its workers' own estimates."""
 
 import asyncio
+import operator
 import time
+from collections import deque
 
 import msgspec
 from msgspec import Struct
@@ -13,13 +15,13 @@ CHECK_S = 1.0
 REST_S = 5.0
 TIMEOUT_S = 2.0
 ASKED_WORKERS = 16
+KEPT_READINGS = 60
 MULTIPLES = ("1.5x", "2x", "4x")
+
+Reading = tuple[float, ...]  # a worker's tokens since its start: prompt, hit, and hit at each of `MULTIPLES`
 
 
 class CacheEstimate(Struct):
-    """Of the workers that answered, since they started, weighted by their prompt tokens."""
-
-    workers: int
     hit_rate: float
     estimated_hit_rate: dict[str, float]
 
@@ -30,6 +32,16 @@ class _Stats(Struct):
     estimated_hit_rate: dict[str, float]
 
 
+def estimate(readings: list[deque[Reading]]) -> CacheEstimate | None:
+    """Over what each worker has served between its readings, or since its start until there is any of that."""
+    lately = [tuple(map(operator.sub, each[-1], each[0])) for each in readings if each[-1][0] > each[0][0]]
+    totals = [sum(column) for column in zip(*lately or [each[-1] for each in readings], strict=True)]
+    if not totals or totals[0] <= 0:
+        return None
+    hit_rate, *larger = (tokens / totals[0] for tokens in totals[1:])
+    return CacheEstimate(hit_rate, dict(zip(MULTIPLES, larger, strict=True)))
+
+
 class Estimator:
     def __init__(self, services: Services, control: Control) -> None:
         self.latest: CacheEstimate | None = None
@@ -38,28 +50,30 @@ class Estimator:
 
     async def run(self) -> None:
         """Workers are asked only while the fleet thrashes."""
+        readings: dict[str, deque[Reading]] = {}
         while True:
             thrashing = self._services.journal.ledger.thrashing(time.monotonic())
-            self.latest = await self._estimate() if thrashing else None
+            urls, earlier, readings = self._sample() if thrashing else [], readings, {}
+            for url, reading in zip(urls, await asyncio.gather(*map(self._read, urls)), strict=True):
+                if reading:
+                    goes_on = url in earlier and earlier[url][-1][0] <= reading[0]  # or else it has restarted
+                    readings[url] = earlier[url] if goes_on else deque(maxlen=KEPT_READINGS)
+                    readings[url].append(reading)
+            self.latest = estimate(list(readings.values()))
             await asyncio.sleep(REST_S if thrashing else CHECK_S)
 
-    async def _estimate(self) -> CacheEstimate | None:
+    def _sample(self) -> list[str]:
         members = self._services.fleet.ready()
         urls = list(dict.fromkeys(member.feed_url or member.url for member in members if member.announcement))
-        asked = urls[:: max(1, len(urls) // ASKED_WORKERS)][:ASKED_WORKERS]
-        answers = [stats for stats in await asyncio.gather(*map(self._ask, asked)) if stats]
-        weighted = [(stats.hit_tokens + stats.miss_tokens, stats.estimated_hit_rate) for stats in answers]
-        if (prompt_tokens := sum(tokens for tokens, _ in weighted)) <= 0:
-            return None
-        rates = {key: sum(tokens * each[key] for tokens, each in weighted) / prompt_tokens for key in MULTIPLES}
-        return CacheEstimate(len(answers), sum(stats.hit_tokens for stats in answers) / prompt_tokens, rates)
+        return urls[:: max(1, len(urls) // ASKED_WORKERS)][:ASKED_WORKERS]
 
-    async def _ask(self, url: str) -> _Stats | None:
+    async def _read(self, url: str) -> Reading | None:
         """None also from a worker that has served nothing, whose estimates are null."""
         control = self._control
         try:
             reply = await control.call("GET", f"{url}/cache/stats", timeout_s=TIMEOUT_S, headers=control.admin_headers)
             stats = msgspec.json.decode(reply, type=_Stats)
-        except (*CONTROL_FAULTS, RefusedError, ValueError, RecursionError):
+            tokens = float(stats.hit_tokens + stats.miss_tokens)
+            return tokens, float(stats.hit_tokens), *(tokens * stats.estimated_hit_rate[key] for key in MULTIPLES)
+        except (*CONTROL_FAULTS, RefusedError, ValueError, KeyError, OverflowError, RecursionError):
             return None
-        return stats if stats.estimated_hit_rate.keys() >= set(MULTIPLES) else None

@@ -9,6 +9,7 @@ from ..fleet.pins import PinStatus
 from .cache_estimate import CacheEstimate
 
 NAMED = 3
+ROLLBACK_SHOWN_S = 3600.0
 
 
 class Notice(Struct):
@@ -57,9 +58,9 @@ def pin_notices(pins: list[PinStatus]) -> Iterator[Notice]:
         yield Notice("pins", "warning", title, f"{text}.")
 
 
-def rollout_notices(rollout: dict[str, Any]) -> Iterator[Notice]:
+def rollout_notices(rollout: dict[str, Any], at: float) -> Iterator[Notice]:
     for entry in rollout["history"][-1:]:
-        if entry.failed:
+        if entry.failed and at - entry.ended_at < ROLLBACK_SHOWN_S:
             yield Notice("rollout", "warning", f"Revision {entry.revision} was rolled back", f"{entry.reason}.")
     if rollout["file_error"]:
         yield Notice("fleet_file", "warning", "The fleet file was not applied", rollout["file_error"])

@@ -54,13 +54,13 @@ class StatusRoutes:
     async def _status(self, _: web.Request) -> web.Response:
         services, estimate, now_s = self._services, self.estimator.latest, time.monotonic()
         stats, workers = stats_report(services), worker_reports(services)
-        pins, rollout = self._pins.statuses(), self._rollout()
+        pins, rollout, at = self._pins.statuses(), self._rollout(), time.time()
         notices = *worker_notices(workers), *cache_notices(stats, estimate), *pin_notices(pins)
         recent = itertools.islice(reversed(services.journal.recent.values()), SHOWN_REQUESTS)
         report = {
             "url": self._url,
-            "at": time.time(),
-            "notices": sorted((*notices, *rollout_notices(rollout)), key=lambda notice: notice.level != "fault"),
+            "at": at,
+            "notices": sorted((*notices, *rollout_notices(rollout, at)), key=lambda notice: notice.level != "fault"),
             "stats": stats,
             "cache_estimate": estimate,
             "history": list(self.history.points),

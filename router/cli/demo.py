@@ -34,7 +34,7 @@ def run(args: Namespace) -> int:
 
     results = uvloop.run(_compare(args))
     setting = {name: getattr(args, name) for name in ("model", "workers", "chats", "turns")}
-    print(json.dumps(setting | {"policies": results}) if args.json else _report(args, results))
+    print(json.dumps(setting | {"policies": results}) if args.json else report(args, results))
     return 0
 
 
@@ -59,7 +59,7 @@ async def _compare(args: Namespace) -> dict[str, dict[str, Any]]:
     return results
 
 
-def _report(args: Namespace, results: dict[str, dict[str, Any]]) -> str:
+def report(args: Namespace, results: dict[str, dict[str, Any]]) -> str:
     rows = [[label, *(form.format(results[name][key]) for name in POLICIES)] for key, (label, form) in _ROWS.items()]
     return "\n".join(
         [

@@ -47,7 +47,7 @@ def test_a_busy_fleet_shows_its_true_figures_and_keeps_them_live(fleet, visit):
     last = [fleet.chat(number % 3) for number in range(9)][-1]
     stats = fleet.router.get("/stats")
     assert "cache match" in sees(page, "#requests tbody tr:first-child", re.compile(f"{last['id']}served"))
-    sees(page, ".figure", f"Hit rate{int(100 * stats['hit_rate'] + 0.5)}%")
+    sees(page, ".figure", f"Hit rate since start{int(100 * stats['hit_rate'] + 0.5)}%")
     assert sees(page, ".cause", "partial block").split()[-1] == str(stats["missed_tokens"]["partial_block"])
     for chart, curves in (("#hit-chart", 1), ("#ttft-chart", 2)):
         wait_for(lambda: page.locator(f"{chart} .curve").count() >= curves)  # noqa: B023
@@ -127,12 +127,12 @@ def test_a_narrow_window_does_not_scroll_sideways(fleet, visit, width):
 
 def test_a_paused_page_stands_still(fleet, visit):
     page = visit(fleet.router)
-    sees(page, "#health", "Healthy")
     page.clock.install()
+    page.reload()
+    sees(page, "#health", "Healthy")
     page.get_by_role("button", name="Pause").click()
     record, asked = fleet.chat("paused"), []
     page.on("request", asked.append)
-    page.wait_for_timeout(2500)  # the poll that was due before the clock was replaced
     page.clock.run_for(10_000)
     assert (asked, record["id"] in sees(page, "#requests", "")) == ([], False)
     page.get_by_role("button", name="Resume").click()

@@ -1,6 +1,6 @@
 """Users' mistakes, as errors that say what to change."""
 
-import msgspec
+import json
 
 _ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
 
@@ -32,13 +32,16 @@ class RequestError(Exception):
         message = self.message.encode(errors="replace").decode()
         if path.startswith("/v1/messages"):
             kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
-            return msgspec.json.encode({"type": "error", "error": {"type": kind, "message": message}})
+            return _encode({"type": "error", "error": {"type": kind, "message": message}})
         kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return msgspec.json.encode(
-            {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
-        )
+        return _encode({"error": {"message": message, "type": kind, "param": self.param, "code": self.code}})
 
     def event(self, path: str = "") -> bytes:
         """The error as the last event of a stream."""
         name = b"event: error\n" if path.startswith(("/v1/messages", "/v1/responses")) else b""
         return name + b"data: " + self.body(path) + b"\n\n"
+
+
+def _encode(document: object) -> bytes:
+    """Without msgspec, since `--help` imports this module."""
+    return json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")

@@ -1,10 +1,9 @@
 // Hit rate and time to first token over time.
 
 const MARGIN = { left: 46, right: 4, top: 6, bottom: 20 };
-const SPANS_S = [60, 120, 240, 360, 480, 600];
 const CHARTS = {
   hit: {
-    series: [{ field: "hit_rate", label: "of prompt tokens", colour: "cached" }],
+    series: [{ field: "hit_rate", label: "over 20 s", colour: "cached" }],
     format: percent,
     top: () => 1,
     absent: "Drawn once workers report cached tokens.",
@@ -56,7 +55,7 @@ function showChart(name, points) {
   const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
   const [end, top] = [points.at(-1).at, chart.top(Math.max(...values))];
   const first = points.find((point) => point[chart.series[0].field] != null);
-  const span = SPANS_S.find((each) => each >= end - first.at) ?? SPANS_S.at(-1);
+  const span = 60 * Math.max(1, Math.ceil((end - first.at) / 60));
   const shown = points.filter((point) => point.at >= end - span);
   const x = (at) => +(right - ((end - at) / span) * (right - MARGIN.left)).toFixed(1);
   const y = (value) => +(bottom - (value / top) * (bottom - MARGIN.top)).toFixed(1);
@@ -67,7 +66,7 @@ function showChart(name, points) {
     shape("text", { x: MARGIN.left - 7, y: y(value) + 4, "text-anchor": "end" }, value ? chart.format(value) : "0"),
   ]);
   const times = [[span, "start"], [span / 2, "middle"], [0, "end"]].map(([age, anchor]) =>
-    shape("text", { x: x(end - age), y: height - 2, "text-anchor": anchor }, age ? ago(age) : "now"),
+    shape("text", { x: x(end - age), y: height - 2, "text-anchor": anchor }, age ? `${age < 60 ? `${age} s` : `${age / 60} min`} ago` : "now"),
   );
   const cursor = name in pointers && shape("line", { class: "cursor", x1: x(read.at), x2: x(read.at), y1: y(top), y2: y(0) });
   const labels = chart.series.map(({ field, label }) => `${chart.format(read[field])} ${label}`);

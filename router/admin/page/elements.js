@@ -61,7 +61,8 @@ function bar(share, colour) {
 
 const meter = (text, share, colour) => el("span.meter", {}, el("span", {}, text), bar(share, colour));
 
-/** Each column is a heading, a function from an item to its cell, and "number" if it is aligned right. */
+/** Each column is a heading, a function from an item to its cell, and its classes: "number" is aligned
+ * right, and "minor" is left out of a narrow window. */
 function table(columns, items, rowsOf = (row) => row) {
   const cell = (tag, kind, content) => el(kind ? `${tag}.${kind}` : tag, {}, content);
   const row = (item) => el("tr", {}, columns.map(([, content, kind]) => cell("td", kind, content(item))));

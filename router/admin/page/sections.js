@@ -26,11 +26,11 @@ function showFigures({ stats, workers, history }) {
   const ended = sum(Object.values(stats.requests));
   const failed = (stats.requests.failed ?? 0) + (stats.requests.broken ?? 0);
   const observed = stats.observed?.cache_aware_hit_rate;
-  const basis = observed == null ? `of ${short(stats.prompt_tokens)} tokens so far` : `cache_aware: ${percent(observed)}`;
+  const basis = observed == null ? `of ${short(stats.prompt_tokens)} prompt tokens` : `cache_aware: ${percent(observed)}`;
   const figure = (title, value, note) => el("div.card.figure", {}, el("h2", {}, title), el("b", {}, value), quiet(note));
   show(
     "figures",
-    figure("Hit rate", percent(stats.hit_rate), basis),
+    figure("Hit rate since start", percent(stats.hit_rate), basis),
     figure("First token, p50", seconds(now.ttft_p50_s), now.ttft_p90_s == null ? "no recent stream" : `p90 ${seconds(now.ttft_p90_s)}`),
     figure("Requests a second", short(now.requests_per_s ?? 0), `${short(ended)} so far, ${short(failed)} failed`),
     figure("In flight", whole(sum(workers.map((worker) => worker.in_flight))), `${whole(stats.queue_length)} more in the queue`),
@@ -61,8 +61,8 @@ function showRequests({ requests }) {
     ["Request", ({ id }) => el("button.link.name.mono", { type: "button", "data-request": id, title: id }, id)],
     ["Outcome", ({ outcome, status }) => pill(status >= 400 ? `${outcome} ${status}` : outcome, OUTCOMES[outcome])],
     ["Worker", (request) => el("span.mono", {}, named(request.worker ?? NONE))],
-    ["Reason", (request) => spaced(request.reason ?? NONE)],
-    ["Tokens", (request) => (request.prompt_tokens ? whole(request.prompt_tokens) : NONE), "number"],
+    ["Reason", (request) => spaced(request.reason ?? NONE), "minor"],
+    ["Tokens", (request) => (request.prompt_tokens ? whole(request.prompt_tokens) : NONE), "number.minor"],
     ["Cached", cached],
     ["First token", (request) => seconds(request.ttft_s), "number"],
     ["Arrived", (request) => quiet(ago(request.age_s)), "number"],
@@ -90,7 +90,7 @@ function rolloutProgress(model) {
     el(value > limit ? "p.quiet.bad" : "p.quiet", {}, `${spaced(name)} ${+value.toFixed(3)}, limit ${limit}`);
   const moved = `${model.percent}% moved, step ${model.step} of ${model.steps.length}`;
   const heading = el("div.row", {}, el("span", {}, model.model), quiet(moved));
-  return el("div", {}, heading, bar(model.percent / 100, "elsewhere"), el("p", {}, model.message), gates.map(verdict));
+  return el("div", {}, heading, bar(model.percent / 100, "elsewhere"), el("p.quiet", {}, model.message), gates.map(verdict));
 }
 
 function showRollout({ rollout, at }) {

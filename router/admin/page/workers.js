@@ -10,7 +10,7 @@ const urgency = (worker) => (worker.state === "down" ? 3 : worker.problems.lengt
 const requestsOn = (worker) => worker.in_flight + worker.other_in_flight;
 
 function cacheFill(worker) {
-  if (!worker.capacity_tokens) return quiet("unknown");
+  if (!worker.capacity_tokens || worker.state === "down") return quiet("unknown");
   const share = ((worker.cached_blocks - worker.host_blocks) * worker.block_size) / worker.capacity_tokens;
   return meter(percent(Math.min(1, share)), share, "cached");
 }
@@ -21,11 +21,11 @@ function workerColumns(workers) {
   return [
     ["Worker", (worker) => el("span.mono", {}, named(worker.id))],
     ["State", (w) => (w.breaker === "open" && w.state === "ready" ? pill("set aside", "warn") : pill(w.state, STATES[w.state]))],
-    ["Model", (worker) => named(worker.model ?? NONE)],
-    ["Pool", (worker) => named(worker.pool)],
+    ["Model", (worker) => named(worker.model ?? NONE), "minor"],
+    ["Pool", (worker) => named(worker.pool), "minor"],
     ["In flight", (worker) => meter(whole(requestsOn(worker)), requestsOn(worker) / busiest, "elsewhere")],
     ["Cache fill", cacheFill],
-    ["Capacity", (worker) => (worker.capacity_tokens ? `${short(worker.capacity_tokens)} tokens` : NONE), "number"],
+    ["Capacity", (worker) => (worker.capacity_tokens ? `${short(worker.capacity_tokens)} tokens` : NONE), "minor"],
     ["Index", (worker) => [pill(worker.index, INDEXES[worker.index]), quiet(feeds[worker.feed])]],
   ];
 }

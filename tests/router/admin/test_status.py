@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
+from router.admin.cache_estimate import CacheEstimate, estimate
 from router.admin.history import KEPT_POINTS, SMOOTHED_STEPS, STEP_S, History
 from router.admin.notices import rollout_notices
 from router.cli.main import main
@@ -127,6 +128,11 @@ async def test_thrash_comes_with_the_workers_estimate_weighted_by_their_traffic(
     assert "from 30% to 60% at 1.5x" in notice["text"]
 
 
+def test_the_estimate_is_of_recent_traffic_once_there_is_any():
+    busy, idle = [(9000, 8000, 8000, 8000, 8000), (9100, 8020, 8030, 8050, 8090)], [(500, 0, 0, 0, 0)] * 2
+    assert estimate([busy, idle]) == CacheEstimate(0.2, {"1.5x": 0.3, "2x": 0.5, "4x": 0.9})
+
+
 def replying(document):
     async def handler(_):
         return web.json_response(document)
@@ -134,11 +140,13 @@ def replying(document):
     return handler
 
 
-@pytest.mark.parametrize(("reason", "count"), [("m: the gate error_rate failed", 1), (BY_OPERATOR, 0)])
-def test_only_a_rollback_that_nobody_asked_for_is_a_failure(reason, count):
+@pytest.mark.parametrize(
+    ("reason", "at", "count"), [("m: a gate failed", 9, 1), ("m: a gate failed", 9e3, 0), (BY_OPERATOR, 9, 0)]
+)
+def test_only_a_recent_rollback_that_nobody_asked_for_needs_attention(reason, at, count):
     history = [Entry(2, "apply", 0, "rolled_back", 1, reason)]
     report = {"history": history, "file_error": None, "restart_needed": [], "pools": []}
-    assert len(list(rollout_notices(report))) == count
+    assert len(list(rollout_notices(report, at))) == count
 
 
 async def test_status_in_a_pipe_is_plain_text_with_the_down_worker_first(enter, renderer, capsys, monkeypatch):

@@ -25,7 +25,8 @@ async def collector(enter, monkeypatch):
     collector.spans = {}
 
     async def take(request):
-        assert (request.path, b"secret" in (data := await request.read())) == ("/v1/traces", False)
+        data = await request.read()
+        assert (request.path, b"secret" in data) == ("/v1/traces", False)
         for resource in ExportTraceServiceRequest.FromString(data).resource_spans:
             for span in resource.scope_spans[0].spans:
                 collector.spans[attributes(span)["warmroute.request_id"]] = span
