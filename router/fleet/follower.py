@@ -17,7 +17,7 @@ from worker.protocol.redis_link import REDIS_FAULTS
 from ..placement.index import BlockIndex, FeedGapError
 from ..placement.placer import Placer
 from .control import CONTROL_FAULTS, Control, RefusedError, describe
-from .leases import INTERVAL_S, Leases
+from .leases import Leases
 from .member import Member
 
 log = logging.getLogger("warmroute.fleet")
@@ -84,7 +84,7 @@ class Follower:
                 self._note_status(latest)
                 await leases.feeds.reach(tail, latest.seq)
                 self._following("redis")
-                await tail.rest(INTERVAL_S)
+                await tail.wait()
 
     async def _follow_worker(self) -> None:
         try:

@@ -71,6 +71,7 @@ class Leases:
             except REDIS_FAULTS as error:
                 self.report(error)
             self.polled.set()
+            await self.feeds.wake_all()
             await asyncio.sleep(INTERVAL_S)
 
     async def _poll(self) -> None:

@@ -36,24 +36,22 @@ class Tail:
         self.apply = apply
         self.error: Exception | None = None
         self.open = True
-        self.wanted_seq = 0
-        self.waiter: asyncio.Future[None] | None = None  # for that change, or for the end of the stream
-        self._failed = asyncio.Event()
+        self.wanted_seq: int | None = None  # while it is waited for; None while the wait is for the next leases
+        self._waiter: asyncio.Future[None] | None = None
 
-    async def rest(self, timeout_s: float) -> None:
+    async def wait(self, seq: int | None = None) -> None:
         """Raises as soon as it fails."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                await self._failed.wait()
+        if not self.error:
+            self.wanted_seq, self._waiter = seq, asyncio.get_running_loop().create_future()
+            await self._waiter
         if self.error:
             raise self.error
 
-    def settle(self, error: Exception | None = None) -> None:
+    def wake(self, error: Exception | None = None) -> None:
         if error:
             self.error, self.open = error, False
-            self._failed.set()
-        if self.waiter and not self.waiter.done():
-            self.waiter.set_result(None)
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
 class RedisFeeds:
@@ -95,14 +93,19 @@ class RedisFeeds:
 
     async def reach(self, tail: Tail, seq: int) -> None:
         """Returns once the tail has change `seq`, which Redis is known to have had."""
-        if tail.index.seq < seq and not tail.error:
-            tail.wanted_seq, tail.waiter = seq, asyncio.get_running_loop().create_future()
+        if tail.index.seq < seq:
             self._ring(tail)
-            await tail.waiter
-        if tail.error:
-            raise tail.error
+            await tail.wait(seq)
         if tail.index.seq < seq:
             raise FeedGapError(f"the changes after {tail.index.seq} are gone")
+
+    async def wake_all(self) -> None:
+        """A few at a time, so that a large fleet holds up no request."""
+        for number, tail in enumerate([tail for tails in self._tails.values() for tail in tails], 1):
+            if tail.wanted_seq is None:
+                tail.wake()
+            if not number % READ_FEEDS:
+                await asyncio.sleep(0)
 
     def _ring(self, tail: Tail) -> None:
         self._due[tail] = None
@@ -134,7 +137,7 @@ class RedisFeeds:
             replies = await self._redis.batch(commands, keep_errors=True)
         except REDIS_FAULTS as error:
             for tail in (*tails, *self._due):
-                tail.settle(error)
+                tail.wake(error)
             return
         spent = 0
         for tail, reply in zip(tails, replies, strict=True):
@@ -149,11 +152,11 @@ class RedisFeeds:
                         spent = 0
                         await asyncio.sleep(0)
             except FeedError as error:
-                tail.settle(error)
+                tail.wake(error)
             if tail.index.seq - before == READ_CHANGES:
                 self._ring(tail)
-            if tail not in self._due or tail.index.seq >= tail.wanted_seq:
-                tail.settle()
+            if tail.wanted_seq is not None and (tail not in self._due or tail.index.seq >= tail.wanted_seq):
+                tail.wake()
 
 
 async def load_index(redis: RedisLink, keys: FeedKeys, epoch: str) -> BlockIndex:

@@ -90,7 +90,7 @@ class Network:
                 replies.append(self.servers[port].run(*command))
             except ResponseError as error:
                 replies.append(error)
-            for read, woken, timer in self._readers if "XADD" in command else ():
+            for read, woken, timer in self._readers if "XADD" in command[1:] else ():
                 if command[3] in read and not woken.done():
                     timer.cancel()
                     woken.set_result(None)

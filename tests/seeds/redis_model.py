@@ -115,7 +115,9 @@ class RedisModel:
         page = [member for member in self._get(key) if zlib.crc32(member) % SCAN_PAGES == int(cursor)]
         return [b"%d" % ((int(cursor) + 1) % SCAN_PAGES), page]
 
-    def _xadd(self, key, _maxlen, _about, kept, wanted, *fields):
+    def _xadd(self, key, option, _about, kept, wanted, *fields):
+        if option == b"NOMKSTREAM":
+            return
         entries = self._get(key, list)
         last = entries[-1][0] if entries else (0, 0)
         number = max((int(1000 * time.time()), 0), (last[0], last[1] + 1)) if wanted == b"*" else _entry_id(wanted)

@@ -108,7 +108,7 @@ class Change(Message, tag="change"):
 
 class _Envelope(Struct):
     version: int
-    type: str
+    type: object = "status"  # only the version is sure to be there in another version
 
 
 _KNOWN_TYPES = ("status", "snapshot", "change")

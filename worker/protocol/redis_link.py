@@ -10,6 +10,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
 
+from hiredis import pack_command
 from redis.asyncio import Connection, ConnectionPool, SSLConnection, UnixDomainSocketConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
@@ -155,7 +156,7 @@ class RedisLink:
         try:
             async with asyncio.timeout(TIMEOUT_S):
                 connection = await pool.get_connection()  # type: ignore[no-untyped-call]
-                await connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+                await connection.send_packed_command(b"".join(map(pack_command, commands)), check_health=False)
                 for _ in commands:
                     try:
                         replies.append(await connection.read_response())

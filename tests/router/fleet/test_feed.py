@@ -1,67 +1,18 @@
 """A worker's feed, through a real Redis and over HTTP, to a router's index."""
 
 import asyncio
-import contextlib
-import random
 
 import pytest
 
 from router.fleet.peers import LOAD_KEY
 from router.fleet.redis_feed import load_index
-from router.placement.index import ON_DEVICE, ON_HOST
-from tests.support.fed_stand_in import FedStandIn
+from tests.support.publishing import NAME, Publisher, agrees, writing
 from tests.support.stand_in import live_router, until
 from worker.protocol.feed import Tier
 from worker.protocol.redis_layout import FeedKeys, feed_name
 from worker.protocol.redis_link import RedisLink
-from worker.publisher.redis_writer import RedisWriter
 
-NAME = "w {1}:é"
 KEYS = FeedKeys(feed_name(NAME))
-
-
-class Publisher(FedStandIn):
-    """Its cache changes at random."""
-
-    def __init__(self, fingerprint=None):
-        super().__init__(fingerprint=fingerprint, name=NAME)
-        self.rng, self.tiers = random.Random(0), {}
-
-    def restart(self):
-        super().restart()
-        self.tiers = {}
-
-    def churn(self, count=50):
-        moves = {
-            self.rng.randrange(30_000) << 40: self.rng.choice([Tier.DEVICE, Tier.HOST, None]) for _ in range(count)
-        }
-        self.tiers = {block: tier for block, tier in (self.tiers | moves).items() if tier}
-        self.feed.publish(moves, False)
-
-    def equals(self, index):
-        on_host = {block for block, tier in self.tiers.items() if tier is Tier.HOST}
-        return index is not None and dict(index.tiers.items()) == {
-            h: ON_HOST if h in on_host else ON_DEVICE for h in self.tiers
-        }
-
-
-@contextlib.asynccontextmanager
-async def writing(url, feed):
-    writer = RedisWriter(url, feed)
-    task = asyncio.create_task(writer.run())
-    try:
-        yield writer
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
-
-
-async def agrees(router, worker, source):
-    def check():
-        member = router.services.fleet.members.get(worker.url)
-        return member and member.feed_source == source and worker.equals(member.view.holdings.index)
-
-    await until(check)
 
 
 async def test_a_reader_gets_a_true_copy_while_the_sets_change(enter, redis):
