@@ -122,7 +122,9 @@ class Bench:
         kv_elements = batch * tokens * config.layers * 2 * config.kv_heads * config.head_dim
         read_bytes = weight_bytes + (kv_elements - config.vocab_size * config.hidden_size) * self.dtype.itemsize
         name = f"a whole decode step, batch {batch}, {tokens:,} tokens each"
-        return Row(name, seconds * self.bytes_per_s / read_bytes, "times one read of weights and KV", 1.4, False, seconds)
+        return Row(
+            name, seconds * self.bytes_per_s / read_bytes, "times one read of weights and KV", 1.4, False, seconds
+        )
 
     def prefill(self, runner):
         config, tokens = self.config, self.scale.prompt_tokens

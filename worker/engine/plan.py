@@ -51,7 +51,10 @@ class History(Struct):
 
 
 class Chunk(Struct, gc=False):
-    """Consecutive tokens of one request. The KV of the `start` tokens before them is already in its blocks."""
+    """Consecutive tokens of one request. The KV of the `start` tokens before them is already in its blocks.
+
+    `tokens` and `block_ids` are lists, or arrays of 32-bit integers.
+    """
 
     tokens: Sequence[int]
     start: int

@@ -7,6 +7,7 @@ together compute a shared prefix once.
 A step may be scheduled while the one before it, and no other, is not yet committed.
 """
 
+from array import array
 from collections.abc import Mapping
 
 from msgspec import Struct
@@ -22,7 +23,7 @@ from .plan import NO_TOKEN, Chunk, Logprobs, Plan
 from .request import Output, Request
 from .waiting import WaitingQueue
 
-_UNKNOWN = (0,)
+_UNKNOWN = array("I", [0])
 _NOT_FINITE = "the model's logits for this request are not finite; in float16, try --dtype bfloat16"
 
 

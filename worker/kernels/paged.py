@@ -5,8 +5,8 @@ layers of a block lie together, so a block moves to another tier in one copy. Sl
 anything, NaN included: no implementation reads them.
 """
 
-from array import array
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,26 +24,24 @@ class Paging:
     """A step's chunks as flat host arrays. The block tables lie end to end, so a long sequence pads no other."""
 
     def __init__(self, chunks: Sequence[Chunk], block_size: int) -> None:
-        tokens, tables = array("I"), array("i")
-        for chunk in chunks:
-            tokens.extend(chunk.tokens)
-            tables.extend(chunk.block_ids)
-        self.tables = np.frombuffer(tables, dtype=np.int32)
+        tokens, tables = [chunk.tokens for chunk in chunks], [chunk.block_ids for chunk in chunks]
+        count = len(chunks)
+        self.tables = _joined(tables)
 
         # One entry per chunk.
-        self.starts = np.array([chunk.start for chunk in chunks], dtype=np.int64)
-        self.query_tokens = np.array([len(chunk.tokens) for chunk in chunks], dtype=np.int64)
-        self.sources = np.array([chunk.source for chunk in chunks], dtype=np.int64)
+        self.starts = np.fromiter([chunk.start for chunk in chunks], np.int64, count)
+        self.query_tokens = np.fromiter(map(len, tokens), np.int64, count)
+        self.sources = np.fromiter([chunk.source for chunk in chunks], np.int64, count)
         self.context_tokens = self.starts + self.query_tokens
         self.first_tokens = self.query_tokens.cumsum() - self.query_tokens
-        table_lengths = np.array([len(chunk.block_ids) for chunk in chunks], dtype=np.int64)
+        table_lengths = np.fromiter(map(len, tables), np.int64, count)
         assert (table_lengths * block_size >= self.context_tokens).all(), "a chunk's blocks do not cover its tokens"
         self.table_starts = table_lengths.cumsum() - table_lengths
 
         # One entry per new token.
-        self.tokens = np.frombuffer(tokens, dtype=np.uint32)
-        self.token_chunks = np.arange(len(chunks)).repeat(self.query_tokens)
-        self.positions = np.arange(len(tokens)) + (self.starts - self.first_tokens)[self.token_chunks]
+        self.tokens = _joined(tokens)
+        self.token_chunks = np.arange(count).repeat(self.query_tokens)
+        self.positions = np.arange(len(self.tokens)) + (self.starts - self.first_tokens)[self.token_chunks]
 
     def pack(self, rows: int) -> NDArray[np.int32]:
         """What `Batch.of` reads, with the tokens padded to `rows`."""
@@ -123,6 +121,14 @@ def staged(values: NDArray[Any], device: torch.device) -> Tensor:
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     return staged(values, device).to(device, non_blocking=True)
+
+
+def _joined(parts: list[Any]) -> NDArray[np.int32]:
+    """The scheduler's parts are arrays of 32-bit integers, which join without a loop over their items."""
+    try:
+        return np.frombuffer(b"".join(parts), np.int32)
+    except TypeError:
+        return np.fromiter(chain.from_iterable(parts), np.int32)
 
 
 def _aligned(rows: int) -> int:

@@ -49,7 +49,7 @@ def choose_tilings(card: Card, group: int, head_dim: int, element_bytes: int) ->
     if element_bytes > 2 or head_dim > 128 or card.capability < 80:
         return Tilings(Tiling(32, 16, 4, 2), Tiling(32, 16, 4, 2, 256), Tiling(min(decode_rows, 32), 16, 4, 2, 128))
     # sm_86, sm_89 and sm_120 give a program 99 KiB of shared memory; sm_80 gives 163, and sm_90 and sm_100 give 227.
-    keys = 64 if head_dim <= 64 or card.capability in (80, 90, 100) else 32
+    keys = 128 if card.capability == 90 else 64 if head_dim <= 64 or card.capability in (80, 100) else 32
     return Tilings(Tiling(128, keys, 8, 3), Tiling(128, keys, 8, 3, 256), Tiling(decode_rows, 64, 4, 3, 128))
 
 

@@ -27,9 +27,10 @@ class TritonKernels:
         assert update.is_contiguous() and residual.is_contiguous()
         tokens, size = update.shape
         normed = torch.empty_like(update)
+        warps = min(8, max(1, padded(size) // 256))  # a spare warp would reread a residual that another has updated
         triton_fused.add_norm[(tokens,)](
             update, residual, norm.weight, normed, norm.eps, size, padded(size),
-            num_warps=8 if size > 2048 else 4, **_OPTIONS,
+            num_warps=warps, **_OPTIONS,
         )  # fmt: skip
         return normed
 

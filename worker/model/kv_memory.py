@@ -62,7 +62,8 @@ class KVMemory:
 def _lock_pages(tensor: Tensor, owner: KVMemory) -> None:
     """In place, because torch's allocator of page-locked memory rounds a size up to a power of two."""
     runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-    torch.cuda.check_error(int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)))
+    if code := int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
+        raise RuntimeError(f"the host tier cannot be page-locked (CUDA error {code})")
     weakref.finalize(owner, lambda: runtime.cudaHostUnregister(tensor.data_ptr())).atexit = False
 
 

@@ -19,7 +19,7 @@ from .sampler import report_logprobs, sample
 from .transformer import Transformer
 
 # Sampling holds several arrays the size of the vocabulary for each row, so rows go through it this many at a time.
-SAMPLE_ROWS = 128
+SAMPLE_ROWS = 256
 
 
 class ModelRunner:

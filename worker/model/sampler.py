@@ -37,7 +37,7 @@ def sample(logits: Tensor, samplings: Sequence[Sampling], positions: ArrayLike) 
                 own = settings[rows]
                 integers = upload(np.stack([rows, streams[rows].view(np.int64), own["top_k"]]), logits.device)
                 tokens.index_copy_(0, integers[0], _draw(logits, peaks, integers, own, truncate))
-    return tokens.where(peaks.isfinite(), NO_TOKEN)
+    return tokens.masked_fill_((peaks - peaks).isnan(), NO_TOKEN)  # infinite peaks too
 
 
 def report_logprobs(logits: Tensor, tokens: Tensor, top: int) -> Tensor:

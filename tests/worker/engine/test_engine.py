@@ -1,9 +1,11 @@
 import pytest
 
-from tests.support.checked_runner import CheckedRunner
+from tests.support.checked_runner import CheckedRunner, expected_output
 from tests.support.traffic import tokens
 from worker.cache.pool import BlockPool
 from worker.engine.engine import Engine
+from worker.engine.plan import Sampling
+from worker.engine.request import Request
 from worker.engine.scheduler import Limits
 from worker.protocol.errors import RequestError
 from worker.protocol.hashing import block_hashes, format_hash
@@ -39,6 +41,13 @@ def test_a_recent_request_shows_its_prompt_blocks(engine):
     assert (found.prompt_tokens, found.cached_tokens) == (14, 8)
     assert found.block_hashes == [format_hash(each) for each in block_hashes(tokens(1, 14), 4, salt="s")]
     assert engine.request_blocks("other") is None
+
+
+def test_a_reader_that_raises_loses_only_its_own_request(engine):
+    unread = Request(engine.chain(tokens(1, 5)), sampling=Sampling(0), max_tokens=50)
+    engine.submit("id", [unread], lambda output: 1 / 0)
+    assert engine.generate(tokens(2, 5), 9).tokens == expected_output(tokens(2, 5), 9)
+    assert unread.finished and len(unread.chain.tokens) == 6
 
 
 def test_a_failed_step_fails_its_requests_and_all_later_ones(engine, monkeypatch):

@@ -104,6 +104,20 @@ def test_truncated_pickled_and_absent_weights_are_named(folder):
     assert "neither model.safetensors" in refusal(folder)
 
 
+def test_a_pickle_is_not_loaded_under_any_name(folder):
+    weights, marker = folder / "model.safetensors", folder / "unpickled"
+
+    class Payload:
+        def __reduce__(self):
+            return marker.touch, ()
+
+    torch.save(Payload(), weights)
+    assert "cannot read the weights" in refusal(folder)
+    weights.rename(folder / "weights.pt")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"model.norm.weight": "weights.pt"}}')
+    assert "cannot read the weights" in refusal(folder) and not marker.exists()
+
+
 def test_a_missing_shard_is_named(tmp_path):
     (write_tiny_model("llama3", tmp_path) / "model-00002-of-00003.safetensors").unlink()
     assert "model-00002-of-00003.safetensors is missing" in refusal(tmp_path)

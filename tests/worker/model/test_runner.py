@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 from tests.support.tiny_models import TINY_MODELS, VOCAB_SIZE, write_tiny_model
-from worker.engine.plan import Chunk, Plan, Sampling
+from worker.engine.plan import NO_TOKEN, Chunk, Plan, Sampling
 from worker.model.loading import load_runner
 from worker.model.transformer import Transformer
 
@@ -144,6 +144,22 @@ def test_offloaded_blocks_outlive_the_reuse_of_their_device_blocks(tiny):
     request.block_ids = list(range(40, 52))
     bench.step([request], restores=list(zip(host_blocks, request.block_ids, strict=True)))
     assert bench.finish([request]) == [cases[4]["output"]]
+
+
+def test_a_prompt_that_overflows_spoils_no_other_in_its_batch(tmp_path):
+    path, cases = write_tiny_model("qwen3", tmp_path) / "model.safetensors", CASES["qwen3"][:3]
+    poison = min(set(range(VOCAB_SIZE)).difference(*(case["prompt"] + case["output"] for case in cases)))
+    weights = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    weights["model.embed_tokens.weight"][poison] = torch.inf
+    save_file(weights, path)
+    bench = Bench(tmp_path)
+    bad, good = bench.request(cases[1] | {"prompt": [poison, *cases[1]["prompt"][1:]]}), map(bench.request, cases)
+    good = list(good)
+    for _ in range(2):
+        bench.step([bad, *good])
+        assert bad.tokens[-1] == NO_TOKEN
+        bad.tokens[-1] = 0
+    assert bench.finish(good) == outputs(cases)
 
 
 def test_smollm2_cold_cached_chunked_and_batched():

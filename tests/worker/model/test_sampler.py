@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from worker.engine.plan import Sampling
-from worker.model.sampler import sample
+from worker.engine.plan import NO_TOKEN, Sampling
+from worker.model.sampler import report_logprobs, sample
 
 ODDS = [0.1, 0.4, 0.05, 0.25, 0.2]
 LOGITS = torch.tensor(ODDS).log() + 7
@@ -25,6 +25,8 @@ def draw_by_seed(**options):
         ({}, ODDS),
         ({"temperature": 0.5}, [odds**2 for odds in ODDS]),
         ({"temperature": 2, "top_k": 4}, [0.1**0.5, 0.4**0.5, 0, 0.25**0.5, 0.2**0.5]),
+        ({"min_p": 0.4}, [0, 0.4, 0, 0.25, 0.2]),
+        ({"min_p": 0.3, "temperature": 0.5, "top_k": 4}, [0, 0.4**2, 0, 0.25**2, 0]),
         ({"top_k": 2}, [0, 0.4, 0, 0.25, 0]),
         ({"top_p": 0.7}, [0, 0.4, 0, 0.25, 0.2]),
         ({"top_p": 0.7, "top_k": 3}, [0, 0.4, 0, 0.25, 0]),  # 0.65 of the whole, but 0.76 of the top three
@@ -54,6 +56,17 @@ def test_one_seed_draws_independently_at_each_position(seed):
     assert shares(tokens) == pytest.approx(ODDS, abs=0.02)
     repeats = (tokens[1:] == tokens[:-1]).float().mean().item()
     assert repeats == pytest.approx(sum(odds**2 for odds in ODDS), abs=0.02)
+
+
+def test_a_row_that_is_not_finite_gets_no_token_and_spoils_no_other():
+    logits = torch.stack([LOGITS, LOGITS.index_fill(0, torch.tensor(2), torch.nan), LOGITS + torch.inf])
+    for sampling in (Sampling(0), Sampling(1e-3), Sampling(top_k=1)):
+        assert sample(logits, [sampling] * 3, [0] * 3).tolist() == [1, NO_TOKEN, NO_TOKEN]
+
+
+def test_logprobs_are_the_logs_of_the_odds():
+    [report] = report_logprobs(LOGITS[None], torch.tensor([2]), 2).tolist()
+    assert report == pytest.approx([math.log(0.05), math.log(0.4), math.log(0.25), 1, 3], abs=1e-5)
 
 
 def test_a_long_tail_gets_its_share():

@@ -1,0 +1,133 @@
+"""The worker's routes over a model that says what it is told to: tool calls, and faults."""
+
+import asyncio
+import json
+
+import openai
+import pytest
+from aiohttp.test_utils import TestClient, TestServer
+
+from tests.support.checked_runner import CheckedRunner
+from worker.cache.pool import BlockPool
+from worker.engine.engine import Engine
+from worker.engine.plan import NO_TOKEN, Compute
+from worker.engine.scheduler import Limits
+from worker.protocol.feed import Announcement, Load
+from worker.protocol.renderer import Renderer
+from worker.protocol.tokenizer import Tokenizer
+from worker.publisher.feed import Feed
+from worker.server.main import WorkerSettings, build_app
+from worker.server.pin_routes import PinRoutes
+from worker.server.served import ServedModel
+from worker.server.tool_calls import HERMES, LLAMA3, detect_format
+
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
+CHAT = {"model": "m", "messages": [{"role": "user", "content": "Rain?"}]}
+REPLIES = {
+    HERMES: 'Checking.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "weather", "arguments": {"city": "東京"}}\n</tool_call>',
+    LLAMA3: '<|python_tag|>{"name": "weather", "parameters": {"city": "Zürich"}}; '
+    '{"name": "weather", "parameters": {"city": "東京"}}',
+}
+SPECIAL = {HERMES: ["<tool_call>", "</tool_call>"], LLAMA3: ["<|python_tag|>"]}
+
+
+class ScriptedRunner(CheckedRunner):
+    """Each request says `script` and ends. An exception in the script is raised."""
+
+    eos_token_ids = frozenset({2})
+
+    def __init__(self, script):
+        super().__init__(16, 64)
+        self._script, self._firsts = script, {}
+
+    def run(self, plan):
+        said = []
+        for chunk in plan.chunks:
+            end = chunk.start + len(chunk.tokens)
+            said.append([*self._script, 2][end - self._firsts.setdefault(chunk.sampling.seed, end)])
+            if isinstance(said[-1], BaseException):
+                raise said[-1]
+        return said
+
+
+@pytest.fixture
+async def serve():
+    started = []
+
+    async def start(renderer, runner):
+        engine = Engine(runner, BlockPool(16, 64), Limits(1000))
+        model = ServedModel(engine, renderer, ("m",), tool_format=detect_format(renderer.tokenizer))
+        feed = Feed(Announcement("w", "http://127.0.0.1:1", ("m",), 16, 1024), Load)
+        http = TestClient(TestServer(build_app(model, feed, None, PinRoutes(model), WorkerSettings(host="127.0.0.1"))))
+        await http.start_server()
+        client = openai.AsyncOpenAI(base_url=str(http.make_url("/v1")), api_key="none", max_retries=0)
+        started.append((client, http, engine))
+        return client, http
+
+    yield start
+    for client, http, engine in started:
+        await client.close()
+        await http.close()
+        await asyncio.to_thread(engine.close)
+
+
+@pytest.mark.parametrize(("call_format", "content"), [(HERMES, "Checking."), (LLAMA3, None)])
+async def test_tool_calls_reach_the_openai_client_whole_and_streamed(serve, smollm2, call_format, content):
+    definition = json.loads((smollm2 / "tokenizer.json").read_text())
+    for added, tag in zip(definition["added_tokens"][3:], SPECIAL[call_format], strict=False):
+        definition["model"]["vocab"][tag] = definition["model"]["vocab"].pop(added["content"])
+        added["content"] = tag
+    renderer = Renderer.load(smollm2)
+    renderer.tokenizer = Tokenizer(json.dumps(definition))
+    script = renderer.tokenizer.encode(REPLIES[call_format])
+    assert renderer.tokenizer.special_ids.intersection(script)
+    client, _ = await serve(renderer, ScriptedRunner(script))
+
+    whole = await client.chat.completions.create(**CHAT, tools=TOOLS)
+    async with client.chat.completions.stream(**CHAT, tools=TOOLS) as stream:
+        deltas = [event async for event in stream if event.type == "tool_calls.function.arguments.delta"]
+        streamed = await stream.get_final_completion()
+    assert len(deltas) > 6
+    for [choice] in (whole.choices, streamed.choices):
+        calls = choice.message.tool_calls
+        assert (choice.finish_reason, choice.message.content or None) == ("tool_calls", content)
+        assert [json.loads(call.function.arguments)["city"] for call in calls] == ["Zürich", "東京"]
+        assert {(call.type, call.function.name) for call in calls} == {("function", "weather")}
+        assert calls[0].id != calls[1].id
+
+    answers = [{"role": "tool", "tool_call_id": call.id, "content": "dry"} for call in calls]
+    messages = [*CHAT["messages"], whole.choices[0].message.model_dump(exclude_none=True), *answers]
+    for options in ({"tools": TOOLS, "tool_choice": "none"}, {}):
+        [choice] = (await client.chat.completions.create(model="m", messages=messages, **options)).choices
+        assert (choice.finish_reason, choice.message.tool_calls) == ("stop", None) and "東京" in choice.message.content
+    cut = await client.chat.completions.create(**CHAT, tools=TOOLS, max_tokens=len(script) - 4)
+    assert cut.choices[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize("error", [RuntimeError("a secret prompt"), SystemExit()])
+async def test_a_dead_step_loop_fails_its_stream_its_health_and_later_requests(serve, renderer, error):
+    client, http = await serve(renderer, ScriptedRunner([100, 101, error]))
+    assert (await http.get("/health")).status == 200
+    with pytest.raises(openai.APIError, match=f"the engine failed: {type(error).__name__}$"):
+        async for chunk in await client.chat.completions.create(**CHAT, stream=True):
+            assert chunk.choices[0].finish_reason is None
+    assert (await http.get("/health")).status == (await http.post("/v1/chat/completions", json=CHAT)).status == 503
+    assert "warmroute_worker_failed 1.0" in await (await http.get("/metrics")).text()
+
+
+async def test_logits_that_are_not_finite_fail_the_request_and_not_the_worker(serve, renderer):
+    client, http = await serve(renderer, ScriptedRunner([100, NO_TOKEN]))
+    with pytest.raises(openai.InternalServerError, match="not finite"):
+        await client.chat.completions.create(**CHAT)
+    assert (await http.get("/health")).status == 200
+
+
+async def test_a_fallback_shows_in_health_and_metrics(serve, renderer):
+    runner = ScriptedRunner([])
+    runner.compute = Compute("cuda:0", "bfloat16", "triton", ("the CUDA graphs failed",))
+    _, http = await serve(renderer, runner)
+    compute = (await (await http.get("/health")).json())["compute"]
+    assert (compute["path"], compute["fallbacks"]) == ("triton", ["the CUDA graphs failed"])
+    metrics = await (await http.get("/metrics")).text()
+    assert 'path="triton"} 1.0' in metrics and "warmroute_worker_self_check_failures 1.0" in metrics
