@@ -6,6 +6,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 from tests.support.mock_kubernetes import make_certificate
 from tests.support.processes import Process, free_port, wait_for
@@ -37,7 +39,7 @@ class Server(Process):
             lines += [f'tls-cert-file "{tls[0]}"', f'tls-ca-cert-file "{tls[0]}"']
         (folder / "redis.conf").write_text("\n".join(lines) + "\n")
         self.address, self.plain_port = f"127.0.0.1:{self.port}", plain_port
-        self.client = redis.Redis(host="127.0.0.1", port=plain_port, protocol=2, retry=None)
+        self.client = redis.Redis(host="127.0.0.1", port=plain_port, protocol=2, retry=Retry(NoBackoff(), 1))
         super().__init__(["redis-server", folder / "redis.conf", *(["--sentinel"] if sentinel else [])])
         wait_for(self.client.ping)
 

@@ -52,6 +52,10 @@ class Fleet:
         await until(lambda: len(self.routers[1].services.placer.sessions) == self.sessions)
 
 
+async def lists_pins(router, *names):
+    return tuple(pin["name"] for pin in (await router.admin("/pins"))["pins"]) == names
+
+
 async def use_the_stores(url):
     link = RedisLink(url)
     pins, rollouts = PinStore(link), RolloutStore(link)
@@ -106,6 +110,7 @@ async def test_sentinel_fails_over_to_a_replica_that_is_behind(deployment, enter
     await pins.put(FleetPin(NamedPin("added", prompt="text")))
     await fleet.shares_a_session()
     await fleet.settles()
+    await until(lambda: lists_pins(fleet.routers[0], "added"))
     assert not replica.client.exists(SESSIONS_KEY)
     master.signal(end)
     while replica.client.info("replication")["role"] != "master":
