@@ -52,7 +52,8 @@ def _one_part(data, gap, rng, change):
 
 def json_lines(data, rng):
     def change(line):
-        start = line.index(b"{")
+        if (start := line.find(b"{")) < 0:
+            return line
         return line[:start] + json.dumps(_change(json.loads(line[start:]), rng, ODD + PACKED)).encode()
 
     return _one_part(data, b"\n", rng, change)
@@ -66,7 +67,7 @@ def batches(data, rng):
 
 
 def yaml_document(data, rng):
-    if b"*" in data:
-        raise ValueError("aliases may make a document endless")
+    if data.count(b"*") > 8:
+        raise ValueError("so many aliases may make a document huge")
     odd = [*ODD, "${SECRET}", "${file:secret}", "http://${SECRET}:x", "http://[::1", "1e999s", "--device", "~"]
     return yaml.dump(_change(yaml.load(data, yaml.CSafeLoader), rng, odd), Dumper=yaml.CSafeDumper).encode()

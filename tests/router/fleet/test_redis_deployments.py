@@ -12,7 +12,7 @@ from router.fleet.pin_store import PINS_KEY, FleetPin, PinStore
 from router.rollout.store import RolloutStore, Witness
 from tests.support.processes import Router, Worker, wait_for
 from tests.support.publishing import Publisher, agrees, writing
-from tests.support.redis_deployments import LOGIN, PASSWORD, Deployment
+from tests.support.redis_deployments import LOGIN, PASSWORD, Deployment, documented_acl
 from tests.support.stand_in import live_router, until
 from tests.support.zmq_engine import Sidecar, ZmqEngine
 from worker.protocol.pins import NamedPin
@@ -91,6 +91,8 @@ async def test_feeds_sessions_pins_and_drains_work_with_the_least_acl(deployment
     await until(lambda: fleet.routers[1].services.fleet.members[fleet.workers[1].url].drained)
     await fleet.settles()
     assert {entry["object"] for entry in redis.refusals()} <= {"info"}
+    needed = {f"cmdstat_{rule[1:]}" for rule in documented_acl()[0][1:] if shape == "cluster" or "cluster" not in rule}
+    await until(lambda: needed <= {name for server in redis.servers for name in server.client.info("commandstats")})
     assert all(server.client.dbsize() for server in redis.servers)
 
 

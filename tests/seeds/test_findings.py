@@ -1,0 +1,45 @@
+"""What the simulation has found, as plain tests, since a seed's course changes with the code."""
+
+import asyncio
+import random
+
+from router.fleet.fleet import Fleet
+from router.fleet.pools import Pools
+from router.placement.placer import Placer
+from router.rollout.controller import Controller
+from router.rollout.state import State, start
+from router.rollout.store import RolloutStore
+from tests.seeds.network import Control, Network
+from tests.seeds.world import BLUE, GREEN
+from tests.support.publishing import Publisher, agrees
+from tests.support.stand_in import live_router
+from worker.protocol.feed import Change, encode_message
+
+
+async def test_redis_may_fail_just_after_a_router_has_read_of_a_new_rollout():
+    placer, store = Placer("cache_aware"), RolloutStore(None)
+
+    async def read_and_fail():
+        store.state = start(start(State(), BLUE, "file", 0.0), GREEN, "apply", 0.0)
+        raise TimeoutError
+
+    async with asyncio.TaskGroup() as tasks:
+        fleet = Fleet(placer, Control(Network(random.Random(0))), None, Pools(None, True, None), tasks)
+        controller = Controller(fleet, store, placer.replicas, BLUE, True)
+        await controller.start()
+        store.refresh = read_and_fail
+        await controller.tick()
+        fleet.close()
+    assert controller.report()["redis_problem"] == "no answer in time"
+
+
+async def test_a_last_change_that_is_lost_over_http_is_noticed(monkeypatch):
+    def without_changes(message):
+        return b'{"type":"lost","version":1}' if isinstance(message, Change) else encode_message(message)
+
+    monkeypatch.setattr("worker.publisher.feed.HEARTBEAT_S", 0.05)
+    monkeypatch.setattr("worker.publisher.events_route.encode_message", without_changes)
+    async with Publisher() as worker, live_router([worker], None) as router:
+        await agrees(router, worker, "http")
+        worker.churn()
+        await agrees(router, worker, "http")
