@@ -48,12 +48,19 @@ def test_the_reference_has_every_flag_and_no_other():
     assert set(re.findall(r"--[a-z][a-z-]+", reference)) == set(flags(build_parser()))
 
 
+def anchors(file):
+    headings = re.findall(r"^#+ (.*)", file.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-") for line in headings]
+
+
 def test_links_lead_somewhere():
+    broken = []
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / path if path else page).read_text(errors="replace")
-            headings = [re.sub(r"[^\w -]", "", line).strip().lower() for line in re.findall(r"^#+ (.*)", text, re.M)]
-            assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (page.name, anchor)
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken, "\n".join(broken)
 
 
 def test_every_command_in_the_manual_is_one_that_parses():
@@ -159,5 +166,5 @@ def test_the_alerts_and_the_dashboard_use_only_metrics_of_the_reference():
 def test_each_alert_links_to_a_remedy_of_its_own():
     [group] = yaml.safe_load((ROOT / "deploy/monitoring/alerts.yaml").read_text())["groups"]
     remedies = (ROOT / "docs/monitoring.md").read_text().partition("## Alerts\n")[2].partition("\n## ")[0]
-    anchors = [heading.lower().replace(" ", "-") for heading in re.findall(r"^### (.*)", remedies, re.M)]
-    assert [rule["annotations"]["runbook"] for rule in group["rules"]] == [f"docs/monitoring.md#{a}" for a in anchors]
+    names = [heading.lower().replace(" ", "-") for heading in re.findall(r"^### (.*)", remedies, re.M)]
+    assert [rule["annotations"]["runbook"] for rule in group["rules"]] == [f"docs/monitoring.md#{a}" for a in names]

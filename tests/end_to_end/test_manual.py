@@ -12,6 +12,8 @@ from tests.support.rollouts import model, pool, write_fleet
 from tests.support.traffic import words
 from tests.support.zmq_engine import ZmqEngine
 
+pytestmark = pytest.mark.slow
+
 
 def ready(reader, workers, admin_port=29000):
     def states():
@@ -68,7 +70,6 @@ def test_the_check_example_prints_what_the_manual_shows(reader):
     assert shown in reader.run(command.removeprefix("$ ") + " 2>&1", status=1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("example", [0, 1])
 def test_the_router_examples(reader, example):
     reader.serve("redis-server --bind 127.0.0.1 --port 6379 --save ''")
@@ -79,7 +80,6 @@ def test_the_router_examples(reader, example):
     assert "FAULT" not in reader.run("warmroute doctor")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("example", "dialect"), [(0, "vllm"), (1, "sglang")])
 def test_the_sidecar_guide(reader, start, tiny_model, example, dialect):
     """A stand-in takes the engine's place. `make test-vllm` has a real one."""
@@ -94,7 +94,6 @@ def test_the_sidecar_guide(reader, start, tiny_model, example, dialect):
     assert "its index is exact" in reader.run(doctor)
 
 
-@pytest.mark.slow
 def test_the_rollout_guide(reader, start):
     for name, file in (("blue", "fleet.yaml"), ("green", "next.yaml")):
         rules = {"steps": [100], "step_s": 0.1, "gates": {"min_samples": 0}}
@@ -104,7 +103,6 @@ def test_the_rollout_guide(reader, start):
     assert "Revision 2 is complete" in reader.run(blocks("rollouts.md", "sh")[0])
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("example", [0, 1])
 def test_the_simulator_examples(reader, start, example):
