@@ -21,6 +21,13 @@ from worker.protocol.model_files import DEFAULT_MODEL, fetch_model
 PROMPT_TOKENS, CACHED_TOKENS, SHORT_TOKENS, STREAMS = 900, 896, 32, 8
 
 
+class Ours(Worker):
+    def start(self):
+        """In a session of its own, as vLLM is: on a busy machine Linux shares the cores out by session."""
+        self._options["start_new_session"] = True
+        super().start()
+
+
 class Vllm(Process):
     def __init__(self, python, model, options):
         port = lasting_port()
@@ -91,7 +98,7 @@ def main():
         parser.error(f"there is no vLLM at {python}: run `make bench-cpu`, which installs it")
     model = fetch_model(DEFAULT_MODEL, weights=True)
     flags = ["--dtype", options.dtype, "--threads", options.threads]
-    with Worker(model, *flags) as ours, Vllm(python, model, options) as theirs:
+    with Ours(model, *flags) as ours, Vllm(python, model, options) as theirs:
         rounds = {ours.ready(): [], theirs.ready(): []}
         for seed in range(options.rounds + 1):  # the first warms up
             for engine, other in ((ours, theirs), (theirs, ours))[:: 1 if seed % 2 else -1]:

@@ -6,6 +6,7 @@ gathers its contexts first.
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -32,7 +33,13 @@ class TorchKernels:
         ]
 
     def add_norm(self, update: Tensor, residual: Tensor, norm: Norm) -> Tensor:
-        return rms_norm(residual.add_(update), norm.weight.shape, norm.weight, norm.eps)
+        residual.add_(update)
+        if residual.dtype != torch.float32:
+            return rms_norm(residual, norm.weight.shape, norm.weight, norm.eps)
+        # On a CPU `rms_norm` is some twenty operations, whose dispatch outweighs the arithmetic of a decode.
+        length = torch.linalg.vector_norm(residual, dim=1, keepdim=True)
+        scale = torch.addcmul(_scalar(norm.eps, residual.device), length, length, value=1 / residual.shape[1]).rsqrt_()
+        return residual.mul(scale).mul_(norm.weight)
 
     def gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
@@ -63,6 +70,11 @@ class TorchKernels:
     def _layer_rows(self, layer: int) -> tuple[Tensor, Tensor]:
         """A layer's keys and values as `[rows, kv_heads, head_dim]` views, in which a token always has one slot."""
         return self._rows[2 * layer * self._block_size :], self._rows[(2 * layer + 1) * self._block_size :]
+
+
+@lru_cache(maxsize=8)
+def _scalar(value: float, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device=device)
 
 
 def like_chunks(paging: Paging) -> Iterator[list[int]]:
