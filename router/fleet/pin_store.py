@@ -20,17 +20,19 @@ log = logging.getLogger("warmroute.pins")
 PINS_KEY = f"{PREFIX}:pins"
 PIN_VERSION = 1
 _PIN = "pin:"
+_HEAD = b"origin", b"revision", b"stamp"
 
 _COMMIT = """
 redis.call('HSETNX', KEYS[1], 'origin', ARGV[1])
+redis.call('HSET', KEYS[1], 'stamp', ARGV[1])
 return {redis.call('HGET', KEYS[1], 'origin'), redis.call('HINCRBY', KEYS[1], 'revision', 1)}
 """
-# ARGV: a spare origin, a field, and its value or nothing.
+# ARGV: a random stamp, a field, and its value or nothing.
 _WRITE = (
     "if ARGV[3] then redis.call('HSET', KEYS[1], ARGV[2], ARGV[3]) else redis.call('HDEL', KEYS[1], ARGV[2]) end"
     + _COMMIT
 )
-# ARGV: a spare origin, the origin and revision that the router remembers, and then its fields and values.
+# ARGV: a random stamp, the origin and revision that the router remembers, and then its fields and values.
 _RESTORE = (
     """
 local seen = redis.call('HMGET', KEYS[1], 'origin', 'revision')
@@ -55,14 +57,15 @@ class PinStore:
     """Redis's copy is the truth, unless it has been lost: then routers write back what they remember.
 
     The hash's `origin` field is random, so a router can tell a new hash from one whose pins were removed.
-    A `revision` that has fallen shows a failover to a replica that was behind.
+    A `revision` that has fallen shows a failover to a replica that was behind. The `stamp` is new at each
+    write, since the two sides of a failover can reach one revision by different writes.
     """
 
     def __init__(self, redis: RedisLink | None) -> None:
         self.pins: dict[str, FleetPin] = {}
         self._redis = redis
         self._origin, self._revision = b"", 0  # of the latest that was read or written
-        self._unread = False  # others may have written beside this router
+        self._read_at: list[bytes | None] = [None, None, None]  # the head of the last whole read
         self._unreadable: dict[bytes, bytes] = {}
         self._writes = 0
 
@@ -78,10 +81,10 @@ class PinStore:
         if self._redis is None:
             return
         writes = self._writes
-        origin, revision = await self._redis.call("HMGET", PINS_KEY, "origin", "revision")
-        origin, revision = origin or b"", _number(revision)
-        if writes != self._writes or ((origin, revision) == (self._origin, self._revision) and not self._unread):
+        head = await self._redis.call("HMGET", PINS_KEY, *_HEAD)
+        if writes != self._writes or head == self._read_at:
             return
+        origin, revision = head[0] or b"", _number(head[1])
         kept = self._unreadable | {(_PIN + name).encode(): msgspec.json.encode(pin) for name, pin in self.pins.items()}
         if self._origin and (revision < self._revision if origin == self._origin else kept):
             remembered: Command = (self._origin, self._revision, *chain(*kept.items()))
@@ -91,7 +94,8 @@ class PinStore:
             fields = dict(zip(flat[::2], flat[1::2], strict=True))
             self._origin, self._revision = fields.get(b"origin", b""), _number(fields.get(b"revision"))
             pins = {field: _decode(field, value) for field, value in fields.items() if field.startswith(_PIN.encode())}
-            self.pins, self._unread = {pin.pin.name: pin for pin in pins.values() if pin}, False
+            self.pins = {pin.pin.name: pin for pin in pins.values() if pin}
+            self._read_at = [fields.get(name) for name in _HEAD]
             self._unreadable = {field: fields[field] for field, pin in pins.items() if not pin}
 
     async def _write(self, name: str, value: bytes | None) -> None:
@@ -105,7 +109,7 @@ class PinStore:
             message = f"pins are stored in Redis, which cannot be written now: {describe(error)}"
             raise RequestError(message, status=503, code="redis_unavailable") from None
         self._writes += 1
-        self._unread = True
+        self._read_at = []  # others may have written beside this router
 
 
 def _number(text: bytes | None) -> int:

@@ -11,7 +11,7 @@ FINDINGS = {
         "stream",
         b'data: {"choices":[],"usage":{"prompt_tokens":1,"completion_tokens":1}}\n\n\n' * 9,
     ),
-    "usage_without_counts": ("stream", b'data: {"usage":"x"}\n\ndata: {"a_tokens":1}\n\n' * 9),
+    "usage_without_counts": ("stream", b'data: {"usage":"x"}\n\ndata: {"a_tokens":1}\n\n' * 50),
 }
 
 

@@ -4,6 +4,7 @@ import asyncio
 import random
 
 from router.fleet.fleet import Fleet
+from router.fleet.pin_store import PINS_KEY, FleetPin, PinStore
 from router.fleet.pools import Pools
 from router.placement.placer import Placer
 from router.rollout.controller import Controller
@@ -14,6 +15,8 @@ from tests.seeds.world import BLUE, GREEN
 from tests.support.publishing import Publisher, agrees
 from tests.support.stand_in import live_router
 from worker.protocol.feed import Change, encode_message
+from worker.protocol.pins import NamedPin
+from worker.protocol.redis_link import RedisLink
 
 
 async def test_redis_may_fail_just_after_a_router_has_read_of_a_new_rollout():
@@ -43,3 +46,18 @@ async def test_a_last_change_that_is_lost_over_http_is_noticed(monkeypatch):
         await agrees(router, worker, "http")
         worker.churn()
         await agrees(router, worker, "http")
+
+
+async def test_routers_agree_when_both_sides_of_a_failover_reach_one_revision_of_the_pins(redis):
+    link = RedisLink(redis.url)
+    first, second = PinStore(link), PinStore(link)
+    await first.put(FleetPin(NamedPin("replicated", prompt="text")))
+    replica = redis.client.dump(PINS_KEY)
+    await first.put(FleetPin(NamedPin("before", prompt="text")))
+    await first.refresh()
+    redis.client.restore(PINS_KEY, 0, replica, replace=True)
+    await second.put(FleetPin(NamedPin("after", prompt="text")))
+    for store in (first, second):
+        await store.refresh()
+    assert first.pins == second.pins and "after" in first.pins
+    await link.aclose()

@@ -119,7 +119,7 @@ async def test_sentinel_fails_over_to_a_replica_that_is_behind(deployment, enter
         assert (await fleet.routers[0].post({"prompt": "meanwhile"})).status == 200
         await asyncio.sleep(0.05)
     await until(lambda: replica.client.exists(SESSIONS_KEY))
-    await until(lambda: sorted(replica.client.hkeys(PINS_KEY)) == [b"origin", b"pin:added", b"revision"])
+    await until(lambda: sorted(replica.client.hkeys(PINS_KEY)) == [b"origin", b"pin:added", b"revision", b"stamp"])
     await fleet.settles()
     await fleet.shares_a_session()
     redis.watcher.kill()
