@@ -152,11 +152,12 @@ class RedisLink:
     async def _exchange(self, address: Address, commands: Sequence[Command], sentinel: bool = False) -> list[Any]:
         key = address, sentinel
         pool = self._pools.get(key) or self._pools.setdefault(key, self._new_pool(address, sentinel))
+        packed = b"".join(map(pack_command, commands))  # type: ignore[arg-type]  # its stub allows only one word
         connection, replies = None, list[Any]()
         try:
             async with asyncio.timeout(TIMEOUT_S):
                 connection = await pool.get_connection()  # type: ignore[no-untyped-call]
-                await connection.send_packed_command(b"".join(map(pack_command, commands)), check_health=False)
+                await connection.send_packed_command(packed, check_health=False)
                 for _ in commands:
                     try:
                         replies.append(await connection.read_response())
