@@ -30,8 +30,9 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    "checks", [list(QUICK_CHECKS), *(slow([name]) for name in TRITON_CHECKS if name not in QUICK_CHECKS)], ids="; ".join
+    "checks", [list(QUICK_CHECKS), slow([name for name in TRITON_CHECKS if name not in QUICK_CHECKS])], ids=len
 )
 def test_interpreted_kernels_match_the_reference(checks):
     failures = json.loads(run_program("tests.worker.kernels.attention_checks", *checks, TRITON_INTERPRET="1"))
