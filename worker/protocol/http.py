@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import socket
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
@@ -181,13 +182,15 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
 
 
 @asynccontextmanager
-async def serving(app: web.Application, sock: socket.socket, drain_s: float, **options: Any) -> AsyncIterator[None]:
+async def serving(
+    app: web.Application, sock: socket.socket, drain_s: float, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[None]:
     """Serves until the block ends, then lets running requests finish. A handler is cancelled if its client leaves."""
     timeout_s = max(drain_s / 2, 0.001)  # aiohttp waits this long twice, and takes 0 for no limit
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=timeout_s, **options)
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=timeout_s)
     await runner.setup()
     try:
-        await web.SockSite(runner, sock, backlog=4096).start()
+        await web.SockSite(runner, sock, backlog=4096, ssl_context=tls).start()
         yield
     finally:
         await runner.cleanup()

@@ -6,7 +6,6 @@ import functools
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator
 from pathlib import Path
 
 from aiohttp import web
@@ -17,7 +16,7 @@ from yarl import URL
 from ..engine.engine import Engine
 from ..protocol.errors import RequestError, SetupError
 from ..protocol.feed import Announcement, Load
-from ..protocol.http import AdminRule, join_host_port, json_reply, metrics_reply, new_app, stop_event
+from ..protocol.http import AdminRule, join_host_port, json_reply, metrics_reply, new_app, serving, stop_event
 from ..protocol.pins import NamedPin
 from ..publisher.events_route import serve_events
 from ..publisher.feed import Feed
@@ -59,7 +58,8 @@ async def serve_worker(model: ServedModel, sock: socket.socket, settings: Worker
                 await pins.add(pin)
             except RequestError as error:
                 raise SetupError(f"{settings.pin_file}, pin {pin.name!r}: {error}") from None
-        await stack.enter_async_context(_serving(build_app(model, feed, writer, pins, settings), sock, settings))
+        app = build_app(model, feed, writer, pins, settings)
+        await stack.enter_async_context(serving(app, sock, settings.drain_s, settings.tls))
         stack.callback(feed.close)
         worker = feed.log.worker
         log.info(
@@ -70,19 +70,6 @@ async def serve_worker(model: ServedModel, sock: socket.socket, settings: Worker
             await stop.wait()
             if writing:
                 writing.cancel()
-
-
-@contextlib.asynccontextmanager
-async def _serving(app: web.Application, sock: socket.socket, settings: WorkerSettings) -> AsyncIterator[None]:
-    """Running requests may finish when the block ends: aiohttp waits its timeout twice, and takes 0 for no limit."""
-    half_drain_s = max(settings.drain_s / 2, 0.001)
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=half_drain_s)
-    await runner.setup()
-    try:
-        await web.SockSite(runner, sock, backlog=4096, ssl_context=settings.tls).start()
-        yield
-    finally:
-        await runner.cleanup()
 
 
 def _announce(model: ServedModel, sock: socket.socket, settings: WorkerSettings) -> Announcement:
