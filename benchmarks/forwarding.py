@@ -1,12 +1,14 @@
 """What forwarding costs here and in each installed peer, in front of four stand-in engines. Exits 1 on a miss.
 
 This router runs its default policy with the tokenizer, metrics and the ledger. CPU is that of the router's whole
-process, so health checks and feeds count. Each round starts everything afresh, in the other order; medians are shown.
+process, so health checks and feeds count. The router has one core, and the load and the engines share the others.
+Each round starts everything afresh, in the other order; medians are shown.
 """
 
 import argparse
 import asyncio
 import itertools
+import os
 import resource
 import sys
 import time
@@ -33,6 +35,7 @@ CHATS = {
 }
 REPEATS = {"32 KB growing": 8, "400 KB growing": 2}
 CHUNK_SHARE, GAP_GROWTH_MS, STREAMS_MB = 1.25, 10, 400
+CORES = sorted(os.sched_getaffinity(0))
 _seeds = itertools.count()
 
 
@@ -137,11 +140,22 @@ async def measure(router, engines):
         return row
 
 
+def pin(pid, cores):
+    for thread in psutil.Process(pid).threads():
+        os.sched_setaffinity(thread.id, cores or CORES)
+
+
 def run(name, folder):
     with QuickEngines(ENGINES, *(["--model", folder] if name == "ours, feed" else [])) as engines:
         urls = engines.ready().urls
         with Peer(name, urls) if name in PEERS else Router("--model", folder, "--worker-urls", *urls) as router:
-            return uvloop.run(measure(router.ready(ENGINES), engines))
+            pin(router.ready(ENGINES).process.pid, CORES[-1:])
+            pin(engines.process.pid, CORES[:-1])
+            pin(os.getpid(), CORES[:-1])
+            try:
+                return uvloop.run(measure(router, engines))
+            finally:
+                pin(os.getpid(), CORES)
 
 
 def main():

@@ -6,7 +6,7 @@ import shutil
 from tests.support.processes import Process, free_port, http, wait_for
 
 PEERS = {
-    "smg": ["launch", "--log-level", "warn", "--disable-tokenizer-autoload"],
+    "smg": ["launch", "--log-level", "warn", "--disable-tokenizer-autoload", "--max-concurrent-requests", "0"],
     "vllm-router": ["--log-level", "warning", "--worker-startup-check-interval", "1"],
 }
 MISSING_SMG = "SMG is missing: pip install smg, then put `smg` on the PATH or set SMG_COMMAND."

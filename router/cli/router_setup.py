@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import resource
 import signal
@@ -27,6 +28,7 @@ from ..placement.sessions import SessionRules
 from ..settings import RouterSettings, Surroundings
 
 THREAD_TURN_S = 0.001  # how long a thread that reads a large prompt may keep the event loop waiting
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, KEPT_FREE_BYTES = -1, -3, 16 << 20
 YOUNG_OBJECTS = 20_000  # between two collections; requests leave next to no cycles
 
 
@@ -46,6 +48,9 @@ def prepare_process(surroundings: Surroundings) -> None:
     """Call it on the event loop, once everything large has been loaded."""
     with contextlib.suppress(ValueError, OSError):  # each stream takes two descriptors
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with contextlib.suppress(AttributeError):  # glibc's; by default it unmaps each large body, to fault it in again
+        for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, KEPT_FREE_BYTES)
     sys.setswitchinterval(THREAD_TURN_S)
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)

@@ -1,13 +1,15 @@
 """From a copy of a request's body to the job that placement sees, in each dialect of the workers that may take it."""
 
 import asyncio
+import contextlib
 import math
 import re
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -16,7 +18,8 @@ from xxhash import xxh3_64_intdigest
 
 from worker.protocol.errors import RequestError
 from worker.protocol.hashing import TOKEN_BYTES, chain_root
-from worker.protocol.http import INLINE_BODY_BYTES, parse_object, too_large
+from worker.protocol.http import parse_object, too_large
+from worker.protocol.locality import HEAD_MESSAGES
 from worker.protocol.renderer import Prompt
 
 from ..fleet.catalog import Catalog
@@ -25,6 +28,7 @@ from ..fleet.pool import Dialect
 from ..placement.hash_memory import HashMemory
 from ..placement.job import Job, Traits
 from ..placement.queue import Priority
+from .conversations import ChangedError, Conversations, Known
 from .edits import splice
 from .engine_tokens import EngineTokenizer
 from .limits import Limits, check_shape, too_deep
@@ -39,8 +43,12 @@ _STORED_RESPONSE = re.compile(r"/v1/responses/([^/]+)")
 _RESPONSE_ACTIONS = ("input_tokens", "compact", "render")
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_PLAIN_ROOT = chain_root()
 _OPENING_CHARS = 256
+INLINE_BODY_BYTES = 128 << 10  # a larger one is read on a thread, so that it stalls no stream
 MAX_MATCHED_TEXT_BYTES = 2 << 20
+_READERS = ThreadPoolExecutor(2, "reader")  # more would only take turns at the GIL, before the event loop
+_Read = TypeVar("_Read")
 _ENGINE_MAY_ACCEPT = ("unsupported_content", "not_renderable", "too_long")
 
 
@@ -59,6 +67,7 @@ class _Reading(Struct):
     fields: dict[str, Any]
     root: int
     refusal: RequestError | None  # why a renderer could not render it
+    tokens: dict[Dialect, bytes] | None = None  # if every dialect has them
 
 
 class Intake:
@@ -70,11 +79,12 @@ class Intake:
         self._fleet = fleet
         self._tokenizer = tokenizer
         self._hashes = HashMemory()
+        self._conversations = Conversations()
 
     async def parse(self, method: str, path: str, headers: Mapping[str, str], body: bytes, caller: Caller) -> Parsed:
         if method != "POST" or path not in MATCHED_PATHS:
             read = partial(self._pass_through, path, headers, body, caller, self._fleet.catalog())
-            return read() if _is_light(headers, body) else await asyncio.to_thread(read)
+            return read() if _is_light(headers, body) else await _on_thread(read)
         parsed = (await self._read(path, headers, body, caller)).parsed
         if not parsed.job.rendered:
             self.unrendered[path] += 1
@@ -115,10 +125,11 @@ class Intake:
 
     async def _read(self, path: str, headers: Mapping[str, str], body: bytes, caller: Caller) -> _Reading:
         catalog = self._fleet.catalog()
-        if _is_light(headers, body):
-            reading = self._read_now(path, headers, body, caller, catalog)
-        else:
-            reading = await asyncio.to_thread(self._read_now, path, headers, body, caller, catalog)
+        read, reading = partial(self._read_now, path, headers, body, caller, catalog), None
+        if known := self._conversations.find(body, caller.scope("")) if _may_return(path, headers) else None:
+            with contextlib.suppress(ChangedError, RequestError):
+                reading = read(known) if _is_light(headers, known.short) else await _on_thread(read, known)
+        reading = reading or (read(None) if _is_light(headers, body) else await _on_thread(read, None))
         parsed = reading.parsed
         if path == CHAT and reading.refusal and reading.refusal.code == "not_renderable":
             credentials = headers if caller is ANYONE else {}
@@ -132,7 +143,7 @@ class Intake:
         """The plain body, its members, and the edits that it gets on every route."""
         body = decoded(headers, body, self.limits.max_body_bytes)
         fields = parse_object(body, too_deep)
-        check_shape(fields)
+        check_shape(fields, body)
         if not caller.may_pin and fields.get("pin_prefix") not in (None, False):
             raise RequestError("this API key may not pin", status=403, code="pin_forbidden", param="pin_prefix")
         edits: dict[str, object] = {}
@@ -143,34 +154,45 @@ class Intake:
         return body, fields, edits
 
     def _read_now(
-        self, path: str, headers: Mapping[str, str], body: bytes, caller: Caller, catalog: Catalog
+        self, path: str, headers: Mapping[str, str], body: bytes, caller: Caller, catalog: Catalog, known: Known | None
     ) -> _Reading:
-        body, fields, edits = self._fields(headers, body, caller, catalog)
+        plain, fields, edits = self._fields(headers, known.short if known else body, caller, catalog)
         if self.stream_usage and path in (CHAT, COMPLETIONS) and (options := _options_with_usage(fields)):
             edits["stream_options"] = options
-        reading = self._describe(path, headers, fields | edits if edits else fields, caller, catalog)
+        reading = self._describe(path, headers, fields | edits if edits else fields, caller, catalog, known)
         parsed = reading.parsed
+        if reading.tokens and _may_return(path, headers):
+            self._conversations.remember(body, caller.scope(""), known, reading.fields, reading.tokens)
         if edits:
-            parsed.edited_body, parsed.hides_usage = splice(body, fields, edits), "stream_options" in edits
+            parsed.edited_body = splice(body if known else plain, fields, edits)
+            parsed.hides_usage = "stream_options" in edits
         if self.resume_streams and path in (CHAT, COMPLETIONS):
             parsed.resumable = parsed.job.exact and is_resumable(fields)
         return reading
 
     def _describe(
-        self, path: str, headers: Mapping[str, str], fields: dict[str, Any], caller: Caller, catalog: Catalog
+        self,
+        path: str,
+        headers: Mapping[str, str],
+        fields: dict[str, Any],
+        caller: Caller,
+        catalog: Catalog,
+        known: Known | None,
     ) -> _Reading:
         """A body that cannot be rendered is matched on its text: the worker is its judge."""
         model, salt = fields.get("model") or None, fields.get("cache_salt")
         if not isinstance(model, str | None):
             raise RequestError("`model` must be a string", param="model")
         salt, adapter = salt if isinstance(salt, str) else None, catalog.adapter(model, fields.get("lora_path"))
-        root, refusal = chain_root(salt, adapter), None
+        root, refusal = chain_root(salt, adapter) if salt or adapter else _PLAIN_ROOT, None
         traits, set_cookie = self._traits(path, headers, fields, caller, model)
         jobs: dict[Dialect, Job] = {}
         for dialect, block_sizes in catalog.dialects(model).items():
             try:
-                prompts = dialect.renderer.prompts(path, fields, dialect.engine) if dialect.renderer else None
+                prompts = known.prompts(dialect, fields) if known else _prompts(dialect, path, fields)
             except RequestError as error:
+                if known:
+                    raise
                 prompts, refusal = None, error
             job = _tokens_job(prompts, root, traits) if prompts else _text_job(fields, salt, adapter, traits)
             job = jobs[dialect] = next((each for each in jobs.values() if each.prompts == job.prompts), job)
@@ -178,7 +200,10 @@ class Intake:
                 job.chains(size, self._hashes.chain)
         job = next(iter(jobs.values()))
         job.variants = {dialect: each for dialect, each in jobs.items() if each is not job}
-        return _Reading(Parsed(model, job, caller, set_cookie), fields, root, None if job.rendered else refusal)
+        tokens = {dialect: each.prompts[0] for dialect, each in jobs.items() if each.exact}
+        reading = _Reading(Parsed(model, job, caller, set_cookie), fields, root, None if job.rendered else refusal)
+        reading.tokens = tokens if len(tokens) == len(jobs) else None
+        return reading
 
     def _traits(
         self, path: str, headers: Mapping[str, str], fields: dict[str, Any], caller: Caller, model: str | None
@@ -195,7 +220,7 @@ class Intake:
             session=response_key(caller.scope(str(previous))) if continues else session,
             strict=continues,
             tenant=caller.tenant,
-            max_tokens=min((n for k in _LIMIT_FIELDS if type(n := fields.get(k)) is int and n > 0), default=math.inf),
+            max_tokens=min([math.inf, *[n for n in map(fields.get, _LIMIT_FIELDS) if type(n) is int and n > 0]]),
         )
         return traits, set_cookie
 
@@ -213,6 +238,18 @@ def _options_with_usage(fields: dict[str, Any]) -> dict[str, Any] | None:
     if fields.get("stream") is not True or not isinstance(options, dict) or options.get("include_usage"):
         return None
     return options | {"include_usage": True}
+
+
+def _on_thread(read: Callable[..., _Read], *arguments: object) -> Awaitable[_Read]:
+    return asyncio.get_running_loop().run_in_executor(_READERS, read, *arguments)
+
+
+def _may_return(path: str, headers: Mapping[str, str]) -> bool:
+    return path == CHAT and "Content-Encoding" not in headers
+
+
+def _prompts(dialect: Dialect, path: str, fields: dict[str, Any]) -> list[Prompt] | None:
+    return dialect.renderer.prompts(path, fields, dialect.engine) if dialect.renderer else None
 
 
 def _is_light(headers: Mapping[str, str], body: bytes) -> bool:
@@ -250,8 +287,9 @@ def _conversation(fields: dict[str, Any], caller: Caller) -> int:
     """Names a conversation by its first user message, which every later turn repeats."""
     turns = fields.get("messages") or fields.get("input") or fields.get("prompt")
     if isinstance(turns, list):
-        users = (turn.get("content") for turn in turns if isinstance(turn, dict) and turn.get("role") == "user")
-        turns = next(users, None) or turns[:_OPENING_CHARS]
+        head = turns[:HEAD_MESSAGES]
+        users = [turn.get("content") for turn in head if isinstance(turn, dict) and turn.get("role") == "user"]
+        turns = users[0] if users else head if head and isinstance(head[0], dict) else turns[:_OPENING_CHARS]
     elif isinstance(turns, str):
         turns = turns[:_OPENING_CHARS]
     return xxh3_64_intdigest(msgspec.json.encode([turns, caller.scope("")]))

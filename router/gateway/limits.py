@@ -23,7 +23,9 @@ class Limits(Struct, frozen=True):
     stall_timeout_s: float = 120.0
 
 
-def check_shape(fields: dict[str, Any]) -> None:
+def check_shape(fields: dict[str, Any], body: bytes) -> None:
+    if len(body) < MAX_MESSAGES and len(body) - len(body.translate(None, b"[{")) < MAX_JSON_DEPTH:
+        return
     for name in ("messages", "input", "prompt"):
         items = fields.get(name)
         if type(items) is list and len(items) > MAX_MESSAGES and type(items[0]) is not int:

@@ -57,7 +57,7 @@ class SessionNames:
 
 
 def _cookie(headers: Mapping[str, str], name: str) -> str | None:
-    for pair in headers.get("Cookie", "").split(";"):
+    for pair in headers["Cookie"].split(";") if "Cookie" in headers else ():
         key, _, value = pair.strip().partition("=")
         if key == name:
             return value.strip('"')

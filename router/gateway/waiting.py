@@ -27,14 +27,22 @@ class Waiting:
     ) -> Placed:
         """The caller owns the flight once this returns."""
         outcomes: list[Placed | RequestError] = []
+        ticket = Ticket(job, priority, workers, outcomes.append, steering)
+        self.queue.submit(ticket, time.monotonic())
+        if not outcomes:
+            await self._wait(ticket, outcomes)
+        if isinstance(outcomes[0], RequestError):
+            raise outcomes[0]
+        return outcomes[0]
+
+    async def _wait(self, ticket: Ticket, outcomes: list[Placed | RequestError]) -> None:
         settled = asyncio.Event()
 
         def settle(outcome: Placed | RequestError) -> None:
             outcomes.append(outcome)
             settled.set()
 
-        ticket = Ticket(job, priority, workers, settle, steering)
-        self.queue.submit(ticket, time.monotonic())
+        ticket.settle = settle
         self._release_by(self.queue.next_release_s(ticket.arrival_s))
         try:
             await settled.wait()
@@ -44,9 +52,6 @@ class Waiting:
                 self._placer.finish(outcomes[0].flight, Counts(), time.monotonic())
                 self._placer.breakers.dismiss(outcomes[0].flight)
             raise
-        if isinstance(outcomes[0], RequestError):
-            raise outcomes[0]
-        return outcomes[0]
 
     def changed(self) -> None:
         """A worker may have room now."""

@@ -72,11 +72,15 @@ class Engine:
     async def _models(self, _):
         return web.json_response({"object": "list", "data": [{"id": "m", "object": "model", "owned_by": "vllm"}]})
 
-    def _prefill(self, body, size_bytes):
+    def _read(self, body):
+        prompt = self._renderer.chat(body)
+        return prompt, hash_chain(chain_root(body.get("cache_salt")), prompt.tokens, 4 * BLOCK_SIZE)
+
+    async def _prefill(self, body, size_bytes):
         if not self.feed:
             return size_bytes // 4, 0
-        prompt, blocks = self._renderer.chat(body), self._blocks
-        hashes = hash_chain(chain_root(body.get("cache_salt")), prompt.tokens, 4 * BLOCK_SIZE)
+        prompt, hashes = await asyncio.to_thread(self._read, body) if size_bytes > 1 << 17 else self._read(body)
+        blocks = self._blocks
         held = len(list(takewhile(blocks.__contains__, hashes)))
         moves = dict.fromkeys(hashes[held:], Tier.DEVICE)
         blocks.update(moves)
@@ -91,7 +95,7 @@ class Engine:
     async def _chat(self, request):
         data = await request.read()
         body = msgspec.json.decode(data)
-        prompt_tokens, cached_tokens = self._prefill(body, len(data))
+        prompt_tokens, cached_tokens = await self._prefill(body, len(data))
         count = body.get("max_tokens") or body.get("max_completion_tokens") or 8
         usage = {"prompt_tokens": prompt_tokens, "completion_tokens": count, "total_tokens": prompt_tokens + count}
         usage["prompt_tokens_details"] = {"cached_tokens": cached_tokens}
@@ -120,6 +124,7 @@ async def main():
     parser.add_argument("--cache-tokens", type=int, default=1 << 22)
     parser.add_argument("--blocks", type=int, default=0, help="random ones that each feed starts with")
     args = parser.parse_args()
+    sys.setswitchinterval(0.0005)  # a large prompt must not stall the streams, or the router would get the blame
     renderer = args.model and Renderer.load(args.model)
     async with asyncio.TaskGroup() as tasks:
         for port in args.ports:

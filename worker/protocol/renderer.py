@@ -9,11 +9,12 @@ from typing import Any
 
 import jinja2
 import msgspec
+from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from .anthropic_to_chat import sglang_chat_of_messages, vllm_chat_of_messages
 from .chunk_cache import ChunkCache
 from .errors import RequestError, SetupError
-from .fields import expect, optional
+from .fields import expect, optional, required
 from .hashing import TOKEN_BYTES, pack_tokens, unpack_tokens
 from .media import mark_media, split_at_media, without_marks
 from .messages import Message, as_stock_vllm, template_messages, template_variables
@@ -26,6 +27,8 @@ from .unrenderable import OwnLimitError, not_renderable
 
 ENGINES = ("warmroute", "vllm", "sglang")
 MAX_ROUTED_CHARS = 6 << 20  # tokenizing more would hold up a router's streams
+_TURNS = ("user", "assistant", "tool")  # a later message of any other role may be merged into the first
+_NOT_LOCAL_FIELDS = ("continue_final_message", "input_ids", "truncate_prompt_tokens")
 _TOKEN_ID_LIMIT = 1 << (8 * TOKEN_BYTES)
 
 
@@ -43,8 +46,21 @@ class Prompt(msgspec.Struct, frozen=True):
 class _Chat(msgspec.Struct, frozen=True):
     messages: list[Message]
     render: Callable[[list[Message]], str]
+    template: ChatTemplate
+    variables: Mapping[str, Any]
     answer: str = ""
     """The start of an answer, which is tokenized apart and follows the prompt."""
+
+
+class LocalChat(msgspec.Struct, frozen=True):
+    text: str
+    salt: str
+    variables: Mapping[str, Any]
+
+    def digest(self, chars: int) -> int:
+        """Of the text's start, and of all beside the messages that can affect the text."""
+        seed = xxh3_64_intdigest(msgspec.json.encode([self.salt, self.variables]))
+        return xxh3_128_intdigest(self.text[:chars].encode(), seed)
 
 
 class Renderer:
@@ -63,7 +79,7 @@ class Renderer:
         self.eos_token_id = tokenizer.token_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
         self._special_tokens = dict(special_tokens)
         self._templates = {name: ChatTemplate(source) for name, source in sources.items()}
-        self._chunks = ChunkCache(tokenizer, "\n".join([*sources.values(), *special_tokens.values()]), routing=routing)
+        self.chunks = ChunkCache(tokenizer, "\n".join([*sources.values(), *special_tokens.values()]), routing=routing)
         self._max_chars = MAX_ROUTED_CHARS if routing else sys.maxsize
         self._has_tokens_to_add = bool(tokenizer.encode("", add_special_tokens=True))
 
@@ -112,6 +128,25 @@ class Renderer:
     def chat_text(self, body: dict[str, Any]) -> str:
         chat = self._vllm_chat(expect(body, dict, "body"))
         return chat.render(chat.messages)
+
+    def local_chat(self, body: dict[str, Any], engine: str, kept: list[Any] | None = None) -> LocalChat | None:
+        """A chat's text, if it is only that text's tokens, and its messages are rendered as `locality` says.
+
+        `kept` are some of its messages, to be rendered in their place.
+        """
+        sent = required(body, "messages", list)
+        if not any(template.is_local for template in self._templates.values()) or any(map(body.get, _NOT_LOCAL_FIELDS)):
+            return None
+        if any(type(each) is not dict or each.get("role") not in _TURNS for each in sent[1:]) or mark_media(body):
+            return None
+        body = body | {"messages": kept} if kept else body
+        chat = self._sglang_chat(body) if engine == "sglang" else self._vllm_chat(body)
+        if engine == "vllm":
+            as_stock_vllm(chat.messages, reorders_calls=True)
+        if not chat.template.is_local or (engine != "sglang" and optional(body, "add_special_tokens", bool)):
+            return None
+        self._check_text(text := chat.render(chat.messages), "messages")
+        return LocalChat(text, _salt(body), chat.variables)
 
     def completion(self, body: dict[str, Any]) -> list[Prompt]:
         """One prompt for text or token ids, and one for each member of a batch of either."""
@@ -171,7 +206,7 @@ class Renderer:
         if not marked and not chat.answer:
             return self._from_text(text, add_special_tokens, "messages", salt)
         self._check_text(text + chat.answer, "messages")
-        encode = functools.partial(self._chunks.encode, salt=salt)
+        encode = functools.partial(self.chunks.encode, salt=salt)
         answer = encode(chat.answer)
         if not marked:
             return Prompt(encode(text) + answer)
@@ -183,13 +218,13 @@ class Renderer:
         template = self._template(has_tools=variables["tools"] is not None)
         messages = template_messages(body, as_parts=template.takes_parts, knows_developer=template.knows_developer)
         render = template.render_unfinished if variables["continue_final_message"] else template.render
-        return _Chat(messages, functools.partial(render, variables=variables))
+        return _Chat(messages, functools.partial(render, variables=variables), template, variables)
 
     def _sglang_chat(self, body: dict[str, Any]) -> _Chat:
         variables = self._special_tokens | sglang_variables(body)
         template = self._template(has_tools=variables["tools"] is not None)
         messages, answer = sglang_messages(body, as_parts=template.takes_parts_on_sglang)
-        return _Chat(messages, functools.partial(template.render, variables=variables), answer)
+        return _Chat(messages, functools.partial(template.render, variables=variables), template, variables, answer)
 
     def _template(self, *, has_tools: bool) -> ChatTemplate:
         name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
@@ -218,7 +253,7 @@ class Renderer:
     def _encode(self, text: str, add_special_tokens: bool, salt: str) -> bytes:
         if add_special_tokens and self._has_tokens_to_add:
             return pack_tokens(self.tokenizer.encode(text, add_special_tokens=True))
-        return self._chunks.encode(text, salt)
+        return self.chunks.encode(text, salt)
 
     def _check_text(self, text: str, param: str) -> None:
         if len(text) > self._max_chars:

@@ -12,15 +12,19 @@ import jinja2
 from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from .content_loops import loops_over_content, reads_member, sglang_sees_parts
 from .errors import RequestError, SetupError
+from .locality import is_local
 from .model_files import read_config, read_text
 from .unrenderable import OwnLimitError
 
 _END_MARK = "WARMROUTE_END_OF_FINAL_MESSAGE"
 _LATE_RULE = "WARMROUTE_LATE_SYSTEM_MESSAGE"
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_POSITIONS = frozenset(("first", "last", "index", "index0"))
 
 
 class ChatTemplate:
@@ -32,9 +36,13 @@ class ChatTemplate:
         self.knows_developer = "'developer'" in source or '"developer"' in source
         self.takes_parts_on_sglang = sglang_sees_parts(source, tree)
         self.reads_reasoning = reads_member(tree, "reasoning_content")
+        self.is_local = is_local(tree)
         self._source = source
         self._variables = meta.find_undeclared_variables(tree)
         self._compiled = _ENVIRONMENT.from_string(source)
+        self._compiled.globals = dict(
+            self._compiled.globals
+        )  # each rendering copies it, and a ChainMap is slow at that
 
     @property
     def accepts_late_system(self) -> bool:
@@ -138,8 +146,18 @@ def _strftime_now(pattern: str) -> str:
     return datetime.now().strftime(pattern)
 
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-)
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Answers the commonest lookups as the sandbox would, without its checks, which are half of a rendering."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict:
+            if attribute in obj and attribute not in _DICT_ATTRIBUTES:
+                return obj[attribute]
+        elif type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
+_ENVIRONMENT = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 _ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
