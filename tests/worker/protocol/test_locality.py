@@ -1,0 +1,50 @@
+import pytest
+
+from worker.protocol.template import ChatTemplate
+
+
+def looping(inside="", before="", after=""):
+    return before + "{% for m in messages %}{{ m.content }}" + inside + "{% endfor %}" + after
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        looping(),
+        looping("{{ loop.first }}{{ loop.last }}{{ loop.previtem }}{{ loop.nextitem }}"),
+        looping("{{ loop.index0 % 2 }}{{ loop.index0 == 0 }}{{ messages[loop.index0 + 1] }}"),
+        looping("{% for part in m.content %}{{ loop.index }}{% break %}{% endfor %}"),
+        looping(before="{% if messages and messages | length > 0 %}{{ messages[0].role }}{% endif %}"),
+        "{% set rest = messages[1:] %}{% for m in rest %}{{ m }}{% endfor %}",
+    ],
+)
+def test_a_template_that_looks_only_nearby_is_local(source):
+    assert ChatTemplate(source).is_local
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "no loop",
+        looping() + looping(),
+        looping("{{ loop.index }}"),
+        looping("{{ loop.revindex }}"),
+        looping("{{ loop.index0 % 3 }}"),
+        looping("{{ loop.index0 == 9 }}"),
+        looping("{{ loop.cycle(1, 2, 3) }}"),
+        looping("{{ messages[loop.index0 - 2] }}"),
+        looping("{{ messages[-1] }}"),
+        looping("{% if m.stop %}{% break %}{% endif %}"),
+        looping("{% set seen.role = m.role %}", before="{% set seen = namespace() %}"),
+        looping("{{ numbers | first }}", before="{% set numbers = range(99) | select %}"),
+        looping(before="{{ messages[7] }}"),
+        looping(before="{{ strftime_now('%S') }}"),
+        looping(after="{{ messages | length }}"),
+        "{% for m in messages if m.content %}{{ m }}{% endfor %}",
+        "{% for m in messages | reverse %}{{ m }}{% endfor %}",
+        "{% set all %}" + looping() + "{% endset %}{{ all | length }}",
+        "{% macro size() %}{{ rest | length }}{% endmacro %}{% set rest = messages %}" + looping("{{ size() }}"),
+    ],
+)
+def test_a_template_that_may_look_further_is_not(source):
+    assert not ChatTemplate(source).is_local
