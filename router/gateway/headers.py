@@ -16,11 +16,11 @@ def end_to_end(headers: Headers) -> Headers:
     passed = headers.copy()
     for name in _HOP_BY_HOP:
         passed.popall(name, None)
-    for name in headers.get("connection", "").split(","):
-        passed.popall(name.strip(), None)
+    if named := headers.get("connection"):
+        for name in named.split(","):
+            passed.popall(name.strip(), None)
     return passed
 
 
 def head_bytes(first_line: str, headers: Mapping[str, str]) -> bytes:
-    lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-    return f"{first_line}\r\n{lines}\r\n".encode("latin-1")
+    return "\r\n".join([first_line, *map(": ".join, headers.items()), "\r\n"]).encode("latin-1")

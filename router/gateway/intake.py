@@ -195,7 +195,9 @@ class Intake:
                     raise
                 prompts, refusal = None, error
             job = _tokens_job(prompts, root, traits) if prompts else _text_job(fields, salt, adapter, traits)
-            job = jobs[dialect] = next((each for each in jobs.values() if each.prompts == job.prompts), job)
+            for earlier in jobs.values():
+                job = earlier if earlier.prompts == job.prompts else job
+            jobs[dialect] = job
             for size in block_sizes:  # here, so that a long prompt is hashed off the event loop too
                 job.chains(size, self._hashes.chain)
         job = next(iter(jobs.values()))
@@ -226,7 +228,8 @@ class Intake:
 
 
 def priority_of(headers: Mapping[str, str]) -> Priority:
-    name = headers.get(PRIORITY, "").strip().upper() or Priority.STANDARD.name
+    if not (name := headers.get(PRIORITY, "").strip().upper()):
+        return Priority.STANDARD
     if name not in Priority.__members__:
         raise RequestError(f"the header {PRIORITY} must be interactive, standard or batch")
     return Priority[name]

@@ -51,7 +51,10 @@ class _Carrier(_Inner):
 
 
 def _count(parent: dict[str, Any], *names: str) -> int | None:
-    return next((value for name in names if type(value := parent.get(name)) is int and 0 <= value < 1 << 40), None)
+    for name in names:
+        if type(value := parent.get(name)) is int and 0 <= value < 1 << 40:
+            return value
+    return None
 
 
 class StreamScanner:

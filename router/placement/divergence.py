@@ -49,13 +49,15 @@ class Divergences:
         return sorted(repeated, key=lambda each: -each.lost_tokens)[:SHOWN_PREFIXES]
 
     def inspect(self, job: Job, block_size: int, matched_tokens: int) -> Divergence | None:
-        keys = _keys(job, block_size, matched_tokens)
+        return self._compare(_keys(job, block_size, matched_tokens), job, block_size, matched_tokens)
+
+    def _compare(self, keys: tuple[int, ...], job: Job, block_size: int, matched_tokens: int) -> Divergence | None:
         if not keys:
             return None
         prompt, start = job.prompts[0], matched_tokens * TOKEN_BYTES
         block = slice(start, start + block_size * TOKEN_BYTES)
         matched, found = prompt[:start], []
-        for earlier in (*self._recent.get(keys[0], ()), *self._recent.get(keys[1], ())):
+        for earlier in {id(each): each for key in keys for each in self._recent.get(key, ())}.values():
             if earlier.startswith(matched):
                 shared = start + _common_bytes(prompt[block], earlier[block])
                 if shared < min(block.stop, len(prompt), len(earlier)):
@@ -69,7 +71,7 @@ class Divergences:
 
     def record(self, job: Job, block_size: int, matched_tokens: int) -> Divergence | None:
         keys = _keys(job, block_size, matched_tokens)
-        divergence = self.inspect(job, block_size, matched_tokens)
+        divergence = self._compare(keys, job, block_size, matched_tokens)
         if divergence and divergence.rejoined_tokens:
             seen = self._unstable.pop(keys[0], UnstablePrefix(divergence.position, 0, 0))
             self._unstable[keys[0]] = UnstablePrefix(
@@ -77,8 +79,9 @@ class Divergences:
             )
             if len(self._unstable) > KEPT_KEYS:
                 self._unstable.popitem(last=False)
+        kept = job.prompts[0][:KEPT_PROMPT_BYTES] if keys else b""
         for key in set(keys):
-            self._remember(key, job.prompts[0][:KEPT_PROMPT_BYTES])
+            self._remember(key, kept)
         return divergence
 
     def _remember(self, key: int, prompt: bytes) -> None:

@@ -6,8 +6,9 @@ from xxhash import xxh3_128_intdigest
 
 from worker.protocol.hashing import hash_chain, pack_hashes, unpack_hashes
 
-STRETCH_BLOCKS = 64
-KEPT_STRETCHES = 16_384  # in each of two generations, so that forgetting costs nothing
+STRETCH_BLOCKS = 32
+LONG_STRETCHES = 16  # the start of a long prompt is looked up this many at a time
+KEPT_STRETCHES = 32_768  # in each of two generations, so that forgetting costs nothing
 
 
 class HashMemory:
@@ -19,21 +20,27 @@ class HashMemory:
 
     def chain(self, parent: int, packed: bytes, block_bytes: int) -> Sequence[int]:
         """Equals `hash_chain`."""
-        step = STRETCH_BLOCKS * block_bytes
-        if len(packed) < step:
+        if len(packed) < STRETCH_BLOCKS * block_bytes:
             return hash_chain(parent, packed, block_bytes)
+        return unpack_hashes(self._hashes(parent, memoryview(packed), block_bytes, STRETCH_BLOCKS * LONG_STRETCHES))
+
+    def _hashes(self, parent: int, packed: memoryview, block_bytes: int, stretch_blocks: int) -> bytes:
+        """Stretches of this length are remembered whole, and a new one is made of shorter ones."""
+        if stretch_blocks < STRETCH_BLOCKS:
+            return pack_hashes(hash_chain(parent, bytes(packed), block_bytes))
+        step, shorter_blocks = stretch_blocks * block_bytes, stretch_blocks // LONG_STRETCHES
         parts, end = [], len(packed) // step * step
         for start in range(0, end, step):
             stretch = packed[start : start + step]
-            key = xxh3_128_intdigest(stretch, parent)
+            key = xxh3_128_intdigest(stretch, parent) ^ block_bytes
             hashes = self._newer.get(key)
             if hashes is None:
-                hashes = self._older.get(key) or pack_hashes(hash_chain(parent, stretch, block_bytes))
+                hashes = self._older.get(key) or self._hashes(parent, stretch, block_bytes, shorter_blocks)
                 self._keep(key, hashes)
             parts.append(hashes)
             parent = int.from_bytes(hashes[-8:], "little")
-        parts.append(pack_hashes(hash_chain(parent, packed[end:], block_bytes)))
-        return unpack_hashes(b"".join(parts))
+        parts.append(self._hashes(parent, packed[end:], block_bytes, shorter_blocks))
+        return b"".join(parts)
 
     def _keep(self, key: int, hashes: bytes) -> None:
         if len(self._newer) >= KEPT_STRETCHES:

@@ -73,21 +73,13 @@ class Holdings:
         """Tokens stored lately. The more there are for its size, the younger the blocks that a cache evicts."""
         return self._inflow_tokens * math.exp2((self._inflow_at_s - now_s) / INFLOW_HALF_LIFE_S)
 
-    def may_hold(self, block_hash: int) -> bool:
-        """True if `match` could count the block, and perhaps otherwise."""
-        index = self.index
-        return (
-            (index is not None and block_hash in index.tiers)
-            or block_hash in self._sent.blocks
-            or block_hash in self._claimed
-        )
-
     def match(self, job: Job, now_s: float) -> Match:
         if now_s >= self._next_lapse_s:
             self._lapse_claims(now_s)
         self.drift.settle(now_s)
         size, index = self.block_size, self._believed
-        match = Match(job, 0, 0, 0, 0.0)
+        tokens = confirmed_tokens = host_tokens = 0
+        work = 0.0
         for chain in job.chains(size):
             hashes, end = chain.hashes, chain.hittable
             confirmed = leading(hashes, index.tiers, 0, end) if index else 0
@@ -98,11 +90,11 @@ class Holdings:
                 held = leading(hashes, self._sent.blocks, confirmed, end)
             if self._claimed:
                 held = leading(hashes, self._claimed, held, end)
-            match.tokens += held * size
-            match.confirmed_tokens += confirmed * size
-            match.host_tokens += on_host * size
-            match.work += prefill_work(held * size, chain.tokens) + HOST_TOKEN_WORK * on_host * size
-        return match
+            tokens += held * size
+            confirmed_tokens += confirmed * size
+            host_tokens += on_host * size
+            work += prefill_work(held * size, chain.tokens) + HOST_TOKEN_WORK * on_host * size
+        return Match(job, tokens, confirmed_tokens, host_tokens, work)
 
     def install(self, index: BlockIndex, now_s: float) -> None:
         if self.index and self.index.epoch != index.epoch:
@@ -221,3 +213,14 @@ class Holdings:
     def _note_inflow(self, blocks: int, now_s: float) -> None:
         self._inflow_tokens = self.inflow_tokens(now_s) + blocks * self.block_size
         self._inflow_at_s = now_s
+
+
+def holders(caches: Sequence[Holdings], block_hash: int | None) -> list[int]:
+    """The numbers of those whose `match` could count the block, and perhaps of others."""
+    return [
+        number
+        for number, cache in enumerate(caches if block_hash is not None else ())
+        if (cache.index and cache.index.tiers[block_hash])
+        or block_hash in cache._sent.blocks
+        or block_hash in cache._claimed
+    ]

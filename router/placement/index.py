@@ -9,6 +9,7 @@ from worker.protocol.feed import Change, FeedError
 from worker.protocol.hashing import unpack_hashes
 
 MAX_EVICTED_HASHES = 1 << 20
+PART_HASHES = 60_000  # a larger map would take too long to grow
 ON_DEVICE, ON_HOST = 1, 2
 
 
@@ -76,17 +77,20 @@ class EvictedHashes:
     """The blocks that the fleet evicted lately, in two generations, so that forgetting costs nothing per block."""
 
     def __init__(self) -> None:
-        self._newer, self._older = PreshMap(), PreshMap()
+        self._newer = [PreshMap()]
+        self._older: list[PreshMap] = []
 
     def __contains__(self, block_hash: object) -> bool:
-        return block_hash in self._newer or block_hash in self._older
+        return any(part[block_hash] for part in self._newer + self._older)
 
     def __len__(self) -> int:
-        return len(self._newer) + len(self._older)
+        return sum(map(len, self._newer + self._older))
 
     def add(self, hashes: Sequence[int], fleet_blocks: int) -> None:
-        newer = self._newer
+        part = self._newer[-1]
         for block_hash in hashes:
-            newer[block_hash] = 1
-        if len(self._newer) >= min(3 * fleet_blocks, MAX_EVICTED_HASHES // 2):
-            self._older, self._newer = self._newer, PreshMap()
+            part[block_hash] = 1
+        if sum(map(len, self._newer)) >= min(3 * fleet_blocks, MAX_EVICTED_HASHES // 2):
+            self._older, self._newer = self._newer, [PreshMap()]
+        elif len(part) >= PART_HASHES:
+            self._newer.append(PreshMap())

@@ -5,16 +5,15 @@ A worker is left out if several others hold at least as much of the prompt, and 
 
 from bisect import insort
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
+from heapq import nsmallest
 
 from .cost import PREFILL_WEIGHT
+from .holdings import holders
 from .job import Job
 from .view import WorkerView
 
 SMALL_FLEET = 32  # up to this many, every worker is priced
 RIVALS = 6
-
-_busy_s = attrgetter("busy_s")
 
 
 def shortlist(
@@ -23,28 +22,31 @@ def shortlist(
     """It always has the longest match, and the worker with the id `home_id`."""
     if len(workers) <= SMALL_FLEET:
         return list(workers)
-    work = PREFILL_WEIGHT * min(workers, key=_busy_s).match(job, now_s).work
-    ordered = sorted(workers, key=lambda worker: worker.busy_s + work * worker.token_s + held_s.get(worker, 0.0))
-    kept = ordered[:RIVALS]
+    work = PREFILL_WEIGHT * workers[job.key % len(workers)].match(job, now_s).work
+    places_s = [worker.busy_s + work * worker.token_s for worker in workers]
+    if held_s:
+        places_s = [place_s + held_s.get(worker, 0.0) for worker, place_s in zip(workers, places_s, strict=True)]
+    first = nsmallest(RIVALS, range(len(workers)), key=places_s.__getitem__)
+    kept = [workers[number] for number in first]
     longest = sorted(worker.match(job, now_s).tokens for worker in kept)
-    dialect, block_size, wanted = None, 0, None
-    for worker in ordered[RIVALS:]:
-        holdings = worker.holdings
-        if holdings.block_size != block_size or (job.variants and worker.dialect != dialect):
-            dialect, block_size = worker.dialect, holdings.block_size
-            wanted = _next_hash(job.variants.get(dialect, job), block_size, longest[0])
-        if (
-            wanted is not None
-            and holdings.may_hold(wanted)
-            and (tokens := worker.match(job, now_s).tokens) > longest[0]
-        ):
+    for number in sorted(_may_match_more(job, workers, longest[0]) - set(first), key=places_s.__getitem__):
+        worker = workers[number]
+        wanted = _next_hash(job.variants.get(worker.dialect, job), worker.holdings.block_size, longest[0])
+        if holders([worker.holdings], wanted) and (tokens := worker.match(job, now_s).tokens) > longest[0]:
             kept.append(worker)
             insort(longest, tokens)
             del longest[0]
-            block_size = 0
     if home_id and all(worker.id != home_id for worker in kept):
         kept += [worker for worker in workers if worker.id == home_id]
     return kept
+
+
+def _may_match_more(job: Job, workers: Sequence[WorkerView], matched_tokens: int) -> set[int]:
+    """Their numbers. Each is asked for the next block at every size and in every dialect, which errs toward more."""
+    caches = [worker.holdings for worker in workers]
+    sizes = {cache.block_size for cache in caches}
+    wanted = {_next_hash(each, size, matched_tokens) for each in (job, *job.variants.values()) for size in sizes}
+    return {number for block_hash in wanted for number in holders(caches, block_hash)}
 
 
 def _next_hash(job: Job, block_size: int, matched_tokens: int) -> int | None:

@@ -27,7 +27,7 @@ def branching(rng, count, longest):
 def test_remembered_hashes_equal_computed_ones(monkeypatch):
     monkeypatch.setattr(hash_memory, "KEPT_STRETCHES", 10)
     rng, memory = random.Random(0), HashMemory()
-    for sequence in branching(rng, 500, 1500):
+    for sequence in branching(rng, 300, 6000):
         arguments = rng.choice([1, 2]), bytes(sequence), rng.choice([4, 8])
         assert list(memory.chain(*arguments)) == hash_chain(*arguments)
 
