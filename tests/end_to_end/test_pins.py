@@ -40,6 +40,7 @@ def test_pins_hold_through_a_flood_a_restart_and_the_loss_of_a_worker(fleet):
             for seed in range(10 * CACHE_TOKENS // 512):
                 worker.complete(tokens(seed, 512))
         router.caught_up(*live)
+        wait_for(lambda: not any(router.workers()[worker.id]["other_in_flight"] for worker in live))
         for seed in range(3):
             assert cached(router.post("/v1/chat/completions", chat(seed))) >= pins(router)[f"p{seed}"]["tokens"] >= 96
 

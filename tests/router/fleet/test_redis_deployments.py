@@ -93,7 +93,7 @@ async def test_feeds_sessions_pins_and_drains_work_with_the_least_acl(deployment
     assert {entry["object"] for entry in redis.refusals()} <= {"info"}
     needed = {f"cmdstat_{rule[1:]}" for rule in documented_acl()[0][1:] if shape == "cluster" or "cluster" not in rule}
     await until(lambda: needed <= {name for server in redis.servers for name in server.client.info("commandstats")})
-    assert all(server.client.dbsize() for server in redis.servers)
+    await until(lambda: all(server.client.dbsize() for server in redis.servers))
 
 
 @pytest.mark.slow
