@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
 TORCH := 2.13.0
 VLLM_VENV ?= .venv-vllm
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: gpu-check bench-cpu chaos fuzz run test test-slow test-seeds test-browser test-monitoring test-vllm test-kubernetes lint bench redis
 
