@@ -101,14 +101,17 @@ class Load:
         return 1e3 * cuts[49], 1e3 * cuts[98]
 
     async def gap_ms(self, beside):
-        """The p99 gap between a stream's events, while these bodies are sent one after another."""
-        arrivals_s = []
+        """The p99 of how much further apart a stream's events arrive than they were sent, until `beside` is done.
+
+        An engine with a feed stalls on a large prompt too, and that is not the router's doing.
+        """
+        delays_s = []
         async with self.post(body_of([message("user", 750)], stream=True, max_tokens=1 << 20), gap_s=0.005) as reply:
             other = asyncio.create_task(beside)
             while not other.done():
-                await reply.content.readuntil(b"\n\n")
-                arrivals_s.append(time.perf_counter())
-        return 1e3 * quantiles([b - a for a, b in itertools.pairwise(arrivals_s)], n=100)[98], other.result()
+                event = await reply.content.readuntil(b"\n\n")
+                delays_s.append(time.monotonic() - msgspec.json.decode(event.removeprefix(b"data:"))["sent_s"])
+        return 1e3 * quantiles([b - a for a, b in itertools.pairwise(delays_s)], n=100)[98], other.result()
 
     async def first_seen(self, count=100):
         bodies = [turns(400_000, 2000, 0)[0] for _ in range(count)]

@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import random
 import sys
+import time
 from collections import OrderedDict
 from itertools import takewhile
 from pathlib import Path
@@ -109,7 +110,7 @@ class Engine:
             await response.prepare(request)
             for number in range(count):
                 choice = {"index": 0, "delta": {"content": f"{number} "}, "logprobs": None, "finish_reason": None}
-                await response.write(event(choices=[choice]))
+                await response.write(event(choices=[choice], sent_s=time.monotonic()))
                 await asyncio.sleep(float(request.headers.get("x-request-id", "").partition("gap=")[2] or 0))
             last = event(choices=[{"index": 0, "delta": {}, "finish_reason": "length"}])
             await response.write(last + event(choices=[], usage=usage) + b"data: [DONE]\n\n")
