@@ -30,7 +30,7 @@ from worker.server.mailbox import Mailbox
 
 RUNNING, PROMPT_TOKENS, OUTPUT_TOKENS, BLOCK_SIZE = 256, 2000, 600, 16
 BLOCKS = RUNNING * 200
-TARGET_S = 1e-3
+RUNS, TARGET_S = 5, 1e-3
 
 
 class NoModel:
@@ -74,7 +74,9 @@ async def seconds_per_step(sampling):
 
 
 def main():
-    greedy_s, drawing_s = (uvloop.run(seconds_per_step(sampling)) for sampling in (Sampling(0), Sampling(0.7)))
+    runs_s = [[uvloop.run(seconds_per_step(each)) for each in (Sampling(0), Sampling(0.7))] for _ in range(RUNS)]
+    greedy_s, drawing_s = map(statistics.median, zip(*runs_s, strict=True))
+    print("greedy runs, µs:", *(f"{each[0] * 1e6:.0f}" for each in runs_s))
     print(
         f"a step of {RUNNING} requests, beyond the model: {greedy_s * 1e6:.0f} µs of CPU "
         f"(target: under {TARGET_S * 1e6:.0f}); with the tensor operations of random draws, {drawing_s * 1e6:.0f} µs"

@@ -20,11 +20,13 @@ class TokenChain:
         self._root = chain_root(salt)
         self.hashes = hash_chain(self._root, pack_tokens(self.tokens), block_size * TOKEN_BYTES)
 
-    def append(self, token: int) -> None:
+    def append(self, token: int) -> int:
+        """Returns the new length."""
         self.tokens.append(token)
-        if len(self.tokens) % self.block_size == 0:
+        if not (length := len(self.tokens)) % self.block_size:
             parent = self.hashes[-1] if self.hashes else self._root
             self.hashes.append(hash_block(parent, pack_tokens(self.tokens[-self.block_size :])))
+        return length
 
     def block_tokens(self, index: int) -> "array[int]":
         return self.tokens[index * self.block_size : (index + 1) * self.block_size]

@@ -39,12 +39,7 @@ class Step(Struct):
     plan: Plan
     sampled: list[Request]  # the request behind each token that the plan yields
     ended: list[Output]  # requests that ended without running
-    tables: list[BlockTable] = []  # those that `sampled` held
-
-    def expect(self, request: Request, table: BlockTable) -> None:
-        request.row = len(self.sampled)
-        self.sampled.append(request)
-        self.tables.append(table)
+    tables: list[BlockTable | None] = []  # those that `sampled` held
 
 
 class Scheduler:
@@ -119,6 +114,9 @@ class Scheduler:
             else:
                 self._waiting.remove(request)
                 step.ended.append(self._crowded_out(request, now_s))
+        for row, request in enumerate(step.sampled):
+            request.row = row
+        step.tables = [request.table for request in step.sampled]
         step.plan.offloads, step.plan.restores = self.pool.take_copies()
         return step
 
@@ -128,7 +126,7 @@ class Scheduler:
         outputs = step.ended
         size = self.pool.block_size
         for row, (request, table, token) in enumerate(zip(step.sampled, step.tables, tokens, strict=True)):
-            if request.table is not table:  # it has ended or was preempted meanwhile
+            if table is None or request.table is not table:  # it has ended or was preempted meanwhile
                 continue
             if token == NO_TOKEN:
                 self.abort(request, now_s)
@@ -136,18 +134,14 @@ class Scheduler:
                 continue
             if request.pin and not request.pin.blocks:
                 self.pins.take_hold(request.pin, table.blocks, now_s)
-            request.chain.append(token)
-            known_tokens = len(request.chain.tokens)
-            if known_tokens == request.computed_tokens and not known_tokens % size:  # planned ahead, and fills a block
+            known_tokens = request.chain.append(token)
+            if not known_tokens % size and known_tokens == request.computed_tokens:  # planned ahead, and fills a block
                 self.pool.store(table, request.chain, known_tokens // size, now_s)
             output = Output(request, token)
             if logprobs:
                 output.logprobs = logprobs.get(row)
-            if token in request.stop_token_ids:
-                output.finish_reason = "stop"
-            elif known_tokens >= request.end_tokens:
-                output.finish_reason = "length"
-            if output.finish_reason:
+            if token in request.stop_token_ids or known_tokens >= request.end_tokens:
+                output.finish_reason = "stop" if token in request.stop_token_ids else "length"
                 self.abort(request, now_s)
             outputs.append(output)
         return outputs
@@ -205,7 +199,7 @@ class Scheduler:
         end = request.computed_tokens = start + len(tokens)
         if end == len(request.chain.tokens):
             step.plan.chunks.append(Chunk(tokens, start, table.slots, request.sampling, -1, request.history))
-            step.expect(request, table)
+            step.sampled.append(request)
         else:
             step.plan.chunks.append(Chunk(tokens, start, table.slots, None))
         full_blocks = end // self.pool.block_size
@@ -222,7 +216,7 @@ class Scheduler:
             return 0
         request.computed_tokens = start + 1
         step.plan.chunks.append(Chunk(_UNKNOWN, start, table.slots, request.sampling, request.row, request.history))
-        step.expect(request, table)
+        step.sampled.append(request)
         return 1
 
     def _crowded_out(self, request: Request, now_s: float) -> Output:

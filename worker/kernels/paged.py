@@ -5,6 +5,7 @@ layers of a block lie together, so a block moves to another tier in one copy. Sl
 anything, NaN included: no implementation reads them.
 """
 
+import struct
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, Protocol
@@ -26,22 +27,22 @@ class Paging:
     def __init__(self, chunks: Sequence[Chunk], block_size: int) -> None:
         tokens, tables = [chunk.tokens for chunk in chunks], [chunk.block_ids for chunk in chunks]
         count = len(chunks)
-        self.tables = _joined(tables)
+        self.tables, self.tokens = _joined(tables), _joined(tokens)
 
         # One entry per chunk.
-        self.starts = np.fromiter([chunk.start for chunk in chunks], np.int64, count)
-        self.query_tokens = np.fromiter(map(len, tokens), np.int64, count)
-        self.sources = np.fromiter([chunk.source for chunk in chunks], np.int64, count)
+        starts, sources = [chunk.start for chunk in chunks], [chunk.source for chunk in chunks]
+        packed = struct.pack(f"{4 * count}q", *map(len, tokens), *map(len, tables), *starts, *sources)
+        columns = np.frombuffer(packed, np.int64).reshape(4, count)
+        self.query_tokens, table_lengths, self.starts, self.sources = columns
+        self.first_tokens, self.table_starts = columns[:2].cumsum(1) - columns[:2]
         self.context_tokens = self.starts + self.query_tokens
-        self.first_tokens = self.query_tokens.cumsum() - self.query_tokens
-        table_lengths = np.fromiter(map(len, tables), np.int64, count)
         assert (table_lengths * block_size >= self.context_tokens).all(), "a chunk's blocks do not cover its tokens"
-        self.table_starts = table_lengths.cumsum() - table_lengths
 
         # One entry per new token.
-        self.tokens = _joined(tokens)
-        self.token_chunks = np.arange(count).repeat(self.query_tokens)
-        self.positions = np.arange(len(self.tokens)) + (self.starts - self.first_tokens)[self.token_chunks]
+        self.token_chunks, self.positions = np.arange(count), self.starts
+        if len(self.tokens) > count:
+            self.token_chunks = self.token_chunks.repeat(self.query_tokens)
+            self.positions = np.arange(len(self.tokens)) + (self.starts - self.first_tokens)[self.token_chunks]
 
     def pack(self, rows: int) -> NDArray[np.int32]:
         """What `Batch.of` reads, with the tokens padded to `rows`."""

@@ -1,6 +1,6 @@
 """Runs the scheduler's plans on a model and its KV memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -64,16 +64,19 @@ class ModelRunner:
             if not plan.chunks:
                 return Sampled
             paging = Paging(plan.chunks, self._memory.block_size)
-            sampled = [index for index, chunk in enumerate(plan.chunks) if chunk.sampling is not None]
+            samplings = [chunk.sampling for chunk in plan.chunks if chunk.sampling is not None]
+            sampled: Sequence[int] = range(len(plan.chunks))
+            if len(samplings) < len(sampled):
+                sampled = [index for index, chunk in enumerate(plan.chunks) if chunk.sampling is not None]
             hidden, last_tokens = self._forward(paging, sampled or [0])
             self._memory.note_step(paging.tables)
             if not sampled:
                 return Sampled
             chunks = plan.chunks if len(sampled) == len(plan.chunks) else [plan.chunks[index] for index in sampled]
             positions = paging.context_tokens if chunks is plan.chunks else paging.context_tokens[sampled]
-            return self._sample(chunks, positions, hidden, last_tokens)
+            return self._sample(chunks, samplings, positions, hidden, last_tokens)
 
-    def _forward(self, paging: Paging, chunks: list[int]) -> tuple[Tensor, Tensor]:
+    def _forward(self, paging: Paging, chunks: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The final state and the id of the last token of each of these chunks."""
         model, count = self._model, len(chunks)
         graphs = self._graphs if self._graphs and self._graphs.takes(paging) and count == len(paging.tokens) else None
@@ -89,9 +92,13 @@ class ModelRunner:
         return model.forward(batch, kernels, wanted), batch.tokens[wanted]
 
     def _sample(
-        self, chunks: list[Chunk], positions: NDArray[np.int64], hidden: Tensor, last_tokens: Tensor
+        self,
+        chunks: list[Chunk],
+        samplings: list[Sampling],
+        positions: NDArray[np.int64],
+        hidden: Tensor,
+        last_tokens: Tensor,
     ) -> Callable[[], Sampled]:
-        samplings = [chunk.sampling for chunk in chunks if chunk.sampling is not None]
         asked = [sampling.logprobs for sampling in samplings if sampling.logprobs is not None]
         top = min(max(asked, default=0), self.vocab_size)
         tokens, reports = [], []
@@ -102,7 +109,7 @@ class ModelRunner:
             tokens.append(sample(adjusted, samplings[rows], positions[rows]))
             if asked:
                 reports.append(report_logprobs(logits, tokens[-1], top))
-        result = torch.cat(tokens)
+        result = torch.cat(tokens) if len(tokens) > 1 else tokens[0]
         self._sampled_last = result.clamp(min=0).int()
         if asked:
             result = torch.cat([result[:, None].double(), torch.cat(reports)], dim=1)
