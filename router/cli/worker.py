@@ -43,6 +43,8 @@ def require_worker_extra() -> None:
 
 def run(args: Namespace) -> int:
     require_worker_extra()
+    # torch reads this once. On huge pages, a CPU streams the weights about a tenth faster.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if args.stop_with_stdin:
         threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
 
