@@ -9,7 +9,6 @@ import argparse
 import asyncio
 import itertools
 import os
-import resource
 import sys
 import time
 from statistics import median, quantiles
@@ -23,6 +22,7 @@ from benchmarks.peers import MISSING_SMG, PEERS, Peer, command_of
 from tests.support.processes import Router
 from tests.support.quick_engine import QuickEngines
 from tests.support.traffic import words
+from worker.protocol.http import allow_many_sockets
 from worker.protocol.model_files import DEFAULT_MODEL, fetch_model
 
 ENGINES, CLIENTS, OPEN_STREAMS = 4, 16, 5000
@@ -168,7 +168,7 @@ def main():
     if not command_of("smg"):
         print(MISSING_SMG, file=sys.stderr)
         return 2
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_sockets()
     folder, ours = fetch_model(DEFAULT_MODEL, weights=False), ["ours, feed", "ours, no feed"]
     runs = {name: [] for name in (*ours, *filter(command_of, PEERS))}
     for number in range(rounds):

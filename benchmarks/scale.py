@@ -6,7 +6,6 @@ which 1,000 stand-in engines have published.
 
 import gc
 import random
-import resource
 import time
 from statistics import median
 
@@ -16,6 +15,7 @@ from tests.support.placing import Placing, job
 from tests.support.processes import Redis, Router, http, wait_for
 from tests.support.quick_engine import BLOCK_SIZE, QuickEngines
 from worker.protocol.feed import Change, decode_message, encode_message
+from worker.protocol.http import allow_many_sockets
 from worker.protocol.model_files import DEFAULT_MODEL, fetch_model
 
 WORKERS, WORKER_BLOCKS, PROMPT_TOKENS, OPENING_TOKENS = 1000, 10_000, 32_000, 2000
@@ -114,7 +114,7 @@ def start():
 
 
 def main():
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_sockets()
     missed = False
     for part in (in_process, start):
         for name, (value, limit) in part().items():

@@ -8,7 +8,8 @@ import socket
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import Any
 
-from worker.protocol.http import AdminRule, base_url, new_app, serving
+from worker.protocol.access import AdminRule
+from worker.protocol.http import base_url, new_app, serving
 from worker.protocol.pins import NamedPin
 from worker.protocol.renderer import Renderer
 from worker.protocol.tls import client_context, server_context

@@ -4,8 +4,9 @@ from typing import Any
 
 from aiohttp import web
 
+from worker.protocol.access import AdminRule
 from worker.protocol.fields import required
-from worker.protocol.http import AdminRule, json_reply, read_object
+from worker.protocol.http import json_reply, read_object
 
 from ..config.reader import parse_models
 from ..fleet.fleet import Fleet

@@ -7,9 +7,10 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
 
+from worker.protocol.access import AdminRule
 from worker.protocol.errors import RequestError
 from worker.protocol.hashing import unpack_tokens
-from worker.protocol.http import AdminRule, json_reply, metrics_reply, parse_object, read_body, read_object
+from worker.protocol.http import json_reply, metrics_reply, parse_object, read_body, read_object
 from worker.protocol.pins import parse_pin
 
 from ..fleet.pins import PinKeeper

@@ -7,8 +7,9 @@ from typing import Any
 
 from aiohttp import web
 
+from worker.protocol.access import AdminRule
 from worker.protocol.errors import RequestError
-from worker.protocol.http import AdminRule, json_reply
+from worker.protocol.http import json_reply
 
 from ..fleet.control import Control
 from ..fleet.pins import PinKeeper

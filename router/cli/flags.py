@@ -85,6 +85,12 @@ def number(low: float, high: float = 1e9) -> Callable[[str], float]:
     return convert
 
 
+def worker_id(text: str) -> str:
+    if not (text.isprintable() and 0 < len(text) <= 128):
+        raise argparse.ArgumentTypeError("must be 1 to 128 printable characters")
+    return text
+
+
 def keyword(text: str) -> str:
     return text.lower().replace("-", "_")
 

@@ -1,6 +1,5 @@
 """Send a trace to a live OpenAI endpoint, and measure it."""
 
-import contextlib
 import sys
 from argparse import Namespace
 
@@ -10,7 +9,6 @@ from . import studies
 from .admin_client import printable
 from .flags import Parser, number
 
-WANTED_FILES = 65_536
 NOTABLE_LAG_S = 0.1
 
 
@@ -31,7 +29,7 @@ def run(args: Namespace) -> int:
 
     import uvloop
 
-    from worker.protocol.http import normalize_url, stop_event
+    from worker.protocol.http import allow_many_sockets, normalize_url, stop_event
 
     from ..simulator.prompts import Prompts
     from ..simulator.replay import Endpoint, Replay
@@ -48,7 +46,7 @@ def run(args: Namespace) -> int:
     trace = studies.load_trace(args)
     prompt_seed = secrets.randbits(48) if args.fresh_prompts else args.seed
     replay = Replay(trace, Prompts(trace.block_size, prompt_seed), endpoint, args.speed)
-    _allow_many_sockets()
+    allow_many_sockets()  # an open loop holds one for every request that waits
 
     async def play() -> bool:
         stop = stop_event()
@@ -72,13 +70,3 @@ def run(args: Namespace) -> int:
     study = Study(studies.trace_name(args), trace, studies.describe_play(args, trace), {url: result}, None)
     studies.show(args, study, document, remarks)
     return 130 if interrupted else 0 if result.served else 1
-
-
-def _allow_many_sockets() -> None:
-    """An open loop holds a socket for every request that waits."""
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < WANTED_FILES:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < WANTED_FILES else WANTED_FILES, hard))

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import ctypes
 import gc
-import resource
 import signal
 import socket
 import sys
@@ -15,7 +14,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from worker.protocol.errors import SetupError
-from worker.protocol.http import listen, normalize_url
+from worker.protocol.http import allow_many_sockets, listen, normalize_url
 
 from ..config.reader import read_fleet_file
 from ..config.schema import FleetFile, TenantSpec
@@ -46,8 +45,7 @@ def open_ports(settings: RouterSettings) -> tuple[socket.socket, socket.socket]:
 
 def prepare_process(surroundings: Surroundings) -> None:
     """Call it on the event loop, once everything large has been loaded."""
-    with contextlib.suppress(ValueError, OSError):  # each stream takes two descriptors
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_sockets()  # each stream takes two
     with contextlib.suppress(AttributeError):  # glibc's; by default it unmaps each large body, to fault it in again
         for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, KEPT_FREE_BYTES)

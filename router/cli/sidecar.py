@@ -5,7 +5,7 @@ from pathlib import Path
 
 from worker.protocol.errors import SetupError
 
-from .flags import Parser, add_log_flags, keyword, number, whole
+from .flags import Parser, add_log_flags, keyword, number, whole, worker_id
 
 ENGINE_URLS = {"vllm": "http://127.0.0.1:8000", "sglang": "http://127.0.0.1:30000"}
 
@@ -25,7 +25,7 @@ def configure(parser: Parser) -> None:
     parser.flag("--chat-template", "the template that the engine was given: a file, or its text", metavar="TEMPLATE")
     parser.flag("--host", "the address to listen on", "127.0.0.1")
     parser.flag("--port", "the port for the feed, health and metrics", 8001, type=whole(0, 65535))
-    parser.flag("--id", "the worker's name in the fleet (default: the advertised host:port)")
+    parser.flag("--id", "the worker's name in the fleet (default: the advertised host:port)", type=worker_id)
     parser.flag("--advertise-url", "where routers reach the engine (default: --engine-url)", metavar="URL")
     parser.flag("--redis-url", "the Redis that carries the feeds", metavar="URL")
     parser.flag("--admin-token", "the bearer token of /cache/*; needed beyond loopback", metavar="TOKEN")
@@ -44,8 +44,6 @@ def run(args: Namespace) -> int:
     from worker.sidecar.mirror import MirrorRules
     from worker.sidecar.settings import SidecarSettings, check_endpoint
 
-    if args.id is not None and not (args.id.isprintable() and 0 < len(args.id) <= 128):
-        raise SetupError("--id must be 1 to 128 printable characters")
     if args.engine_api_key and not (args.engine_api_key.isascii() and args.engine_api_key.isprintable()):
         raise SetupError("--engine-api-key must be printable ASCII")
     if (args.revision or args.chat_template) and not args.model:

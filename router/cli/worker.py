@@ -10,7 +10,7 @@ from argparse import Namespace
 from importlib.util import find_spec
 from pathlib import Path
 
-from .flags import Parser, add_cache_flags, add_listen_flags, add_model_flag, add_tls_flags, number, whole
+from .flags import Parser, add_cache_flags, add_listen_flags, add_model_flag, add_tls_flags, number, whole, worker_id
 
 
 def configure(parser: Parser) -> None:
@@ -19,7 +19,7 @@ def configure(parser: Parser) -> None:
     add_listen_flags(parser, 8000)
     parser.flag("--api-key", "require this key on the inference routes", metavar="KEY")
     add_tls_flags(parser)
-    parser.flag("--id", "the worker's name in the fleet (default: its host:port)")
+    parser.flag("--id", "the worker's name in the fleet (default: its host:port)", type=worker_id)
     parser.flag("--advertise-url", "where routers reach it (default: its own address)", metavar="URL")
     add_cache_flags(parser)
     parser.flag("--pin-file", "a YAML or JSON file of prefixes to pin at start-up", type=Path, metavar="FILE")
@@ -61,8 +61,6 @@ def run(args: Namespace) -> int:
     from worker.server.served import ServedModel
     from worker.server.tool_calls import detect_format
 
-    if args.id is not None and not (0 < len(args.id) <= 128 and args.id.isprintable()):
-        raise SetupError("--id must be 1 to 128 printable characters")
     if args.api_key is not None and not re.fullmatch(r"[!-~]+", args.api_key):
         raise SetupError("--api-key must be printable ASCII without spaces, and not empty")
     settings = WorkerSettings(

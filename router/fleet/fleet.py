@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from worker.protocol.errors import RequestError
+from worker.protocol.feed import MAX_RANKS
 
 from ..placement.placer import Placer
 from ..placement.shortlist import SMALL_FLEET
@@ -26,7 +27,6 @@ from .route import ANY_MODEL, Route, Stage
 log = logging.getLogger("warmroute.fleet")
 
 SETTLE_S = 3.0
-MAX_RANKS = 256
 REGROUP_S = 0.1
 
 

@@ -21,6 +21,7 @@ from worker.protocol.hashing import TOKEN_BYTES, chain_root
 from worker.protocol.http import parse_object, too_large
 from worker.protocol.locality import HEAD_MESSAGES
 from worker.protocol.renderer import Prompt
+from worker.protocol.unrenderable import NOT_RENDERABLE
 
 from ..fleet.catalog import Catalog
 from ..fleet.fleet import Fleet
@@ -49,7 +50,7 @@ INLINE_BODY_BYTES = 128 << 10  # a larger one is read on a thread, so that it st
 MAX_MATCHED_TEXT_BYTES = 2 << 20
 _READERS = ThreadPoolExecutor(2, "reader")  # more would only take turns at the GIL, before the event loop
 _Read = TypeVar("_Read")
-_ENGINE_MAY_ACCEPT = ("unsupported_content", "not_renderable", "too_long")
+_ENGINE_MAY_ACCEPT = ("unsupported_content", NOT_RENDERABLE, "too_long")
 
 
 class Parsed(Struct):
@@ -131,7 +132,7 @@ class Intake:
                 reading = read(known) if _is_light(headers, known.short) else await _on_thread(read, known)
         reading = reading or (read(None) if _is_light(headers, body) else await _on_thread(read, None))
         parsed = reading.parsed
-        if path == CHAT and reading.refusal and reading.refusal.code == "not_renderable":
+        if path == CHAT and reading.refusal and reading.refusal.code == NOT_RENDERABLE:
             credentials = headers if caller is ANYONE else {}
             tokens = await self._tokenizer.tokens(self._fleet.ready(parsed.model), credentials, reading.fields)
             parsed.job = Job([tokens], reading.root, parsed.job.traits) if tokens else parsed.job

@@ -9,6 +9,7 @@ from hashlib import blake2b
 
 from msgspec import Struct
 
+from worker.protocol.access import api_key_in
 from worker.protocol.errors import RequestError
 
 from ..config.schema import TenantSpec
@@ -56,7 +57,7 @@ class Tenants:
     def identify(self, headers: Mapping[str, str]) -> Caller:
         if not self.guarded:
             return ANYONE
-        caller = self._by_key.get(self._fingerprint(_key_in(headers))) if self._by_key else Caller("", may_pin=False)
+        caller = self._by_key.get(self._fingerprint(api_key_in(headers))) if self._by_key else Caller("", may_pin=False)
         if caller is None:
             message = "this router needs a valid API key, as `Authorization: Bearer KEY` or `x-api-key`"
             raise RequestError(message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
@@ -93,11 +94,6 @@ class Tenants:
     def _fingerprint(self, key: str) -> bytes:
         """Keys are compared only as keyed digests, so the time taken says nothing about how near a guess was."""
         return blake2b(key.encode(), key=self._secret).digest()
-
-
-def _key_in(headers: Mapping[str, str]) -> str:
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    return key.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
 
 
 def _digest(text: str) -> str:

@@ -25,7 +25,6 @@ class Breaker(Struct):
 
 class Breakers:
     def __init__(self) -> None:
-        self.openings = 0
         self._by_worker: dict[WorkerView, Breaker] = {}
 
     def keep(self, workers: Sequence[WorkerView]) -> None:
@@ -61,7 +60,6 @@ class Breakers:
             breaker.rest_s = min(LONGEST_REST_S, 2 * breaker.rest_s or FIRST_REST_S)
             breaker.until_s, breaker.probe = now_s + breaker.rest_s, None
             flight.worker.set_aside = problem
-        self.openings += opens
         return opens
 
 

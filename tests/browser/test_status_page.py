@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import resource
 
 import pytest
 
@@ -11,6 +10,7 @@ from tests.support.quick_engine import QuickEngines
 from tests.support.traffic import words
 from tests.support.watched_fleet import WatchedFleet
 from tests.support.zmq_engine import ZmqEngine
+from worker.protocol.http import allow_many_sockets
 
 pytestmark = pytest.mark.browser
 
@@ -175,7 +175,7 @@ def test_a_degraded_fleet_says_what_is_wrong(start, tiny_model, tmp_path, visit)
 
 
 def test_a_thousand_workers_cost_one_page_of_rows(start, visit):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_sockets()
     absent = f"127.0.0.1:{free_port()}"
     router = start(Router("--worker-urls", *start(QuickEngines(999)).ready().urls, absent))
     page = visit(router)

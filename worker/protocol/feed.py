@@ -11,6 +11,7 @@ from msgspec import Struct
 
 FEED_VERSION = 1
 OWN_ENGINE = "warmroute"
+MAX_RANKS = 256
 
 
 class FeedError(Exception):

@@ -1,5 +1,6 @@
 """Reads members of a decoded JSON request, and names the one whose type is wrong."""
 
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from .errors import RequestError
@@ -24,3 +25,10 @@ def required(parent: dict[str, Any], key: str, kind: type[T], where: str = "") -
 def optional(parent: dict[str, Any], key: str, kind: type[T], where: str = "") -> T | None:
     """Null counts as absent."""
     return None if parent.get(key) is None else required(parent, key, kind, where)
+
+
+def objects(parent: dict[str, Any], key: str, where: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """The members of an optional list of objects, each with its path in the request."""
+    path = f"{where}.{key}" if where else key
+    for index, item in enumerate(optional(parent, key, list, where) or ()):
+        yield f"{path}[{index}]", expect(item, dict, f"{path}[{index}]")

@@ -1,16 +1,16 @@
-"""What the router's and the worker's HTTP servers have in common: JSON, errors, request ids and the admin rule."""
+"""What the router's and the worker's HTTP servers have in common: JSON, errors, request ids and sockets."""
 
 import asyncio
 import errno
-import hmac
 import ipaddress
 import os
 import re
+import resource
 import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -21,7 +21,7 @@ from yarl import URL
 from .errors import RequestError, SetupError
 
 MAX_BODY_BYTES = 64 << 20
-INLINE_BODY_BYTES = 32 << 10  # a larger body is rendered on a thread, so that it stalls no stream
+DEFAULT_PAGE_BLOCKS, MAX_PAGE_BLOCKS = 1000, 10_000
 REQUEST_ID = "x-request-id"
 CACHED_TOKENS = "x-warmroute-cached-tokens"
 
@@ -69,6 +69,17 @@ async def read_body(request: web.Request) -> bytes:
 
 async def read_object(request: web.Request) -> dict[str, Any]:
     return parse_object(await read_body(request))
+
+
+def query_number(request: web.Request, name: str, default: int, low: int, high: int) -> int:
+    text = request.query.get(name, str(default))
+    if not (text.isdecimal() and len(text) < 10 and low <= int(text) <= high):
+        raise RequestError(f"{name} must be from {low} to {high}", param=name)
+    return int(text)
+
+
+def page_limit(request: web.Request) -> int:
+    return query_number(request, "limit", DEFAULT_PAGE_BLOCKS, 1, MAX_PAGE_BLOCKS)
 
 
 def json_reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
@@ -128,46 +139,14 @@ def base_url(sock: socket.socket, tls: object = None) -> str:
     return f"{'https' if tls else 'http'}://{join_host_port(*sock.getsockname()[:2])}"
 
 
-class AdminRule:
-    """Goes by the address that the port is bound to: behind a mesh, every peer looks local."""
-
-    def __init__(self, bound_host: str, token: str | None) -> None:
-        self._loopback = is_loopback(bound_host)
-        self._expected = f"Bearer {token}".encode() if token else None
-
-    def guard(self, handler: Handler) -> Handler:
-        async def guarded(request: web.Request) -> web.StreamResponse:
-            self._check_site(request)
-            self._check(request)
-            return await handler(request)
-
-        return guarded
-
-    def local_only(self, handler: Handler) -> Handler:
-        """For a route that needs no token, and that no web page may read."""
-
-        async def guarded(request: web.Request) -> web.StreamResponse:
-            self._check_site(request)
-            return await handler(request)
-
-        return guarded
-
-    def _check_site(self, request: web.Request) -> None:
-        """A page in the operator's browser can reach loopback: from its own origin, or by a name that it rebinds."""
-        host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
-        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0].lower()
-        if self._loopback and not (is_loopback(name) or name.endswith(".localhost")):
-            raise RequestError("a loopback admin port answers only to a loopback name in `Host`", status=403)
-        if self._loopback and origin is not None and origin.partition("://")[2].lower() != host.lower():
-            raise RequestError("a loopback admin port takes no requests from another `Origin`", status=403)
-
-    def _check(self, request: web.Request) -> None:
-        if self._expected:
-            given = request.headers.get("Authorization", "").encode(errors="replace")
-            if not hmac.compare_digest(given, self._expected):
-                raise RequestError("this route needs `Authorization: Bearer` with the admin token", status=401)
-        elif not self._loopback:
-            raise RequestError("beyond loopback this route is closed until --admin-token is set", status=403)
+def allow_many_sockets() -> None:
+    """macOS has no hard limit, and refuses that as the soft one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, 65_536, 10_240):
+        with suppress(ValueError, OSError):
+            if 0 <= soft < wanted:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:

@@ -4,8 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from .fields import optional, required
-from .members import objects
+from .fields import objects, optional, required
 from .messages import Message
 from .template import ChatTemplate
 from .unrenderable import not_renderable

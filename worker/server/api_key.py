@@ -5,6 +5,7 @@ import hmac
 
 from aiohttp import web
 
+from ..protocol.access import api_key_in
 from ..protocol.errors import RequestError
 from ..protocol.http import Handler
 
@@ -20,9 +21,7 @@ class KeyRule:
             return handler
 
         async def guarded(request: web.Request) -> web.StreamResponse:
-            scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-            given = bearer.strip() if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
-            if not hmac.compare_digest(_digest(given), expected):
+            if not hmac.compare_digest(_digest(api_key_in(request.headers)), expected):
                 message = "this worker needs its API key, as `Authorization: Bearer KEY` or `x-api-key`"
                 raise RequestError(message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
             return await handler(request)

@@ -5,13 +5,11 @@ import asyncio
 from aiohttp import web
 
 from ..engine.engine import PromptBlocks
+from ..protocol.access import AdminRule
 from ..protocol.errors import RequestError
-from ..protocol.http import AdminRule, json_reply, read_object
+from ..protocol.http import json_reply, page_limit, read_object
 from .options import parse_options
 from .served import ServedModel
-
-DEFAULT_PAGE_BLOCKS = 1000
-MAX_PAGE_BLOCKS = 10_000
 
 
 class CacheRoutes:
@@ -29,10 +27,9 @@ class CacheRoutes:
         ]
 
     async def _blocks(self, http: web.Request) -> web.Response:
-        limit = http.query.get("limit", str(DEFAULT_PAGE_BLOCKS))
-        if not (limit.isdecimal() and len(limit) < 10 and 1 <= int(limit) <= MAX_PAGE_BLOCKS):
-            raise RequestError(f"limit must be from 1 to {MAX_PAGE_BLOCKS}", param="limit")
-        return json_reply(await asyncio.to_thread(self._engine.cached_blocks, http.query.get("cursor"), int(limit)))
+        return json_reply(
+            await asyncio.to_thread(self._engine.cached_blocks, http.query.get("cursor"), page_limit(http))
+        )
 
     async def _lookup(self, http: web.Request) -> web.Response:
         body = await read_object(http)

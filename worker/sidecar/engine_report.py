@@ -8,10 +8,8 @@ import msgspec
 from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
 
-from ..protocol.feed import Load
+from ..protocol.feed import MAX_RANKS, Load
 from .events import MAX_BLOCK_TOKENS
-
-MAX_RANKS = 256
 
 _MEANINGS = {
     "process_start_time_seconds": "started",

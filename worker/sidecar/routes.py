@@ -8,19 +8,17 @@ from itertools import takewhile
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
+from ..protocol.access import AdminRule
 from ..protocol.errors import RequestError
 from ..protocol.feed import FeedPosition, Health
 from ..protocol.fields import optional
 from ..protocol.hashing import TOKEN_BYTES, chain_root, format_hash, hash_chain, hittable_blocks
-from ..protocol.http import AdminRule, json_reply, metrics_reply, new_app, read_object
+from ..protocol.http import json_reply, metrics_reply, new_app, page_limit, query_number, read_object
 from ..protocol.renderer import Renderer
 from ..publisher.events_route import serve_events
 from .rank import Rank
 from .sidecar import Sidecar
 from .statistics import SidecarMetrics, cache_stats
-
-DEFAULT_PAGE_BLOCKS = 1000
-MAX_PAGE_BLOCKS = 10_000
 
 
 class SidecarHealth(Health, kw_only=True):
@@ -81,7 +79,7 @@ class Routes:
     async def _blocks(self, http: web.Request) -> web.Response:
         """In hash order, so that a block cached throughout is listed exactly once."""
         rank = self._rank(http)
-        limit = _number(http, "limit", DEFAULT_PAGE_BLOCKS, 1, MAX_PAGE_BLOCKS)
+        limit = page_limit(http)
         try:
             after = int(http.query.get("cursor") or "-1", 16)
         except ValueError:
@@ -138,11 +136,4 @@ class Routes:
 
     def _rank(self, http: web.Request) -> Rank:
         ranks = self._sidecar.ranks
-        return ranks[_number(http, "rank", 0, 0, len(ranks) - 1)]
-
-
-def _number(http: web.Request, name: str, default: int, low: int, high: int) -> int:
-    text = http.query.get(name, str(default))
-    if not (text.isdecimal() and len(text) < 10 and low <= int(text) <= high):
-        raise RequestError(f"{name} must be from {low} to {high}", param=name)
-    return int(text)
+        return ranks[query_number(http, "rank", 0, 0, len(ranks) - 1)]
