@@ -125,9 +125,11 @@ class Member:
         self.key_problem = problem if mismatch else None
 
     def note_position(self, position: FeedPosition | None) -> None:
-        """A new epoch is a new process, whose cache may hold anything."""
+        """A new epoch is a new process, whose cache may hold anything. Its feed may have said so first."""
         if self.positions and (position is None or position.epoch != self.positions[-1].epoch):
             self.positions.clear()
-            self.view.holdings.forget()
+            index = self.view.holdings.index
+            if not (position and index and index.epoch == position.epoch):
+                self.view.holdings.forget()
         if position:
             self.positions.append(position)
