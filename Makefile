@@ -12,8 +12,18 @@ unexport PYTHONDONTWRITEBYTECODE
 run: $(VENV)/.runs
 	$(BIN)/warmroute up $(ARGS)
 
+# These tests only compute, so they take the core that the others leave idle while they wait for their servers.
+COMPUTING := $(addprefix tests/,worker/cache worker/engine worker/kernels worker/model router/placement seeds)
 test: $(VENV)/.tests redis
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	@log=$$(mktemp); \
+	OMP_NUM_THREADS=1 nice $(BIN)/pytest -p no:cacheprovider $(COMPUTING) >$$log 2>&1 & \
+	trap 'kill $$! 2>/dev/null; rm -f $$log' EXIT; trap 'exit 130' INT TERM; \
+	failed=0; $(BIN)/pytest $(addprefix --ignore=,$(COMPUTING)) || failed=1; \
+	wait $$! || failed=1; cat $$log; exit $$failed
+endif
 
 test-slow: $(VENV)/.tests redis
 	$(BIN)/pytest -m slow $(ARGS)
