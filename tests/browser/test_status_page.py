@@ -176,8 +176,9 @@ def test_a_degraded_fleet_says_what_is_wrong(start, tiny_model, tmp_path, visit)
 
 def test_a_thousand_workers_cost_one_page_of_rows(start, visit):
     allow_many_sockets()
-    absent = f"127.0.0.1:{free_port()}"
-    router = start(Router("--worker-urls", *start(QuickEngines(999)).ready().urls, absent))
+    urls = start(QuickEngines(999)).ready().urls
+    absent = f"127.0.0.1:{free_port()}"  # only now, or an engine could get that port
+    router = start(Router("--worker-urls", *urls, absent))
     page = visit(router)
     page.set_default_timeout(120_000)
     sees(page, "#figures", "999 of 1,000")

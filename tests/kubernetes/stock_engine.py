@@ -5,6 +5,7 @@ import json
 import signal
 import socket
 import sys
+import threading
 from pathlib import Path
 
 from tests.support.zmq_engine import Publisher, ZmqEngine
@@ -12,7 +13,7 @@ from tests.support.zmq_engine import Publisher, ZmqEngine
 
 class Engine(ZmqEngine):
     def __init__(self, kind, flags):
-        self._flags = flags
+        self._flags, self._publishing = flags, threading.Event()
         super().__init__(kind, block_size=flags.block_size, model=flags.model, name=flags.served_model_name)
 
     def start(self):
@@ -23,9 +24,11 @@ class Engine(ZmqEngine):
             self.publishers[0] = Publisher(
                 events["endpoint"], events["replay_endpoint"], binds="*" in events["endpoint"]
             )
+        self._publishing.set()
 
     async def _serve(self, sock):
         sock.close()
+        self._publishing.wait()  # an earlier request's events would go to the default publisher
         await super()._serve(socket.create_server((self._flags.host, self._flags.port)))
 
 
