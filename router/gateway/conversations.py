@@ -113,7 +113,8 @@ class Conversations:
         digest = xxh3_128_intdigest(view[:end], seed)
         start = _Start(_landmark(view, end, seed), end, digest, (first, last), cut_messages, leads)
         with self._lock:
-            self._forget(known.start.landmark if known else start.landmark)
+            if known:
+                self._forget(known.start.landmark)
             self._forget(start.landmark)
             self._starts[start.landmark] = start
             self._used_bytes += start.cost_bytes

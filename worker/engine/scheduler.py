@@ -39,7 +39,12 @@ class Step(Struct):
     plan: Plan
     sampled: list[Request]  # the request behind each token that the plan yields
     ended: list[Output]  # requests that ended without running
-    tables: list[BlockTable | None] = []  # those that `sampled` held
+    tables: list[BlockTable] = []  # those that `sampled` held
+
+    def expect(self, request: Request, table: BlockTable) -> None:
+        request.row = len(self.sampled)
+        self.sampled.append(request)
+        self.tables.append(table)
 
 
 class Scheduler:
@@ -114,9 +119,6 @@ class Scheduler:
             else:
                 self._waiting.remove(request)
                 step.ended.append(self._crowded_out(request, now_s))
-        for row, request in enumerate(step.sampled):
-            request.row = row
-        step.tables = [request.table for request in step.sampled]
         step.plan.offloads, step.plan.restores = self.pool.take_copies()
         return step
 
@@ -126,7 +128,7 @@ class Scheduler:
         outputs = step.ended
         size = self.pool.block_size
         for row, (request, table, token) in enumerate(zip(step.sampled, step.tables, tokens, strict=True)):
-            if table is None or request.table is not table:  # it has ended or was preempted meanwhile
+            if request.table is not table:  # it has ended or was preempted meanwhile
                 continue
             if token == NO_TOKEN:
                 self.abort(request, now_s)
@@ -199,7 +201,7 @@ class Scheduler:
         end = request.computed_tokens = start + len(tokens)
         if end == len(request.chain.tokens):
             step.plan.chunks.append(Chunk(tokens, start, table.slots, request.sampling, -1, request.history))
-            step.sampled.append(request)
+            step.expect(request, table)
         else:
             step.plan.chunks.append(Chunk(tokens, start, table.slots, None))
         full_blocks = end // self.pool.block_size
@@ -216,7 +218,7 @@ class Scheduler:
             return 0
         request.computed_tokens = start + 1
         step.plan.chunks.append(Chunk(_UNKNOWN, start, table.slots, request.sampling, request.row, request.history))
-        step.sampled.append(request)
+        step.expect(request, table)
         return 1
 
     def _crowded_out(self, request: Request, now_s: float) -> Output:

@@ -39,7 +39,7 @@ class ChunkCache:
         added = tokenizer.added_tokens
         cuts = [token.content for token in added if token.content in template_text and _is_safe_cut(token, added)]
         self._cut = re.compile("|".join(map(re.escape, cuts))) if cuts else None
-        self._cuts = cuts
+        self._cuts = tuple(cuts)
         self._tokenizer = tokenizer
         # On a worker, a collision would give one client another's tokens. On a router it can only misroute.
         self._digest: Callable[[bytes], bytes] = xxh3_128_digest if routing else lambda data: sha256(data).digest()
@@ -58,7 +58,7 @@ class ChunkCache:
         return max(map(text.rfind, self._cuts), default=-1)
 
     def cuts_at(self, text: str, position: int) -> bool:
-        return text.startswith(tuple(self._cuts), position)
+        return text.startswith(self._cuts, position)
 
     def _encode(self, text: str, salt: str, min_chars: int) -> bytes:
         """Long stretches are remembered whole, and only a new one is cut into chunks."""

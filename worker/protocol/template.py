@@ -40,9 +40,8 @@ class ChatTemplate:
         self._source = source
         self._variables = meta.find_undeclared_variables(tree)
         self._compiled = _ENVIRONMENT.from_string(source)
-        self._compiled.globals = dict(
-            self._compiled.globals
-        )  # each rendering copies it, and a ChainMap is slow at that
+        # Each rendering copies it, and a ChainMap is slow at that.
+        self._compiled.globals = dict(self._compiled.globals)
 
     @property
     def accepts_late_system(self) -> bool:
