@@ -4,10 +4,12 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
 TORCH := 2.13.0
 VLLM_VENV ?= .venv-vllm
+SGLANG_VENV ?= .venv-sglang
+RELEASE_VENV ?= .venv-release
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: gpu-check bench-cpu chaos fuzz run test test-slow test-seeds test-browser test-monitoring test-vllm test-kubernetes lint bench redis
+.PHONY: gpu-check bench-cpu chaos fuzz run test test-slow test-seeds test-browser test-monitoring test-compat test-vllm test-sglang test-kubernetes model lint bench redis
 
 run: $(VENV)/.runs
 	$(BIN)/warmroute up $(ARGS)
@@ -41,14 +43,23 @@ SEEDS ?= 0:10000
 test-seeds: $(VENV)/.tests
 	$(BIN)/python -m tests.seeds.run $(SEEDS)
 
-test-vllm: $(VENV)/.tests $(VLLM_VENV)/.installed redis
-	VLLM_VENV=$(VLLM_VENV) $(BIN)/pytest -m vllm -rP --show-capture=stdout tests/live_vllm $(ARGS)
+test-compat: $(VENV)/.tests $(RELEASE_VENV)/.installed redis
+	RELEASE_VENV=$(RELEASE_VENV) $(BIN)/pytest -m compat tests/compat $(ARGS)
 
-# In namespaces of its own, from which no network can be reached and no process outlives the tests.
-test-kubernetes: $(VENV)/.tests .tools/kubernetes/.installed redis
-	$(BIN)/python -c 'from worker.protocol.model_files import *; fetch_model(DEFAULT_MODEL, weights=True)'
-	PATH="$$PATH:/usr/sbin:/sbin" HF_HUB_OFFLINE=1 unshare --map-root-user --net --pid --kill-child --mount-proc \
-		$(BIN)/pytest -m kubernetes tests/kubernetes $(ARGS)
+# Runs a command in namespaces of its own, from which no network can be reached and no process outlives it.
+ISOLATED := PATH="$$PATH:/usr/sbin:/sbin" HF_HUB_OFFLINE=1 unshare --map-root-user --net --pid --kill-child --mount-proc
+
+test-vllm: $(VLLM_VENV)/.installed model redis
+	VLLM_VENV=$(VLLM_VENV) $(ISOLATED) $(BIN)/pytest -m vllm -rP --show-capture=stdout tests/live $(ARGS)
+
+test-sglang: $(SGLANG_VENV)/.installed model redis
+	SGLANG_VENV=$(SGLANG_VENV) $(ISOLATED) $(BIN)/pytest -m sglang -rP --show-capture=stdout tests/live $(ARGS)
+
+test-kubernetes: .tools/kubernetes/.installed model redis
+	$(ISOLATED) $(BIN)/pytest -m kubernetes tests/kubernetes $(ARGS)
+
+model: $(VENV)/.tests
+	$(BIN)/python -c 'from worker.rendering.model_files import *; fetch_model(DEFAULT_MODEL, weights=True)'
 
 chaos: $(VENV)/.tests redis
 	$(BIN)/pytest -m chaos -rP --show-capture=stdout tests/chaos $(ARGS)
@@ -101,7 +112,13 @@ $(VENV)/.browser: $(VENV)/.tests
 	touch $@
 
 $(VLLM_VENV)/.installed:
-	PYTHON=$(PYTHON) tests/live_vllm/install_vllm.sh $(VLLM_VENV)
+	PYTHON=$(PYTHON) tests/live/install_vllm.sh $(VLLM_VENV)
+
+$(SGLANG_VENV)/.installed:
+	tests/live/install_sglang.sh $(SGLANG_VENV)
+
+$(RELEASE_VENV)/.installed:
+	PYTHON=$(PYTHON) tests/compat/install_release.sh $(RELEASE_VENV)
 
 .tools/kubernetes/.installed: tests/kubernetes/install_tools.sh
 	$< $(CURDIR)/$(@D)

@@ -5,7 +5,7 @@ import time
 
 from tests.support.processes import Router, Worker
 from tests.support.traffic import cached, tokens
-from worker.protocol.model_files import DEFAULT_MODEL
+from worker.rendering.model_files import DEFAULT_MODEL
 
 PROMPT_TOKENS = 900
 PROMPTS = 5

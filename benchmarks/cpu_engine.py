@@ -16,7 +16,7 @@ from pathlib import Path
 from tests.live_vllm.engines import lasting_port
 from tests.support.processes import Process, Worker, http, wait_for
 from tests.support.traffic import tokens
-from worker.protocol.model_files import DEFAULT_MODEL, fetch_model
+from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
 
 PROMPT_TOKENS, CACHED_TOKENS, SHORT_TOKENS, STREAMS = 900, 896, 32, 8
 

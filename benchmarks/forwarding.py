@@ -23,7 +23,7 @@ from tests.support.processes import Router
 from tests.support.quick_engine import QuickEngines
 from tests.support.traffic import words
 from worker.protocol.http import allow_many_sockets
-from worker.protocol.model_files import DEFAULT_MODEL, fetch_model
+from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
 
 ENGINES, CLIENTS, OPEN_STREAMS = 4, 16, 5000
 WORD_BYTES = 7

@@ -6,7 +6,7 @@ import psutil
 
 from router.demo.chats import play, rounds
 from tests.support.processes import Redis, Router, Worker
-from worker.protocol.model_files import DEFAULT_MODEL
+from worker.rendering.model_files import DEFAULT_MODEL
 
 CHATS, TURNS, CLIENTS = 8, 5, 2
 TARGET_ROUTER_MB = 200

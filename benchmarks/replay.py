@@ -23,7 +23,7 @@ from benchmarks.peers import MISSING_SMG, Peer, command_of
 from router.simulator.trace import USUAL_BLOCK_SIZE, read_trace
 from tests.support.processes import WARMROUTE, Router, Worker
 from tests.support.traffic import tokens
-from worker.protocol.model_files import DEFAULT_MODEL
+from worker.rendering.model_files import DEFAULT_MODEL
 
 REQUESTS, LOAD, WORKERS = 120, 0.05, 2
 RUN_S, PREFILL_SHARE = 80, 0.5

@@ -15,7 +15,7 @@ import openai
 from tests.support.processes import Router, Worker
 from tests.support.rollouts import model, pool, write_fleet
 from tests.support.traffic import words
-from worker.protocol.model_files import DEFAULT_MODEL
+from worker.rendering.model_files import DEFAULT_MODEL
 
 SYSTEM_PROMPTS, SYSTEM_WORDS, QUESTION_WORDS = 4, 400, 12
 GAP_S, SETTLING_REQUESTS, MEASURED_REQUESTS, AFTER_REQUESTS = 0.8, 32, 24, 8

@@ -16,7 +16,7 @@ from tests.support.processes import Redis, Router, http, wait_for
 from tests.support.quick_engine import BLOCK_SIZE, QuickEngines
 from worker.protocol.feed import Change, decode_message, encode_message
 from worker.protocol.http import allow_many_sockets
-from worker.protocol.model_files import DEFAULT_MODEL, fetch_model
+from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
 
 WORKERS, WORKER_BLOCKS, PROMPT_TOKENS, OPENING_TOKENS = 1000, 10_000, 32_000, 2000
 CHANGE_BLOCKS = 128  # stored, and as many evicted: the prefill of 2,048 tokens in a full cache

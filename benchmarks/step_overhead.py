@@ -20,9 +20,9 @@ from worker.engine.scheduler import Limits
 from worker.model.loading import load_runner
 from worker.model.sizing import default_step_tokens
 from worker.protocol.feed import Announcement, Load
-from worker.protocol.model_files import DEFAULT_MODEL, fetch_model
 from worker.publisher.feed import Feed
 from worker.publisher.redis_writer import RedisWriter
+from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
 
 CACHE_BLOCKS, RUNNING, ROUNDS = 128, 8, 5
 PROMPTS = [tokens(seed % 12, 200 + seed) for seed in range(24)]

@@ -11,8 +11,8 @@ from typing import Any
 from worker.protocol.access import AdminRule
 from worker.protocol.http import base_url, new_app, serving
 from worker.protocol.pins import NamedPin
-from worker.protocol.renderer import Renderer
 from worker.protocol.tls import client_context, server_context
+from worker.rendering.renderer import Renderer
 
 from .admin.rollout_routes import RolloutRoutes
 from .admin.routes import Admin

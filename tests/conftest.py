@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from tests.support.processes import Redis
-from worker.protocol.model_files import DEFAULT_MODEL, fetch_model
-from worker.protocol.renderer import Renderer
+from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
+from worker.rendering.renderer import Renderer
 
 
 @pytest.fixture(scope="session")

@@ -39,8 +39,8 @@ def run(args: Namespace) -> int:
 
 
 async def _compare(args: Namespace) -> dict[str, dict[str, Any]]:
-    from worker.protocol.model_files import fetch_model
-    from worker.protocol.renderer import Renderer
+    from worker.rendering.model_files import fetch_model
+    from worker.rendering.renderer import Renderer
 
     from ..demo.chats import play, rounds
     from ..demo.fleet import cold_router, running_workers

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from worker.protocol.model_files import DEFAULT_MODEL
+from worker.rendering.model_files import DEFAULT_MODEL
 
 from ..placement.policies import DEFAULT_POLICY, POLICIES
 

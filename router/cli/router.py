@@ -34,8 +34,8 @@ def run(args: Namespace) -> int:
 
     from worker.protocol.errors import SetupError
     from worker.protocol.http import base_url, stop_event
-    from worker.protocol.model_files import fetch_model
-    from worker.protocol.renderer import Renderer
+    from worker.rendering.model_files import fetch_model
+    from worker.rendering.renderer import Renderer
 
     from ..processes.hub import SpokePlan
     from ..processes.spoke import Spoke

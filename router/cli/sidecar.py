@@ -38,8 +38,8 @@ def run(args: Namespace) -> int:
     import uvloop
 
     from worker.protocol.http import listen, normalize_url
-    from worker.protocol.model_files import fetch_model
-    from worker.protocol.renderer import Renderer
+    from worker.rendering.model_files import fetch_model
+    from worker.rendering.renderer import Renderer
     from worker.sidecar.main import serve_sidecar
     from worker.sidecar.mirror import MirrorRules
     from worker.sidecar.settings import SidecarSettings, check_endpoint

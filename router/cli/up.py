@@ -41,7 +41,7 @@ def run(args: Namespace) -> int:
 
     from worker.protocol.errors import SetupError
     from worker.protocol.http import base_url, stop_event
-    from worker.protocol.model_files import fetch_model
+    from worker.rendering.model_files import fetch_model
 
     from ..config.schema import LocalSource, PoolSpec
     from ..fleet.local import LocalWorkers

@@ -53,9 +53,9 @@ def run(args: Namespace) -> int:
     from worker.engine.engine import Engine
     from worker.protocol.errors import SetupError
     from worker.protocol.http import listen, normalize_url
-    from worker.protocol.model_files import fetch_model
-    from worker.protocol.renderer import Renderer
     from worker.protocol.tls import server_context
+    from worker.rendering.model_files import fetch_model
+    from worker.rendering.renderer import Renderer
     from worker.server.main import WorkerSettings, serve_worker
     from worker.server.pin_file import read_pin_file
     from worker.server.served import ServedModel

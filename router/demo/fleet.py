@@ -9,7 +9,7 @@ import aiohttp
 
 from worker.protocol.errors import SetupError
 from worker.protocol.http import base_url
-from worker.protocol.renderer import Renderer
+from worker.rendering.renderer import Renderer
 
 from ..config.schema import LocalSource, PoolSpec
 from ..fleet.local import LocalWorkers

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from worker.engine.engine import Engine
     from worker.protocol.errors import RequestError, SetupError
     from worker.protocol.hashing import block_hashes, format_hash
-    from worker.protocol.renderer import prompt_tokens
+    from worker.rendering.renderer import prompt_tokens
 
 __all__ = ["Engine", "RequestError", "SetupError", "block_hashes", "format_hash", "prompt_tokens"]
 
@@ -25,7 +25,7 @@ _MODULES = {
     "SetupError": "protocol.errors",
     "block_hashes": "protocol.hashing",
     "format_hash": "protocol.hashing",
-    "prompt_tokens": "protocol.renderer",
+    "prompt_tokens": "rendering.renderer",
 }
 
 

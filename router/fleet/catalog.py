@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from worker.engines import UNKNOWN
+
 from .pool import Dialect
 from .route import Route
 
@@ -30,7 +32,7 @@ class Catalog:
 
     def dialects(self, model: str | None) -> Dialects:
         """Never empty."""
-        return self._by_model.get(model) or self._by_model.get(None) or {Dialect(None, ""): set()}
+        return self._by_model.get(model) or self._by_model.get(None) or {Dialect(None, UNKNOWN): set()}
 
     def adapter(self, model: str | None, lora_path: object) -> str | None:
         """vLLM serves an adapter as a model. SGLang also takes `base:adapter`, or the field `lora_path`."""

@@ -98,7 +98,7 @@ class HealthCheck:
 
     async def _ask_worker(self) -> Health | None:
         """None from a server without the route, whose model list then stands in."""
-        path = "/ready" if self._member.engine == "sglang" else "/health"  # SGLang's /health generates a token
+        path = self._member.profile.health_path
         try:
             return _parse(await self._control.call("GET", self._member.url + path, timeout_s=TIMEOUT_S))
         except RefusedError as error:

@@ -57,7 +57,7 @@ class Warmth:
     def _render(self, pin: NamedPin) -> Job | None:
         renderer, engine = self._member.dialect
         try:
-            prompts = renderer.prompts(self._path, self._body, engine) if renderer else None
+            prompts = renderer.prompts(self._path, self._body, engine.chat) if renderer else None
         except RequestError:
             return None
         adapter = pin.model if pin.model in self._member.adapters else None

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from worker.protocol.errors import SetupError
-from worker.protocol.model_files import fetch_model
+from worker.rendering.model_files import fetch_model
 
 from .endpoints import Presence
 from .pool import Pool

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from yarl import URL
 
-from worker.protocol.feed import OWN_ENGINE, Announcement, FeedPosition
+from worker.engines import KNOWN_ENGINES, EngineProfile, profile_of
+from worker.protocol.feed import Announcement, FeedPosition
 from worker.protocol.http import join_host_port
 
 from ..placement.view import WorkerView
@@ -17,7 +18,6 @@ log = logging.getLogger("warmroute.fleet")
 
 State = Literal["starting", "warming", "ready", "down"]
 
-STOCK_ENGINES = ("vllm", "sglang")
 RANK_HEADER = "X-data-parallel-rank"
 
 
@@ -70,11 +70,15 @@ class Member:
         if self.announcement:
             return self.announcement.engine
         owners = [card.get("owned_by") for card in (self.models or {}).values()]
-        return next((engine for engine in (*STOCK_ENGINES, OWN_ENGINE) if engine in owners), None)
+        return next((engine for engine in KNOWN_ENGINES if engine in owners), None)
+
+    @property
+    def profile(self) -> EngineProfile:
+        return profile_of(self.engine)
 
     @property
     def dialect(self) -> Dialect:
-        return Dialect(self.pool.renderer, self.engine or STOCK_ENGINES[0])
+        return Dialect(self.pool.renderer, self.profile)
 
     @property
     def adapters(self) -> dict[str, object]:

@@ -15,7 +15,6 @@ from msgspec import Struct
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from worker.protocol.errors import RequestError
-from worker.protocol.feed import OWN_ENGINE
 from worker.protocol.pins import NamedPin, PinReport
 from worker.protocol.redis_link import REDIS_FAULTS
 
@@ -138,7 +137,7 @@ class PinKeeper:
         """Asks the workers which of this router's pins they hold. Another router's are left alone."""
         self._held = {label: {} for label in (*self._held, *map(_label, self.wanted().values()))} | self._held
         ready = self._fleet.ready()
-        members = [member for member in ready if member.engine == OWN_ENGINE]
+        members = [member for member in ready if member.profile.holds_pins]
         listings = dict(zip(members, await asyncio.gather(*map(self._list, members)), strict=True))
         for label, before in self._held.items():
             unasked = {m: report for m, report in before.items() if m in ready and listings.get(m) is None}
@@ -160,7 +159,7 @@ class PinKeeper:
         key = xxh3_64_intdigest(pin.pin.name.encode())
         able = self._fleet.ready(pin.pin.model)
         able.sort(
-            key=lambda member: (member.engine != OWN_ENGINE, not _has_lease(member, holders), member.view.rank(key))
+            key=lambda member: (not member.profile.holds_pins, not _has_lease(member, holders), member.view.rank(key))
         )
         self._refusals[label] = RequestError(
             f"{len(able)} worker(s) are ready, and {replicas} are wanted", status=503, code="no_worker"
@@ -189,7 +188,7 @@ class PinKeeper:
         body = msgspec.structs.replace(pin.pin, name=label, ttl_s=ttl_s)
         url = f"{member.url}/cache/pins"
         try:
-            if member.engine != OWN_ENGINE:
+            if not member.profile.holds_pins:
                 warmth = self._warmth[label, member] = self._warmth.get((label, member)) or Warmth(pin.pin, member)
                 self._held[label][member] = await warmth.warm(self._control, WARM_TIMEOUT_S)
                 return
@@ -245,4 +244,4 @@ def _label(pin: FleetPin) -> str:
 
 def _has_lease(member: Member, holders: dict[Member, PinReport]) -> bool:
     """Other routers can see a lease, so they all prefer its holder. Who is kept warm, each knows only of itself."""
-    return member in holders and member.engine == OWN_ENGINE
+    return member in holders and member.profile.holds_pins

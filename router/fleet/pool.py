@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from worker.protocol.renderer import Renderer
+from worker.engines import EngineProfile
+from worker.rendering.renderer import Renderer
 
 from ..config.schema import PoolSpec
 from .endpoints import Presence
@@ -35,4 +36,4 @@ class Dialect(NamedTuple):
     """Workers with equal dialects make the same tokens of a request."""
 
     renderer: Renderer | None
-    engine: str
+    engine: EngineProfile

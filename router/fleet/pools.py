@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable, Iterable
 
 from worker.protocol.errors import SetupError
-from worker.protocol.model_files import fetch_model
-from worker.protocol.renderer import Renderer
+from worker.rendering.model_files import fetch_model
+from worker.rendering.renderer import Renderer
 
 from ..config.schema import PoolSpec
 from ..rollout.legs import continues

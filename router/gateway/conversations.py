@@ -14,8 +14,8 @@ from msgspec import Struct
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from worker.protocol.errors import RequestError
-from worker.protocol.locality import HEAD_MESSAGES
-from worker.protocol.renderer import MAX_ROUTED_CHARS, Prompt
+from worker.rendering.locality import HEAD_MESSAGES
+from worker.rendering.renderer import MAX_ROUTED_CHARS, Prompt
 
 from ..fleet.pool import Dialect
 from .limits import MAX_MESSAGES
@@ -66,7 +66,7 @@ class Known(Struct):
     def prompts(self, dialect: Dialect, fields: dict[str, Any]) -> list[Prompt]:
         """`fields` are those of the short body."""
         lead, renderer = self.start.leads.get(dialect), dialect.renderer
-        chat = renderer.local_chat(fields, dialect.engine) if renderer and lead else None
+        chat = renderer.local_chat(fields, dialect.engine.chat) if renderer and lead else None
         if not (renderer and lead and chat) or len(fields["messages"]) + self.start.cut_messages > MAX_MESSAGES:
             raise ChangedError
         if chat.digest(lead.chars) != lead.digest or not renderer.chunks.cuts_at(chat.text, lead.chars):
@@ -133,7 +133,7 @@ def _landmark(body: memoryview, end: int, seed: int) -> int:
 
 def _lead(dialect: Dialect, fields: dict[str, Any], kept: list[Any], tokens: bytes) -> _Lead:
     renderer = dialect.renderer
-    chat = renderer.local_chat(fields, dialect.engine, kept) if renderer else None
+    chat = renderer.local_chat(fields, dialect.engine.chat, kept) if renderer else None
     if not (renderer and chat) or (chars := renderer.chunks.last_cut(chat.text)) < 0:
         raise ChangedError
     rest = renderer.chunks.encode(chat.text[chars:], chat.salt)

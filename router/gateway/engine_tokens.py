@@ -8,10 +8,11 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from worker.engines import STOCK_ENGINES
 from worker.protocol.hashing import pack_tokens
 
 from ..fleet.control import CONTROL_FAULTS, Control, RefusedError, describe
-from ..fleet.member import STOCK_ENGINES, Member
+from ..fleet.member import Member
 
 log = logging.getLogger("warmroute.gateway")
 

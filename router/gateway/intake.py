@@ -19,9 +19,9 @@ from xxhash import xxh3_64_intdigest
 from worker.protocol.errors import RequestError
 from worker.protocol.hashing import TOKEN_BYTES, chain_root
 from worker.protocol.http import parse_object, too_large
-from worker.protocol.locality import HEAD_MESSAGES
-from worker.protocol.renderer import Prompt
-from worker.protocol.unrenderable import NOT_RENDERABLE
+from worker.rendering.locality import HEAD_MESSAGES
+from worker.rendering.renderer import Prompt
+from worker.rendering.unrenderable import NOT_RENDERABLE
 
 from ..fleet.catalog import Catalog
 from ..fleet.fleet import Fleet
@@ -253,7 +253,7 @@ def _may_return(path: str, headers: Mapping[str, str]) -> bool:
 
 
 def _prompts(dialect: Dialect, path: str, fields: dict[str, Any]) -> list[Prompt] | None:
-    return dialect.renderer.prompts(path, fields, dialect.engine) if dialect.renderer else None
+    return dialect.renderer.prompts(path, fields, dialect.engine.chat) if dialect.renderer else None
 
 
 def _is_light(headers: Mapping[str, str], body: bytes) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.up import check_up
-from worker.protocol.model_files import DEFAULT_MODEL
+from worker.rendering.model_files import DEFAULT_MODEL
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 ROOT = Path(__file__).parents[2]

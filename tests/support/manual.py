@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from tests.support.processes import Process, free_port
-from worker.protocol.model_files import DEFAULT_MODEL
+from worker.rendering.model_files import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

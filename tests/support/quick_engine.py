@@ -22,10 +22,10 @@ from aiohttp import web
 from tests.support.processes import Process, free_port, wait_for
 from worker.protocol.feed import Announcement, Load, Tier
 from worker.protocol.hashing import chain_root, hash_chain, unpack_hashes
-from worker.protocol.renderer import Renderer
 from worker.publisher.events_route import serve_events
 from worker.publisher.feed import Feed
 from worker.publisher.redis_writer import RedisWriter
+from worker.rendering.renderer import Renderer
 
 BLOCK_SIZE = 16
 LABEL = {"id": "chatcmpl-0123456789abcdef0123456789abcdef", "created": 1_700_000_000, "model": "m"}

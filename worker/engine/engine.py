@@ -19,7 +19,7 @@ from ..cache.statistics import CacheStats
 from ..protocol.errors import RequestError, SetupError
 from ..protocol.feed import Tier
 from ..protocol.hashing import format_hash
-from ..protocol.model_files import fetch_model
+from ..rendering.model_files import fetch_model
 from .loop import Deliver, StepLoop
 from .plan import Runner, Sampling
 from .request import Output, Request

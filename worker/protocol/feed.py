@@ -55,6 +55,10 @@ class Load(Struct, frozen=True):
     free_tokens: int = 0  # KV that no running request or pin holds
     waiting_tokens: int = 0  # prompt tokens of the waiting requests
     pinned_tokens: int = 0
+    # Totals since the engine started, by its own clock: prompts prefilled, their tokens that it computed, and the time.
+    prefills: int = 0
+    prefill_tokens: int = 0
+    prefill_s: float = 0.0
 
 
 class Message(Struct, tag_field="type", kw_only=True):

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from ..protocol.tokenizer import Tokenizer
+from ..rendering.tokenizer import Tokenizer
 
 
 class Detokenizer:

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..engine.plan import Logprobs
-from ..protocol.tokenizer import Tokenizer
+from ..rendering.tokenizer import Tokenizer
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 

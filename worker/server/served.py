@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from ..engine.engine import Engine
 from ..protocol.errors import RequestError
 from ..protocol.hashing import unpack_tokens
-from ..protocol.renderer import Renderer
+from ..rendering.renderer import Renderer
 from .mailbox import Mailbox
 
 MAX_BATCH_PROMPTS = 1024

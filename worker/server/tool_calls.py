@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 
 from msgspec import Struct
 
-from ..protocol.tokenizer import Tokenizer
+from ..rendering.tokenizer import Tokenizer
 
 HERMES, LLAMA3 = "hermes", "llama3_json"
 OPEN_TAG, CLOSE_TAG, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"

@@ -9,7 +9,7 @@ from yarl import URL
 
 from ..protocol.feed import Announcement
 from ..protocol.http import join_host_port, serving, stop_event
-from ..protocol.renderer import Renderer
+from ..rendering.renderer import Renderer
 from .engine_watch import EngineWatch
 from .routes import Routes
 from .settings import SidecarSettings

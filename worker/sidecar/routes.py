@@ -8,14 +8,15 @@ from itertools import takewhile
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
+from ..engines import profile_of
 from ..protocol.access import AdminRule
 from ..protocol.errors import RequestError
 from ..protocol.feed import FeedPosition, Health
 from ..protocol.fields import optional
 from ..protocol.hashing import TOKEN_BYTES, chain_root, format_hash, hash_chain, hittable_blocks
 from ..protocol.http import json_reply, metrics_reply, new_app, page_limit, query_number, read_object
-from ..protocol.renderer import Renderer
 from ..publisher.events_route import serve_events
+from ..rendering.renderer import Renderer
 from .rank import Rank
 from .sidecar import Sidecar
 from .statistics import SidecarMetrics, cache_stats
@@ -103,7 +104,8 @@ class Routes:
         if self._renderer is None:
             raise RequestError("a lookup needs the tokenizer: start the sidecar with --model", status=501)
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        prompts = await asyncio.to_thread(self._renderer.prompts, path, body, self._sidecar.settings.engine)
+        rules = profile_of(self._sidecar.settings.engine).chat
+        prompts = await asyncio.to_thread(self._renderer.prompts, path, body, rules)
         block_size = max(rank.feed.log.worker.block_size for rank in ranks)
         chains = [hash_chain(root, prompt.tokens, block_size * TOKEN_BYTES) if block_size else [] for prompt in prompts]
 

@@ -14,9 +14,10 @@ from tests.support.fed_stand_in import FedStandIn, hold_streams
 from tests.support.rollouts import model, pool
 from tests.support.stand_in import StandIn, live_router, sse, until
 from tests.support.traffic import words
+from worker.engines import VLLM
 from worker.protocol.feed import Tier
 from worker.protocol.hashing import block_hashes, unpack_tokens
-from worker.protocol.renderer import Renderer
+from worker.rendering.renderer import Renderer
 
 CHAT = "/v1/chat/completions"
 DROPS_OLD_THINKING = Path(__file__).parents[2] / "fixtures/templates/tools.jinja"
@@ -41,7 +42,7 @@ async def test_a_template_that_rewrites_earlier_turns_earns_only_the_real_common
     for turn in turns:
         messages += turn
         body = {"messages": messages, "chat_template_kwargs": {"enable_thinking": thinking}}
-        prompt = list(unpack_tokens(renderer.prompts(CHAT, body, "vllm")[0].tokens))
+        prompt = list(unpack_tokens(renderer.prompts(CHAT, body, VLLM.chat)[0].tokens))
         shared = max((len(commonprefix([prompt, earlier])) for earlier in prompts), default=0)  # noqa: RUF071 (tokens)
         divergence = (await router.admin("/explain", body))["divergence"]
         reply = await router.post(body, CHAT)

@@ -13,8 +13,9 @@ from router.gateway import conversations
 from router.gateway.intake import CHAT, Intake
 from router.gateway.tenants import ANYONE, Caller
 from tests.support.traffic import words
+from worker.engines import KNOWN_ENGINES
 from worker.protocol.errors import RequestError
-from worker.protocol.renderer import ENGINES, Renderer
+from worker.rendering.renderer import Renderer
 
 TEMPLATES = Path(__file__).parents[2] / "fixtures" / "templates"
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"b": 1, "a": 2}'}}
@@ -34,7 +35,7 @@ class Reader:
     """An intake for workers of every engine, which notes the size of each body that it parses."""
 
     def __init__(self, renderer):
-        self.dialects = {Dialect(renderer, engine): {16} for engine in ENGINES}
+        self.dialects = {Dialect(renderer, engine): {16} for engine in KNOWN_ENGINES.values()}
         catalog = SimpleNamespace(aliases={"old": "m"}, adapter=lambda *_: None, dialects=lambda _: self.dialects)
         self.intake = Intake(SimpleNamespace(catalog=lambda: catalog, ready=lambda _: []), self)
         fields = self.intake._fields
@@ -99,7 +100,7 @@ def test_the_shortcut_gives_the_tokens_of_the_whole_body(smollm2, template, loca
         for dialect in reader.dialects:
             job = parsed.job.variants.get(dialect, parsed.job)
             try:
-                [prompt] = renderer.prompts(CHAT, json.loads(body), dialect.engine)
+                [prompt] = renderer.prompts(CHAT, json.loads(body), dialect.engine.chat)
             except RequestError:
                 assert not job.exact
             else:

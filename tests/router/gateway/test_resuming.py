@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.stand_in import StandIn, live_router, open_stream, sse
-from worker.protocol.renderer import Renderer
+from worker.rendering.renderer import Renderer
 
 PIECES = ["One", " two", " three", "\n", "four", " five", " six"]
 CHAT = {"messages": [{"role": "user", "content": "Count."}], "stream": True, "stream_options": {"include_usage": True}}

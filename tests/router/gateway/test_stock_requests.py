@@ -9,6 +9,7 @@ from aiohttp import web
 from tests.support.fed_stand_in import FedStandIn
 from tests.support.stand_in import StandIn, live_router, open_stream, sse, until
 from tests.support.traffic import tokens, words
+from worker.engines import SGLANG, VLLM
 from worker.protocol.feed import Tier
 from worker.protocol.hashing import block_hashes, unpack_tokens
 
@@ -63,9 +64,7 @@ async def test_an_image_keeps_affinity_and_another_earns_credit_only_before_it(f
 async def test_each_engine_is_matched_on_its_own_rendering(enter, renderer):
     body = {"messages": [{"role": "user", "content": [{"type": "text", "text": words(n, 50)} for n in range(3)]}]}
     workers = [await enter(FedStandIn(engine=engine)) for engine in ("vllm", "sglang")]
-    chains = [
-        block_hashes(unpack_tokens(renderer.prompts(CHAT, body, w.announcement.engine)[0].tokens)) for w in workers
-    ]
+    chains = [block_hashes(unpack_tokens(renderer.prompts(CHAT, body, each.chat)[0].tokens)) for each in (VLLM, SGLANG)]
     for worker, chain in zip(workers, chains, strict=True):
         worker.feed.publish(dict.fromkeys(chain, Tier.DEVICE), False)
     router = await enter(live_router(workers, renderer))

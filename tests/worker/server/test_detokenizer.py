@@ -3,8 +3,8 @@ import random
 import pytest
 
 from tests.fixtures.rendering_tokenizers import sentencepiece
-from worker.protocol.model_files import DEFAULT_MODEL, fetch_model
-from worker.protocol.tokenizer import Tokenizer
+from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
+from worker.rendering.tokenizer import Tokenizer
 from worker.server.detokenizer import Detokenizer
 
 FRAGMENTS = ["a", "b", "ab", " ", "  ", "\n", "é", "🦜", "你好", "\ufffd", "<s>", "<|im_end|>"]

@@ -13,9 +13,9 @@ from worker.engine.engine import Engine
 from worker.engine.plan import NO_TOKEN, Compute
 from worker.engine.scheduler import Limits
 from worker.protocol.feed import Announcement, Load
-from worker.protocol.renderer import Renderer
-from worker.protocol.tokenizer import Tokenizer
 from worker.publisher.feed import Feed
+from worker.rendering.renderer import Renderer
+from worker.rendering.tokenizer import Tokenizer
 from worker.server.main import WorkerSettings, build_app
 from worker.server.pin_routes import PinRoutes
 from worker.server.served import ServedModel

@@ -5,11 +5,11 @@ import pytest
 
 from tests.fixtures.rendering_tokenizers import SPACE_STYLES, added, sentencepiece
 from tests.support.traffic import words
-from worker.protocol.chunk_cache import ChunkCache
 from worker.protocol.hashing import pack_tokens
-from worker.protocol.model_files import DEFAULT_MODEL, fetch_model
-from worker.protocol.renderer import Renderer
-from worker.protocol.tokenizer import Tokenizer
+from worker.rendering.chunk_cache import ChunkCache
+from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
+from worker.rendering.renderer import Renderer
+from worker.rendering.tokenizer import Tokenizer
 
 FLAGS = ["lstrip", "rstrip", "normalized", "single_word"]
 # Among these, tokens begin, end, contain and overlap one another, and one overlaps itself.

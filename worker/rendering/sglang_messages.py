@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from .errors import RequestError
-from .fields import expect, optional, required
+from ..protocol.errors import RequestError
+from ..protocol.fields import expect, optional, required
 from .media import Mark
 from .messages import Message
 from .unrenderable import not_renderable

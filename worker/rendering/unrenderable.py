@@ -1,6 +1,6 @@
 """Errors for a body whose tokens cannot be known here, although a stock engine may well serve it."""
 
-from .errors import RequestError
+from ..protocol.errors import RequestError
 
 NOT_RENDERABLE = "not_renderable"
 

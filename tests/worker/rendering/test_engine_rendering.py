@@ -13,8 +13,8 @@ from tests.fixtures.engine_bodies import BODIES, CHAT, HI, MESSAGES, RESPONSES, 
 from tests.fixtures.rendering_tokenizers import sentencepiece
 from worker.protocol.errors import RequestError, SetupError
 from worker.protocol.hashing import pack_tokens, unpack_tokens
-from worker.protocol.model_files import DEFAULT_MODEL, fetch_model
-from worker.protocol.renderer import Renderer
+from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
+from worker.rendering.renderer import Renderer
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 COMPLETIONS = "/v1/completions"

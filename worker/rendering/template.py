@@ -15,8 +15,8 @@ from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from ..protocol.errors import RequestError, SetupError
 from .content_loops import loops_over_content, reads_member, sglang_sees_parts
-from .errors import RequestError, SetupError
 from .locality import is_local
 from .model_files import read_config, read_text
 from .unrenderable import OwnLimitError

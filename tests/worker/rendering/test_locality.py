@@ -1,6 +1,6 @@
 import pytest
 
-from worker.protocol.template import ChatTemplate
+from worker.rendering.template import ChatTemplate
 
 
 def looping(inside="", before="", after=""):

@@ -10,8 +10,8 @@ import pytest
 from tests.fixtures.rendering_tokenizers import added, sentencepiece
 from worker.protocol.errors import RequestError, SetupError
 from worker.protocol.hashing import pack_tokens
-from worker.protocol.model_files import DEFAULT_MODEL, fetch_model
-from worker.protocol.renderer import Renderer
+from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
+from worker.rendering.renderer import Renderer
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 RECORDED = [json.loads(line) for line in (FIXTURES / "rendering.jsonl").read_bytes().splitlines()]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tokenizers
 
-from .errors import SetupError
+from ..protocol.errors import SetupError
 from .model_files import read_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

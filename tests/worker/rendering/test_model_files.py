@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import errors
 
 from worker.protocol.errors import SetupError
-from worker.protocol.model_files import fetch_model
+from worker.rendering.model_files import fetch_model
 
 COMMIT = "c0" * 20
 SMALL = {"config.json", "tokenizer.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}
@@ -87,7 +87,7 @@ def test_a_folder_is_used_as_it_is_once_it_has_the_files(tmp_path):
 
 
 def test_importing_the_module_leaves_the_hub_client_unloaded():
-    code = "import sys, worker.protocol.model_files; assert 'huggingface_hub' not in sys.modules"
+    code = "import sys, worker.rendering.model_files; assert 'huggingface_hub' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -115,7 +115,7 @@ class GatedHub(BaseHTTPRequestHandler):
 
 def test_a_gated_revision_needs_the_token_once_and_then_works_offline(tmp_path):
     code = (
-        "import sys; from worker.protocol.model_files import fetch_model\n"
+        "import sys; from worker.rendering.model_files import fetch_model\n"
         "for revision in ('v1', 'v2'):\n"
         "    try: print(fetch_model('acme/model', weights=False, revision=revision).name)\n"
         "    except Exception as error: print(error)"

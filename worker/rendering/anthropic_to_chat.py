@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from .fields import expect, objects, optional, required
+from ..protocol.fields import expect, objects, optional, required
 from .messages import BILLING_HEADER, Message
 from .template import ChatTemplate
 from .unrenderable import not_renderable

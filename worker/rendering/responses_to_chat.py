@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from .fields import objects, optional, required
+from ..protocol.fields import objects, optional, required
 from .messages import Message
 from .template import ChatTemplate
 from .unrenderable import not_renderable

@@ -15,7 +15,7 @@ from hashlib import sha256
 from tokenizers import AddedToken
 from xxhash import xxh3_128_digest
 
-from .hashing import pack_tokens
+from ..protocol.hashing import pack_tokens
 from .tokenizer import Tokenizer
 
 STRETCH_CHUNKS = 16

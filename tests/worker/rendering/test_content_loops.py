@@ -1,7 +1,7 @@
 import jinja2
 import pytest
 
-from worker.protocol.content_loops import loops_over_content
+from worker.rendering.content_loops import loops_over_content
 
 MACRO = "{% macro show(label, content) %}{% for part in content %}{% endfor %}{% endmacro %}"
 

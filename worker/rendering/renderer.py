@@ -11,11 +11,11 @@ import jinja2
 import msgspec
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
+from ..protocol.errors import RequestError, SetupError
+from ..protocol.fields import expect, optional, required
+from ..protocol.hashing import TOKEN_BYTES, pack_tokens, unpack_tokens
 from .anthropic_to_chat import sglang_chat_of_messages, vllm_chat_of_messages
 from .chunk_cache import ChunkCache
-from .errors import RequestError, SetupError
-from .fields import expect, optional, required
-from .hashing import TOKEN_BYTES, pack_tokens, unpack_tokens
 from .media import mark_media, split_at_media, without_marks
 from .messages import Message, as_stock_vllm, template_messages, template_variables
 from .model_files import fetch_model, read_config

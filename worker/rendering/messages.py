@@ -8,8 +8,8 @@ import json
 from operator import itemgetter
 from typing import Any
 
-from .errors import RequestError
-from .fields import expect, optional, required
+from ..protocol.errors import RequestError
+from ..protocol.fields import expect, optional, required
 from .media import Mark
 from .unrenderable import OwnLimitError
 

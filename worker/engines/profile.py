@@ -1,0 +1,29 @@
+"""What one engine does differently from the others."""
+
+from msgspec import Struct
+
+from ..rendering.rules import ChatRules
+from .cache_rules import CacheRules
+
+
+class LaunchFlags(Struct, frozen=True, kw_only=True):
+    """How to start a stock engine so that it does each thing, in the words that a remedy uses."""
+
+    caching: str
+    block_size: str
+    events: str
+    counts: str
+    metrics: str
+
+
+class EngineProfile(Struct, frozen=True, kw_only=True, eq=False):
+    name: str  # as in `--engine`, in the feed, and in `owned_by` of /v1/models
+    title: str
+    chat: ChatRules
+    health_path: str = "/health"
+    default_url: str | None = None
+    flags: LaunchFlags | None = None
+    cache: CacheRules | None = None  # for a sidecar; None if no sidecar can follow this engine
+    publishes_feed: bool = False  # by itself, with no sidecar
+    holds_pins: bool = False  # otherwise a pinned prefix is kept cached by sending it again
+    counts_in_header: bool = False  # so a stream gives its cached tokens without `include_usage`

@@ -1,0 +1,21 @@
+"""Stock SGLang."""
+
+from ..profile import EngineProfile, LaunchFlags
+from .cache import CACHE_RULES
+from .chat import CHAT_RULES
+
+SGLANG = EngineProfile(
+    name="sglang",
+    title="SGLang",
+    chat=CHAT_RULES,
+    cache=CACHE_RULES,
+    health_path="/ready",  # its /health generates a token, and takes a second or more
+    default_url="http://127.0.0.1:30000",
+    flags=LaunchFlags(
+        caching="no --disable-radix-cache",
+        block_size="--page-size",
+        events="""--kv-events-config '{"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}'""",
+        counts="--enable-cache-report",
+        metrics="--enable-metrics",
+    ),
+)

@@ -1,0 +1,5 @@
+"""How SGLang renders a request."""
+
+from ...rendering.rules import ChatRules
+
+CHAT_RULES: ChatRules = "sglang"

@@ -1,0 +1,6 @@
+"""Any other OpenAI server, such as llama.cpp. It is taken to render as vLLM does."""
+
+from .profile import EngineProfile
+from .vllm import VLLM
+
+UNKNOWN = EngineProfile(name="", title="an unknown engine", chat=VLLM.chat)

@@ -1,0 +1,5 @@
+"""How vLLM describes its cache."""
+
+from ..cache_rules import CacheRules
+
+CACHE_RULES = CacheRules(radix=False)
