@@ -1,6 +1,6 @@
 """Our worker beside vLLM's CPU build: the same model, dtype and threads, taking turns in one run.
 
-vLLM comes from the environment in $VLLM_VENV, which tests/live_vllm/install_vllm.sh makes. Exits 1 if the worker is
+vLLM comes from the environment in $VLLM_VENV, which tests/live/install_vllm.sh makes. Exits 1 if the worker is
 slower at any of the four.
 """
 
@@ -13,7 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.live_vllm.engines import lasting_port
+from tests.live.engines import lasting_port
 from tests.support.processes import Process, Worker, http, wait_for
 from tests.support.traffic import tokens
 from worker.rendering.model_files import DEFAULT_MODEL, fetch_model

@@ -3,7 +3,7 @@
 import json
 import random
 
-from tests.live_vllm.engines import MODEL_NAME
+from tests.live.engines import MODEL_NAME
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 WORDS = "river stone cloud paper engine garden window silver market winter letter bridge forest candle music".split()

@@ -6,24 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.live_vllm.conversations import CHAT, MESSAGES, RESPONSES, Traffic
-from tests.live_vllm.fleet import doctor, running_fleet
+from tests.live.conversations import CHAT, MESSAGES, RESPONSES, Traffic
+from tests.live.fleet import doctor, running_fleet
 from tests.support.processes import Router, wait_for
-from tests.support.tiny_models import write_tiny_model
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1800)]
 
 TOOLS_TEMPLATE = Path(__file__).parents[1] / "fixtures/templates/tools.jinja"
 REQUESTS = 200
-
-
-@pytest.fixture(scope="module")
-def model(smollm2, tmp_path_factory):
-    """Tiny random weights with SmolLM2's tokenizer and template. What vLLM caches does not depend on the weights."""
-    folder = write_tiny_model("qwen3", tmp_path_factory.mktemp("model"), vocab_size=49152)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(smollm2 / name, folder)
-    return folder
 
 
 def assert_exact(label, outcomes):

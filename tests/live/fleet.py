@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from typing import NamedTuple
 
-from tests.live_vllm.engines import Engine, lasting_port
+from tests.live.engines import Vllm, lasting_port
 from tests.support.processes import WARMROUTE, Process, Redis, Router, wait_for
 
 
@@ -30,7 +30,7 @@ class Fleet:
     def __init__(self, stack, model, block_size, template, folder):
         flags = ["--chat-template", template] if template else []
         self.redis = stack.enter_context(Redis())
-        self.engines = [stack.enter_context(Engine(model, block_size, *flags)) for _ in range(2)]
+        self.engines = [stack.enter_context(Vllm(model, block_size, *flags, cache_tokens=1088)) for _ in range(2)]
         self.sidecars = [
             stack.enter_context(Sidecar(engine, self.redis, folder / str(n))) for n, engine in enumerate(self.engines)
         ]
