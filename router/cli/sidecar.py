@@ -3,15 +3,15 @@
 from argparse import Namespace
 from pathlib import Path
 
+from worker.engines import STOCK_ENGINES
 from worker.protocol.errors import SetupError
 
 from .flags import Parser, add_log_flags, keyword, number, whole, worker_id
 
-ENGINE_URLS = {"vllm": "http://127.0.0.1:8000", "sglang": "http://127.0.0.1:30000"}
-
 
 def configure(parser: Parser) -> None:
-    parser.flag("--engine", "the engine's kind", "vllm", type=keyword, choices=list(ENGINE_URLS))
+    engines = list(STOCK_ENGINES)
+    parser.flag("--engine", "the engine's kind", engines[0], type=keyword, choices=engines)
     parser.flag("--engine-url", "the engine's HTTP address (default: its usual port on this host)", metavar="URL")
     parser.flag("--engine-api-key", "the engine's API key, if it has one", metavar="KEY")
     parser.flag("--events", "the engine's KV events", "tcp://127.0.0.1:5557", metavar="ENDPOINT")
@@ -48,11 +48,12 @@ def run(args: Namespace) -> int:
         raise SetupError("--engine-api-key must be printable ASCII")
     if (args.revision or args.chat_template) and not args.model:
         raise SetupError("--revision and --chat-template need --model, for its tokenizer")
-    # SGLang's radix cache holds each page once, and drops leaves first, which regrouping relies on.
-    rules = MirrorRules(False, args.min_block_size) if args.engine == "sglang" else MirrorRules(args.removals == "each")
+    engine = STOCK_ENGINES[args.engine]
+    assert engine.cache and engine.default_url
+    rules = MirrorRules(False, args.min_block_size) if engine.cache.radix else MirrorRules(args.removals == "each")
     settings = SidecarSettings(
-        engine=args.engine,
-        engine_url=normalize_url(args.engine_url or ENGINE_URLS[args.engine]),
+        engine=engine,
+        engine_url=normalize_url(args.engine_url or engine.default_url),
         engine_api_key=args.engine_api_key,
         events=check_endpoint(args.events, "--events", binds=args.events_bind),
         events_bind=args.events_bind,

@@ -3,6 +3,7 @@
 import itertools
 
 from tests.support.kv_events import Dialect, chain_digests, pack_batch
+from worker.engines import STOCK_ENGINES
 from worker.protocol.feed import Announcement
 from worker.protocol.hashing import block_hashes, unpack_hashes
 from worker.sidecar.mirror import MirrorRules
@@ -17,7 +18,7 @@ class Mirrored:
         self.dialect, self.block_size = Dialect(dialect), block_size
         self.rules = rules or MirrorRules(counts_copies=self.dialect.engine == "vllm")
         settings = SidecarSettings(
-            engine=self.dialect.engine, engine_url="", events="", replay=replay, rules=self.rules
+            engine=STOCK_ENGINES[self.dialect.engine], engine_url="", events="", replay=replay, rules=self.rules
         )
         self.rank = Rank(settings, Announcement("engine", "", (), 0, 0), saved)
         self.rank.connected = True

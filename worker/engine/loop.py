@@ -25,10 +25,11 @@ Publish = Callable[[Moves, bool], None]  # the moves, and whether a reset caused
 
 
 class StepLoop:
-    """`Deliver` and `Publish` callbacks are called under the lock, in order, and must not block."""
+    """Callbacks are called under the lock, in order, and must not block."""
 
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self.publish: Publish | None = None
+        self.note_queue: Callable[[bool], None] | None = None  # told at each step whether requests are left waiting
         self.failure: str | None = None
         self._runner = runner
         self._scheduler = scheduler
@@ -100,6 +101,8 @@ class StepLoop:
                 self._next_expiry_s = now_s + PIN_EXPIRY_INTERVAL_S
             step = self._scheduler.schedule(now_s) if self._scheduler.busy else None
             self._publish_moves(reset=False)
+            if self.note_queue:
+                self.note_queue(self._scheduler.has_queue)
             if not (step or self._in_flight or self.failure):
                 self._changed.wait(PIN_EXPIRY_INTERVAL_S)
             return step

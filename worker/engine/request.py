@@ -39,6 +39,7 @@ class Request:
         self.table: BlockTable | None = None
         self.computed_tokens = 0
         self.hit: Hit | None = None  # as of its first admission
+        self.admitted_s = 0.0  # likewise
         self.arrival_s = 0.0
         self.end_tokens = 0  # the chain's length at which it stops
         self.finished = False

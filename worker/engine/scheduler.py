@@ -56,10 +56,17 @@ class Scheduler:
         self.preemptions = 0
         self._waiting = WaitingQueue(limits.step_tokens)
         self._running: list[Request] = []
+        self._prefills = 0
+        self._prefill_tokens = 0
+        self._prefill_s = 0.0
 
     @property
     def busy(self) -> bool:
         return bool(self._running or self._waiting)
+
+    @property
+    def has_queue(self) -> bool:
+        return bool(self._waiting)
 
     def load(self) -> Load:
         return Load(
@@ -68,6 +75,9 @@ class Scheduler:
             free_tokens=self.pool.free_blocks * self.pool.block_size,
             waiting_tokens=sum(request.prompt_tokens for request in self._waiting),
             pinned_tokens=self.pins.pinned_blocks * self.pool.block_size,
+            prefills=self._prefills,
+            prefill_tokens=self._prefill_tokens,
+            prefill_s=self._prefill_s,
         )
 
     def lookup(self, chain: TokenChain) -> list[Block]:
@@ -137,6 +147,8 @@ class Scheduler:
             if request.pin and not request.pin.blocks:
                 self.pins.take_hold(request.pin, table.blocks, now_s)
             known_tokens = request.chain.append(token)
+            if known_tokens == request.prompt_tokens + 1:
+                self._count_prefill(request, now_s)
             if not known_tokens % size and known_tokens == request.computed_tokens:  # planned ahead, and fills a block
                 self.pool.store(table, request.chain, known_tokens // size, now_s)
             output = Output(request, token)
@@ -147,6 +159,12 @@ class Scheduler:
                 self.abort(request, now_s)
             outputs.append(output)
         return outputs
+
+    def _count_prefill(self, request: Request, now_s: float) -> None:
+        assert request.hit is not None
+        self._prefills += 1
+        self._prefill_tokens += request.prompt_tokens - request.hit.tokens
+        self._prefill_s += now_s - request.admitted_s
 
     def _end_tokens(self, request: Request) -> int:
         wanted = request.prompt_tokens + (request.max_tokens or 1)
@@ -177,6 +195,7 @@ class Scheduler:
         request.computed_tokens = len(matched) * size
         if request.hit is None:
             request.hit = Hit(request.computed_tokens - host_tokens, host_tokens)
+            request.admitted_s = now_s
             if not (request.warming or request.repeat):
                 self.hits.record(request.prompt_tokens, request.hit, recoverable, now_s)
         return True

@@ -19,6 +19,7 @@ class Feed:
         self.closed = False
         self.revision = 0  # counts the changes to the status that readers should see at once
         self._load = load
+        self._queues_shown: set[bool] = set()  # whether requests waited, in the statuses that readers may still hold
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
 
@@ -36,17 +37,23 @@ class Feed:
         assert worker.block_size == log.worker.block_size, "a new block size needs a new epoch"
         if (worker, coverage, problem) != (log.worker, log.coverage, log.problem):
             log.worker, log.coverage, log.problem = worker, coverage, problem
-            self.revision += 1
-            self._wake()
+            self._revise()
+
+    def note_queue(self, waiting: bool) -> None:
+        """Sends the status at once if a reader was told otherwise. Safe from any thread, and never blocks."""
+        if (not waiting) in self._queues_shown:
+            self._queues_shown.discard(not waiting)
+            self._loop.call_soon_threadsafe(self._revise)
 
     def renew(self, worker: Announcement) -> None:
         """Starts a new epoch, which holds nothing."""
         self.log = FeedLog(worker, secrets.token_hex(8))
-        self.revision += 1
-        self._wake()
+        self._revise()
 
     def status(self) -> Status:
-        return self.log.status(self._load())
+        load = self._load()
+        self._queues_shown.add(bool(load.waiting))
+        return self.log.status(load)
 
     def close(self) -> None:
         self.closed = True
@@ -79,6 +86,10 @@ class Feed:
                 yield [entry.change for entry in entries[:CHANGES_PER_BATCH]]
                 await asyncio.sleep(GATHER_S if len(entries) < CHANGES_PER_BATCH else 0)
             await self.wait(seq, revision, status_due_s - self._loop.time())
+
+    def _revise(self) -> None:
+        self.revision += 1
+        self._wake()
 
     def _wake(self) -> None:
         self._changed.set()

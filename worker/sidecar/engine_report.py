@@ -1,46 +1,43 @@
-"""What an engine's `/metrics`, `/v1/models` and `/server_info` say, read into one report. No I/O."""
+"""What an engine's `/metrics`, `/v1/models` and info route say, read by the rules of its profile. No I/O."""
 
-import math
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 
 import msgspec
 from msgspec import Struct
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
-from ..protocol.feed import MAX_RANKS, Load
+from ..engines import STOCK_ENGINES, EngineProfile
+from ..engines.cache_rules import CacheRules, Figure, InfoRoute, Series
+from ..protocol.feed import MAX_RANKS
 from .events import MAX_BLOCK_TOKENS
 
-_MEANINGS = {
-    "process_start_time_seconds": "started",
-    "vllm:num_requests_waiting": "waiting",
-    "vllm:num_requests_running": "running",
-    "vllm:kv_cache_usage_perc": "usage",
-    "vllm:gpu_cache_usage_perc": "usage",
-    "vllm:prefix_cache_queries_total": "prompt",
-    "vllm:prefix_cache_hits_total": "hit",
-    "vllm:external_prefix_cache_hits_total": "host_hit",
-    "vllm:cache_config_info": "config",
-    "sglang:num_queue_reqs": "waiting",
-    "sglang:num_running_reqs": "running",
-    "sglang:token_usage": "usage",
-    "sglang:prompt_tokens_total": "prompt",
-    "sglang:cached_tokens_total": "hit",
-    "sglang:page_size": "page",
-    "sglang:max_total_num_tokens": "capacity",
-}
-_WANTED_LINE = re.compile(rf"^(?:{'|'.join(_MEANINGS)})[{{ ].*$", re.MULTILINE)
+_STARTED = "process_start_time_seconds"
+_SUMMED = (Figure.PROMPT_TOKENS, Figure.DEVICE_HIT_TOKENS, Figure.HOST_HIT_TOKENS)
+_MAX_FIGURE = 1 << 53
+
+_Figures = dict[Figure, float]
+
+
+class Prefills(Struct, frozen=True):
+    """Totals since the engine started: prompts prefilled, their tokens that it computed, and the time."""
+
+    count: int = 0
+    tokens: int = 0
+    time_s: float = 0.0
 
 
 class RankReport(Struct):
+    """One data-parallel rank's sizes and load. A size that the engine does not give is 0."""
+
     page_tokens: int = 0
     capacity_tokens: int = 0
-    waiting: int = 0
+    waiting: int | None = None  # None without a gauge
     running: int = 0
     usage: float = 0.0
-
-    def load(self) -> Load:
-        return Load(self.waiting, self.running, round(self.capacity_tokens * (1 - min(1.0, self.usage))))
+    prefills: Prefills = Prefills()
 
 
 class Process(Struct, frozen=True):
@@ -56,12 +53,14 @@ class Process(Struct, frozen=True):
 
 
 class Metrics(Struct):
+    """One reading of `/metrics`."""
+
     process: Process = Process()
     ranks: list[RankReport] = []
     hit_tokens: int = 0
     host_hit_tokens: int = 0
     caching: bool = True
-    engine: str | None = None  # whose metrics these are
+    engine: EngineProfile | None = None  # whose metrics these are
 
 
 class Card(Struct, frozen=True):
@@ -76,18 +75,6 @@ class _Cards(Struct):
     data: list[Card]
 
 
-class _EventsInfo(Struct):
-    block_size: int | None = None
-    dp_size: int | None = None
-
-
-class _ServerInfo(Struct):
-    kv_events: _EventsInfo | None = None
-    page_size: int | None = None
-    dp_size: int | None = None
-    max_total_num_tokens: int | None = None
-
-
 def read_cards(body: bytes) -> list[Card] | None:
     try:
         return msgspec.json.decode(body, type=_Cards).data
@@ -95,69 +82,83 @@ def read_cards(body: bytes) -> list[Card] | None:
         return None
 
 
-def read_server_info(body: bytes) -> list[RankReport]:
-    """SGLang gives its sizes here even when it serves no metrics."""
+def read_server_info(route: InfoRoute, body: bytes) -> list[RankReport]:
     try:
-        info = msgspec.json.decode(body, type=_ServerInfo)
+        info = route.read(body)
     except (ValueError, RecursionError):
         return []
-    events = info.kv_events or _EventsInfo()
-    page_tokens = _page_tokens(events.block_size or info.page_size or 0)
-    ranks = min(MAX_RANKS, events.dp_size or info.dp_size or 1)
-    return [RankReport(page_tokens, _whole(str(info.max_total_num_tokens))) for _ in range(ranks)]
+    capacity_tokens = info.capacity_tokens if 0 < info.capacity_tokens < _MAX_FIGURE else 0
+    return [RankReport(_page_tokens(info.page_tokens), capacity_tokens) for _ in range(min(MAX_RANKS, info.ranks))]
 
 
 def read_metrics(text: str) -> Metrics:
-    metrics = Metrics()
-    totals: defaultdict[str, float] = defaultdict(float)
-    by_rank: defaultdict[int, dict[str, float]] = defaultdict(dict)
-    for name, labels, value in _samples(text):
-        meaning = _MEANINGS[name]
-        if meaning != "started":
-            metrics.engine = name.partition(":")[0]
-        if meaning in ("started", "prompt", "hit", "host_hit"):
-            on_host = meaning == "hit" and labels.get("cache_source") in ("host", "storage")
-            totals["host_hit" if on_host else meaning] += value
-            continue
-        if labels.get("priority"):  # the series without a priority is the sum of these
-            continue
-        gauges = by_rank[_whole(labels.get("engine", labels.get("dp_rank", "0")))]
-        if meaning == "config":
-            metrics.caching = labels.get("enable_prefix_caching") != "False"
-            gauges["page"] = _whole(labels.get("block_size", ""))
-            gauges["capacity"] = _whole(labels.get("kv_cache_size_tokens", ""))
-            gauges["fleet_blocks"] = _whole(labels.get("num_gpu_blocks", ""))
-        else:  # each tensor-parallel rank may report the same figure
-            gauges[meaning] = max(value, gauges.get(meaning, 0))
-    metrics.ranks = [_rank(by_rank[rank], len(by_rank)) for rank in sorted(by_rank)[:MAX_RANKS]]
-    prompt_tokens = int(totals["prompt"]) if "prompt" in totals or metrics.engine == "sglang" else None
-    metrics.process = Process(totals.get("started"), prompt_tokens)
-    metrics.host_hit_tokens = int(totals["host_hit"])
-    metrics.hit_tokens = int(totals["hit"]) + metrics.host_hit_tokens
-    return metrics
+    """Reads the names of every stock engine, so that a wrong `--engine` can be told from missing metrics."""
+    started_s = next((sample.value for sample in _samples(text, {_STARTED})), None)
+    for engine in STOCK_ENGINES.values():
+        assert engine.cache is not None
+        if samples := list(_samples(text, {series.name for series in engine.cache.series})):
+            return _metrics(engine, engine.cache, samples, started_s)
+    return Metrics(Process(started_s))
 
 
-def _samples(text: str) -> list[tuple[str, dict[str, str], float]]:
-    samples = []
-    for line in _WANTED_LINE.findall(text):
+def _metrics(engine: EngineProfile, rules: CacheRules, samples: list[Sample], started_s: float | None) -> Metrics:
+    totals: _Figures = {Figure.PROMPT_TOKENS: 0} if rules.lazy_counters else {}
+    by_rank: defaultdict[int, _Figures] = defaultdict(dict)
+    for sample in samples:
+        for figure, value in _figures(rules.series, sample):
+            if figure in _SUMMED:
+                totals[figure] = totals.get(figure, 0) + value
+            else:  # each tensor-parallel rank may report the same figure
+                figures = by_rank[_whole(sample.labels.get(rules.rank_label, ""))]
+                figures[figure] = max(value, figures.get(figure, 0))
+    prompt_tokens = int(totals[Figure.PROMPT_TOKENS]) if Figure.PROMPT_TOKENS in totals else None
+    host_hit_tokens = int(totals.get(Figure.HOST_HIT_TOKENS, 0))
+    return Metrics(
+        process=Process(started_s, prompt_tokens),
+        ranks=[_rank(by_rank[rank], len(by_rank)) for rank in sorted(by_rank)[:MAX_RANKS]],
+        hit_tokens=int(totals.get(Figure.DEVICE_HIT_TOKENS, 0)) + host_hit_tokens,
+        host_hit_tokens=host_hit_tokens,
+        caching=not any(Figure.CACHING_OFF in figures for figures in by_rank.values()),
+        engine=engine,
+    )
+
+
+def _samples(text: str, names: set[str]) -> Iterator[Sample]:
+    """Only the wanted lines are parsed: an engine's metrics have thousands, and are read twice a second."""
+    for line in re.findall(rf"^(?:{'|'.join(sorted(names))})[{{ ].*$", text, re.MULTILINE):
         try:
             parsed = [sample for family in text_string_to_metric_families(line) for sample in family.samples]
         except (ValueError, IndexError, OverflowError):
             continue
-        samples += [
-            (sample.name, sample.labels, sample.value)
-            for sample in parsed
-            if sample.name in _MEANINGS and 0 <= sample.value < math.ldexp(1, 53)
-        ]
-    return samples
+        yield from (sample for sample in parsed if sample.name in names and 0 <= sample.value < _MAX_FIGURE)
 
 
-def _rank(gauges: dict[str, float], ranks: int) -> RankReport:
-    page_tokens = _page_tokens(int(gauges.get("page", 0)))
-    # vLLM adds up `num_gpu_blocks` over its ranks.
-    capacity_tokens = int(gauges.get("capacity", 0)) or int(gauges.get("fleet_blocks", 0)) // ranks * page_tokens
-    waiting, running = int(gauges.get("waiting", 0)), int(gauges.get("running", 0))
-    return RankReport(page_tokens, capacity_tokens, waiting, running, gauges.get("usage", 0.0))
+def _figures(known: tuple[Series, ...], sample: Sample) -> Iterator[tuple[Figure, float]]:
+    for series in known:
+        if series.name == sample.name and series.selects(sample.labels):
+            value = _whole(sample.labels.get(series.value_label, "")) if series.value_label else sample.value
+            yield series.figure, value
+
+
+def _rank(figures: _Figures, ranks: int) -> RankReport:
+    page_tokens = _page_tokens(int(figures.get(Figure.PAGE_TOKENS, 0)))
+    pages = int(figures.get(Figure.PAGES_OF_ALL_RANKS, 0)) // ranks
+    return RankReport(
+        page_tokens=page_tokens,
+        capacity_tokens=int(figures.get(Figure.CAPACITY_TOKENS, 0)) or pages * page_tokens,
+        waiting=int(figures[Figure.WAITING]) if Figure.WAITING in figures else None,
+        running=int(figures.get(Figure.RUNNING, 0)),
+        usage=figures.get(Figure.USAGE, 0.0),
+        prefills=_prefills(figures),
+    )
+
+
+def _prefills(figures: _Figures) -> Prefills:
+    """All three totals or none, since a time without its tokens would give a wrong rate."""
+    try:
+        return Prefills(int(figures[Figure.PREFILLS]), int(figures[Figure.PREFILL_TOKENS]), figures[Figure.PREFILL_S])
+    except KeyError:
+        return Prefills()
 
 
 def _page_tokens(size: int) -> int:

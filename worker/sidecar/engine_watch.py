@@ -25,7 +25,7 @@ class EngineWatch:
 
     @property
     def ranks(self) -> list[RankReport]:
-        """SGLang's gauges appear only as each rank gets work, and read 0 until then."""
+        """An engine's gauges may appear only as each rank gets work, and read 0 until then."""
         reported, described = self.metrics.ranks, self._server_info or []
         if len(reported) < len(described):
             return described
@@ -39,9 +39,8 @@ class EngineWatch:
         self.metrics_fresh = False
         try:
             problems = await self._read_models() + await self._read_metrics()
-            if self._settings.engine == "sglang" and self._server_info is None:
-                status, body = await self._get("/server_info")
-                self._server_info = read_server_info(body) if status == 200 else []
+            if self._server_info is None:
+                self._server_info = await self._read_server_info()
         except (aiohttp.ClientError, OSError) as error:
             reason = str(error) or f"no answer in {TIMEOUT_S:g} s"
             self.up, self._server_info = False, None
@@ -67,12 +66,19 @@ class EngineWatch:
         if status == 200:
             self.metrics, self.metrics_fresh = metrics, True
         engine = self._settings.engine
+        assert engine.flags is not None
         if metrics.engine is None:
-            remedy = "with --enable-metrics" if engine == "sglang" else "without --disable-log-stats"
-            return [f"the engine's /metrics gives no queue length or hit counts: start it {remedy}"]
-        if metrics.engine != engine:
-            return [f"the engine's metrics are not those of {engine}: give --engine {metrics.engine}"]
-        return [] if metrics.caching else ["the engine caches no prefixes: start it with --enable-prefix-caching"]
+            return [f"the engine's /metrics gives no queue length or hit counts: start it with {engine.flags.metrics}"]
+        if metrics.engine is not engine:
+            return [f"the engine's metrics are not those of {engine.name}: give --engine {metrics.engine.name}"]
+        return [] if metrics.caching else [f"the engine caches no prefixes: start it with {engine.flags.caching}"]
+
+    async def _read_server_info(self) -> list[RankReport]:
+        rules = self._settings.engine.cache
+        if rules is None or rules.info_route is None:
+            return []
+        status, body = await self._get(rules.info_route.path)
+        return read_server_info(rules.info_route, body) if status == 200 else []
 
     async def _get(self, path: str) -> tuple[int, bytes]:
         key = self._settings.engine_api_key

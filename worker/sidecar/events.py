@@ -1,4 +1,4 @@
-"""Reads a batch of KV events, in any dialect of vLLM or SGLang, into one form. No I/O."""
+"""Reads a batch of KV events, in any dialect of the stock engines, into one form. No I/O."""
 
 import math
 from array import array
@@ -86,7 +86,7 @@ def _as_map(raw: object) -> dict[str, Any]:
     if not (type(raw) is list and raw and type(raw[0]) is str):
         raise BatchError("an event has no type")
     event = dict(zip(_ARRAY_FIELDS.get(raw[0], "type").split(), raw, strict=False))
-    if type(event.get("lora_name")) is dict:  # where vLLM has the adapter, SGLang has a map with the salt
+    if type(event.get("lora_name")) is dict:  # one dialect has a map with the salt in the adapter's place
         event["cache_salt"] = event.pop("lora_name").get("cache_salt")
     return event
 

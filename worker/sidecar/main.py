@@ -50,6 +50,6 @@ def _announce(settings: SidecarSettings, sock: socket.socket, renderer: Renderer
         block_size=0,
         capacity_tokens=0,
         fingerprint=renderer.fingerprint if renderer else None,
-        engine=settings.engine,
+        engine=settings.engine.name,
         feed_url=f"http://{join_host_port(host, sock.getsockname()[1])}",
     )

@@ -1,4 +1,4 @@
-"""Regroups SGLang's small pages into blocks. No I/O.
+"""Regroups a radix cache's small pages into blocks. No I/O.
 
 A block takes the key of its last page: a radix cache drops leaves first, so that page implies the others. A new
 chain may branch from any page, so each page's key and tokens are kept, packed, in runs of at most one block.

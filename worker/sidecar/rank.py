@@ -14,6 +14,7 @@ from .churn import Churn, ChurnCounts
 from .engine_report import Process, RankReport
 from .engine_watch import EngineWatch
 from .events import Batch, Removed, Stored
+from .load import LoadGauge
 from .mirror import Mirror
 from .sequence import Position, Sequencer, Signal, Step
 from .settings import SidecarSettings, rank_endpoint
@@ -35,6 +36,7 @@ class Rank:
         self._settings = settings
         self._worker = worker
         self._report = RankReport()
+        self._gauge = LoadGauge()
         self._process = header.process if header else Process()
         self._saved_process = self._process
         self._adapters = header.adapters if header else {}
@@ -43,7 +45,7 @@ class Rank:
         self._moves: Moves = {}
         self._shown = True  # whether the feed holds the mirror's blocks
         self._renew = saved is not None
-        self.feed = Feed(worker, lambda: self._report.load())
+        self.feed = Feed(worker, lambda: self._gauge.load(time.monotonic()))
         self.publish()
 
     @property
@@ -71,6 +73,11 @@ class Rank:
         reports = engine.ranks
         self._report = reports[self.number] if self.number < len(reports) else RankReport()
         self.mirror.capacity_tokens = self._report.capacity_tokens
+        if engine.metrics_fresh:
+            self._gauge.note(self._report, time.monotonic())
+            self.feed.note_queue(bool(self._report.waiting))
+        else:
+            self._gauge.expire()
         if engine.cards is not None:
             adapters = {card.id: card.root for card in engine.cards if card.parent}
             for name, _ in self._adapters.items() - adapters.items():

@@ -8,7 +8,6 @@ from itertools import takewhile
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
-from ..engines import profile_of
 from ..protocol.access import AdminRule
 from ..protocol.errors import RequestError
 from ..protocol.feed import FeedPosition, Health
@@ -104,7 +103,7 @@ class Routes:
         if self._renderer is None:
             raise RequestError("a lookup needs the tokenizer: start the sidecar with --model", status=501)
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        rules = profile_of(self._sidecar.settings.engine).chat
+        rules = self._sidecar.settings.engine.chat
         prompts = await asyncio.to_thread(self._renderer.prompts, path, body, rules)
         block_size = max(rank.feed.log.worker.block_size for rank in ranks)
         chains = [hash_chain(root, prompt.tokens, block_size * TOKEN_BYTES) if block_size else [] for prompt in prompts]
@@ -129,7 +128,7 @@ class Routes:
         cards = {card.id: card for card in self._sidecar.engine.cards or ()}
         if not (model and cards):
             return None
-        # SGLang also takes `base:adapter`.
+        # An engine may also take `base:adapter`.
         card = cards.get(model) or cards.get(model.partition(":")[2])
         if card is None:
             message = f"the model {model!r} is not served here; this engine serves {', '.join(cards)}"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ..engines import EngineProfile
 from ..protocol.errors import SetupError
 from .mirror import MirrorRules
 
@@ -13,7 +14,7 @@ _WILDCARDS = ("tcp://*:", "tcp://0.0.0.0:", "tcp://[::]:")
 
 
 class SidecarSettings(Struct, kw_only=True):
-    engine: str
+    engine: EngineProfile
     engine_url: str
     events: str
     events_bind: bool = False

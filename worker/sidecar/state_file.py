@@ -55,7 +55,8 @@ def state_folder(chosen: Path | None) -> Path:
 
 
 def state_path(folder: Path, settings: SidecarSettings, rank: int) -> Path:
-    engine = xxh3_64_hexdigest(f"{settings.engine} {settings.engine_url} {settings.events}".encode(errors="replace"))
+    identity = f"{settings.engine.name} {settings.engine_url} {settings.events}"
+    engine = xxh3_64_hexdigest(identity.encode(errors="replace"))
     return folder / f"{engine}-{rank}.state"
 
 
