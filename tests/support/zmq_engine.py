@@ -41,6 +41,14 @@ def free_ports(count):
             continue
 
 
+def smollm2_tokenizer(model, dialect):
+    """vLLM splits text as GPT2Tokenizer does. SGLang splits as tokenizer.json says, with digits first."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
+    if not dialect.startswith("sglang"):
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return tokenizer.compile()
+
+
 class ZmqEngine:
     """With `model`, a folder, it tokenizes as SmolLM2 does; without, text is its UTF-8 bytes.
 
@@ -59,7 +67,7 @@ class ZmqEngine:
         self._buffer_steps = options.pop("buffer_steps", 10_000)
         has_replay, autostart = options.pop("replay", True), options.pop("started", True)
         assert not options, options
-        self._tokenizer = model and tokenizers.Tokenizer.from_file(str(model / "tokenizer.json")).compile()
+        self._tokenizer = model and smollm2_tokenizer(model, dialect)
         self._port = free_ports(1 + 2 * ranks)
         self.id = f"127.0.0.1:{self._port}"
         self.url = f"http://{self.id}"

@@ -12,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from hashlib import sha256
 
+from msgspec import Struct
 from tokenizers import AddedToken
 from xxhash import xxh3_128_digest
 
@@ -21,6 +22,16 @@ from .tokenizer import Tokenizer
 STRETCH_CHUNKS = 16
 _ENTRY_OVERHEAD_BYTES = 200
 _NON_WORD_CHARS = frozenset(string.punctuation) - {"_"}
+
+
+class Salt(Struct, frozen=True):
+    """What keeps equal texts apart in the cache."""
+
+    client: str = ""  # the request's `cache_salt`, so that no client can time another's prompts
+    tokenizer: Tokenizer | None = None  # for an engine whose tokenizer is not the cache's own
+
+
+_NO_SALT = Salt()
 
 
 class ChunkCache:
@@ -41,17 +52,28 @@ class ChunkCache:
         self._cut = re.compile("|".join(map(re.escape, cuts))) if cuts else None
         self._cuts = tuple(cuts)
         self._tokenizer = tokenizer
+        self._can_cut = {tokenizer: True}
         # On a worker, a collision would give one client another's tokens. On a router it can only misroute.
         self._digest: Callable[[bytes], bytes] = xxh3_128_digest if routing else lambda data: sha256(data).digest()
         self._capacity_bytes = capacity_bytes
         self._min_chunk_chars = min_chunk_chars
         self._lock = threading.Lock()
-        self._tokens_by_digest: OrderedDict[bytes, bytes] = OrderedDict()
+        self._tokens_by_digest: OrderedDict[tuple[bytes, Tokenizer | None], bytes] = OrderedDict()
         self.used_bytes = 0
 
-    def encode(self, text: str, salt: str = "") -> bytes:
+    def encode(self, text: str, salt: Salt = _NO_SALT) -> bytes:
         """The packed tokens of `text`, with no special tokens added. Under another salt, no faster for being known."""
+        if salt.tokenizer and not self.can_cut(salt.tokenizer):
+            return pack_tokens(salt.tokenizer.encode(text))
         return self._encode(text, salt, self._min_chunk_chars * STRETCH_CHUNKS)
+
+    def can_cut(self, tokenizer: Tokenizer) -> bool:
+        """Whether another tokenizer also splits a text at every one of this cache's cuts."""
+        if tokenizer not in self._can_cut:
+            added = tokenizer.added_tokens
+            safe = [token for token in added if token.content in self._cuts and _is_safe_cut(token, added)]
+            self._can_cut[tokenizer] = len(safe) == len(self._cuts)
+        return self._can_cut[tokenizer]
 
     def last_cut(self, text: str) -> int:
         """The last position whose sides can be tokenized apart, or -1."""
@@ -60,7 +82,7 @@ class ChunkCache:
     def cuts_at(self, text: str, position: int) -> bool:
         return text.startswith(self._cuts, position)
 
-    def _encode(self, text: str, salt: str, min_chars: int) -> bytes:
+    def _encode(self, text: str, salt: Salt, min_chars: int) -> bytes:
         """Long stretches are remembered whole, and only a new one is cut into chunks."""
         parts, start = [], 0
         while self._cut and (match := self._cut.search(text, start + min_chars)):
@@ -70,22 +92,25 @@ class ChunkCache:
         parts.append(self._encode_anew(text[start:], salt, min_chars))
         return b"".join(parts)
 
-    def _encode_anew(self, text: str, salt: str, min_chars: int) -> bytes:
+    def _encode_anew(self, text: str, salt: Salt, min_chars: int) -> bytes:
         if min_chars > self._min_chunk_chars:
             return self._encode(text, salt, self._min_chunk_chars)
-        return pack_tokens(self._tokenizer.encode(text))
+        return pack_tokens((salt.tokenizer or self._tokenizer).encode(text))
 
-    def _recall(self, chunk: str, salt: str, min_chars: int) -> bytes:
-        digest = self._digest(chunk.encode()) + self._digest(salt.encode()) if salt else self._digest(chunk.encode())
+    def _recall(self, chunk: str, salt: Salt, min_chars: int) -> bytes:
+        digest = self._digest(chunk.encode())
+        if salt.client:
+            digest += self._digest(salt.client.encode())
+        key = (digest, salt.tokenizer)
         with self._lock:
-            tokens = self._tokens_by_digest.get(digest)
+            tokens = self._tokens_by_digest.get(key)
             if tokens is not None:
-                self._tokens_by_digest.move_to_end(digest)
+                self._tokens_by_digest.move_to_end(key)
                 return tokens
         tokens = self._encode_anew(chunk, salt, min_chars)
         with self._lock:
-            if digest not in self._tokens_by_digest and _cost_bytes(tokens) <= self._capacity_bytes:
-                self._tokens_by_digest[digest] = tokens
+            if key not in self._tokens_by_digest and _cost_bytes(tokens) <= self._capacity_bytes:
+                self._tokens_by_digest[key] = tokens
                 self.used_bytes += _cost_bytes(tokens)
                 while self.used_bytes > self._capacity_bytes:
                     self.used_bytes -= _cost_bytes(self._tokens_by_digest.popitem(last=False)[1])

@@ -3,7 +3,6 @@
 import functools
 import sys
 from collections.abc import Callable, Mapping
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +14,19 @@ from ..protocol.errors import RequestError, SetupError
 from ..protocol.fields import expect, optional, required
 from ..protocol.hashing import TOKEN_BYTES, pack_tokens, unpack_tokens
 from .anthropic_to_chat import sglang_chat_of_messages, vllm_chat_of_messages
-from .chunk_cache import ChunkCache
+from .chunk_cache import ChunkCache, Salt
+from .fingerprint import fingerprint_of
 from .media import mark_media, split_at_media, without_marks
 from .messages import Message, as_stock_vllm, template_messages, template_variables
 from .model_files import fetch_model, read_config
+from .model_folder import ModelFolder
+from .model_tokenizers import ModelTokenizers
 from .responses_to_chat import sglang_chat_of_response, vllm_chat_of_response
+from .rules import OWN_RULES, ChatRules
 from .sglang_messages import sglang_messages, sglang_variables
 from .template import ChatTemplate, read_chosen_template, read_template_sources
-from .tokenizer import Tokenizer
 from .unrenderable import OwnLimitError, not_renderable
 
-ENGINES = ("warmroute", "vllm", "sglang")
 MAX_ROUTED_CHARS = 6 << 20  # tokenizing more would hold up a router's streams
 _TURNS = ("user", "assistant", "tool")  # a later message of any other role may be merged into the first
 _NOT_LOCAL_FIELDS = ("continue_final_message", "input_ids", "truncate_prompt_tokens")
@@ -54,12 +55,12 @@ class _Chat(msgspec.Struct, frozen=True):
 
 class LocalChat(msgspec.Struct, frozen=True):
     text: str
-    salt: str
+    salt: Salt
     variables: Mapping[str, Any]
 
     def digest(self, chars: int) -> int:
         """Of the text's start, and of all beside the messages that can affect the text."""
-        seed = xxh3_64_intdigest(msgspec.json.encode([self.salt, self.variables]))
+        seed = xxh3_64_intdigest(msgspec.json.encode([self.salt.client, self.variables]))
         return xxh3_128_intdigest(self.text[:chars].encode(), seed)
 
 
@@ -68,49 +69,47 @@ class Renderer:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizers: ModelTokenizers,
         sources: Mapping[str, str],
-        special_tokens: Mapping[str, str],
         fingerprint: str,
         routing: bool,
     ) -> None:
+        tokenizer, special_tokens = tokenizers.own.tokenizer, tokenizers.own.recipe.special_tokens
         self.tokenizer = tokenizer
         self.fingerprint = fingerprint
         self.eos_token_id = tokenizer.token_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
-        self._special_tokens = dict(special_tokens)
+        self._tokenizers = tokenizers
         self._templates = {name: ChatTemplate(source) for name, source in sources.items()}
         self.chunks = ChunkCache(tokenizer, "\n".join([*sources.values(), *special_tokens.values()]), routing=routing)
         self._max_chars = MAX_ROUTED_CHARS if routing else sys.maxsize
-        self._has_tokens_to_add = bool(tokenizer.encode("", add_special_tokens=True))
 
     @classmethod
     def load(cls, folder: Path, chat_template: str | None = None, *, routing: bool = False) -> "Renderer":
         """`chat_template`, a file's path or a template's source, replaces all of the model's own."""
-        tokenizer = Tokenizer.load(folder / "tokenizer.json")
-        config = read_config(folder / "tokenizer_config.json")
+        model = ModelFolder.read(folder)
+        definition = read_config(folder / "tokenizer.json")
+        tokenizers = ModelTokenizers.load(folder, model, definition)
         if chat_template:
             stored, origin = {"default": read_chosen_template(chat_template)}, "given by --chat-template"
         else:
-            stored, origin = read_template_sources(folder, config), f"in {folder}"
+            stored, origin = read_template_sources(folder, model.tokenizer_config), f"in {folder}"
         sources = {name: source for name, source in stored.items() if name in ("default", "tool_use")}
-        special_tokens = _read_special_tokens(folder, config)
-        fingerprint = _fingerprint(read_config(folder / "tokenizer.json"), sources, special_tokens)
         try:
-            return cls(tokenizer, sources, special_tokens, fingerprint, routing)
+            return cls(tokenizers, sources, fingerprint_of(model, definition, sources), routing)
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"the chat template {origin} needs repair at line {error.lineno}: {error}") from error
 
-    def prompts(self, path: str, body: dict[str, Any], engine: str = "warmroute") -> list[Prompt]:
-        """The prompts that `engine` makes of a body sent to `path`. On routes that our worker lacks, vLLM's.
+    def prompts(self, path: str, body: dict[str, Any], rules: ChatRules = OWN_RULES) -> list[Prompt]:
+        """The prompts that an engine makes of a body sent to `path`. On routes that our worker lacks, vLLM's.
 
         An error with the code `not_renderable` means that the engine may serve the body all the same.
         """
-        assert engine in ENGINES, engine
+        engine = rules.name
         expect(body, dict, "body")
         if engine == "warmroute" and path in ("/v1/chat/completions", "/v1/completions"):
             return self.completion(body) if path == "/v1/completions" else [self.chat(body)]
         try:
-            prompts = self._stock_prompts(path, body, engine)
+            prompts = self._stock_prompts(path, body, rules)
         except OwnLimitError as error:
             raise not_renderable(error.message, error.param) from error
         limit = body.get("truncate_prompt_tokens") if engine == "vllm" else None
@@ -123,34 +122,39 @@ class Renderer:
 
     def chat(self, body: dict[str, Any]) -> Prompt:
         text = self.chat_text(body)
-        return self._from_text(text, optional(body, "add_special_tokens", bool) is True, "messages", _salt(body))
+        return self._from_text(
+            text, optional(body, "add_special_tokens", bool) is True, "messages", self._salt(body, OWN_RULES)
+        )
 
     def chat_text(self, body: dict[str, Any]) -> str:
-        chat = self._vllm_chat(expect(body, dict, "body"))
+        chat = self._vllm_chat(expect(body, dict, "body"), OWN_RULES)
         return chat.render(chat.messages)
 
-    def local_chat(self, body: dict[str, Any], engine: str, kept: list[Any] | None = None) -> LocalChat | None:
+    def local_chat(self, body: dict[str, Any], rules: ChatRules, kept: list[Any] | None = None) -> LocalChat | None:
         """A chat's text, if it is only that text's tokens, and its messages are rendered as `locality` says.
 
         `kept` are some of its messages, to be rendered in their place.
         """
         sent = required(body, "messages", list)
+        engine, salt = rules.name, self._salt(body, rules)
+        if salt.tokenizer and not self.chunks.can_cut(salt.tokenizer):
+            return None
         if not any(template.is_local for template in self._templates.values()) or any(map(body.get, _NOT_LOCAL_FIELDS)):
             return None
         if any(type(each) is not dict or each.get("role") not in _TURNS for each in sent[1:]) or mark_media(body):
             return None
         body = body | {"messages": kept} if kept else body
-        chat = self._sglang_chat(body) if engine == "sglang" else self._vllm_chat(body)
+        chat = self._sglang_chat(body, rules) if engine == "sglang" else self._vllm_chat(body, rules)
         if engine == "vllm":
             as_stock_vllm(chat.messages, reorders_calls=True)
         if not chat.template.is_local or (engine != "sglang" and optional(body, "add_special_tokens", bool)):
             return None
         self._check_text(text := chat.render(chat.messages), "messages")
-        return LocalChat(text, _salt(body), chat.variables)
+        return LocalChat(text, salt, chat.variables)
 
-    def completion(self, body: dict[str, Any]) -> list[Prompt]:
+    def completion(self, body: dict[str, Any], rules: ChatRules = OWN_RULES) -> list[Prompt]:
         """One prompt for text or token ids, and one for each member of a batch of either."""
-        prompt, salt = expect(body, dict, "body").get("prompt"), _salt(body)
+        prompt, salt = expect(body, dict, "body").get("prompt"), self._salt(body, rules)
         add_special_tokens = optional(body, "add_special_tokens", bool) is not False
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
             return [
@@ -158,13 +162,14 @@ class Renderer:
             ]
         return [self._from_item(prompt, add_special_tokens, "prompt", salt)]
 
-    def _stock_prompts(self, path: str, body: dict[str, Any], engine: str) -> list[Prompt]:
+    def _stock_prompts(self, path: str, body: dict[str, Any], rules: ChatRules) -> list[Prompt]:
+        engine = rules.name
         if path != "/v1/completions":
-            return [self._stock_chat(path, self._as_chat(path, body, engine), engine, _salt(body))]
+            return [self._stock_chat(path, self._as_chat(path, body, engine), rules, self._salt(body, rules))]
         if body.get("prompt_embeds") is not None:
             raise not_renderable("Embeddings have no tokens.", "prompt_embeds")
         # SGLang has no `add_special_tokens` on this route.
-        return self.completion(body | {"add_special_tokens": None} if engine == "sglang" else body)
+        return self.completion(body | {"add_special_tokens": None} if engine == "sglang" else body, rules)
 
     def _as_chat(self, path: str, body: dict[str, Any], engine: str) -> dict[str, Any]:
         match path, engine:
@@ -192,14 +197,15 @@ class Renderer:
 
         return "low" if text("none") in (None, *map(text, ("low", "medium", "high", "xhigh", "max"))) else "none"
 
-    def _stock_chat(self, path: str, body: dict[str, Any], engine: str, salt: str) -> Prompt:
+    def _stock_chat(self, path: str, body: dict[str, Any], rules: ChatRules, salt: Salt) -> Prompt:
+        engine = rules.name
         if engine == "sglang" and body.get("input_ids") is not None:
             return self._from_item(body["input_ids"], False, "input_ids", salt)
         marked = mark_media(body)
         if engine == "sglang":
-            chat = self._sglang_chat(marked or body)
+            chat = self._sglang_chat(marked or body, rules)
         else:
-            chat = self._vllm_chat(marked or body)
+            chat = self._vllm_chat(marked or body, rules)
             as_stock_vllm(chat.messages, reorders_calls=path != "/v1/responses")
         add_special_tokens = engine != "sglang" and optional(body, "add_special_tokens", bool) is True
         text = chat.render(chat.messages)
@@ -213,15 +219,15 @@ class Renderer:
         certain, rest = split_at_media(text, chat.render(without_marks(chat.messages)), encode)
         return Prompt(self._encode(certain, add_special_tokens, salt), rest + answer)
 
-    def _vllm_chat(self, body: dict[str, Any]) -> _Chat:
-        variables = self._special_tokens | template_variables(body)
+    def _vllm_chat(self, body: dict[str, Any], rules: ChatRules) -> _Chat:
+        variables = self._tokenizers.of(rules).recipe.special_tokens | template_variables(body)
         template = self._template(has_tools=variables["tools"] is not None)
         messages = template_messages(body, as_parts=template.takes_parts, knows_developer=template.knows_developer)
         render = template.render_unfinished if variables["continue_final_message"] else template.render
         return _Chat(messages, functools.partial(render, variables=variables), template, variables)
 
-    def _sglang_chat(self, body: dict[str, Any]) -> _Chat:
-        variables = self._special_tokens | sglang_variables(body)
+    def _sglang_chat(self, body: dict[str, Any], rules: ChatRules) -> _Chat:
+        variables = self._tokenizers.of(rules).recipe.special_tokens | sglang_variables(body)
         template = self._template(has_tools=variables["tools"] is not None)
         messages, answer = sglang_messages(body, as_parts=template.takes_parts_on_sglang)
         return _Chat(messages, functools.partial(template.render, variables=variables), template, variables, answer)
@@ -234,7 +240,7 @@ class Renderer:
             )
         return self._templates[name]
 
-    def _from_item(self, item: object, add_special_tokens: bool, param: str, salt: str) -> Prompt:
+    def _from_item(self, item: object, add_special_tokens: bool, param: str, salt: Salt) -> Prompt:
         if isinstance(item, str):
             return self._from_text(item, add_special_tokens, param, salt)
         if not isinstance(item, list) or not item:
@@ -243,17 +249,24 @@ class Renderer:
             raise RequestError(f"Token ids in `{param}` must be integers from 0 to {_TOKEN_ID_LIMIT - 1}.", param=param)
         return Prompt(pack_tokens(item))
 
-    def _from_text(self, text: str, add_special_tokens: bool, param: str, salt: str) -> Prompt:
+    def _from_text(self, text: str, add_special_tokens: bool, param: str, salt: Salt) -> Prompt:
         self._check_text(text, param)
         tokens = self._encode(text, add_special_tokens, salt)
         if not tokens:
             raise RequestError(f"`{param}` gives no tokens, and a prompt needs at least one.", param=param)
         return Prompt(tokens)
 
-    def _encode(self, text: str, add_special_tokens: bool, salt: str) -> bytes:
-        if add_special_tokens and self._has_tokens_to_add:
-            return pack_tokens(self.tokenizer.encode(text, add_special_tokens=True))
+    def _encode(self, text: str, add_special_tokens: bool, salt: Salt) -> bytes:
+        tokenizer = salt.tokenizer or self.tokenizer
+        if add_special_tokens and tokenizer.adds_tokens:
+            return pack_tokens(tokenizer.encode(text, add_special_tokens=True))
         return self.chunks.encode(text, salt)
+
+    def _salt(self, body: dict[str, Any], rules: ChatRules) -> Salt:
+        client = body.get("cache_salt")
+        engines = self._tokenizers.of(rules)
+        tokenizer = None if engines is self._tokenizers.own else engines.tokenizer
+        return Salt(ascii(client) if client and isinstance(client, str) else "", tokenizer)
 
     def _check_text(self, text: str, param: str) -> None:
         if len(text) > self._max_chars:
@@ -277,31 +290,3 @@ def prompt_tokens(model: str, body: dict[str, Any]) -> list[int]:
 @functools.lru_cache(maxsize=4)
 def _renderer_of(model: str) -> Renderer:
     return Renderer.load(fetch_model(model, weights=False))
-
-
-def _salt(body: dict[str, Any]) -> str:
-    return ascii(salt) if (salt := body.get("cache_salt")) and isinstance(salt, str) else ""
-
-
-def _read_special_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    """`bos_token` and the like. As in transformers, special_tokens_map.json counts only beside an old config."""
-    if "added_tokens_decoder" not in config:
-        config = config | read_config(folder / "special_tokens_map.json")
-    if isinstance(extra := config.get("extra_special_tokens"), dict):
-        config = config | extra
-    tokens = {name: value for name, value in config.items() if name.endswith("_token")}
-    texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in tokens.items()}
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def _fingerprint(tokenizer: dict[str, Any], sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> str:
-    """Covers what decides a prompt's tokens, and not how the files spell it."""
-    tokenizer = {key: value for key, value in tokenizer.items() if key not in ("padding", "truncation")}
-    model = tokenizer["model"]
-    if "merges" in model:
-        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
-        tokenizer["model"] = model | {"merges": merges}
-    # Jinja drops one newline at the end of a template.
-    templates = {name: source.removesuffix("\n") for name, source in sources.items()}
-    meaning = msgspec.json.encode([tokenizer, templates, special_tokens], order="sorted")
-    return blake2b(meaning, digest_size=8).hexdigest()

@@ -1,12 +1,13 @@
-"""Text to token ids and back, by a model's tokenizer.json."""
+"""Text to token ids and back."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import tokenizers
+from msgspec.structs import asdict
 
-from ..protocol.errors import SetupError
+from .added_tokens import AddedToken
 from .model_files import read_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -25,29 +26,31 @@ _BYTE_OF_LETTER = _byte_level_alphabet()
 class Tokenizer:
     """Thread-safe. Never pads or truncates, whatever the file asks for."""
 
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str, added: Sequence[AddedToken] = (), bos: str | None = None) -> None:
+        """`definition` is the text of a tokenizer.json. A `bos` is added before what its post-processor adds."""
         editable = tokenizers.Tokenizer.from_str(definition)
+        editable.add_tokens([tokenizers.AddedToken(**asdict(token)) for token in added])
         editable.padding = None
         editable.truncation = None
         self._compiled = editable.compile()
+        self._bos_id = self.token_id(bos) if bos else None
         self._byte_level = _has_byte_level(editable.decoder)
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_chars = len(self.decode(self._anchor, skip_special_tokens=False))
         self._bytes_by_token: dict[int, bytes] = {}
+        self.adds_tokens = bool(self.encode("", add_special_tokens=True))
         self.vocab_size = self._compiled.get_vocab_size()
         self.added_tokens = list(self._compiled.added_tokens.values())
         self.special_ids = frozenset(token for token, added in self._compiled.added_tokens.items() if added.special)
 
     @classmethod
     def load(cls, path: Path) -> "Tokenizer":
-        try:
-            return cls(read_text(path))
-        except ValueError as error:
-            reason = str(error).partition("\n")[0]
-            raise SetupError(f"{path} is not a usable tokenizer ({reason}): download it again") from error
+        """Exactly as the file says, which is not always as an engine builds it: see `ModelTokenizers`."""
+        return cls(read_text(path))
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return self._compiled.encode(text, add_special_tokens=add_special_tokens).ids
+        ids = self._compiled.encode(text, add_special_tokens=add_special_tokens).ids
+        return [self._bos_id, *ids] if add_special_tokens and self._bos_id is not None else ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         """Ids outside the vocabulary decode to nothing."""

@@ -11,6 +11,7 @@ import pytest
 
 from tests.fixtures.engine_bodies import BODIES, CHAT, HI, MESSAGES, RESPONSES, item, say, text
 from tests.fixtures.rendering_tokenizers import sentencepiece
+from worker.engines import KNOWN_ENGINES, SGLANG, VLLM
 from worker.protocol.errors import RequestError, SetupError
 from worker.protocol.hashing import pack_tokens, unpack_tokens
 from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
@@ -18,6 +19,7 @@ from worker.rendering.renderer import Renderer
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 COMPLETIONS = "/v1/completions"
+RULES = {name: profile.chat for name, profile in KNOWN_ENGINES.items()}
 STOCK = ("vllm", "sglang")
 RECORDED = [
     json.loads(line) | {"engine": engine}
@@ -55,13 +57,13 @@ def spelled(renderer, tokens):
 
 
 def shown(renderer, path, body, engine):
-    [prompt] = renderer.prompts(path, body, engine)
+    [prompt] = renderer.prompts(path, body, RULES[engine])
     return spelled(renderer, prompt.tokens)
 
 
 def refusal(renderer, path, body, engine):
     with pytest.raises(RequestError) as caught:
-        renderer.prompts(path, body, engine)
+        renderer.prompts(path, body, RULES[engine])
     return caught.value
 
 
@@ -69,7 +71,7 @@ def refusal(renderer, path, body, engine):
 def test_tokens_equal_the_engines_own_and_the_body_is_left_alone(smol, case):
     renderer, sent = smol(case["template"]), BODIES[case["path"]][case["name"]]
     body = copy.deepcopy(sent)
-    [prompt] = renderer.prompts(case["path"], body, case["engine"])
+    [prompt] = renderer.prompts(case["path"], body, RULES[case["engine"]])
     assert spelled(renderer, prompt.tokens) == case["text"]
     assert (zlib.crc32(prompt.tokens), prompt.rest) == (case["crc"], b"")
     assert json.dumps(body) == json.dumps(sent)
@@ -90,14 +92,14 @@ def test_our_own_worker_is_the_default(smol):
 @pytest.mark.parametrize("engine", STOCK)
 def test_one_text_has_the_same_tokens_in_every_form(smol, engine):
     renderer, words = smol(None), "Why is the sky blue? " * 300
-    [expected] = renderer.prompts(CHAT, {"messages": [say("system", "Be brief"), say("user", words)]}, engine)
+    [expected] = renderer.prompts(CHAT, {"messages": [say("system", "Be brief"), say("user", words)]}, RULES[engine])
     forms = [
         (MESSAGES, {"system": "Be brief", "messages": [say("user", [text(words)])]}),
         (RESPONSES, {"instructions": "Be brief", "input": words}),
         (COMPLETIONS, {"prompt": spelled(renderer, expected.tokens)}),
         (COMPLETIONS, {"prompt": unpack_tokens(expected.tokens).tolist()}),
     ]
-    assert [renderer.prompts(path, body, engine) for path, body in forms] == [[expected]] * len(forms)
+    assert [renderer.prompts(path, body, RULES[engine]) for path, body in forms] == [[expected]] * len(forms)
 
 
 @pytest.mark.parametrize("engine", STOCK)
@@ -117,11 +119,11 @@ def test_only_vllm_lets_a_request_choose_whether_bos_is_added(tiny, engine, bos_
         (COMPLETIONS, {"prompt": "a"}),
         (COMPLETIONS, {"prompt": "a", "add_special_tokens": False}),
     ]
-    assert [unpack_tokens(renderer.prompts(*body, engine)[0].tokens).count(1) for body in bodies] == bos_tokens
+    assert [unpack_tokens(renderer.prompts(*body, RULES[engine])[0].tokens).count(1) for body in bodies] == bos_tokens
 
 
 def test_sglang_takes_a_chats_token_ids_and_describes_a_custom_tools_grammar(smol):
-    assert smol(None).prompts(CHAT, {"messages": [HI], "input_ids": [7]}, "sglang")[0].tokens == pack_tokens([7])
+    assert smol(None).prompts(CHAT, {"messages": [HI], "input_ids": [7]}, SGLANG.chat)[0].tokens == pack_tokens([7])
     tool = item("custom", name="run", description="Runs", format=item("grammar", syntax="regex", definition="ls"))
     prompt = shown(smol("mirror"), RESPONSES, {"input": "Hi", "tools": [tool]}, "sglang")
     assert r'"Runs\n\nThe payload must conform to this regex grammar:\nls"' in prompt
@@ -157,7 +159,7 @@ def test_a_missing_template_is_not_renderable_and_a_malformed_body_is_wrong(tiny
 
 def test_a_prompt_that_vllm_will_change_is_not_renderable(smol):
     body = {"prompt": [1, 2, 3], "truncate_prompt_tokens": 3}
-    assert smol(None).prompts(COMPLETIONS, body, "vllm")[0].token_count == 3
+    assert smol(None).prompts(COMPLETIONS, body, VLLM.chat)[0].token_count == 3
     assert refusal(smol(None), COMPLETIONS, body | {"truncate_prompt_tokens": 2}, "vllm").code == "not_renderable"
     assert refusal(smol(None), CHAT, {"messages": [HI], "chat_template": "x"}, "vllm").code == "not_renderable"
 
@@ -188,7 +190,7 @@ def test_a_picture_ends_the_tokens_and_is_told_apart_in_the_rest(smol, engine, p
     later = say("assistant", "A cat"), say("user", "And?")
     bodies = [with_picture(path, url + "1"), with_picture(path, url + "1"), with_picture(path, url + "2")]
     first, again, other, longer = (
-        renderer.prompts(path, body, engine)[0] for body in [*bodies, with_picture(path, url + "1", *later)]
+        renderer.prompts(path, body, RULES[engine])[0] for body in [*bodies, with_picture(path, url + "1", *later)]
     )
     assert first == again
     assert first.tokens == other.tokens == longer.tokens
@@ -226,7 +228,7 @@ def test_later_media_in_a_tools_result_part_from_each_other_only_there(smol, eng
     def rest(data):
         result = item("tool_result", tool_use_id="c1", content=[item("image", source=item("base64", data=data))])
         body = with_picture(MESSAGES, "a.png", say("user", [result]))
-        return smol(template).prompts(MESSAGES, body, engine)[0].rest
+        return smol(template).prompts(MESSAGES, body, RULES[engine])[0].rest
 
     assert rest("AAAA") != rest("AAAB")
     assert rest("AAAA")[:40] == rest("AAAB")[:40]
@@ -234,9 +236,9 @@ def test_later_media_in_a_tools_result_part_from_each_other_only_there(smol, eng
 
 def test_a_moved_cache_mark_leaves_a_picture_the_same(smol):
     body = with_picture(CHAT, "a.png")
-    before = smol(None).prompts(CHAT, body, "vllm")
+    before = smol(None).prompts(CHAT, body, VLLM.chat)
     body["messages"][-1]["content"][1]["cache_control"] = item("ephemeral")
-    assert smol(None).prompts(CHAT, body, "vllm") == before
+    assert smol(None).prompts(CHAT, body, VLLM.chat) == before
 
 
 def test_our_own_worker_still_refuses_pictures(smol):
@@ -259,7 +261,7 @@ def test_any_value_anywhere_renders_or_is_refused(smol):
             parent, key = rng.choice(list(places(body)))
             parent[key] = copy.deepcopy(rng.choice(junk))
         try:
-            smol(rng.choice(["mirror", "mirror_strict"])).prompts(path, body, rng.choice(STOCK))
+            smol(rng.choice(["mirror", "mirror_strict"])).prompts(path, body, RULES[rng.choice(STOCK)])
         except RequestError as error:
             assert json.loads(error.body())["error"]["message"]
             refused += 1
