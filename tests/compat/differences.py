@@ -1,0 +1,27 @@
+"""The one place where the current version is allowed to differ from the release.
+
+When a test reports a lost fact and the change is meant, describe it in CHANGELOG.md and add an entry here.
+An entry fails its test once the difference is gone. Additions need no entry.
+"""
+
+from typing import NamedTuple
+
+
+class Difference(NamedTuple):
+    test: str  # the name of the test that sees it, as pytest prints it
+    fact: str  # how the lost facts start, as that test prints them
+    changelog: str  # words that CHANGELOG.md must contain
+
+
+DELIBERATE: list[Difference] = []
+
+
+def problems(test, released_facts, current_facts, deliberate):
+    """A line for each fact that is lost without an entry, and for each entry that explains nothing."""
+    lost = sorted(set(released_facts) - set(current_facts))
+    allowed = tuple(difference.fact for difference in deliberate if difference.test == test)
+    lines = [f"no longer true: {fact}" for fact in lost if not fact.startswith(allowed)]
+    for start in allowed:
+        if not any(fact.startswith(start) for fact in lost):
+            lines.append(f"no longer a difference, so remove its entry: {start}")
+    return lines
