@@ -13,7 +13,10 @@ class Difference(NamedTuple):
     changelog: str  # words that CHANGELOG.md must contain
 
 
-DELIBERATE: list[Difference] = []
+DELIBERATE = [
+    # The tokenizer is built as transformers builds it for vLLM. The release split text as tokenizer.json says.
+    Difference("test_prompts_have_the_same_tokens", r"'Steps:\n\n1. Open it' has the tokens", r"Steps:\n\n1. Open it"),
+]
 
 
 def problems(test, released_facts, current_facts, deliberate):
