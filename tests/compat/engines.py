@@ -69,7 +69,7 @@ def write_fleet(path, redis, *models):
 def add_engine(start, version, redis, name, source, **options):
     """A new engine with the id `name`. Returns its sidecar, which is not ready yet."""
     engine = start(WatchedEngine(model=source, **options))
-    return start(version.sidecar(engine, "--id", name, "--redis-url", redis.url, "--model", source))
+    return start(version.sidecar(engine, "--id", name, "--redis-url", redis.url))
 
 
 def caught_up(router, *sidecars):

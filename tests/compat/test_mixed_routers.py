@@ -14,9 +14,9 @@ from tests.support.processes import Redis, http, wait_for
 pytestmark = pytest.mark.compat
 
 
-@pytest.fixture(scope="module", params=["released_to_current", "current_to_released"])
-def fleet(request, smollm2, tmp_path_factory):
-    """The tests tell `writer` something, and expect `reader` to know it. Each leaves the blue pool serving."""
+@pytest.fixture(scope="module")
+def running(smollm2, tmp_path_factory):
+    """Both routers, and the sidecars by id. Each test leaves the blue pool serving."""
     with contextlib.ExitStack() as stack:
         start = stack.enter_context
         redis = start(Redis())
@@ -29,8 +29,17 @@ def fleet(request, smollm2, tmp_path_factory):
         for router in routers:
             router.ready(2)
         wait_for(lambda: [router.get("/stats")["routers"] for router in routers] == [2, 2])
-        writer, reader = routers if request.param == "released_to_current" else routers[::-1]
-        yield SimpleNamespace(writer=writer, reader=reader, sidecars=sidecars)
+        yield routers, sidecars
+
+
+@pytest.fixture(params=["released_to_current", "current_to_released"])
+def fleet(request, running):
+    """The tests tell `writer` something, and expect `reader` to know it."""
+    routers, sidecars = running
+    writer, reader = routers if request.param == "released_to_current" else routers[::-1]
+    for sidecar in sidecars.values():
+        sidecar.engine.go_on.clear()
+    return SimpleNamespace(writer=writer, reader=reader, sidecars=sidecars)
 
 
 def post(router, path, body=None):
@@ -43,9 +52,10 @@ def complete(router, seed, headers=None):
 
 
 def test_a_session_made_on_one_is_followed_by_the_other(fleet):
-    sessions = [{"x-session-id": f"session-{number}"} for number in range(4)]
+    sessions = [{"x-session-id": f"{fleet.writer.url}/{number}"} for number in range(4)]
+    earlier_sessions = fleet.reader.get("/stats")["sessions"]
     workers = [complete(fleet.writer, f"first {session}", session)["x-warmroute-worker"] for session in sessions]
-    wait_for(lambda: fleet.reader.get("/stats")["sessions"] == len(sessions))
+    wait_for(lambda: fleet.reader.get("/stats")["sessions"] == earlier_sessions + len(sessions))
     replies = [complete(fleet.reader, f"second {session}", session) for session in sessions]
     assert [(each["x-warmroute-worker"], each["x-warmroute-reason"]) for each in replies] == [
         (worker, "session") for worker in workers
@@ -88,18 +98,23 @@ def test_a_worker_drained_on_one_is_spared_and_undrained_by_the_other(fleet):
 
 def test_a_rollout_started_on_one_is_judged_on_the_traffic_of_both_and_undone_by_the_other(fleet, smollm2):
     routers = fleet.writer, fleet.reader
+    revision = fleet.writer.get("/rollout")["revision"] + 1
     post(fleet.writer, "/rollout", {"models": [engines.model(smollm2, "green", min_samples=4)]})
     for router in routers:
-        rollout_reaches(router, target=2, percent=100)
+        rollout_reaches(router, target=revision, percent=100)
         wait_for(lambda: router.workers()["green"]["state"] == "ready")  # noqa: B023
     assert post(fleet.reader, "/rollout", {"models": [engines.model(smollm2, "red")]}).status_code == 409
 
     # Whichever router leads, it has only half of the samples that the gate needs.
-    workers = [complete(router, f"sample {number}")["x-warmroute-worker"] for number, router in enumerate(routers * 2)]
+    workers = [
+        complete(router, f"{revision}/{number}")["x-warmroute-worker"] for number, router in enumerate(routers * 2)
+    ]
     assert workers == ["green"] * 4
-    histories = [rollout_reaches(router, revision=2, state="complete")["history"] for router in routers]
-    assert [[entry["outcome"] for entry in history] for history in histories] == [["complete", "complete"]] * 2
+    histories = [rollout_reaches(router, revision=revision, state="complete")["history"] for router in routers]
+    assert [history[-1]["outcome"] for history in histories] == ["complete", "complete"]
 
     post(fleet.reader, "/rollout/rollback")
     for router in routers:
-        assert [pool["name"] for pool in rollout_reaches(router, revision=3, state="complete")["pools"]] == ["blue"]
+        assert [pool["name"] for pool in rollout_reaches(router, revision=revision + 1, state="complete")["pools"]] == [
+            "blue"
+        ]

@@ -51,6 +51,7 @@ def _inference(transcript, user, router, sidecar):
     send("POST /v1/chat/completions", CHAT | {"stream": True, "stream_options": {"include_usage": True}})
     send("POST /v1/messages", CHAT | {"max_tokens": 1})
     send("POST /v1/responses", {"input": CHAT["messages"]})
+    send("POST /v1/responses", {"input": "And then?", "previous_response_id": "resp_1"}, case="not rendered")
     send("POST /v1/embeddings", {"input": "rivers"})
     for route in ("POST /v1/chat/completions", "POST /v1/messages"):
         send(route, CHAT | {"model": "unknown"}, case="an unknown model")
