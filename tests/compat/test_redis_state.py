@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -95,7 +96,8 @@ def layout(fleet):
             facts.update(entry_facts(key, [client.hgetall(key)]))
         if kind == "stream":
             facts.update(entry_facts(key, [entry for _, entry in client.xrange(key)]))
-    return facts
+    # Which worker holds blocks is for the router to choose, so any one of them may stand for all.
+    return {re.sub("|".join(ENGINES), "ID", fact) for fact in facts}
 
 
 @pytest.fixture(scope="module")
