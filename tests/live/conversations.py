@@ -1,95 +1,146 @@
-"""Seeded multi-turn traffic, written in the dialect of each route, and the count that vLLM gives back."""
+"""Conversations of several turns, as a client of each route writes them."""
 
 import json
 import random
 
+from tests.live.corpus import markdown, source
 from tests.live.engines import MODEL_NAME
 
-CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
-WORDS = "river stone cloud paper engine garden window silver market winter letter bridge forest candle music".split()
-SCHEMA = {"type": "object", "properties": {"z": {}, "a": {}}}
-OUTPUT_TOKENS = 2
+CHAT, COMPLETIONS, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"
+ROUTES = (CHAT, COMPLETIONS, MESSAGES, RESPONSES)
+APPLICATIONS = 3
+MAX_OUTPUT_TOKENS = 6
+LAST_TURN_TOKENS = 800  # a prompt of this length gets no further turn, which might not fit the context
+TOOL = "read_file"
 
 
 class Conversation:
-    """With `agent`, every other turn is a tool's result, after an answer with reasoning and a call."""
+    """Shares its system prompt and tool with the others of its application. All but the first application call it."""
 
-    def __init__(self, rng, path, agent):
-        self.path = path
-        self.turns_left = rng.randint(3, 6)
+    path: str
+    _limit_field = "max_tokens"
+
+    def __init__(self, rng, thinks):
+        """With `thinks`, reasoning comes before each call."""
         self._rng = rng
-        self._agent = agent
-        self._system = f"You are assistant number {rng.randrange(3)}. Keep to the point, and answer in a few words."
-        self._history = [{"role": "user", "content": self._words(10, 40)}]
-        self._calls_next = agent
+        self._thinks = thinks
+        self.turns_left = rng.randint(3, 6)
+        application = rng.randrange(APPLICATIONS)
+        shared = random.Random(application)
+        self._has_tools = application > 0
+        self._system = markdown(shared, 400)
+        self._description = markdown(shared, 90)
+        self._schema = {"type": "object", "properties": {"path": {"type": "string"}, "line": {"type": "integer"}}}
+        self._history = self._question()
 
     def body(self):
-        body = {"model": MODEL_NAME, "temperature": 0}
-        if self.path == CHAT:
-            body |= {"messages": [{"role": "system", "content": self._system}, *self._history]}
-            tool = {"type": "function", "function": {"parameters": SCHEMA, "name": "find"}}
-        elif self.path == MESSAGES:
-            system = [f"x-anthropic-billing-header: cch={self._rng.randrange(99999)}", self._system]
-            body |= {"messages": self._history, "system": [{"type": "text", "text": text} for text in system]}
-            tool = {"name": "find", "input_schema": SCHEMA}
-        else:
-            body |= {"input": self._history, "instructions": self._system}
-            tool = {"type": "function", "name": "find", "parameters": SCHEMA}
-        body["max_output_tokens" if self.path == RESPONSES else "max_tokens"] = OUTPUT_TOKENS
-        return body | ({"tools": [tool]} if self._agent else {})
+        body = {"model": MODEL_NAME, "temperature": 0, "stream": self._rng.random() < 0.5, **self._prompt()}
+        body[self._limit_field] = self._rng.randint(1, MAX_OUTPUT_TOKENS)
+        if body["stream"] and self.path in (CHAT, COMPLETIONS):
+            body["stream_options"] = {"include_usage": True}
+        return body | ({"tools": [self._tool()]} if self._has_tools and self.path != COMPLETIONS else {})
 
     def advance(self, reply):
-        self.turns_left -= 1
-        if self._calls_next:
-            self._history += self._tool_round(f"c{self.turns_left}", self._words(3, 8), self._words(3, 20))
+        """Adds a call with its result, or else an answer that starts with the engine's own, and another question."""
+        rng = self._rng
+        self.turns_left = self.turns_left - 1 if reply.prompt_tokens < LAST_TURN_TOKENS else 0
+        if self._has_tools and rng.random() < 0.6:
+            arguments = {"path": source(rng, 30), "line": rng.randrange(1000)}
+            thought = markdown(rng, 90) if self._thinks else ""
+            added = self._call(f"call{self.turns_left}", thought, arguments, source(rng, 450))
         else:
-            answer = reply["choices"][0]["message"]["content"] if self.path == CHAT else self._words(2, 6)
-            self._history += [{"role": "assistant", "content": answer}, {"role": "user", "content": self._words(5, 30)}]
-        self._calls_next = self._agent and not self._calls_next
+            added = self._answer(reply.text + markdown(rng, 150)) + self._question()
+        self._history = self._history + added
 
-    def cached_tokens(self, reply):
-        usage = reply["usage"]
-        if self.path == MESSAGES:
-            return usage["cache_read_input_tokens"]
-        return usage["prompt_tokens_details" if self.path == CHAT else "input_tokens_details"]["cached_tokens"]
+    def _question(self):
+        texts = [markdown(self._rng, 350), source(self._rng, 200)]
+        content = self._parts(texts) if self._rng.random() < 0.3 else texts[0]
+        return [{"role": "user", "content": content}]
 
-    def _tool_round(self, call_id, thought, result):
-        arguments = {"z": self._words(1, 2), "a": 1}
-        function = {"name": "find", "arguments": json.dumps(arguments)}
-        if self.path == CHAT:
-            call = {"id": call_id, "type": "function", "function": function}
-            return [
-                {"role": "assistant", "content": None, "reasoning_content": thought, "tool_calls": [call]},
-                {"role": "tool", "tool_call_id": call_id, "content": result},
-            ]
-        if self.path == MESSAGES:
-            use = {"type": "tool_use", "id": call_id, "name": "find", "input": arguments}
-            return [
-                {"role": "assistant", "content": [{"type": "thinking", "thinking": thought, "signature": "s"}, use]},
-                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call_id, "content": result}]},
-            ]
+    def _parts(self, texts):
+        return [{"type": "text", "text": text} for text in texts]
+
+    def _answer(self, text):
+        return [{"role": "assistant", "content": text}]
+
+
+class Chat(Conversation):
+    path = CHAT
+
+    def _prompt(self):
+        prompt = {"messages": [{"role": "system", "content": self._system}, *self._history]}
+        return prompt | ({"reasoning_effort": "low"} if self._rng.random() < 0.2 else {})
+
+    def _tool(self):
+        function = {"parameters": self._schema, "name": TOOL, "description": self._description}
+        return {"type": "function", "function": function}
+
+    def _call(self, call_id, thought, arguments, result):
+        call = {"id": call_id, "type": "function", "function": {"name": TOOL, "arguments": json.dumps(arguments)}}
         return [
-            {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": thought}]},
-            {"type": "function_call", "call_id": call_id, **function},
+            {"role": "assistant", "content": None, "reasoning_content": thought, "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call_id, "content": result},
+        ]
+
+
+class Completions(Conversation):
+    """One text that grows."""
+
+    path = COMPLETIONS
+
+    def _prompt(self):
+        return {"prompt": "".join([self._system, *self._history])}
+
+    def _question(self):
+        return [markdown(self._rng, 350)]
+
+    def _answer(self, text):
+        return [text]
+
+    def _call(self, call_id, thought, arguments, result):
+        return [thought, json.dumps(arguments), result]
+
+
+class Messages(Conversation):
+    path = MESSAGES
+
+    def _prompt(self):
+        """vLLM drops a billing block, and SGLang keeps it."""
+        billing = f"x-anthropic-billing-header: cch={int(self._rng.random() < 0.1)}"
+        return {"messages": self._history, "system": self._parts([billing, self._system])}
+
+    def _tool(self):
+        return {"name": TOOL, "description": self._description, "input_schema": self._schema}
+
+    def _call(self, call_id, thought, arguments, result):
+        use = {"type": "tool_use", "id": call_id, "name": TOOL, "input": arguments}
+        thinking = [{"type": "thinking", "thinking": thought, "signature": "s"}] if thought else []
+        return [
+            {"role": "assistant", "content": [*thinking, use]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call_id, "content": result}]},
+        ]
+
+
+class Responses(Conversation):
+    path = RESPONSES
+    _limit_field = "max_output_tokens"
+
+    def _prompt(self):
+        return {"input": self._history, "instructions": self._system}
+
+    def _parts(self, texts):
+        return [{"type": "input_text", "text": text} for text in texts]
+
+    def _tool(self):
+        return {"type": "function", "name": TOOL, "description": self._description, "parameters": self._schema}
+
+    def _call(self, call_id, thought, arguments, result):
+        reasoning = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": thought}]}
+        return [
+            *([reasoning] if thought else []),
+            {"type": "function_call", "call_id": call_id, "name": TOOL, "arguments": json.dumps(arguments)},
             {"type": "function_call_output", "call_id": call_id, "output": result},
         ]
 
-    def _words(self, least, most):
-        return " ".join(self._rng.choices(WORDS, k=self._rng.randint(least, most)))
 
-
-class Traffic:
-    """A fixed number of open conversations. One that ends gives its place to a new one on the same route."""
-
-    def __init__(self, paths, *, agent, open_conversations):
-        self._rng = random.Random(1)
-        self._agent = agent
-        self._place = 0
-        self._open = [Conversation(self._rng, paths[n % len(paths)], agent) for n in range(open_conversations)]
-
-    def next_conversation(self):
-        """Never the last one again: a block that ends in its answer may not have come through the feed yet."""
-        place = self._place = (self._place + self._rng.randrange(1, len(self._open))) % len(self._open)
-        if not self._open[place].turns_left:
-            self._open[place] = Conversation(self._rng, self._open[place].path, self._agent)
-        return self._open[place]
+BY_ROUTE = {kind.path: kind for kind in (Chat, Completions, Messages, Responses)}

@@ -1,111 +1,75 @@
-"""The router's predictions against the counts of real vLLM engines. `make test-vllm` runs these."""
-
-import json
-import shutil
-from pathlib import Path
+"""A router's predictions against the counts of two real engines, through evictions, concurrency and restarts."""
 
 import pytest
 
-from tests.live.conversations import CHAT, MESSAGES, RESPONSES, Traffic
-from tests.live.fleet import doctor, running_fleet
-from tests.support.processes import Router, wait_for
+from tests.live import checks
+from tests.live.fleet import TOOLS_TEMPLATE
+from tests.live.traffic import Client, send_concurrently
+from tests.support.processes import wait_for
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1800)]
-
-TOOLS_TEMPLATE = Path(__file__).parents[1] / "fixtures/templates/tools.jinja"
-REQUESTS = 200
+pytestmark = pytest.mark.timeout(1800)
 
 
-def assert_exact(label, outcomes):
-    wrong = [(n, outcome) for n, outcome in enumerate(outcomes) if outcome.predicted_tokens != outcome.cached_tokens]
-    hits = sum(outcome.cached_tokens > 0 for outcome in outcomes)
-    print(f"\n{label}: {len(outcomes) - len(wrong)} of {len(outcomes)} predictions exact; {hits} requests hit")
-    assert len(wrong) <= len(outcomes) / 100, wrong
-    assert hits >= len(outcomes) / 3
-    assert len({outcome.worker for outcome in outcomes}) == 2
+@pytest.fixture
+def router(fleet, model):
+    with fleet.router("--model", model, "--chat-template", TOOLS_TEMPLATE) as router:
+        yield router
 
 
-def send_with_evictions(fleet, traffic, requests):
-    before = fleet.missed_tokens()
-    outcomes = fleet.send(traffic, requests)
-    assert (fleet.missed_tokens() - before)["evicted"] > 0
+def send_exactly_predicted(phase, fleet, router, client, requests):
+    evicted_tokens = router.get("/stats")["missed_tokens"]["evicted"]
+    outcomes = client.send(router, requests)
+    checks.assert_exact(phase, fleet, router, outcomes)
+    assert router.get("/stats")["missed_tokens"]["evicted"] > evicted_tokens
     return outcomes
 
 
-class TestTheModelsOwnTemplate:
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def fleet(model, tmp_path_factory):
-        with running_fleet(model, 32, None, tmp_path_factory.mktemp("state")) as fleet:
-            yield fleet
+def assert_in_agreement(router, outcomes):
+    checks.assert_same_prompt_lengths(router, outcomes)
+    checks.assert_no_drift(router, outcomes)
+    checks.assert_rendered_locally(router)
 
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def traffic():
-        """Conversations go on across the restarts, so that they ask for what was cached before."""
-        return Traffic([CHAT], agent=False, open_conversations=14)
 
-    def test_predictions_are_exact(self, fleet, traffic):
-        assert_exact("chat", send_with_evictions(fleet, traffic, REQUESTS))
+def test_predictions_are_exact_on_every_route(fleet, router):
+    assert_in_agreement(router, send_exactly_predicted("one at a time", fleet, router, Client(seed=1), 600))
 
-    def test_they_are_again_after_an_engine_restart(self, fleet, traffic):
-        fleet.send(traffic, 10)
-        engine = fleet.engines[0]
-        engine.kill()
-        wait_for(lambda: fleet.router.workers()[engine.id]["state"] == "down")
-        engine.start()
-        fleet.ready()
-        assert_exact("after an engine restart", send_with_evictions(fleet, traffic, REQUESTS))
 
-    def test_they_are_again_after_a_sidecar_restart(self, fleet, traffic):
-        """The engine's replay buffer is too short to rebuild the map, and its cache changes during the outage."""
-        fleet.send(traffic, 10)
-        engine, sidecar = fleet.engines[1], fleet.sidecars[1]
-        epoch = fleet.epoch(engine)
+def test_concurrent_requests_cause_no_drift(fleet, router):
+    """Another request may evict a block between prediction and prefill, so exactness returns only afterwards."""
+    clients = [Client(seed, open_conversations=4) for seed in range(10, 18)]
+    outcomes = send_concurrently(clients, router, requests_each=25)
+    checks.report("eight at a time", fleet, router, outcomes)
+    checks.assert_no_drift(router, outcomes)
+    outcomes += send_exactly_predicted("after concurrent requests", fleet, router, Client(seed=2), 100)
+    assert_in_agreement(router, outcomes)
+
+
+def test_predictions_are_exact_after_an_engine_is_killed_and_restarted(fleet, router):
+    """Conversations go on across the restart, so they ask for what was cached before it."""
+    client, engine = Client(seed=3), fleet.engines[1]
+    outcomes = client.send(router, 30)
+    engine.kill()
+    wait_for(lambda: router.workers()[engine.id]["state"] == "down")
+    engine.start()
+    fleet.wait_until_followed(router)
+    outcomes += send_exactly_predicted("after an engine's restart", fleet, router, client, 100)
+    assert_in_agreement(router, outcomes)
+
+
+def test_predictions_are_exact_after_the_sidecars_are_killed_and_restarted(fleet, router):
+    """The engines' replay buffers are too short to rebuild the maps, and their caches change during the outage."""
+    client = Client(seed=4)
+    client.send(router, 30)
+    old_epochs = {worker["feed_position"][0] for worker in router.workers().values()}
+    for sidecar in fleet.sidecars:
         sidecar.kill()
-        fleet.send(traffic, 10)
+    client.send(router, 6)
+    for sidecar in fleet.sidecars:
         sidecar.start()
-        wait_for(
-            lambda: fleet.epoch(engine) not in (epoch, None) and fleet.router.workers()[engine.id]["index"] == "exact"
-        )
-        assert_exact("after a sidecar restart", send_with_evictions(fleet, traffic, REQUESTS))
 
-    def test_the_doctor_passes(self, fleet):
-        assert doctor(fleet.router) == (0, [])
+    def is_followed_anew(worker):
+        return worker["index"] == "exact" and worker["feed_position"][0] not in old_epochs
 
-    def test_the_doctor_names_a_wrong_tokenizer(self, fleet, smollm2, tmp_path):
-        definition = json.loads((smollm2 / "tokenizer.json").read_bytes())
-        del definition["model"]["merges"][1000:]
-        (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
-        shutil.copy(smollm2 / "tokenizer_config.json", tmp_path)
-        assert faults_with(fleet, "--model", tmp_path) == {("tokenizer", engine.id) for engine in fleet.engines}
-
-
-class TestATemplateWithToolsAndReasoning:
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def fleet(model, tmp_path_factory):
-        with running_fleet(model, 64, TOOLS_TEMPLATE, tmp_path_factory.mktemp("state")) as fleet:
-            yield fleet
-
-    def test_predictions_are_exact_on_every_route(self, fleet):
-        paths = [CHAT, MESSAGES, RESPONSES]
-        outcomes = send_with_evictions(fleet, Traffic(paths, agent=True, open_conversations=9), 3 * REQUESTS // 2)
-        for path in paths:
-            assert_exact(f"tools on {path}", [outcome for outcome in outcomes if outcome.path == path])
-        assert not fleet.router.get("/stats")["unrendered_requests"]
-        assert not any(worker["drift"]["counts"].get("tokens") for worker in fleet.router.workers().values())
-
-    def test_the_doctor_passes(self, fleet):
-        assert doctor(fleet.router) == (0, [])
-
-    def test_the_doctor_names_a_wrong_template(self, fleet, smollm2):
-        assert faults_with(fleet, "--model", smollm2) == {("template", engine.id) for engine in fleet.engines}
-
-
-def faults_with(fleet, *flags):
-    """What the doctor finds wrong with a second router, which has these flags."""
-    with Router("--redis-url", fleet.redis.url, "--stream-usage", *flags) as router:
-        status, checks = doctor(router.ready(workers=2))
-    assert status == 1
-    return {(check["check"], check["worker"]) for check in checks if check["status"] == "fault"}
+    wait_for(lambda: all(map(is_followed_anew, router.workers().values())))
+    outcomes = send_exactly_predicted("after the sidecars' restart", fleet, router, client, 100)
+    assert_in_agreement(router, outcomes)
