@@ -4,7 +4,7 @@ from typing import Any
 
 from ..gateway.journal import Placement, Record
 from ..placement.divergence import UNSTABLE_PROMPTS
-from ..placement.ledger import CAUSES, Account, account
+from ..placement.ledger import CAUSES, Account, Outlook, account
 
 REASONS = {
     "cache_match": "it holds the longest cached prefix",
@@ -94,7 +94,19 @@ def _account_lines(placement: Placement, entry: Account, verb: str) -> list[str]
     for cause in CAUSES:
         if tokens := getattr(entry.missed_tokens, cause):
             lines.append(f"  {tokens} {_CAUSES[cause].format(size=placement.block_size)}")
+    if unusable_tokens := _unusable_tokens(placement.outlook, entry):
+        lines.append(
+            f"The worker held {unusable_tokens} of the missed tokens and could not use them. A hybrid model resumes "
+            "only where it kept a window or a state, and speculative decoding may compute a hit's last block again."
+        )
     return lines + _advice(placement)
+
+
+def _unusable_tokens(outlook: Outlook, entry: Account) -> int:
+    if entry.missed_tokens.unknown or not (outlook.unsure_tokens or outlook.unusable_tokens):
+        return 0
+    held_tokens = outlook.predicted_tokens + outlook.unusable_tokens
+    return max(0, held_tokens - entry.cached_tokens - entry.missed_tokens.stale)
 
 
 def _advice(placement: Placement) -> list[str]:

@@ -16,6 +16,7 @@ from worker.protocol.redis_link import REDIS_FAULTS
 
 from ..placement.index import BlockIndex, FeedGapError
 from ..placement.placer import Placer
+from ..placement.usable_hit import UsableHit
 from .control import CONTROL_FAULTS, Control, RefusedError, describe
 from .leases import Leases
 from .member import Member
@@ -148,6 +149,7 @@ class Follower:
     def _note_status(self, status: Status) -> None:
         member, holdings, worker = self._member, self._holdings, status.worker
         member.view.note_report(status.load, time.monotonic())
+        holdings.checkpoints = status.load.checkpoints
         holdings.coverage = status.coverage if worker.block_size else Coverage.NONE
         problem = status.problem or (None if worker.block_size else "it announces no block size")
         if problem and problem != member.coverage_problem:
@@ -162,5 +164,7 @@ class Follower:
         if worker.block_size not in (0, holdings.block_size):
             holdings.forget()
             holdings.block_size = worker.block_size
+        if worker.hit_limits != holdings.usable.limits:
+            holdings.usable = UsableHit(worker.hit_limits)
         holdings.capacity_tokens, holdings.host_capacity_tokens = worker.capacity_tokens, worker.host_capacity_tokens
         self._on_change()

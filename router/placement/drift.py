@@ -28,10 +28,14 @@ CAUSES = {
 
 
 class Promise(Struct, eq=False):
+    """What the index said of one prompt when it was sent."""
+
     prompt_tokens: int
-    indexed_tokens: int
+    indexed_tokens: int  # the least that the worker must find
     expected_tokens: int  # with what was sent but is not confirmed
     last_hash: int | None
+    listed_tokens: int = 0  # all that the index lists, where hybrid layers or speculation may make the hit less
+    checkpoint: int | None = None  # the hash of the one that the hit ends at
     withdrawn: bool = False  # the feed has since removed some of it
     due_s: float = 0.0
     found_nothing: bool = False
@@ -56,6 +60,8 @@ class Drift:
         """None when everything was dropped."""
         for promise in self._open:
             promise.withdrawn |= index is None or (promise.last_hash or 0) not in index.tiers
+            if index and promise.checkpoint is not None:
+                promise.withdrawn |= promise.checkpoint not in index.tiers
         if index is None and self.cause == "lost":
             self.cause = None
             self._recent.clear()
@@ -68,7 +74,9 @@ class Drift:
             self._judge("tokens")
         elif cached_tokens is not None and cached_tokens < promise.indexed_tokens:
             promise.due_s = now_s + FEED_LAG_S
-            promise.found_nothing = not cached_tokens and promise.indexed_tokens >= LOST_BLOCKS * size
+            # One checkpoint that is gone can undo a hit of any length.
+            long_hit = promise.indexed_tokens >= LOST_BLOCKS * size and promise.checkpoint is None
+            promise.found_nothing = long_hit and not cached_tokens
             self._broken.append(promise)
             return False
         elif cached_tokens is not None:

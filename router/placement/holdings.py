@@ -2,18 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from worker.protocol.feed import Change, Coverage
+from worker.protocol.feed import Change, Coverage, HitLimits, checkpoint_hash
 
 from .drift import Drift, Promise
 from .index import BlockIndex, leading
-from .job import Job
+from .job import Chain, Job
 from .prefill import HOST_TOKEN_WORK, prefill_work
 from .sent import SentIndex
+from .usable_hit import UsableHit
 
 APPROXIMATE_BLOCK_SIZE = 16
 APPROXIMATE_CAPACITY_TOKENS = 1 << 19
@@ -29,6 +30,7 @@ class Match(Struct):
     confirmed_tokens: int  # those that its feed vouches for
     host_tokens: int
     work: float  # what is left to do, in the unit of `prefill_work`
+    unusable_tokens: int = 0  # held beyond `tokens`, where the engine cannot resume
 
 
 class Claim(Struct, eq=False):
@@ -39,6 +41,8 @@ class Claim(Struct, eq=False):
 
 
 class Holdings:
+    """Predicts a worker's hits from its index, and from what was sent there where the index cannot speak."""
+
     def __init__(self) -> None:
         self.block_size = APPROXIMATE_BLOCK_SIZE
         self.capacity_tokens = 0  # on the device; 0 while unknown
@@ -48,6 +52,8 @@ class Holdings:
         self.comparable = True  # false when the worker's tokenizer or template is not the router's
         self.coverage = Coverage.EXACT
         self.drift = Drift()
+        self.usable = UsableHit(HitLimits())
+        self.checkpoints = 0  # how many of the index's hashes are not blocks
         self._sent = SentIndex()
         self._claims: dict[Claim, None] = {}
         self._claimed: Counter[int] = Counter()
@@ -67,7 +73,7 @@ class Holdings:
 
     @property
     def cached_blocks(self) -> int:
-        return self.index.blocks if self.index else len(self._sent.blocks)
+        return max(0, self.index.blocks - self.checkpoints) if self.index else len(self._sent.blocks)
 
     def inflow_tokens(self, now_s: float) -> float:
         """Tokens stored lately. The more there are for its size, the younger the blocks that a cache evicts."""
@@ -78,23 +84,29 @@ class Holdings:
             self._lapse_claims(now_s)
         self.drift.settle(now_s)
         size, index = self.block_size, self._believed
-        tokens = confirmed_tokens = host_tokens = 0
+        tokens = confirmed_tokens = host_tokens = unusable_tokens = 0
         work = 0.0
         for chain in job.chains(size):
             hashes, end = chain.hashes, chain.hittable
             confirmed = leading(hashes, index.tiers, 0, end) if index else 0
-            on_host = confirmed - index.device_blocks(hashes, confirmed) if index and index.host_blocks else 0
             held = confirmed
             # What was sent counts only where the feed cannot speak.
             if self._sent.blocks and (self.quality != "exact" or confirmed >= job.true_tokens // size):
                 held = leading(hashes, self._sent.blocks, confirmed, end)
+            listed = held == confirmed
             if self._claimed:
                 held = leading(hashes, self._claimed, held, end)
+            if self.usable.limited:
+                usable = self._usable_blocks(hashes, held, index if listed else None, self._claimed)
+                confirmed = min(usable, self._usable_blocks(hashes, confirmed, index))
+                unusable_tokens += (held - usable) * size
+                held = usable
+            on_host = confirmed - index.device_blocks(hashes, confirmed) if index and index.host_blocks else 0
             tokens += held * size
             confirmed_tokens += confirmed * size
             host_tokens += on_host * size
             work += prefill_work(held * size, chain.tokens) + HOST_TOKEN_WORK * on_host * size
-        return Match(job, tokens, confirmed_tokens, host_tokens, work)
+        return Match(job, tokens, confirmed_tokens, host_tokens, work, unusable_tokens)
 
     def install(self, index: BlockIndex, now_s: float) -> None:
         if self.index and self.index.epoch != index.epoch:
@@ -143,9 +155,12 @@ class Holdings:
         if not (self.index and self.current and self.quality != "approximate" and job.exact and len(job.prompts) == 1):
             return None
         [chain] = job.chains(size)
-        blocks = leading(chain.hashes, self.index.tiers, 0, chain.hittable)
-        expected_tokens = max(match.tokens, blocks * size) if self.coverage is Coverage.EXACT else job.tokens
-        promise = Promise(job.tokens, blocks * size, expected_tokens, chain.hashes[blocks - 1] if blocks else None)
+        listed = leading(chain.hashes, self.index.tiers, 0, chain.hittable)
+        held_tokens = max(match.tokens + match.unusable_tokens, listed * size)
+        expected_tokens = held_tokens if self.coverage is Coverage.EXACT else job.tokens
+        promise = Promise(job.tokens, listed * size, expected_tokens, chain.hashes[listed - 1] if listed else None)
+        if self.usable.limited:
+            self._limit(promise, chain.hashes, listed)
         self.drift.watch(promise)
         return promise
 
@@ -153,10 +168,11 @@ class Holdings:
         held = index.tiers if (index := self._believed) else self._sent.blocks
         claims = []
         for chain in job.chains(self.block_size):
-            if hashes := chain.hashes[leading(chain.hashes, held, 0, len(chain.hashes)) :]:
-                claims.append(Claim(hashes))
-                self._claims[claims[-1]] = None
-                self._claimed.update(hashes)
+            known = leading(chain.hashes, held, 0, len(chain.hashes))
+            if index and self.usable.limits.checkpoints:
+                claims += [self._add_claim([mark]) for mark in self._new_checkpoints(chain, known) if mark not in held]
+            if hashes := chain.hashes[known:]:
+                claims.append(self._add_claim(hashes))
         return claims
 
     def confirms(self, job: Job) -> bool:
@@ -187,6 +203,8 @@ class Holdings:
     def check(
         self, job: Job, promise: Promise, prompt_tokens: int | None, cached_tokens: int | None, now_s: float
     ) -> None:
+        if promise.listed_tokens and cached_tokens is not None and not promise.withdrawn:
+            self.usable.note_reply(promise.listed_tokens, cached_tokens, self.block_size)
         if not self.drift.check(promise, prompt_tokens, cached_tokens, self.block_size, now_s):
             self.note_sent(job)  # which will count if the index is set aside
 
@@ -200,6 +218,30 @@ class Holdings:
                         claimed.pop(block_hash)
                     else:
                         claimed[block_hash] -= 1
+
+    def _usable_blocks(self, hashes: Sequence[int], held: int, index: BlockIndex | None, *more: Container[int]) -> int:
+        """Without an index, nothing is known of checkpoints."""
+        return self.usable.blocks(hashes, held, index.tiers, *more) if index else self.usable.blocks(hashes, held)
+
+    def _limit(self, promise: Promise, hashes: Sequence[int], listed: int) -> None:
+        size = self.block_size
+        usable = self._usable_blocks(hashes, listed, self.index)
+        promise.listed_tokens = listed * size
+        promise.indexed_tokens = self.usable.sure_tokens(usable * size, size)
+        if self.usable.limits.checkpoints and usable:
+            promise.checkpoint = checkpoint_hash(hashes[usable - 1])
+
+    def _new_checkpoints(self, chain: Chain, known: int) -> set[int]:
+        """An engine keeps one at the end of a prompt, and one where the prompt parts from what is cached."""
+        branch = min(chain.hittable, leading(chain.hashes, self._claimed, known, len(chain.hashes)))
+        ends = [blocks - self.usable.dropped_blocks for blocks in (branch, chain.hittable)]
+        return {checkpoint_hash(chain.hashes[blocks - 1]) for blocks in ends if blocks > 0}
+
+    def _add_claim(self, hashes: Sequence[int]) -> Claim:
+        claim = Claim(hashes)
+        self._claims[claim] = None
+        self._claimed.update(hashes)
+        return claim
 
     def _lapse_claims(self, now_s: float) -> None:
         self.withdraw([claim for claim in self._claims if claim.lapses_s <= now_s])

@@ -15,13 +15,21 @@ class Outlook(Struct):
     best_tokens: int  # on any worker
     once_cached_tokens: int  # had nothing been evicted
     hittable_tokens: int  # in whole blocks, the last token aside
+    # With hybrid layers or speculation: the end of the prediction that may not hit, and what is held beyond it.
+    unsure_tokens: int = 0
+    unusable_tokens: int = 0
 
     @classmethod
     def of(cls, decision: Decision, once_cached_tokens: int) -> "Outlook":
-        job, size = decision.chosen.match.job, decision.chosen.worker.holdings.block_size
+        match, holdings = decision.chosen.match, decision.chosen.worker.holdings
+        job, size = match.job, holdings.block_size
         hittable_tokens = size * sum(chain.hittable for chain in job.chains(size))
-        matched = decision.chosen.match.tokens, decision.best.match.tokens
-        return cls(job.tokens, *matched, once_cached_tokens, hittable_tokens)
+        outlook = cls(job.tokens, match.tokens, decision.best.match.tokens, once_cached_tokens, hittable_tokens)
+        if holdings.usable.limited:
+            sure_tokens = holdings.usable.sure_tokens(match.confirmed_tokens, size)
+            outlook.unsure_tokens = match.tokens - sure_tokens
+            outlook.unusable_tokens = match.unusable_tokens
+        return outlook
 
 
 class Misses(Struct):
@@ -51,13 +59,17 @@ def account(outlook: Outlook, prompt_tokens: int | None, cached_tokens: int | No
         return Account(total, 0, Misses(unknown=total))
     position = cached_tokens = min(cached_tokens, total)
     lengths = []
-    for end in (outlook.predicted_tokens, outlook.best_tokens, outlook.once_cached_tokens, outlook.hittable_tokens):
+    predicted = outlook.predicted_tokens
+    sure, held = predicted - outlook.unsure_tokens, predicted + outlook.unusable_tokens
+    for end in (sure, predicted, outlook.best_tokens, held, outlook.once_cached_tokens, outlook.hittable_tokens):
         # The router's count differs from the worker's when it matched on text.
         scaled_end = max(position, end * total // max(1, outlook.prompt_tokens))
         lengths.append(scaled_end - position)
         position = scaled_end
-    stale, elsewhere, evicted, new = lengths
-    return Account(total, cached_tokens, Misses(new, evicted, elsewhere, stale, partial_block=total - position))
+    stale, unsure, elsewhere, unusable, evicted, new = lengths
+    # What was held past the last point where the engine could resume is lost to granularity, as a block's rest is.
+    partial_block = unsure + unusable + total - position
+    return Account(total, cached_tokens, Misses(new, evicted, elsewhere, stale, partial_block))
 
 
 class Ledger:

@@ -21,6 +21,7 @@ class Figure(Enum):
     CAPACITY_TOKENS = auto()
     PAGES_OF_ALL_RANKS = auto()
     CACHING_OFF = auto()
+    SPECULATES = auto()  # present only under speculative decoding
     PREFILLS = auto()
     PREFILL_TOKENS = auto()
     PREFILL_S = auto()
@@ -47,6 +48,8 @@ class ServerInfo(Struct, frozen=True, kw_only=True):
     ranks: int
     page_tokens: int
     capacity_tokens: int  # of each rank
+    hybrid: bool  # it has sliding-window or state-space layers with a cache of their own
+    speculative: bool
 
 
 class InfoRoute(Struct, frozen=True):

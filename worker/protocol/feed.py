@@ -1,7 +1,7 @@
 """The feed: the messages in which a worker tells routers what it holds.
 
 Messages are JSON, the same in Redis and over HTTP. Readers skip unknown fields and unknown message types, so
-either may be added within a version. Every set of hashes is closed under prefixes.
+either may be added within a version. Every set of block hashes is closed under prefixes.
 """
 
 from enum import StrEnum
@@ -12,6 +12,8 @@ from msgspec import Struct
 FEED_VERSION = 1
 OWN_ENGINE = "warmroute"
 MAX_RANKS = 256
+
+_CHECKPOINT_BITS = int.from_bytes(b"chkpoint")
 
 
 class FeedError(Exception):
@@ -33,6 +35,19 @@ class Coverage(StrEnum):
 Moves = dict[int, Tier | None]
 
 
+def checkpoint_hash(block_hash: int) -> int:
+    """Listed like a block, it says that a hybrid model's hit can end with this one. It equals no prompt's hash."""
+    return block_hash ^ _CHECKPOINT_BITS
+
+
+class HitLimits(Struct, frozen=True):
+    """Why an engine may hit less than the blocks that its feed lists. A change needs a new epoch."""
+
+    hybrid: bool = False  # it has sliding-window or state-space layers, so a hit must end at a checkpoint
+    checkpoints: bool = False  # the feed lists those, by `checkpoint_hash`
+    speculative: bool = False  # a draft model may need a hit's last block computed again
+
+
 class Announcement(Struct, frozen=True):
     """Who a worker is, and how to compute its keys. A new block size needs a new epoch."""
 
@@ -47,6 +62,7 @@ class Announcement(Struct, frozen=True):
     ranks: int = 1
     engine: str = OWN_ENGINE  # or "vllm" or "sglang"
     feed_url: str | None = None  # a sidecar's own address
+    hit_limits: HitLimits = HitLimits()
 
 
 class Load(Struct, frozen=True):
@@ -59,6 +75,7 @@ class Load(Struct, frozen=True):
     prefills: int = 0
     prefill_tokens: int = 0
     prefill_s: float = 0.0
+    checkpoints: int = 0  # how many of the listed hashes are checkpoints, and not blocks
 
 
 class Message(Struct, tag_field="type", kw_only=True):

@@ -15,11 +15,11 @@ from .events import DEVICE_MEDIUM, Stored
 
 LINGERING_BLOCKS = 4096  # removed blocks keep their names for a while, since an offload's store may come later
 MAX_PLACES = 64
+MAX_COPIES = 255
 
 _NO_ROW = -1
 _ABSENT, _HOST, _DEVICE = 0, 1, 2
 _USED, _DOUBTED, _THINNED = 1, 2, 4  # thinned: it lost a copy, and has not been stored since
-_MAX_COPIES = 255
 _HOST_WEIGHT, _DEVICE_WEIGHT = 1 << 24, 1
 _WEIGHTS = (0, _HOST_WEIGHT, _DEVICE_WEIGHT)
 _NOT_TEXT = b"media"  # no run of tokens has the length that this gives
@@ -73,6 +73,19 @@ class BlockMap:
     def knows(self, key: int) -> bool:
         return key in self._rows
 
+    def holds(self, key: int) -> bool:
+        return key in self._rows and self._held(self._rows[key])
+
+    def hash_of(self, key: int) -> int:
+        return self._hashes[self._rows[key]]
+
+    def key_above(self, key: int) -> int | None:
+        parent = self._parents[self._rows[key]]
+        return None if parent == _NO_ROW else self._keys[parent]
+
+    def keys_below(self, key: int) -> list[int]:
+        return [self._keys[row] for row in self._rows_below(self._rows[key])]
+
     def tier(self, block_hash: int) -> Tier | None:
         return _tier(self._reachable.get(block_hash, 0))
 
@@ -86,7 +99,7 @@ class BlockMap:
         on_device = event.medium == DEVICE_MEDIUM
         if on_device and parent is not None:
             self._confirm(parent)
-        limit = _MAX_COPIES if self.counts_copies and on_device else 1
+        limit = MAX_COPIES if self.counts_copies and on_device else 1
         unnamed = 0
         for index, key in enumerate(event.keys):
             row = rows.get(key)

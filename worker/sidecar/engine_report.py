@@ -38,6 +38,9 @@ class RankReport(Struct):
     running: int = 0
     usage: float = 0.0
     prefills: Prefills = Prefills()
+    pool_pages: int = 0  # that all cache groups share
+    hybrid: bool = False
+    speculative: bool = False
 
 
 class Process(Struct, frozen=True):
@@ -88,7 +91,8 @@ def read_server_info(route: InfoRoute, body: bytes) -> list[RankReport]:
     except (ValueError, RecursionError):
         return []
     capacity_tokens = info.capacity_tokens if 0 < info.capacity_tokens < _MAX_FIGURE else 0
-    return [RankReport(_page_tokens(info.page_tokens), capacity_tokens) for _ in range(min(MAX_RANKS, info.ranks))]
+    rank = RankReport(_page_tokens(info.page_tokens), capacity_tokens, hybrid=info.hybrid, speculative=info.speculative)
+    return [rank] * min(MAX_RANKS, info.ranks)
 
 
 def read_metrics(text: str) -> Metrics:
@@ -150,6 +154,8 @@ def _rank(figures: _Figures, ranks: int) -> RankReport:
         running=int(figures.get(Figure.RUNNING, 0)),
         usage=figures.get(Figure.USAGE, 0.0),
         prefills=_prefills(figures),
+        pool_pages=pages,
+        speculative=Figure.SPECULATES in figures,
     )
 
 

@@ -21,29 +21,27 @@ class EngineWatch:
         self.cards: list[Card] | None = None
         self._settings = settings
         self._session = session
-        self._server_info: list[RankReport] | None = None
+        self._server_info: list[RankReport] = []
+        self._info_due = True  # it is read once each time that the engine comes up
 
     @property
     def ranks(self) -> list[RankReport]:
         """An engine's gauges may appear only as each rank gets work, and read 0 until then."""
-        reported, described = self.metrics.ranks, self._server_info or []
+        reported, described = self.metrics.ranks, self._server_info
         if len(reported) < len(described):
             return described
-        return [
-            replace(rank, page_tokens=described[0].page_tokens or rank.page_tokens) if described else rank
-            for rank in reported
-        ]
+        return [_with_info(rank, described[0]) for rank in reported] if described else reported
 
     async def poll(self) -> None:
         url = self._settings.engine_url
         self.metrics_fresh = False
         try:
             problems = await self._read_models() + await self._read_metrics()
-            if self._server_info is None:
-                self._server_info = await self._read_server_info()
+            if self._info_due:
+                await self._read_server_info()
         except (aiohttp.ClientError, OSError) as error:
             reason = str(error) or f"no answer in {TIMEOUT_S:g} s"
-            self.up, self._server_info = False, None
+            self.up, self._info_due = False, True
             self.problems = [f"waiting for the engine at {url} ({reason}); if it is running, check --engine-url"]
         else:
             self.up, self.problems = True, problems
@@ -73,12 +71,13 @@ class EngineWatch:
             return [f"the engine's metrics are not those of {engine.name}: give --engine {metrics.engine.name}"]
         return [] if metrics.caching else [f"the engine caches no prefixes: start it with {engine.flags.caching}"]
 
-    async def _read_server_info(self) -> list[RankReport]:
+    async def _read_server_info(self) -> None:
         rules = self._settings.engine.cache
         if rules is None or rules.info_route is None:
-            return []
+            return
         status, body = await self._get(rules.info_route.path)
-        return read_server_info(rules.info_route, body) if status == 200 else []
+        self._server_info = read_server_info(rules.info_route, body) if status == 200 else []
+        self._info_due = status >= 500
 
     async def _get(self, path: str) -> tuple[int, bytes]:
         key = self._settings.engine_api_key
@@ -94,3 +93,8 @@ class EngineWatch:
                 if len(body) > MAX_REPLY_BYTES:
                     raise ConnectionError(f"{path} sends over {MAX_REPLY_BYTES} bytes")
             return reply.status, bytes(body)
+
+
+def _with_info(rank: RankReport, info: RankReport) -> RankReport:
+    page_tokens = info.page_tokens or rank.page_tokens
+    return replace(rank, page_tokens=page_tokens, hybrid=info.hybrid, speculative=info.speculative)

@@ -15,9 +15,10 @@ MAX_NAME_CHARS = 4096
 
 _KEY_MASK = (1 << 64) - 1
 _MAX_GROUP = 1 << 16
+_MAX_WINDOW_TOKENS = 1 << 63
 _ARRAY_FIELDS = {
     "BlockStored": "type block_hashes parent_block_hash token_ids block_size lora_id medium lora_name extra_keys "
-    "group_idx kv_cache_spec_kind",
+    "group_idx kv_cache_spec_kind kv_cache_spec_sliding_window",
     "BlockRemoved": "type block_hashes medium group_idx",
     "AllBlocksCleared": "type",
 }
@@ -40,6 +41,7 @@ class Stored(Struct, kw_only=True):
     medium: str = DEVICE_MEDIUM
     group: int | None = None
     kind: str | None = None
+    window_tokens: int | None = None
 
 
 class Removed(Struct):
@@ -119,6 +121,7 @@ def _event(event: dict[str, Any]) -> Event:
         medium=medium,
         group=group,
         kind=_name(event, "kv_cache_spec_kind"),
+        window_tokens=_number(event, "kv_cache_spec_sliding_window", _MAX_WINDOW_TOKENS),
     )
 
 

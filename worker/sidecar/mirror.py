@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .block_map import BlockMap, MapLayout
+from .checkpoints import Checkpoints, SavedGroup
 from .events import DEVICE_MEDIUM, Removed, Stored
 from .pages import Regrouper
 
@@ -24,6 +25,7 @@ class MirrorRules(Struct, frozen=True):
 class MirrorFacts(Struct):
     page_tokens: int = 0  # the engine's own block size
     full_groups: dict[int, bool] = {}  # whether each group holds whole prefixes
+    offloads: bool = False  # whether blocks have been stored off the device
     complete: bool = True
     # Blocks evicted since the last sign of an unknown block, and since blocks were doubted.
     evicted_since_unknown: int = 0
@@ -35,14 +37,19 @@ class SavedMirror(Struct):
     layout: MapLayout
     block_pages: int
     page_media: list[str]
+    windowed_groups: list[SavedGroup] = []
 
 
 class Mirror:
+    """`blocks` has the full-attention groups, and `checkpoints` a hybrid model's others."""
+
     def __init__(self, rules: MirrorRules) -> None:
         self.rules = rules
         self.facts = MirrorFacts()
         self.blocks = BlockMap(rules.counts_copies)
+        self.checkpoints = Checkpoints()
         self.capacity_tokens = 0
+        self.pool_pages = 0  # that all groups share; a hybrid model's capacity sets some aside for windows
         self._pages: Regrouper | None = None
 
     @property
@@ -53,13 +60,33 @@ class Mirror:
     def only_windows(self) -> bool:
         return bool(self.facts.full_groups) and not any(self.facts.full_groups.values())
 
+    @property
+    def hybrid(self) -> bool:
+        return not all(self.facts.full_groups.values())
+
+    @property
+    def knows_checkpoints(self) -> bool:
+        """An offload tier has rules of its own for windows and states."""
+        if not self.hybrid or self.only_windows or self.facts.offloads:
+            return False
+        groups = self.facts.full_groups
+        return all(full or self.checkpoints.follows(group, self.block_size) for group, full in groups.items())
+
     def store(self, event: Stored) -> int:
         """Returns how many blocks could not be placed."""
         group = self._group(event.group)
         if event.kind or group not in self.facts.full_groups:
             self.facts.full_groups[group] = not any(word in (event.kind or "").lower() for word in _WINDOWED_KINDS)
-        if not self.facts.full_groups[group] or not event.keys:
+        if event.medium != DEVICE_MEDIUM:
+            self.facts.offloads = True
+        if not self.facts.full_groups[group]:
+            if event.medium == DEVICE_MEDIUM:
+                self.checkpoints.store(event, group, self.blocks.counts_copies)
             return 0
+        if not event.keys:
+            return 0
+        if self.checkpoints.groups:
+            self.checkpoints.review(event.keys)
         if event.tokens and event.block_size > self.facts.page_tokens:
             if self.facts.page_tokens and event.medium != DEVICE_MEDIUM:
                 return self._lacks(len(event.keys))  # an offload's larger chunks, which requests do not hit alone
@@ -74,6 +101,9 @@ class Mirror:
         return self._lacks(self.blocks.store(event, group))
 
     def remove(self, event: Removed) -> None:
+        if event.group in self.checkpoints.groups and event.medium == DEVICE_MEDIUM:
+            self.checkpoints.remove(event.keys, event.group)
+            return
         if self._pages:
             self._pages.remove(event)
         evicted = self.blocks.remove(event.keys, (event.medium, self._group(event.group)))
@@ -84,15 +114,19 @@ class Mirror:
         """More copies than the cache can hold mean that not every store gets a removal. True on finding that."""
         if not (self.blocks.counts_copies and self.capacity_tokens):
             return False
-        overfull = self.blocks.device_copies * self.block_size > self.capacity_tokens * self._full_group_count
+        copies = self.blocks.device_copies
+        over_capacity = copies * self.block_size > self.capacity_tokens * self._full_group_count
+        overfull = over_capacity and copies > self.pool_pages
         if overfull:
             self.blocks.stop_counting()
+            self._forget_windows()
         return overfull
 
     def clear(self) -> list[int]:
         """The cache is empty, and so wholly known. Returns the hashes that were reachable."""
         withdrawn = list(self.blocks)
-        self.facts = MirrorFacts(self.facts.page_tokens, self.facts.full_groups)
+        self.checkpoints.keep_only(lambda _: False)
+        self.facts = MirrorFacts(self.facts.page_tokens, self.facts.full_groups, self.facts.offloads)
         self._resize(self.facts.page_tokens)
         return withdrawn
 
@@ -103,6 +137,7 @@ class Mirror:
             self.facts.complete, self.facts.evicted_since_unknown = False, 0
         else:
             self.blocks.doubt_adapter(adapter)
+        self.checkpoints.keep_only(self.blocks.holds)
         self.facts.evicted_since_doubt = self.facts.evicted_since_doubt or 0
 
     def export(self) -> tuple[SavedMirror, list[bytes]]:
@@ -110,7 +145,7 @@ class Mirror:
         facts = replace(self.facts, full_groups=dict(self.facts.full_groups))
         layout, records = self.blocks.export()
         if self._pages is None:
-            return SavedMirror(facts, layout, 1, []), records
+            return SavedMirror(facts, layout, 1, [], self.checkpoints.export()), records
         saved = SavedMirror(facts, layout, self._pages.block_pages, list(self._pages.media))
         return saved, records + self._pages.export()
 
@@ -121,8 +156,12 @@ class Mirror:
         if saved.facts.page_tokens and saved.block_pages != rules.block_pages(saved.facts.page_tokens):
             raise ValueError("it was written with another --min-block-size")
         mirror.blocks = BlockMap.restore(saved.layout, records)
+        mirror.checkpoints = Checkpoints(saved.windowed_groups)
         if saved.layout.counts_copies and not rules.counts_copies:
             mirror.blocks.stop_counting()
+            mirror._forget_windows()
+        if not saved.windowed_groups:
+            mirror._forget_windows()
         if saved.block_pages > 1:
             mirror._pages = Regrouper(saved.facts.page_tokens, saved.block_pages, saved.page_media)
             for run in records:
@@ -142,8 +181,14 @@ class Mirror:
         """The largest size seen is the engine's: smaller stores are parts of blocks."""
         self.facts.page_tokens = page_tokens
         self.blocks = BlockMap(self.blocks.counts_copies)
+        self.checkpoints.review_all()
         block_pages = self.rules.block_pages(page_tokens) if page_tokens else 1
         self._pages = Regrouper(page_tokens, block_pages) if block_pages > 1 else None
+
+    def _forget_windows(self) -> None:
+        if self.hybrid:
+            self.checkpoints.keep_only(lambda _: False)
+            self.facts.complete, self.facts.evicted_since_unknown = False, 0
 
     def _lacks(self, blocks: int) -> int:
         if blocks:

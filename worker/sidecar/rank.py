@@ -6,10 +6,11 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from ..protocol.feed import Announcement, Coverage, Moves
+from ..protocol.feed import Announcement, Coverage, HitLimits, Load, Moves, Tier
 from ..publisher.feed import Feed
 from ..publisher.log import CHANGE_BLOCKS
 from .block_map import BlockMap
+from .checkpoints import Checkpoints
 from .churn import Churn, ChurnCounts
 from .engine_report import Process, RankReport
 from .engine_watch import EngineWatch
@@ -23,6 +24,7 @@ from .state_file import Header
 log = logging.getLogger("warmroute.sidecar")
 
 _NO_BLOCKS = BlockMap(counts_copies=False)
+_NO_CHECKPOINTS = Checkpoints()
 
 
 class Rank:
@@ -45,13 +47,19 @@ class Rank:
         self._moves: Moves = {}
         self._shown = True  # whether the feed holds the mirror's blocks
         self._renew = saved is not None
-        self.feed = Feed(worker, lambda: self._gauge.load(time.monotonic()))
+        self.feed = Feed(worker, self._load)
         self.publish()
 
     @property
     def blocks(self) -> BlockMap:
         """What the feed holds."""
         return self.mirror.blocks if self._shown else _NO_BLOCKS
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        """Those that the feed holds."""
+        listed = self._shown and self.feed.log.worker.hit_limits.checkpoints
+        return self.mirror.checkpoints if listed else _NO_CHECKPOINTS
 
     def apply(self, steps: list[Step]) -> None:
         """`publish` must follow, once for any number of calls."""
@@ -63,7 +71,7 @@ class Rank:
             else:
                 log.info("rank %d: the engine has restarted, so its cache is empty", self.number)
                 self.mirror, self.churn, self._renew = Mirror(self._settings.rules), Churn(), True
-                self.mirror.capacity_tokens = self._report.capacity_tokens
+                self._size_mirror()
 
     def note_engine(self, engine: EngineWatch, worker: Announcement) -> None:
         self._worker, self._engine_up = worker, engine.up
@@ -72,7 +80,7 @@ class Rank:
             self._note_hits(engine.metrics.hit_tokens // worker.ranks)
         reports = engine.ranks
         self._report = reports[self.number] if self.number < len(reports) else RankReport()
-        self.mirror.capacity_tokens = self._report.capacity_tokens
+        self._size_mirror()
         if engine.metrics_fresh:
             self._gauge.note(self._report, time.monotonic())
             self.feed.note_queue(bool(self._report.waiting))
@@ -89,14 +97,18 @@ class Rank:
     def publish(self) -> None:
         page_tokens = self.mirror.facts.page_tokens or self._report.page_tokens
         block_size = page_tokens and page_tokens * self._settings.rules.block_pages(page_tokens)
-        worker = replace(self._worker, block_size=block_size, capacity_tokens=self._report.capacity_tokens)
+        limits = HitLimits(
+            hybrid=self._report.hybrid or self.mirror.hybrid,
+            checkpoints=self.mirror.knows_checkpoints,
+            speculative=self._report.speculative,
+        )
+        capacity_tokens = self._report.capacity_tokens
+        worker = replace(self._worker, block_size=block_size, capacity_tokens=capacity_tokens, hit_limits=limits)
+        announced = self.feed.log.worker
         trusted = self.sequencer.suspicion is None
-        if self._renew or block_size != self.feed.log.worker.block_size or trusted != self._shown:
+        if self._renew or (block_size, limits, trusted) != (announced.block_size, announced.hit_limits, self._shown):
             self._renew, self._shown, self._moves = False, trusted, {}
-            self.feed.renew(worker)
-            blocks, hashes = self.blocks, iter(self.blocks)
-            while page := {block_hash: blocks.tier(block_hash) for block_hash in islice(hashes, CHANGE_BLOCKS)}:
-                self.feed.record(page, False)
+            self._start_epoch(worker)
         self._flush()
         self.feed.describe(worker, *self._coverage())
 
@@ -111,6 +123,27 @@ class Rank:
         counts = self.churn.counts
         churn = ChurnCounts(counts.evicted_blocks, list(counts.recoverable_tokens))
         return Header(self.sequencer.position, self._process, self._adapters, churn, mirror), records
+
+    def _load(self) -> Load:
+        return replace(self._gauge.load(time.monotonic()), checkpoints=len(self.checkpoints))
+
+    def _size_mirror(self) -> None:
+        self.mirror.capacity_tokens = self._report.capacity_tokens
+        self.mirror.pool_pages = self._report.pool_pages
+
+    def _start_epoch(self, worker: Announcement) -> None:
+        self.feed.renew(worker)
+        self._take_checkpoints()
+        blocks, hashes = self.blocks, iter(self.blocks)
+        while page := {block_hash: blocks.tier(block_hash) for block_hash in islice(hashes, CHANGE_BLOCKS)}:
+            self.feed.record(page, False)
+        self._moves = dict.fromkeys(self.checkpoints, Tier.DEVICE)
+
+    def _take_checkpoints(self) -> Moves:
+        if not self.mirror.checkpoints.groups:
+            return {}
+        moves = self.mirror.checkpoints.take_moves(self.mirror.blocks)
+        return moves if self.feed.log.worker.hit_limits.checkpoints else {}
 
     def _apply_batch(self, batch: Batch) -> None:
         mirror = self.mirror
@@ -135,6 +168,7 @@ class Rank:
             cache_blocks = max(self.mirror.capacity_tokens // block_size, len(self.mirror.blocks))
             self.churn.record(delta, block_size, cache_blocks, time.monotonic())
             self._moves |= delta.moves
+        self._moves |= self._take_checkpoints()
 
     def _doubt(self, adapter: str | None) -> None:
         self.mirror.doubt(adapter)
@@ -143,7 +177,7 @@ class Rank:
     def _withdraw(self, moves: Moves) -> None:
         """For blocks that were not evicted, so that no router counts their return as thrash."""
         self._flush()
-        self._moves = moves
+        self._moves = moves | self._take_checkpoints()
         self._flush(reset=True)
 
     def _flush(self, reset: bool = False) -> None:

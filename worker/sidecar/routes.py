@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 
 from ..protocol.access import AdminRule
 from ..protocol.errors import RequestError
-from ..protocol.feed import FeedPosition, Health
+from ..protocol.feed import FeedPosition, Health, checkpoint_hash
 from ..protocol.fields import optional
 from ..protocol.hashing import TOKEN_BYTES, chain_root, format_hash, hash_chain, hittable_blocks
 from ..protocol.http import json_reply, metrics_reply, new_app, page_limit, query_number, read_object
@@ -110,7 +110,7 @@ class Routes:
 
         def cached_tokens(rank: Rank) -> int:
             return block_size * sum(
-                len(list(takewhile(rank.blocks.tier, hashes[: hittable_blocks(prompt.token_count, block_size or 1)])))
+                _usable_blocks(rank, hashes[: hittable_blocks(prompt.token_count, block_size or 1)])
                 for prompt, hashes in zip(prompts, chains, strict=True)
             )
 
@@ -138,3 +138,11 @@ class Routes:
     def _rank(self, http: web.Request) -> Rank:
         ranks = self._sidecar.ranks
         return ranks[query_number(http, "rank", 0, 0, len(ranks) - 1)]
+
+
+def _usable_blocks(rank: Rank, hashes: list[int]) -> int:
+    blocks = len(list(takewhile(rank.blocks.tier, hashes)))
+    if rank.feed.log.worker.hit_limits.checkpoints:
+        while blocks and checkpoint_hash(hashes[blocks - 1]) not in rank.checkpoints:
+            blocks -= 1
+    return blocks

@@ -17,21 +17,37 @@ class _EventsInfo(Struct):
     dp_size: int | None = None
 
 
+class _Memory(Struct):
+    token_capacity_swa: int | None = None
+    token_capacity_window: dict[str, int] | None = None
+
+
+class _SchedulerState(Struct):
+    memory_usage: _Memory | None = None
+
+
 class _ServerInfo(Struct):
     kv_events: _EventsInfo | None = None
     page_size: int | None = None
     dp_size: int | None = None
     max_total_num_tokens: int | None = None
+    internal_states: list[_SchedulerState] = []
+    uses_mamba_radix_cache: bool | None = None
+    speculative_algorithm: str | None = None
 
 
 def _read_server_info(body: bytes) -> ServerInfo:
-    """SGLang gives its sizes here even when it serves no metrics."""
+    """SGLang gives its sizes here even when it serves no metrics. Its events say nothing of windows or states."""
     info = msgspec.json.decode(body, type=_ServerInfo)
     events = info.kv_events or _EventsInfo()
+    memories = [state.memory_usage for state in info.internal_states if state.memory_usage]
+    windowed = any(memory.token_capacity_swa or memory.token_capacity_window for memory in memories)
     return ServerInfo(
         ranks=events.dp_size or info.dp_size or 1,
         page_tokens=events.block_size or info.page_size or 0,
         capacity_tokens=info.max_total_num_tokens or 0,
+        hybrid=windowed or bool(info.uses_mamba_radix_cache),
+        speculative=bool(info.speculative_algorithm),
     )
 
 

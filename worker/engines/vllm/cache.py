@@ -19,6 +19,7 @@ CACHE_RULES = CacheRules(
         Series(_CONFIG, Figure.CAPACITY_TOKENS, value_label="kv_cache_size_tokens"),
         Series(_CONFIG, Figure.PAGES_OF_ALL_RANKS, value_label="num_gpu_blocks"),
         Series(_CONFIG, Figure.CACHING_OFF, only={"enable_prefix_caching": ("False",)}),
+        Series("vllm:spec_decode_num_drafts_total", Figure.SPECULATES),
         # These move together, when a request ends.
         Series("vllm:request_prefill_time_seconds_count", Figure.PREFILLS),
         Series("vllm:request_prefill_time_seconds_sum", Figure.PREFILL_S),
