@@ -23,6 +23,7 @@ class WatchedEngine(ZmqEngine):
     def __init__(self, *arguments, **options):
         self.go_on = threading.Event()
         self.headers = {}
+        self.authorizations = {}  # by path
         super().__init__(*arguments, **options)
 
     def stop(self):
@@ -30,6 +31,7 @@ class WatchedEngine(ZmqEngine):
         super().stop()
 
     async def _handle(self, request):
+        self.authorizations[request.path] = request.headers.get("Authorization")
         if request.path == "/v1/completions":
             self.headers = {name.lower(): value for name, value in request.headers.items()}
         if HOLD_HEADER in request.headers:

@@ -92,7 +92,7 @@ def test_every_variable_takes_a_value_of_its_flag(assert_kept, commands):
 
 
 def test_every_variable_with_a_rule_is_read_and_refused_by_name(assert_kept, commands):
-    """A variable that takes any text shows only in what it does: the tours configure servers with those."""
+    """A variable that takes any text shows only in what it does: see test_text_variables.py and the tours."""
     readers = {}
     for name, command in commands.items():
         for flag in command["flags"]:
