@@ -19,30 +19,37 @@ def loops_over_content(tree: nodes.Template) -> bool:
     return any(isinstance(loop.iter, nodes.Name) and loop.iter.name in content_names[id(loop)] for loop in loops)
 
 
-def sglang_sees_parts(source: str, tree: nodes.Template) -> bool:
-    """SGLang goes by any mention of media, and knows a message only under three names."""
-    if any(word in source for word in ("image", "audio", "video", "vision")):
-        return True
-    return any(_is_content(loop.iter, {"message", "msg", "m"}) for loop in tree.find_all(nodes.For))
+def content_owners(tree: nodes.Template) -> frozenset[str]:
+    """Every `x` of a loop over `x.content`, whether or not it is a message."""
+    owners = (_content_owner(loop.iter) for loop in tree.find_all(nodes.For))
+    return frozenset(filter(None, owners))
 
 
-def reads_member(tree: nodes.Template, name: str) -> bool:
-    """Whether it has `x.name`, `x["name"]` or `x.get("name")`."""
+def members_read(tree: nodes.Template) -> frozenset[str]:
+    """Every `name` of an `x.name`, `x["name"]` or `x.get("name")`."""
     keys = [node.arg for node in tree.find_all(nodes.Getitem)]
     keys += (
         call.args[0] for call in tree.find_all(nodes.Call) if call.args and getattr(call.node, "attr", "") == "get"
     )
-    constants = (key.value for key in keys if isinstance(key, nodes.Const))
-    return name in constants or any(node.attr == name for node in tree.find_all(nodes.Getattr))
+    constants = [key.value for key in keys if isinstance(key, nodes.Const) and isinstance(key.value, str)]
+    return frozenset([*constants, *(node.attr for node in tree.find_all(nodes.Getattr))])
 
 
 def _message_names(tree: nodes.Template) -> set[str]:
     """The variables of loops over `messages`, or over a name assigned from it."""
     lists = {"messages"}
-    assignments = [(_name(node.target), _name(node.node)) for node in tree.find_all(nodes.Assign)]
+    assignments = [pair for node in tree.find_all(nodes.Assign) for pair in _assigned(node)]
     while aliases := {target for target, source in assignments if target and source in lists} - lists:
         lists |= aliases
     return {name for loop in tree.find_all(nodes.For) if _name(loop.iter) in lists and (name := _name(loop.target))}
+
+
+def _assigned(node: nodes.Assign) -> list[tuple[str | None, str | None]]:
+    """Each name that it sets, and the name that this is set from. `ns = namespace(rest=a)` sets `ns.rest`."""
+    target, value = _name(node.target), node.node
+    if isinstance(value, nodes.Call) and _name(value.node) == "namespace":
+        return [(f"{target}.{keyword.key}", _name(keyword.value)) for keyword in value.kwargs]
+    return [(target, _name(value))]
 
 
 def _content_parameters(tree: nodes.Template, macro: nodes.Macro, messages: set[str]) -> set[str]:
@@ -56,15 +63,24 @@ def _content_parameters(tree: nodes.Template, macro: nodes.Macro, messages: set[
 
 
 def _is_content(node: nodes.Node, messages: set[str]) -> bool:
+    return _content_owner(node) in messages
+
+
+def _content_owner(node: nodes.Node) -> str | None:
     match _unwrap(node):
         case nodes.Getattr(node=owner, attr="content") | nodes.Getitem(node=owner, arg=nodes.Const(value="content")):
-            return _name(owner) in messages
-    return False
+            return _name(owner)
+    return None
 
 
 def _name(node: nodes.Node) -> str | None:
-    inner = _unwrap(node)
-    return inner.name if isinstance(inner, nodes.Name) else None
+    """A variable's name, or a namespace member's, with a dot."""
+    match _unwrap(node):
+        case nodes.Name(name=name):
+            return name
+        case nodes.NSRef(name=owner, attr=member) | nodes.Getattr(node=nodes.Name(name=owner), attr=member):
+            return f"{owner}.{member}"
+    return None
 
 
 def _unwrap(node: nodes.Node | None) -> nodes.Node | None:

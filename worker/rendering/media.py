@@ -77,7 +77,7 @@ def split_at_media(marked: str, engines: str, encode: Callable[[str], bytes]) ->
 def _kind(part: object) -> str | None:
     if not isinstance(part, dict):
         return None
-    # vLLM also takes a part without a type, by its key.
+    # An engine may also take a part without a type, by its key.
     names = list(part) if part.get("type") is None else [str(part["type"])]
     return next((_KIND_BY_PART_TYPE[name] for name in names if name in _KIND_BY_PART_TYPE), None)
 

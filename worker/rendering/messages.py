@@ -1,6 +1,5 @@
-"""Turns an OpenAI chat request into what a chat template sees, in the way vLLM does.
+"""Turns an OpenAI chat request into what a chat template sees, for our own worker and engines that render alike.
 
-Our own worker does nearly the same. SGLang's way is in sglang_messages.py.
 One differing character changes every later block hash.
 """
 
@@ -10,10 +9,10 @@ from typing import Any
 
 from ..protocol.errors import RequestError
 from ..protocol.fields import expect, optional, required
+from .chat import Message
 from .media import Mark
 from .unrenderable import OwnLimitError
 
-Message = dict[str, Any]
 BILLING_HEADER = "x-anthropic-billing-header"
 
 _PLAIN_ROLES = ("user", "assistant")  # with nothing but a text, such a message needs no checks
@@ -25,6 +24,10 @@ _TEXT_KEY_BY_PART_TYPE = {
     "refusal": "refusal",
     "thinking": "thinking",
 }
+
+
+class _ToolName(str):
+    """A `tool_reference` part. A template that takes strings sees only the name."""
 
 
 def template_variables(body: dict[str, Any]) -> dict[str, Any]:
@@ -69,34 +72,20 @@ def template_messages(body: dict[str, Any], *, as_parts: bool, knows_developer: 
     return messages
 
 
-def as_stock_vllm(messages: list[Message], *, reorders_calls: bool) -> None:
-    """Changes what `template_messages` gave where a stock vLLM differs from our worker.
-
-    Its transformers has no third name for reasoning, and its chat schema puts a call's keys in an order of its own,
-    which shows in templates that print a whole call as JSON.
-    """
-    for message in messages:
-        message.pop("thinking", None)
-        if reorders_calls and "tool_calls" in message:
-            message["tool_calls"] = [
-                {"id": call.get("id"), "function": {key: call["function"][key] for key in ("arguments", "name")}}
-                | {"type": "function"}
-                for call in message["tool_calls"]
-            ]
-
-
 def _message(item: object, where: str, as_parts: bool) -> Message:
     sent = expect(item, dict, where)
     role = required(sent, "role", str, where)
     texts = _texts(sent.get("content"), where)
+    if role == "assistant" and not sent.get("content") and (refusal := optional(sent, "refusal", str, where)):
+        texts = [refusal]
     if role == "system":
         texts = _without_billing_header(texts)
     message: Message = {"role": role}
     marks = [text for text in texts if isinstance(text, Mark)]
     if marks and not as_parts:  # in a string, a message's media stand before all of its text
         texts = [*marks, *(text for text in texts if not isinstance(text, Mark))]
-    if as_parts and (role != "tool" or marks):
-        message["content"] = [{"type": "text", "text": text} for text in texts]
+    if as_parts and (role != "tool" or any(isinstance(text, Mark | _ToolName) for text in texts)):
+        message["content"] = [_shown_part(text) for text in texts]
     else:
         message["content"] = "\n".join(texts if as_parts else filter(None, texts))
     if role == "assistant":
@@ -106,8 +95,8 @@ def _message(item: object, where: str, as_parts: bool) -> Message:
         if reasoning is None:
             reasoning = optional(sent, "reasoning_content", str, where)
         if reasoning is not None:
-            # vLLM sets the first two names, and transformers adds the third.
-            message["reasoning"] = message["reasoning_content"] = message["thinking"] = reasoning
+            # Since 5.21, transformers adds the name `thinking`, as a message's first key.
+            message = {"thinking": reasoning} | message | {"reasoning": reasoning, "reasoning_content": reasoning}
     elif role == "tool" and (call_id := optional(sent, "tool_call_id", str, where)) is not None:
         message["tool_call_id"] = call_id
     if (name := optional(sent, "name", str, where)) is not None:
@@ -115,6 +104,10 @@ def _message(item: object, where: str, as_parts: bool) -> Message:
     if role == "developer":
         message["tools"] = optional(sent, "tools", list, where)
     return message
+
+
+def _shown_part(text: str) -> dict[str, str]:
+    return {"type": "tool_reference", "name": text} if isinstance(text, _ToolName) else {"type": "text", "text": text}
 
 
 def _texts(content: object, where: str) -> list[str]:
@@ -131,6 +124,8 @@ def _part_text(item: object, where: str) -> str:
     if isinstance(item, str):
         return item
     part = expect(item, dict, where)
+    if part.get("type") == "tool_reference":
+        return _ToolName(required(part, "name", str, where))
     key = _TEXT_KEY_BY_PART_TYPE.get(required(part, "type", str, where))
     if key is None:
         raise OwnLimitError(
@@ -175,7 +170,7 @@ def _developer_as_system(messages: list[Message]) -> list[Message]:
 
 def _tools(body: dict[str, Any]) -> list[dict[str, Any]] | None:
     tools = optional(body, "tools", list)
-    return None if tools is None else [_tool(item, f"tools[{index}]") for index, item in enumerate(tools)]
+    return [_tool(item, f"tools[{index}]") for index, item in enumerate(tools)] if tools else None
 
 
 def _tool(item: object, where: str) -> dict[str, Any]:

@@ -1,17 +1,19 @@
 """What a model's folder says about it, in the small files by which an engine chooses a tokenizer and a renderer."""
 
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
-from .model_files import read_config
+from .model_files import file_names, hub_name, read_config
 
 
 class ModelFolder(Struct, frozen=True, kw_only=True):
     """The configuration files of one model. One that is absent is empty."""
 
     hub_name: str  # in lower case; empty for a folder outside the hub's cache
+    file_names: frozenset[str]  # with those that the hub has and that were not downloaded
     config: dict[str, Any]
     tokenizer_config: dict[str, Any]
     special_tokens_map: dict[str, Any]
@@ -20,7 +22,8 @@ class ModelFolder(Struct, frozen=True, kw_only=True):
     @classmethod
     def read(cls, folder: Path) -> "ModelFolder":
         return cls(
-            hub_name=_hub_name(folder),
+            hub_name=hub_name(folder).lower(),
+            file_names=file_names(folder),
             config=read_config(folder / "config.json"),
             tokenizer_config=read_config(folder / "tokenizer_config.json"),
             special_tokens_map=read_config(folder / "special_tokens_map.json"),
@@ -32,6 +35,19 @@ class ModelFolder(Struct, frozen=True, kw_only=True):
         return str(self.config.get("model_type") or "")
 
     @property
+    def architecture(self) -> str:
+        names = self.config.get("architectures")
+        return str(names[0]) if names and isinstance(names, list) else ""
+
+    @property
+    def has_processor(self) -> bool:
+        """Whether transformers loads a multimodal processor for it, and not only a tokenizer."""
+        return self.has_file("preprocessor_config.json", "processor_config.json")
+
+    def has_file(self, *patterns: str) -> bool:
+        return any(fnmatch(name, pattern) for pattern in patterns for name in self.file_names)
+
+    @property
     def declared_class(self) -> str:
         """The tokenizer class that tokenizer_config.json names, if any."""
         return str(self.tokenizer_config.get("tokenizer_class") or "")
@@ -41,9 +57,3 @@ class ModelFolder(Struct, frozen=True, kw_only=True):
         """Whether the model brings a tokenizer class of its own, in Python."""
         classes = self.tokenizer_config.get("auto_map")
         return bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)
-
-
-def _hub_name(folder: Path) -> str:
-    """The hub's cache keeps a model in models--OWNER--NAME/snapshots/COMMIT."""
-    kind, _, name = folder.parent.parent.name.partition("--")
-    return name.replace("--", "/").lower() if kind == "models" else ""

@@ -16,7 +16,7 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..protocol.errors import RequestError, SetupError
-from .content_loops import loops_over_content, reads_member, sglang_sees_parts
+from .content_loops import content_owners, loops_over_content, members_read
 from .locality import is_local
 from .model_files import read_config, read_text
 from .unrenderable import OwnLimitError
@@ -34,14 +34,23 @@ class ChatTemplate:
         tree = _ENVIRONMENT.parse(source)
         self.takes_parts = loops_over_content(tree)
         self.knows_developer = "'developer'" in source or '"developer"' in source
-        self.takes_parts_on_sglang = sglang_sees_parts(source, tree)
-        self.reads_reasoning = reads_member(tree, "reasoning_content")
+        self.content_owners = content_owners(tree)
         self.is_local = is_local(tree)
-        self._source = source
+        self.source = source
+        self._members = members_read(tree)
+        self._mentions: dict[str, bool] = {}
         self._variables = meta.find_undeclared_variables(tree)
         self._compiled = _ENVIRONMENT.from_string(source)
         # Each rendering copies it, and a ChainMap is slow at that.
         self._compiled.globals = dict(self._compiled.globals)
+
+    def reads_member(self, name: str) -> bool:
+        return name in self._members
+
+    def mentions(self, word: str) -> bool:
+        if word not in self._mentions:
+            self._mentions[word] = word in self.source
+        return self._mentions[word]
 
     @property
     def accepts_late_system(self) -> bool:
@@ -53,12 +62,12 @@ class ChatTemplate:
 
     @functools.cached_property
     def _late_system_prompt(self) -> str | None:
-        """Both engines try this in bare Jinja, so a template that needs transformers' additions fails it too."""
+        """Engines try this in bare Jinja, so a template that needs transformers' additions fails it too."""
         turns = [("system", "a"), ("user", "b"), ("system", _LATE_RULE), ("user", "c")]
         bare = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
         messages = [{"role": role, "content": content} for role, content in turns]
         try:
-            return bare.from_string(self._source).render(messages=messages, add_generation_prompt=False)
+            return bare.from_string(self.source).render(messages=messages, add_generation_prompt=False)
         except Exception:
             return None
 
@@ -75,7 +84,7 @@ class ChatTemplate:
         """The prompt up to the end of the last message's text, for the model to continue."""
         *earlier, last = messages
         content = last["content"]
-        if not isinstance(content, str) and not content:
+        if not isinstance(content, str) and not (content and "text" in content[-1]):
             raise RequestError("The last message has no text to continue.", param="continue_final_message")
         text = content if isinstance(content, str) else content[-1]["text"]
         # The space after the mark shows whether the template trims messages.
@@ -94,7 +103,7 @@ def read_template_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> 
     """The templates by name. Jinja files replace those in tokenizer_config.json; chat_template.json comes last."""
     files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
     if (folder / "chat_template.jinja").exists():
-        files["default"] = folder / "chat_template.jinja"
+        files = {"default": folder / "chat_template.jinja"} | {name: files[name] for name in files.keys() - {"default"}}
     if files:
         return {name: read_text(path) for name, path in files.items()}
     stored = tokenizer_config.get("chat_template") or read_config(folder / "chat_template.json").get("chat_template")
@@ -105,6 +114,12 @@ def read_template_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> 
         return {name: source.replace("\r\n", "\n") for name, source in named.items()}
     except (AttributeError, KeyError, TypeError) as error:
         raise SetupError(f"chat_template in {folder} must be a string, or a list of names and templates") from error
+
+
+def read_processor_source(folder: Path) -> str | None:
+    """The template that a multimodal model's processor has from chat_template.json, which outranks its other files."""
+    source = read_config(folder / "chat_template.json").get("chat_template")
+    return source.replace("\r\n", "\n") if isinstance(source, str) else None
 
 
 def read_chosen_template(setting: str) -> str:

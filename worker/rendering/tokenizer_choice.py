@@ -1,6 +1,9 @@
-"""Which tokenizer class the AutoTokenizer of transformers 5.19 picks for a model."""
+"""Which tokenizer class the AutoTokenizer of transformers picks for a model."""
+
+import json
 
 from .model_folder import ModelFolder
+from .tokenizer_recipe import Recipe
 
 GENERIC_CLASS = "TokenizersBackend"  # takes tokenizer.json as it is
 
@@ -10,8 +13,9 @@ _OVERRULED = {
         arctic aria chameleon chatlm deepseek_ocr deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4
         deepseek_vl deepseek_vl_hybrid deepseek_vl_v2 ernie4_5 ernie4_5_moe flex_olmo fuyu glm glm4 glm4_moe
         glm4_moe_lite glm4v glm4v_moe glm_image glmasr got_ocr2 gpt_bigcode granite granitemoe granitemoehybrid
-        granitemoeshared h2ovl_chat hyperclovax hyperclovax_vlm internlm2 jamba janus kimi_k25 kimi_linear llava
-        llava_next mimo_v2_flash minicpm3 minicpmv minicpmv4_6 minicpmv4_7 minimax_m2 ministral ministral3 mistral
+        granitemoeshared h2ovl_chat hyperclovax hyperclovax_vlm internlm2 internlm3 iquestcoder jamba janus kimi_k25
+        kimi_linear llava llava_next mimo_v2_flash minicpm3 minicpm_ocr minicpmv minicpmv4_6 minicpmv4_7 minimax_m2
+        ministral ministral3 mistral mistral_large4
         mistral3 mixtral molmo molmo2 nemotron nvfp4 olmo2 olmo3 olmo_hybrid opencua openvla paddleocr_vl persimmon
         phi3 phi3_v phimoe pixtral smolvlm stablelm step3_vl step3p5 vipllava voxtral voxtral_realtime
     """,
@@ -40,7 +44,7 @@ _USUAL_BY_TYPE = {model_type: name for name, types in _USUAL.items() for model_t
 _GENERIC_HUB_NAMES = ("deepseek-ai/deepseek-r1-distill-llama-", "deepseek-ai/deepseek-coder-", "stepfun-ai/step-3.7-")
 
 
-def auto_class(model: ModelFolder) -> str:
+def auto_class(model: ModelFolder, file: Recipe) -> str:
     """The class's name, without the `Fast` that older files add."""
     if not model.has_tokenizer_code:
         if model.hub_name.startswith(_GENERIC_HUB_NAMES):
@@ -50,4 +54,22 @@ def auto_class(model: ModelFolder) -> str:
     named = model.declared_class or str(model.config.get("tokenizer_class") or "")
     if named in ("PreTrainedTokenizer", "PreTrainedTokenizerFast"):
         return GENERIC_CLASS
-    return named.removesuffix("Fast") or _USUAL_BY_TYPE.get(model.model_type, GENERIC_CLASS)
+    name = named.removesuffix("Fast") or _USUAL_BY_TYPE.get(model.model_type, GENERIC_CLASS)
+    # Since 5.22. Before, such a model lost every space of its prompts.
+    if name == "LlamaTokenizer" and not model.has_tokenizer_code and _is_byte_level(file):
+        return GENERIC_CLASS
+    return name
+
+
+def foreign_tokenizer(model: ModelFolder) -> str | None:
+    """Why the tokenizer that transformers loads for this model cannot be built here, if it cannot."""
+    if model.has_tokenizer_code:
+        return "the model's tokenizer is a Python class of its own"
+    for setting in ("split_special_tokens", "fix_mistral_regex"):
+        if model.tokenizer_config.get(setting):
+            return f"the model's tokenizer_config.json sets {setting}"
+    return None
+
+
+def _is_byte_level(file: Recipe) -> bool:
+    return '"ByteLevel"' in json.dumps([file.pre_tokenizer, file.post_processor, file.decoder])

@@ -1,4 +1,4 @@
-"""The tokenizer classes of transformers 5.19 that language models use.
+"""The tokenizer classes of transformers 5 that language models use.
 
 Each keeps the vocabulary, the merges and the post-processor of tokenizer.json, and has its own parts in place of the
 rest. The parts are written here as tokenizer.json would spell them.

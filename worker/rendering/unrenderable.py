@@ -11,3 +11,7 @@ class OwnLimitError(RequestError):
 
 def not_renderable(message: str, param: str | None) -> RequestError:
     return RequestError(message, code=NOT_RENDERABLE, param=param)
+
+
+def unknown_kind(where: str) -> RequestError:
+    return not_renderable(f"`{where}` is of a kind that only the engine can render.", where)

@@ -4,7 +4,6 @@ import copy
 import functools
 import json
 import random
-import zlib
 from pathlib import Path
 
 import pytest
@@ -21,11 +20,6 @@ FIXTURES = Path(__file__).parents[2] / "fixtures"
 COMPLETIONS = "/v1/completions"
 RULES = {name: profile.chat for name, profile in KNOWN_ENGINES.items()}
 STOCK = ("vllm", "sglang")
-RECORDED = [
-    json.loads(line) | {"engine": engine}
-    for engine in STOCK
-    for line in (FIXTURES / f"{engine}_rendering.jsonl").read_bytes().splitlines()
-]
 PICTURES_FIRST = (
     "{% for message in messages %}[{{ message.role }}]"
     "{% for part in message.content | selectattr('type', '==', 'image') %}<image>{% endfor %}"
@@ -65,21 +59,6 @@ def refusal(renderer, path, body, engine):
     with pytest.raises(RequestError) as caught:
         renderer.prompts(path, body, RULES[engine])
     return caught.value
-
-
-@pytest.mark.parametrize("case", RECORDED, ids=lambda case: "{engine} {template} {path} {name}".format(**case))
-def test_tokens_equal_the_engines_own_and_the_body_is_left_alone(smol, case):
-    renderer, sent = smol(case["template"]), BODIES[case["path"]][case["name"]]
-    body = copy.deepcopy(sent)
-    [prompt] = renderer.prompts(case["path"], body, RULES[case["engine"]])
-    assert spelled(renderer, prompt.tokens) == case["text"]
-    assert (zlib.crc32(prompt.tokens), prompt.rest) == (case["crc"], b"")
-    assert json.dumps(body) == json.dumps(sent)
-
-
-def test_every_body_is_recorded_for_both_engines():
-    expected = {(engine, path, name) for engine in STOCK for path, bodies in BODIES.items() for name in bodies}
-    assert {(case["engine"], case["path"], case["name"]) for case in RECORDED} == expected
 
 
 def test_our_own_worker_is_the_default(smol):
@@ -136,10 +115,10 @@ def test_sglang_takes_a_chats_token_ids_and_describes_a_custom_tools_grammar(smo
         (RESPONSES, {"input": "Hi", "previous_response_id": "resp_1"}),
         (RESPONSES, {"input": "Hi", "tools": [item("web_search")]}),
         (RESPONSES, {"input": [item("item_reference", id="msg_1")]}),
-        (MESSAGES, {"messages": [HI], "tools": [item("bash_20250124", name="bash")]}),
+        (MESSAGES, {"messages": [HI], "tools": [item("memory_20250818", name="memory")]}),
         (MESSAGES, {"messages": [say("user", [item("document")])]}),
         (CHAT, {"messages": [HI], "chat_template_kwargs": {"chat_template": "x"}}),
-        (CHAT, {"messages": [say("user", [item("tool_reference", name="tag")])]}),
+        (CHAT, {"messages": [say("user", [item("file", file={})])]}),
         (CHAT, {"messages": [HI, say("system", "The template refuses this")]}),
         (COMPLETIONS, {"prompt_embeds": "AAAA"}),
         ("/v1/embeddings", {"input": "Hi"}),

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -11,7 +12,8 @@ import pytest
 from huggingface_hub import errors
 
 from worker.protocol.errors import SetupError
-from worker.rendering.model_files import fetch_model
+from worker.rendering.model_files import DEFAULT_MODEL, NoTokenizerError, fetch_model, file_names
+from worker.rendering.renderer import Renderer
 
 COMMIT = "c0" * 20
 SMALL = {"config.json", "tokenizer.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}
@@ -79,11 +81,46 @@ def test_a_malformed_name_is_refused():
 
 def test_a_folder_is_used_as_it_is_once_it_has_the_files(tmp_path):
     assert "there is no folder" in complaint(tmp_path / "missing")
-    assert "has no tokenizer.json" in complaint(tmp_path)
+    assert "has no tokenizer.json" in complaint(tmp_path, weights=True)
+    assert fetch_model(str(tmp_path), weights=False) == tmp_path
     (tmp_path / "tokenizer.json").touch()
     assert "is a file" in complaint(tmp_path / "tokenizer.json")
     assert "no .safetensors weights" in complaint(tmp_path, weights=True)
     assert fetch_model(str(tmp_path), weights=False) == tmp_path
+
+
+@pytest.mark.parametrize("name", ["tiktoken.model", "tekken.json", "config.json"])
+def test_a_model_without_tokenizer_json_is_told_from_a_folder_that_is_no_model(tmp_path, name):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(SetupError, match="give a model's folder") as caught:
+        Renderer.load(tmp_path)
+    assert not isinstance(caught.value, NoTokenizerError)
+    (tmp_path / name).touch()
+    with pytest.raises(NoTokenizerError, match="only its engine"):
+        Renderer.load(tmp_path)
+
+
+def test_a_download_knows_the_files_that_were_left_on_the_hub(smollm2):
+    assert not (smollm2 / "merges.txt").exists()
+    assert {"merges.txt", "tokenizer.json"} <= file_names(smollm2)
+
+
+def test_offline_a_cache_needs_only_the_files_that_decide_tokens(smollm2, tmp_path):
+    def fetch():
+        code = f"from worker.rendering.model_files import *; print(fetch_model({DEFAULT_MODEL!r}, weights=False))"
+        variables = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+        return subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True, timeout=60)
+
+    repository = smollm2.parents[1]
+    for listing in ("refs", "trees"):
+        shutil.copytree(repository / listing, tmp_path / repository.name / listing)
+    snapshot = tmp_path / smollm2.relative_to(repository.parent)
+    snapshot.mkdir(parents=True)
+    for name in ("config.json", "tokenizer.json"):
+        (snapshot / name).touch()
+    assert "is not whole in the hub's cache" in fetch().stderr
+    (snapshot / "tokenizer_config.json").touch()
+    assert fetch().stdout.strip() == str(snapshot)
 
 
 def test_importing_the_module_leaves_the_hub_client_unloaded():

@@ -18,7 +18,7 @@ _CLASSES_WITH_BOS_SETTING = (
 
 
 def tokenizer_recipe(model: ModelFolder, file: Recipe) -> Recipe:
-    name = auto_class(model)
+    name = auto_class(model, file)
     if name == GENERIC_CLASS:  # SGLang tries the declared class even where transformers has overruled it
         name = model.declared_class.removesuffix("Fast")
     recipe = _with_the_files_splitting(recipe_of_class(name, model, file), file)

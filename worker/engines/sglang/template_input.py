@@ -1,26 +1,27 @@
-"""Turns an OpenAI chat request into what a chat template sees, in the way SGLang does. messages.py has vLLM's way."""
+"""Turns an OpenAI chat request into what a chat template sees, in the way SGLang does."""
 
 import json
 from typing import Any
 
-from ..protocol.errors import RequestError
-from ..protocol.fields import expect, optional, required
-from .media import Mark
-from .messages import Message
-from .unrenderable import not_renderable
+from ...protocol.errors import RequestError
+from ...protocol.fields import expect, objects, optional, required
+from ...rendering.chat import Message, without_nulls
+from ...rendering.media import Mark
+from ...rendering.unrenderable import not_renderable, unknown_kind
+from .thinking import thinking_variables
 
 
-def sglang_variables(body: dict[str, Any]) -> dict[str, Any]:
+def template_variables(body: dict[str, Any]) -> dict[str, Any]:
     """Every variable but `messages`. A request cannot switch the generation prompt off, or give `documents`."""
     kwargs = optional(body, "chat_template_kwargs", dict) or {}
     if kwargs.get("chat_template") is not None:
         raise not_renderable("The request brings its own template.", "chat_template_kwargs.chat_template")
-    variables = {"documents": None} | _thinking(body)
+    variables = {"documents": None} | thinking_variables(body)
     variables |= {name: value for name, value in kwargs.items() if (name, value) != ("reasoning_effort", None)}
     return variables | {"tools": _tools(body), "add_generation_prompt": True}
 
 
-def sglang_messages(body: dict[str, Any], *, as_parts: bool) -> tuple[list[Message], str]:
+def template_messages(body: dict[str, Any], *, as_parts: bool) -> tuple[list[Message], str]:
     """The messages, and the start of an answer to continue, which is tokenized apart and follows the prompt."""
     sent = required(body, "messages", list)
     if not sent:
@@ -34,29 +35,10 @@ def sglang_messages(body: dict[str, Any], *, as_parts: bool) -> tuple[list[Messa
     return [*earlier, last], ""
 
 
-def _thinking(body: dict[str, Any]) -> dict[str, Any]:
-    """Three dialects ask for thinking; `thinking` outranks `reasoning`, which outranks `reasoning_effort`."""
-    reasoning = optional(body, "reasoning", dict) or {}
-    thinking = optional(body, "thinking", dict)
-    efforts = [(thinking or {}).get("effort"), reasoning.get("effort"), reasoning.get("reasoning_effort")]
-    effort = next((effort for effort in efforts if effort is not None), body.get("reasoning_effort"))
-    effort = "none" if effort == "off" else effort
-    variables = {} if effort is None else {"reasoning_effort": effort}
-    if thinking is not None and thinking.get("type") is not None:
-        enabled = thinking["type"] != "disabled"
-    elif effort is not None:
-        enabled = effort != "none"
-    elif thinking is not None or reasoning.get("enabled", reasoning.get("enable")):
-        enabled = True
-    else:
-        return variables
-    return variables | {"thinking": enabled, "enable_thinking": enabled}
-
-
 def _message(item: object, where: str, as_parts: bool) -> Message:
     sent = expect(item, dict, where)
     role = required(sent, "role", str, where).lower()
-    content, thoughts = _content(sent.get("content"), f"{where}.content", as_parts, role)
+    content, thoughts = _content(sent.get("content"), where, as_parts, role)
     message: Message = {"role": role, "content": content}
     if role == "user":
         return message
@@ -70,27 +52,29 @@ def _message(item: object, where: str, as_parts: bool) -> Message:
         message["tools"] = [_tool(tool, f"{where}.tools[{n}]") for n, tool in enumerate(tools)]
     if as_parts and isinstance(sent.get("content"), list):
         message["content"] = message.pop("content")  # last, for a template that prints a whole message
-    return {key: value for key, value in message.items() if value is not None}
+    return without_nulls(message)
 
 
 def _content(content: object, where: str, as_parts: bool, role: str) -> tuple[object, str | None]:
     """A string stays one, whatever the template takes. Thinking parts come back apart."""
     if content is None or isinstance(content, str):
         return content or "", None
-    texts, thoughts = [], []
-    for index, item in enumerate(expect(content, list, where)):
-        place = f"{where}[{index}]"
-        part = expect(item, dict, place)
+    parts, thoughts = [], []
+    for place, part in objects({"content": content}, "content", where):
         kind = required(part, "type", str, place)
         if kind in ("text", "input_text"):
-            texts.append(required(part, "text", str, place))
+            parts.append({"type": "text", "text": required(part, "text", str, place)})
+        elif kind == "tool_reference":
+            parts.append({"type": kind, "name": required(part, "name", str, place)})
         elif kind in ("thinking", "reasoning"):
             thoughts.append(required(part, "text" if part.get("thinking") is None else "thinking", str, place))
         else:
-            raise not_renderable(f"`{place}` is of a kind that cannot be rendered here.", place)
+            raise unknown_kind(place)
     thought = "".join(thoughts) if thoughts else None
-    if as_parts and (role != "tool" or any(isinstance(text, Mark) for text in texts)):
-        return [{"type": "text", "text": text} for text in texts], thought
+    texts = [part["text"] for part in parts if "text" in part]
+    is_only_text = len(texts) == len(parts) and not any(isinstance(text, Mark) for text in texts)
+    if as_parts and not (role == "tool" and is_only_text):
+        return parts, thought
     return " ".join(texts), thought
 
 
@@ -129,7 +113,7 @@ def _tool(item: object, where: str) -> dict[str, Any]:
         "parameters": sent.get("parameters"),
     }
     options = {"strict": sent.get("strict"), "defer_loading": sent.get("defer_loading", deferred)}
-    known |= {key: value for key, value in options.items() if value is not None}
+    known |= without_nulls(options)
     function = {key: known[key] for key in sent if key in known} | known
     shown = {"type": tool.get("type", "function"), "function": function}
     return shown if deferred is None else shown | {"defer_loading": deferred}
