@@ -8,6 +8,7 @@ model:
   name: chat  # what clients ask for
   source: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name, or a folder under /models
   revision: ""
+  tokenizer: auto  # where prompts are tokenized: local, engine, or auto for the engine wherever local would be wrong
   volume: {}  # mounted read-only at /models in every pod, such as {persistentVolumeClaim: {claimName: models}}
   settings: {}  # more keys of the fleet file's model: aliases, policy, pins, rollout
 
@@ -43,7 +44,8 @@ engine:
   replicas: 2
   gpus: 1  # for each pod
   gpuResource: nvidia.com/gpu
-  blockSize: 64
+  # Tokens in a block of the cache, or auto for the engine's own choice. default is auto for vLLM, and else 64
+  blockSize: default
   args: []
   env: []
   resources:

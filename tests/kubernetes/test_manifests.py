@@ -86,6 +86,29 @@ def test_grace_periods_cover_the_drain(cluster, namespace, kind, given, delay_s,
     assert [each["restartPolicy"] for each in engines.get("initContainers", ())] == ["Always"] * (kind != "worker")
 
 
+@pytest.mark.parametrize(
+    ("engine", "expected"),
+    [
+        ({"kind": "vllm"}, []),
+        ({"kind": "vllm", "blockSize": 64}, ["--block-size=64"]),
+        ({"kind": "sglang"}, ["--page-size=64"]),
+        ({"kind": "sglang", "blockSize": "auto"}, []),
+        ({"kind": "worker"}, ["--block-size=64"]),
+        ({"kind": "worker", "blockSize": 16}, ["--block-size=16"]),
+    ],
+)
+def test_only_vllm_chooses_its_block_size_by_default(cluster, namespace, engine, expected):
+    objects = cluster.render(namespace, LEAST | {"pools": [{"name": "main", "engine": engine}]})
+    (container,) = of_kind(objects, "Deployment")["warmroute-engine-main"]["spec"]["template"]["spec"]["containers"]
+    assert [flag for flag in container["args"] if "-size=" in flag] == expected
+
+
+@pytest.mark.parametrize(("model", "expected"), [({}, None), ({"tokenizer": "engine"}, "engine")])
+def test_the_fleet_file_names_a_tokenizer_mode_only_if_it_is_not_auto(cluster, namespace, model, expected):
+    (config,) = of_kind(cluster.render(namespace, LEAST | {"model": model}), "ConfigMap").values()
+    assert yaml.safe_load(config["data"]["fleet.yaml"])["models"][0].get("tokenizer") == expected
+
+
 def test_a_pool_overrides_the_defaults_even_with_zero(cluster, namespace):
     objects = cluster.render(namespace, SHAPES["everything"])
     engines = {name: each["spec"] for name, each in of_kind(objects, "Deployment").items() if "engine" in name}
@@ -140,6 +163,8 @@ def test_no_peers_means_nobody_is_admitted(cluster, namespace):
         ({"engine": {}}, "set `engine.image`"),
         ({"gateway": {"replica": 3}}, "'replica' not allowed"),
         ({"engine": {"image": "e", "kind": "tgi"}}, "/engine/kind"),
+        ({"engine": {"image": "e", "blockSize": "large"}}, "/engine/blockSize"),
+        ({"model": {"tokenizer": "remote"}}, "/model/tokenizer"),
         ({"secrets": {"redisUrl": {"name": "redis"}}}, "'key' required"),
         ({"pools": [{"name": "a"}, {"name": "a"}]}, "two pools are named a"),
         ({"pools": [{"name": "Blue"}]}, "/pools/0/name"),

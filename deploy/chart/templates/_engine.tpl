@@ -3,13 +3,22 @@ Each takes (list $ ENGINE). Events hold prompts' tokens, so they stay on the pod
 and the sidecar binds. Each data-parallel rank adds one to both ports.
 */}}
 
+{{/* Takes (list ENGINE FLAG DEFAULT). Under `auto` the flag is left out, and the engine chooses. */}}
+{{- define "warmroute.blockSize" -}}
+{{- $size := toString (first .).blockSize -}}
+{{- if eq $size "default" }}{{ $size = last . }}{{ end -}}
+{{- if ne $size "auto" }}
+  - {{ index . 1 }}={{ $size }}
+{{- end -}}
+{{- end -}}
+
 {{- define "warmroute.command.vllm" -}}
 {{- $ := first . -}}
 command: [vllm, serve]
 args:
   - {{ quote $.Values.model.source }}
   - --port=8000
-  - --block-size={{ int (last .).blockSize }}
+  {{- include "warmroute.blockSize" (list (last .) "--block-size" "auto") }}
   - --enable-prefix-caching
   - --enable-prompt-tokens-details
   - --shutdown-timeout={{ int $.Values.drainSeconds }}
@@ -23,7 +32,7 @@ command: [python3, -m, sglang.launch_server]
 args:
   - {{ printf "--model-path=%s" $.Values.model.source | quote }}
   - --port=8000
-  - --page-size={{ int (last .).blockSize }}
+  {{- include "warmroute.blockSize" (list (last .) "--page-size" "64") }}
   - --enable-cache-report
   - --enable-metrics
   - --kv-events-config
@@ -42,7 +51,7 @@ args:
   - worker
   - {{ printf "--model=%s" $.Values.model.source | quote }}
   - --port=8000
-  - --block-size={{ int (last .).blockSize }}
+  {{- include "warmroute.blockSize" (list (last .) "--block-size" "64") }}
   - --drain-s={{ int $.Values.drainSeconds }}
 {{- end -}}
 

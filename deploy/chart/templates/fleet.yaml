@@ -16,6 +16,7 @@
 {{- end -}}
 {{- $model := merge (pick .Values.model "name" "source") (dict "pools" $pools) .Values.model.settings -}}
 {{- with .Values.model.revision }}{{ $_ := set $model "revision" . }}{{ end -}}
+{{- with .Values.model.tokenizer }}{{ if ne . "auto" }}{{ $_ := set $model "tokenizer" . }}{{ end }}{{ end -}}
 {{- $fleet := dict "version" 1 "workers" (dict "stream_usage" true) "models" (list $model) -}}
 # No pod restarts for a change here: the routers read it, and roll it out behind their gates.
 apiVersion: v1
