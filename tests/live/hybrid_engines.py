@@ -65,4 +65,5 @@ def vllm_eagle(tokenizer, folder):
 
 
 def sglang_windows(tokenizer, folder):
-    return Sglang(_write_model(_GEMMA, tokenizer, folder), 64, *_RANDOM_WEIGHTS)
+    """SGLang's CPU attention reads the window pool at the full pool's slots, and crashes unless it is as large."""
+    return Sglang(_write_model(_GEMMA, tokenizer, folder), 64, *_RANDOM_WEIGHTS, "--swa-full-tokens-ratio", 1)

@@ -18,7 +18,7 @@ REQUESTS = 200
         pytest.param(hybrid_engines.vllm_windows, 0.99, marks=pytest.mark.vllm),
         pytest.param(hybrid_engines.vllm_states, 0.99, marks=pytest.mark.vllm),
         pytest.param(hybrid_engines.vllm_eagle, 0.98, marks=pytest.mark.vllm),  # two replies teach it the dropped block
-        pytest.param(hybrid_engines.sglang_windows, 0.8, marks=pytest.mark.sglang),  # only a bound is known
+        pytest.param(hybrid_engines.sglang_windows, 0.95, marks=pytest.mark.sglang),  # only a bound is known
     ],
 )
 def test_the_usable_hit_is_predicted_and_the_rest_is_no_drift(start, smollm2, tmp_path, start_engine, least_exact):

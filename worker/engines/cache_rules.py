@@ -21,6 +21,7 @@ class Figure(Enum):
     CAPACITY_TOKENS = auto()
     PAGES_OF_ALL_RANKS = auto()
     CACHING_OFF = auto()
+    STATE_SLOTS = auto()  # above 0 only for a model with state-space layers
     SPECULATES = auto()  # present only under speculative decoding
     PREFILLS = auto()
     PREFILL_TOKENS = auto()

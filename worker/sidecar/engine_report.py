@@ -155,6 +155,7 @@ def _rank(figures: _Figures, ranks: int) -> RankReport:
         usage=figures.get(Figure.USAGE, 0.0),
         prefills=_prefills(figures),
         pool_pages=pages,
+        hybrid=figures.get(Figure.STATE_SLOTS, 0) > 0,
         speculative=Figure.SPECULATES in figures,
     )
 

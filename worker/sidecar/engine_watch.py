@@ -97,4 +97,4 @@ class EngineWatch:
 
 def _with_info(rank: RankReport, info: RankReport) -> RankReport:
     page_tokens = info.page_tokens or rank.page_tokens
-    return replace(rank, page_tokens=page_tokens, hybrid=info.hybrid, speculative=info.speculative)
+    return replace(rank, page_tokens=page_tokens, hybrid=rank.hybrid or info.hybrid, speculative=info.speculative)

@@ -65,6 +65,10 @@ CACHE_RULES = CacheRules(
         Series("sglang:token_usage", Figure.USAGE, only=_ALL_PRIORITIES),
         Series("sglang:page_size", Figure.PAGE_TOKENS, only=_ALL_PRIORITIES),
         Series("sglang:max_total_num_tokens", Figure.CAPACITY_TOKENS, only=_ALL_PRIORITIES),
+        # `uses_mamba_radix_cache` covers only a list of architectures. These three add up to the pool.
+        Series("sglang:mamba_available_tokens", Figure.STATE_SLOTS),
+        Series("sglang:mamba_evictable_tokens", Figure.STATE_SLOTS),
+        Series("sglang:mamba_used_tokens", Figure.STATE_SLOTS),
         # The time is counted at a request's first token, and the tokens with each chunk of its prompt.
         Series("sglang:per_stage_req_latency_seconds_count", Figure.PREFILLS, only=_PREFILL_STAGE),
         Series("sglang:per_stage_req_latency_seconds_sum", Figure.PREFILL_S, only=_PREFILL_STAGE),
