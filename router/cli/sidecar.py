@@ -38,9 +38,7 @@ def run(args: Namespace) -> int:
     import uvloop
 
     from worker.protocol.http import listen, normalize_url
-    from worker.rendering.model_files import fetch_model
-    from worker.rendering.renderer import Renderer
-    from worker.sidecar.main import serve_sidecar
+    from worker.sidecar.main import load_renderer, serve_sidecar
     from worker.sidecar.mirror import MirrorRules
     from worker.sidecar.settings import SidecarSettings, check_endpoint
 
@@ -71,7 +69,6 @@ def run(args: Namespace) -> int:
     if settings.replay == settings.events:
         raise SetupError("--events and --replay must differ: give the engine's `endpoint` and its `replay_endpoint`")
     sock = listen(args.host, args.port, "--port")
-    folder = fetch_model(args.model, weights=False, revision=args.revision) if args.model else None
-    renderer = Renderer.load(folder, args.chat_template) if folder else None
+    renderer = load_renderer(args.model, args.revision, args.chat_template) if args.model else None
     uvloop.run(serve_sidecar(settings, sock, renderer))
     return 0

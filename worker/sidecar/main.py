@@ -9,6 +9,7 @@ from yarl import URL
 
 from ..protocol.feed import Announcement
 from ..protocol.http import join_host_port, serving, stop_event
+from ..rendering.model_files import NoTokenizerError, fetch_model
 from ..rendering.renderer import Renderer
 from .engine_watch import EngineWatch
 from .routes import Routes
@@ -19,6 +20,16 @@ from .state_file import state_folder
 log = logging.getLogger("warmroute.sidecar")
 
 CLOSE_S = 2.0
+
+
+def load_renderer(model: str, revision: str | None, chat_template: str | None) -> Renderer | None:
+    """None for a model that only its engine can tokenize for. The feed needs no tokenizer, as events carry tokens."""
+    folder = fetch_model(model, weights=False, revision=revision)
+    try:
+        return Renderer.load(folder, chat_template)
+    except NoTokenizerError as error:
+        log.warning("%s: the feed will have no fingerprint, and /cache/lookup will take only token ids", error)
+        return None
 
 
 async def serve_sidecar(settings: SidecarSettings, sock: socket.socket, renderer: Renderer | None) -> None:

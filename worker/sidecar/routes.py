@@ -4,6 +4,7 @@ import asyncio
 import heapq
 from array import array
 from itertools import takewhile
+from typing import Any
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry
@@ -12,10 +13,10 @@ from ..protocol.access import AdminRule
 from ..protocol.errors import RequestError
 from ..protocol.feed import FeedPosition, Health, checkpoint_hash
 from ..protocol.fields import optional
-from ..protocol.hashing import TOKEN_BYTES, chain_root, format_hash, hash_chain, hittable_blocks
+from ..protocol.hashing import TOKEN_BYTES, chain_root, format_hash, hash_chain, hittable_blocks, pack_tokens
 from ..protocol.http import json_reply, metrics_reply, new_app, page_limit, query_number, read_object
 from ..publisher.events_route import serve_events
-from ..rendering.renderer import Renderer
+from ..rendering.renderer import Prompt, Renderer
 from .rank import Rank
 from .sidecar import Sidecar
 from .statistics import SidecarMetrics, cache_stats
@@ -100,11 +101,7 @@ class Routes:
         body = await read_object(http)
         adapter = self._adapter(optional(body, "lora_path", str) or optional(body, "model", str))
         root = chain_root(optional(body, "cache_salt", str), adapter)
-        if self._renderer is None:
-            raise RequestError("a lookup needs the tokenizer: start the sidecar with --model", status=501)
-        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        rules = self._sidecar.settings.engine.chat
-        prompts = await asyncio.to_thread(self._renderer.prompts, path, body, rules)
+        prompts = await asyncio.to_thread(self._prompts, body)
         block_size = max(rank.feed.log.worker.block_size for rank in ranks)
         chains = [hash_chain(root, prompt.tokens, block_size * TOKEN_BYTES) if block_size else [] for prompt in prompts]
 
@@ -124,6 +121,12 @@ class Routes:
             }
         )
 
+    def _prompts(self, body: dict[str, Any]) -> list[Prompt]:
+        if self._renderer is None:
+            return [_given_tokens(body)]
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        return self._renderer.prompts(path, body, self._sidecar.settings.engine.chat)
+
     def _adapter(self, model: str | None) -> str | None:
         cards = {card.id: card for card in self._sidecar.engine.cards or ()}
         if not (model and cards):
@@ -138,6 +141,17 @@ class Routes:
     def _rank(self, http: web.Request) -> Rank:
         ranks = self._sidecar.ranks
         return ranks[query_number(http, "rank", 0, 0, len(ranks) - 1)]
+
+
+def _given_tokens(body: dict[str, Any]) -> Prompt:
+    tokens = body.get("prompt")
+    if not (isinstance(tokens, list) and tokens and all(type(token) is int for token in tokens)):
+        remedy = "give `prompt` as token ids, or start the sidecar with a --model that has a tokenizer.json"
+        raise RequestError(f"a lookup of text needs the tokenizer: {remedy}", status=501)
+    try:
+        return Prompt(pack_tokens(tokens))
+    except OverflowError:
+        raise RequestError("token ids must be from 0 to 2**32 - 1", param="prompt") from None
 
 
 def _usable_blocks(rank: Rank, hashes: list[int]) -> int:

@@ -122,6 +122,20 @@ def test_its_routes_page_look_up_and_count(start, smollm2):
     assert http.get(f"{sidecar.url}/cache/blocks").status_code == 401
 
 
+def test_a_model_without_a_tokenizer_json_gets_a_warning_a_feed_and_lookups_by_token(start, tmp_path):
+    for name in ("config.json", "tekken.json"):
+        (tmp_path / name).write_text("{}")
+    engine = start(ZmqEngine(block_size=32))
+    sidecar = start(Sidecar(engine, "--model", tmp_path)).ready()
+    engine.complete(A)
+    publishes(sidecar, "exact", A)
+    assert sidecar.status()["worker"]["fingerprint"] is None
+    assert "has no tokenizer.json" in sidecar.log
+    replies = [http.post(f"{sidecar.url}/cache/lookup", json={"prompt": each}) for each in ([*A, 1], "Hello", [-1])]
+    assert [reply.status_code for reply in replies] == [200, 501, 400]
+    assert replies[0].json()["cached_tokens"] == 64
+
+
 @pytest.mark.parametrize(
     ("flags", "problem"),
     [
