@@ -158,7 +158,8 @@ class Holdings:
         listed = leading(chain.hashes, self.index.tiers, 0, chain.hittable)
         held_tokens = max(match.tokens + match.unusable_tokens, listed * size)
         expected_tokens = held_tokens if self.coverage is Coverage.EXACT else job.tokens
-        promise = Promise(job.tokens, listed * size, expected_tokens, chain.hashes[listed - 1] if listed else None)
+        last_hash = chain.hashes[listed - 1] if listed else None
+        promise = Promise(job.tokens, listed * size, expected_tokens, last_hash, chain.hashes)
         if self.usable.limited:
             self._limit(promise, chain.hashes, listed)
         self.drift.watch(promise)

@@ -43,14 +43,14 @@ def free_ports(count):
 
 def smollm2_tokenizer(model, dialect):
     """vLLM splits text as GPT2Tokenizer does. SGLang splits as tokenizer.json says, with digits first."""
-    tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
+    document = json.loads((model / "tokenizer.json").read_bytes())
     if not dialect.startswith("sglang"):
-        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    return tokenizer.compile()
+        document["pre_tokenizer"] = document["pre_tokenizer"]["pretokenizers"][-1]
+    return tokenizers.Tokenizer.from_str(json.dumps(document)).compile()
 
 
 class ZmqEngine:
-    """With `model`, a folder, it tokenizes as SmolLM2 does; without, text is its UTF-8 bytes.
+    """With `model`, a folder, it tokenizes as SmolLM2 does; without, text is its UTF-8 bytes, and it has no /tokenize.
 
     `adapters` maps each LoRA name to the path of its weights. Routes in `missing` answer 404.
     """
@@ -60,7 +60,7 @@ class ZmqEngine:
         self.block_size, self.capacity_tokens, self.ranks = block_size, capacity_tokens, ranks
         self.name = options.pop("name", "m")
         self.adapters = options.pop("adapters", {})
-        self.missing = set(options.pop("missing", ()))
+        self.missing = {*options.pop("missing", ()), *([] if model else ["/tokenize"])}
         self.binds = options.pop("binds", True)
         self.waiting = 0
         self.received = []  # (path, body, rank)

@@ -14,7 +14,7 @@ from .checkpoints import Checkpoints
 from .churn import Churn, ChurnCounts
 from .engine_report import Process, RankReport
 from .engine_watch import EngineWatch
-from .events import Batch, Removed, Stored
+from .events import DEVICE_MEDIUM, Batch, Removed, Stored
 from .load import LoadGauge
 from .mirror import Mirror
 from .sequence import Position, Sequencer, Signal, Step
@@ -148,11 +148,16 @@ class Rank:
     def _apply_batch(self, batch: Batch) -> None:
         mirror = self.mirror
         block_size = mirror.block_size
+        removed: set[int] = set()
         for event in batch.events:
             if isinstance(event, Stored):
+                if event.medium == DEVICE_MEDIUM and not removed.isdisjoint(event.keys):
+                    self._take_delta()  # or the eviction and the return would cancel out
+                    removed.clear()
                 self.sequencer.counts["unplaced_blocks"] += mirror.store(event)
             elif isinstance(event, Removed):
                 mirror.remove(event)
+                removed.update(event.keys)
             else:
                 self._take_delta()
                 self._withdraw(dict.fromkeys(mirror.clear()))
@@ -167,6 +172,8 @@ class Rank:
         if delta.moves:
             cache_blocks = max(self.mirror.capacity_tokens // block_size, len(self.mirror.blocks))
             self.churn.record(delta, block_size, cache_blocks, time.monotonic())
+            if not self._moves.keys().isdisjoint(delta.arrived):
+                self._flush()  # a router that misses an eviction takes the miss that it caused for drift
             self._moves |= delta.moves
         self._moves |= self._take_checkpoints()
 

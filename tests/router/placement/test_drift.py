@@ -57,3 +57,13 @@ def test_a_partial_index_still_matches_and_may_be_exceeded(placing):
     for number in range(5):
         reply(placing, tokens(("new", number), 1000), 992)
     assert (placing.holdings.drift.counts, placing.decide(OLD).reason) == ({}, "cache_match")
+
+
+@pytest.mark.parametrize("overtaker_ends_first", [False, True])
+def test_a_hit_on_the_blocks_of_a_request_that_overtook_is_no_drift(placing, overtaker_ends_first):
+    new = tokens("new", 1000)
+    replies = [(placing.send(new), 992), (placing.send(new), 0)]
+    for flight, cached_tokens in reversed(replies) if overtaker_ends_first else replies:
+        placing.answer(flight)
+        placing.finish(flight, len(new), cached_tokens)
+    assert (placing.holdings.drift.checked, placing.holdings.drift.counts) == (2, {})

@@ -156,3 +156,13 @@ def test_a_bad_batch_is_named_and_not_quoted(payload, problem):
     with pytest.raises(BatchError, match=problem) as raised:
         decode_batch(payload)
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+async def test_an_eviction_is_published_even_if_its_blocks_return_in_the_same_batch(dialect):
+    engine = Mirrored(dialect)
+    engine.send(engine.stored(PROMPT))
+    seq = engine.rank.feed.log.seq
+    engine.send(engine.removed(PROMPT, 5), engine.stored(PROMPT, 5))
+    changes = [entry.change for entry in engine.rank.feed.log.since(seq)]
+    assert [(len(change.gone) // 8, len(change.device) // 8) for change in changes] == [(2, 0), (0, 2)]
