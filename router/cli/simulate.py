@@ -33,6 +33,13 @@ def configure(parser: Parser) -> None:
     parser.flag("--eviction", "for --engine warmroute (default: adaptive)", type=keyword, choices=["adaptive", "lru"])
     parser.flag("--prefill-tokens-per-s", "a worker's rate on a short prompt (default: 37000)", **rate)
     parser.flag("--decode-tokens-per-s", "its rate on one short stream (default: 142)", **rate)
+    for name, text in (
+        ("attention", "attention in prefill"),
+        ("context", "reading context in decode"),
+        ("restore", "copying from the host tier"),
+    ):
+        parser.flag(f"--{name}-cost", f"multiplies the time of {text}", 1.0, type=number(0, 1000), metavar="FACTOR")
+    parser.switch("--no-stream", "clients read whole replies, so the router sees no first tokens")
     parser.flag("--feed-delay-s", "how late feeds and load reports are", 0.0, type=number(0, 3600), metavar="SECONDS")
     parser.flag("--routers", "replicas that split the traffic", 1, type=whole(1, MAX_ROUTERS), metavar="N")
     repeated("--resize", "add or remove workers, as in 600:+4 or 900:-2", type=_resize, metavar="SECONDS:CHANGE")
@@ -90,13 +97,15 @@ def _scenario(args: Namespace) -> "Scenario":
         raise SetupError("the stock engine evicts only by LRU: add --engine warmroute, or drop --eviction")
     if (args.decode_tokens_per_s or 0) > (args.prefill_tokens_per_s or 1 / Timing().token_s):
         raise SetupError("--decode-tokens-per-s is above --prefill-tokens-per-s: give the rate of one stream")
+    timing = Timing().at_rates(args.prefill_tokens_per_s, args.decode_tokens_per_s)
     return Scenario(
         workers=args.workers,
         cache_tokens=args.cache_tokens,
         host_cache_tokens=args.host_cache_tokens,
         engine=args.engine,
         eviction=args.eviction or "adaptive",
-        timing=Timing().at_rates(args.prefill_tokens_per_s, args.decode_tokens_per_s),
+        timing=timing.reshaped(args.attention_cost, args.context_cost, args.restore_cost),
+        streamed=not args.no_stream,
         slowdowns=tuple(args.slowdown),
         own_cache_tokens=tuple(args.worker_cache_tokens),
         speed=args.speed,
@@ -148,6 +157,10 @@ def _describe(args: Namespace, scenario: "Scenario") -> str:
         (scenario.slowdowns, f"slowdowns of {' and '.join(f'{factor:g}' for factor in scenario.slowdowns)}"),
         (args.prefill_tokens_per_s, f"prefill at {args.prefill_tokens_per_s or 0:g} tokens/s"),
         (args.decode_tokens_per_s, f"decode at {args.decode_tokens_per_s or 0:g} tokens/s"),
+        (args.attention_cost != 1, f"attention costs times {args.attention_cost:g}"),
+        (args.context_cost != 1, f"context costs times {args.context_cost:g}"),
+        (args.restore_cost != 1, f"restore costs times {args.restore_cost:g}"),
+        (args.no_stream, "whole replies"),
         (scenario.routers > 1, f"{scenario.routers} routers"),
         (scenario.feed_delay_s, f"feeds {scenario.feed_delay_s:g} s late"),
     ]

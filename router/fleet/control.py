@@ -6,6 +6,8 @@ from collections.abc import AsyncGenerator, Mapping
 import aiohttp
 import msgspec
 
+from worker.net.timeouts import running_timeout
+
 CONTROL_FAULTS = (aiohttp.ClientError, OSError, TimeoutError)
 KEEP_ALIVE_S = 4.0  # vLLM and SGLang close an idle connection after 5 s
 FEED_SILENCE_S = 5.0
@@ -33,12 +35,16 @@ def _bearer(token: str | None) -> dict[str, str]:
 
 
 class Control:
-    def __init__(self, admin_token: str | None, api_key: str | None, tls: ssl.SSLContext) -> None:
+    def __init__(
+        self, admin_token: str | None, api_key: str | None, tls: ssl.SSLContext, may_tokenize: bool = True
+    ) -> None:
+        self.may_tokenize = may_tokenize  # whether the router may call workers' /tokenize
         self.admin_headers = _bearer(admin_token)
         self._key_headers = _bearer(api_key)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S, ssl=tls),
             cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),  # none: aiohttp's own would count the router's stalls
         )
 
     async def close(self) -> None:
@@ -47,30 +53,34 @@ class Control:
     async def call(
         self, method: str, url: str, *, timeout_s: float, body: object = None, headers: Mapping[str, str] | None = None
     ) -> bytes:
-        async with self._session.request(
+        request = self._session.request(
             method,
             url,
             data=None if body is None else msgspec.json.encode(body),
             headers={"Content-Type": "application/json", **self._key_headers, **(headers or {})},
-            timeout=aiohttp.ClientTimeout(total=timeout_s),
             allow_redirects=False,
-        ) as response:
+        )
+        async with running_timeout(timeout_s), request as response:
             reply = await response.read()
         if not 200 <= response.status < 300:
             raise RefusedError(response.status, reply)
         return reply
 
     async def lines(self, url: str, params: dict[str, str]) -> AsyncGenerator[bytes]:
-        timeout = aiohttp.ClientTimeout(sock_connect=FEED_SILENCE_S, sock_read=FEED_SILENCE_S)
-        async with self._session.get(
-            url, params=params, headers=self.admin_headers, timeout=timeout, allow_redirects=False
-        ) as response:
-            if response.status != 200:
-                raise RefusedError(response.status, await response.read())
+        async with running_timeout(FEED_SILENCE_S):
+            response = await self._session.get(url, params=params, headers=self.admin_headers, allow_redirects=False)
+        async with response:
             rest = b""
-            async for chunk in response.content.iter_any():
+            while chunk := await _next_chunk(response):
                 *lines, rest = (rest + chunk).split(b"\n")
                 if len(rest) > MAX_LINE_BYTES:
                     raise aiohttp.ClientPayloadError(f"a line is over {MAX_LINE_BYTES} bytes")
                 for line in lines:
                     yield line
+
+
+async def _next_chunk(response: aiohttp.ClientResponse) -> bytes:
+    async with running_timeout(FEED_SILENCE_S):
+        if response.status != 200:
+            raise RefusedError(response.status, await response.read())
+        return await response.content.readany()

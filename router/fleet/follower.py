@@ -148,7 +148,7 @@ class Follower:
 
     def _note_status(self, status: Status) -> None:
         member, holdings, worker = self._member, self._holdings, status.worker
-        member.view.note_report(status.load, time.monotonic())
+        self._placer.note_report(member.view, status.load, time.monotonic())
         holdings.checkpoints = status.load.checkpoints
         holdings.coverage = status.coverage if worker.block_size else Coverage.NONE
         problem = status.problem or (None if worker.block_size else "it announces no block size")

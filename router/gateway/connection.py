@@ -118,6 +118,7 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.server.connections.add(self)
+        self.server.pacer.note_connection()
 
     def connection_lost(self, _: Exception | None) -> None:
         self.server.connections.discard(self)

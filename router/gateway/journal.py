@@ -1,5 +1,6 @@
 """What happened to requests: the recent ones singly, and all of them in the ledger and the counters."""
 
+import logging
 from bisect import bisect_left
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
@@ -10,7 +11,10 @@ from ..placement.cost import Offer
 from ..placement.divergence import Divergence, Divergences
 from ..placement.ledger import Account, Ledger, Outlook, account
 from ..placement.placer import Decision, Placer
+from ..placement.policies import BASELINE_POLICIES
 from .usage import Usage
+
+log = logging.getLogger("warmroute.gateway")
 
 KEPT_REQUESTS = 4096
 KEPT_OFFERS = 16
@@ -60,11 +64,13 @@ class Placement(Struct):
 
     chosen: str
     reason: str
+    policy: str
     rendered: bool
     block_size: int
     outlook: Outlook
     workers: list[WorkerOffer]
     divergence: Divergence | None
+    skips_cache: bool = False
 
 
 class Record(Struct):
@@ -75,6 +81,7 @@ class Record(Struct):
     tenant: str = ""
     traceparent: str = ""
     streamed: bool = False
+    names_session: bool = False  # and not a stored response, which must go where it is
     placement: Placement | None = None
     failed_on: list[str] = []
     resumed: int = 0  # how often its stream went on after a break
@@ -94,6 +101,7 @@ class Journal:
         self.recent: OrderedDict[str, Record] = OrderedDict()
         self.outcomes: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
+        self.sessions_over_policy: Counter[str] = Counter()  # requests that a session placed, by baseline policy
         self.retries = self.resumed = 0
         self.first_token, self.duration, self.held = (Histogram(SECONDS_BUCKETS) for _ in range(3))
         self.output_token = Histogram(OUTPUT_TOKEN_BUCKETS)
@@ -119,11 +127,13 @@ class Journal:
         return Placement(
             chosen=decision.chosen.worker.id,
             reason=decision.reason,
+            policy=decision.policy,
             rendered=decision.chosen.match.job.rendered,
             block_size=decision.chosen.worker.holdings.block_size,
             outlook=Outlook.of(decision, self._placer.once_cached_tokens(decision)),
             workers=[WorkerOffer.of(offer) for offer in offers],
             divergence=compare(best.match.job, best.worker.holdings.block_size, best.match.tokens),
+            skips_cache=decision.chosen.match.job.traits.skips_cache,
         )
 
     def close(self, record: Record, usage: Usage, now_s: float) -> None:
@@ -135,6 +145,11 @@ class Journal:
         for watcher in self.watchers:
             watcher(record)
 
+    def _note_session(self, policy: str) -> None:
+        if policy not in self.sessions_over_policy:
+            log.warning("requests name sessions, which overrule %s; for a plain baseline, add --no-sessions", policy)
+        self.sessions_over_policy[policy] += 1
+
     def _count(self, record: Record, usage: Usage) -> None:
         assert record.duration_s is not None
         self.outcomes[record.outcome] += 1
@@ -144,6 +159,8 @@ class Journal:
         if placement is None:
             return
         self.reasons[placement.reason] += 1
+        if placement.reason == "session" and placement.policy in BASELINE_POLICIES and record.names_session:
+            self._note_session(placement.policy)
         self.held.observe(record.held_s)
         if record.first_byte_s is None or not placement.outlook.prompt_tokens:
             return

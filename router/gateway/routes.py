@@ -85,9 +85,12 @@ class Gateway:
         try:
             services.tenants.enter(caller.tenant, services.limit_share, record.arrival_s)
             entered = True
+            if turn := services.server.pacer.wait(len(request.body)):
+                await turn
             parsed = await services.intake.parse(request.method, request.path, request.headers, request.body, caller)
             request.hold(len(parsed.edited_body or b""))
             record.model, record.streamed = parsed.model and parsed.model[:256], parsed.job.traits.streamed
+            record.names_session = parsed.job.traits.session is not None and not parsed.job.traits.strict
             if caller.isolated and parsed.job.traits.strict:
                 self._check_owner(parsed.job.traits.session)
             exchange = Exchange(services, request, parsed, record)

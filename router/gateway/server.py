@@ -15,6 +15,7 @@ from worker.protocol.errors import RequestError
 
 from .connection import Connection, Request
 from .limits import Limits
+from .pacing import Pacer
 
 log = logging.getLogger("warmroute.gateway")
 
@@ -32,7 +33,8 @@ class Server:
         self.connections: set[Connection] = set()
         self.refusals: Counter[str] = Counter()  # before a body was whole, by code
         self.held_bytes = 0
-        self.now_s = time.monotonic() + SWEEP_S  # coarse, and never behind, so that no deadline comes early
+        self.pacer = Pacer()
+        self.now_s = SWEEP_S  # the next sweep, on a clock that stops while the event loop is stalled
         self._running: dict[asyncio.Task[None], Request] = {}
 
     @property
@@ -75,11 +77,11 @@ class Server:
 
     async def _sweep(self) -> None:
         while True:
-            now_s = time.monotonic()
-            self.now_s = now_s + SWEEP_S
+            await asyncio.sleep(SWEEP_S)
+            now_s = self.now_s
+            self.now_s += SWEEP_S
             for connection in [each for each in self.connections if each.deadline_s < now_s]:
                 connection.expire()
-            await asyncio.sleep(SWEEP_S)
 
     async def _drain(self, drain_s: float) -> None:
         until_s = time.monotonic() + drain_s

@@ -3,13 +3,14 @@
 import asyncio
 import math
 import ssl
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import cast
 
 import httptools
 from yarl import URL
+
+from worker.net.timeouts import running_timeout
 
 from ..fleet.control import KEEP_ALIVE_S, describe
 from .headers import Headers, head_bytes
@@ -190,19 +191,19 @@ class Transport:
         self.loop = asyncio.get_running_loop()
         self.links: set[_Link] = set()
         self.idle: dict[str, dict[_Link, None]] = {}
-        self.now_s = time.monotonic() + SWEEP_S  # coarse, and never behind
+        self.now_s = SWEEP_S  # the next sweep, on a clock that stops while the event loop is stalled
         self._tls = tls
         self._addresses: dict[str, tuple[URL, str, str]] = {}  # with the Host header and the path's prefix
 
     async def run(self) -> None:
         try:
             while True:
-                now_s = time.monotonic()
-                self.now_s = now_s + SWEEP_S
+                await asyncio.sleep(SWEEP_S)
+                now_s = self.now_s
+                self.now_s += SWEEP_S
                 for link in [each for each in self.links if each.deadline_s < now_s]:
                     begun = link.reply and link.reply.status
                     link.drop("its reply stalled" if begun else "it did not answer in time", timed_out=True)
-                await asyncio.sleep(SWEEP_S)
         finally:
             for link in list(self.links):
                 link.drop("the router is stopping")
@@ -250,7 +251,7 @@ class Transport:
     async def _connect(self, url: str, address: URL) -> _Link:
         tls = self._tls if address.scheme == "https" else None
         try:
-            async with asyncio.timeout(self.limits.connect_timeout_s):
+            async with running_timeout(self.limits.connect_timeout_s):
                 opened = await self.loop.create_connection(
                     partial(_Link, self, url), address.raw_host or "", address.port or 80, ssl=tls
                 )

@@ -29,6 +29,7 @@ class Traits(Struct, frozen=True):
     strict: bool = False  # only the session's worker can serve it
     max_tokens: float = math.inf  # the client's own limit on the output
     tenant: str = ""
+    skips_cache: bool = False  # the engine computes the whole prompt, whatever it holds
 
 
 class Job:
@@ -69,4 +70,5 @@ class Job:
 
     def _chain(self, prompt: bytes, block_size: int, hasher: Hasher) -> Chain:
         tokens = len(prompt) // TOKEN_BYTES
-        return Chain(hasher(self.root, prompt, block_size * TOKEN_BYTES), hittable_blocks(tokens, block_size), tokens)
+        hittable = 0 if self.traits.skips_cache else hittable_blocks(tokens, block_size)
+        return Chain(hasher(self.root, prompt, block_size * TOKEN_BYTES), hittable, tokens)

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from worker.protocol.feed import Change
+from worker.protocol.feed import Change, Load
 from worker.protocol.hashing import unpack_hashes
 
 from .breakers import Breakers
@@ -13,15 +14,15 @@ from .index import EvictedHashes, leading
 from .job import Job
 from .openings import Openings, last_matched
 from .policies import DEFAULT_POLICY, MATCHING_POLICIES, POLICIES
-from .prefill import PrefillFit, prefill_work
+from .prefill import MIN_SAMPLE_TOKENS, PrefillFit, counted_prefill, prefill_work
 from .replicas import Replicas
 from .sessions import SessionRules, Sessions
 from .shortlist import SMALL_FLEET, shortlist
 from .steering import Steering
 from .view import Flight, WorkerView
 
-MIN_SAMPLE_TOKENS = 32
 AVERAGED_JOBS = 64
+FIRST_TOKENS_PREFERRED_S = 60.0
 # A session leaves a worker that costs more than this many times the cheapest, and this much on top.
 SESSION_COST_RATIO, SESSION_COST_S = 2.0, 5.0
 
@@ -30,6 +31,7 @@ class Decision(Struct):
     chosen: Offer
     reason: str
     offers: list[Offer]
+    allowed: list[Offer]  # those that may take the job, after its session and the pools' shares
     best: Offer  # the longest match
     policy: str
     home: Offer | None  # holds the job's session, or its conversation so far
@@ -76,6 +78,13 @@ class Placer:
         if worker.holdings.apply(change, now_s) and change.gone and not change.reset:
             self._evicted.add(unpack_hashes(change.gone), self._fleet_blocks)
 
+    def note_report(self, worker: WorkerView, load: Load, now_s: float) -> None:
+        """A stream's own first token is the better sample, since it comes with the prompt's position."""
+        sample = counted_prefill(worker.reported, load)
+        worker.note_report(load, now_s)
+        if sample and now_s - worker.sampled_s > FIRST_TOKENS_PREFERRED_S:
+            self._learn(worker, *sample)
+
     def expected_output_tokens(self, job: Job) -> int:
         return round(min(self._mean_output_tokens, job.traits.max_tokens))
 
@@ -109,13 +118,13 @@ class Placer:
         if steering and not (session and (self.sessions.rules.strict or job.traits.strict)):
             allowed = steering.narrow(job, offers, home, now_s)
         if session and any(offer is session for offer in allowed):
-            chosen, reason = session, "session"
+            chosen, reason, allowed = session, "session", [session]
         else:
             chosen = self._lowest(job, allowed, policy)
             steered = max(offer.match.tokens for offer in allowed) < best.match.tokens
             reason = "pool_share" if steered and policy in MATCHING_POLICIES else _reason(chosen, best, policy)
         opening = last_matched(best.match.job, size, best.match.tokens) if share < 1 else 0
-        return Decision(chosen, reason, offers, best, policy, home, opening)
+        return Decision(chosen, reason, offers, allowed, best, policy, home, opening)
 
     def dispatch(self, decision: Decision, now_s: float) -> Flight:
         best, worker, job = decision.best, decision.chosen.worker, decision.chosen.match.job
@@ -146,24 +155,20 @@ class Placer:
             self._mean_output_tokens += (
                 output_tokens / len(job.prompts) - self._mean_output_tokens
             ) / self._averaged_jobs
-        steps = 1 if job.traits.streamed else output_tokens
-        if flight.first_token_s is None or not (flight.alone and steps and job.exact):
+        if flight.first_token_s is None or not (flight.alone and job.traits.streamed and job.exact):
             return
         cached_tokens = flight.match.tokens if cached_tokens is None else cached_tokens
         if job.tokens - cached_tokens >= MIN_SAMPLE_TOKENS:
-            for fit in (worker.fit, self._fit):
-                fit.observe(prefill_work(cached_tokens, job.tokens), steps, flight.first_token_s - flight.sent_s)
-            worker.token_s = worker.fit.beside(self._fit)
-            self._stale_rates += SMALL_FLEET
-            if self._stale_rates >= len(self.workers):
-                self._update_rates()
+            worker.sampled_s = now_s
+            self._learn(worker, prefill_work(cached_tokens, job.tokens), flight.first_token_s - flight.sent_s)
 
     def once_cached_tokens(self, decision: Decision) -> int:
         """The longest match that the fleet would have, had it evicted nothing lately."""
         job, size = decision.best.match.job, decision.best.worker.holdings.block_size
         total = 0
         for chain in job.chains(size):
-            start = decision.best.match.tokens // size if len(job.prompts) == 1 else 0
+            held_tokens = decision.best.match.tokens + decision.best.match.unusable_tokens
+            start = held_tokens // size if len(job.prompts) == 1 else 0
             total += size * leading(chain.hashes, self._evicted, start, chain.hittable)
         return total
 
@@ -183,10 +188,23 @@ class Placer:
         bearable_s = SESSION_COST_RATIO * min(offer.cost_s for offer in offers) + SESSION_COST_S
         return home if home.cost_s <= bearable_s else None
 
+    def _learn(self, worker: WorkerView, work: float, seconds: float) -> None:
+        for fit in (worker.fit, self._fit):
+            fit.observe(work, seconds)
+        worker.token_s, worker.rate_at_bound = worker.fit.beside(self._fit)
+        self._stale_rates += SMALL_FLEET
+        if self._stale_rates >= len(self.workers):
+            self._update_rates()
+
     def _update_rates(self) -> None:
         self._stale_rates = 0
         for worker in self.workers:
-            worker.token_s = worker.fit.beside(self._fit)
+            worker.token_s, worker.rate_at_bound = worker.fit.beside(self._fit)
+
+
+def redirected(decision: Decision, offer: Offer) -> Decision:
+    """The same decision, for another of its allowed workers."""
+    return replace(decision, chosen=offer, reason=_reason(offer, decision.best, decision.policy))
 
 
 def _reason(chosen: Offer, best: Offer, policy: str) -> str:

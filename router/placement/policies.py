@@ -18,4 +18,5 @@ POLICIES: dict[str, Policy] = {
     "round_robin": lambda offer, job: (offer.worker.last_turn,),
     "consistent_hash": lambda offer, job: (offer.worker.rank(job.traits.conversation or job.key),),
 }
+BASELINE_POLICIES = ("least_load", "round_robin")  # chosen for having no affinity
 MATCHING_POLICIES = ("cache_aware", "longest_match")

@@ -15,7 +15,7 @@ from worker.protocol.errors import RequestError
 
 from .cost import Offer
 from .job import Job
-from .placer import Decision, Placer
+from .placer import Decision, Placer, redirected
 from .policies import DEFAULT_POLICY
 from .steering import Sample, Steering
 from .view import Flight, WorkerView
@@ -26,7 +26,8 @@ TURNS = 4
 DEAR_S = 10 * TURN_S
 AGEING = 10.0  # a job waits as if it had arrived later by this many times its own prefill
 CLASS_S = 30.0  # and by this for each priority class below the first
-BACKLOG_WORK = 4096  # prefill that a worker may have queued and still be sent more
+PREFIX_WAIT_S = 10.0  # the longest wait for a worker that holds the prefix, while another says that it has room
+NO_WORKER_WAIT_S = 15.0
 RESERVE_AFTER_S = 10.0  # past its due time
 RECONSIDER_S = 0.25
 RECONSIDERED_JOBS = 64  # in one pass
@@ -63,6 +64,7 @@ class Ticket:
         "priority",
         "settle",
         "steering",
+        "stranded_s",
         "turn_s",
         "workers",
     )
@@ -83,6 +85,7 @@ class Ticket:
         self.settle = settle
         self.arrival_s = self.due_s = self.decided_s = 0.0
         self.turn_s: float | None = None  # when it may go, once it fits
+        self.stranded_s: float | None = None  # since when no worker has been ready for it
         self.offer: Offer  # of the worker that it waits for
 
 
@@ -134,10 +137,10 @@ class HoldQueue:
             if ahead[ticket.offer.worker] < CONSIDERED_PER_WORKER:
                 stale = now_s - ticket.decided_s >= RECONSIDER_S and reconsidered < RECONSIDERED_JOBS
                 reconsidered += stale
-                ready = self._fits(ticket, now_s) and now_s >= (ticket.turn_s or 0.0)
+                ready = self._fits(ticket, ticket.offer, now_s) and now_s >= (ticket.turn_s or 0.0)
                 if (stale or ready) and self._place(ticket, now_s):
                     continue
-            ahead[ticket.offer.worker] += 1
+            ahead[ticket.offer.worker] += ticket.stranded_s is None
             self._hold(ticket, now_s)
         self._placer.replicas.note_reserved(self._reserved_s)
 
@@ -158,15 +161,17 @@ class HoldQueue:
         try:
             workers = ticket.workers()
         except RequestError as error:
-            ticket.settle(error)
-            return True
+            return self._strand(ticket, error, now_s)
         decision = self._placer.decide(ticket.job, workers, now_s, self._held_s, ticket.steering)
         ticket.holds = decision.policy == DEFAULT_POLICY and bool(ticket.job.prompts)
-        ticket.offer, ticket.decided_s = decision.chosen, now_s
+        ticket.offer, ticket.decided_s, ticket.stranded_s = decision.chosen, now_s, None
         ticket.due_s = ticket.arrival_s + AGEING * ticket.offer.own_s + CLASS_S * (ticket.priority - Priority.STANDARD)
-        if not self._fits(ticket, now_s):
-            ticket.turn_s = None
-            return False
+        if not self._fits(ticket, ticket.offer, now_s):
+            other = self._other_with_room(ticket, decision, now_s)
+            if other is None:
+                ticket.turn_s = None
+                return False
+            ticket.offer, decision = other, redirected(decision, other)
         ticket.turn_s = ticket.turn_s or now_s + self._turn_delay_s(ticket, decision)
         if now_s < ticket.turn_s:
             return False
@@ -174,6 +179,28 @@ class HoldQueue:
         sample = steering.note(ticket.job, decision.offers, decision.chosen, decision.home, now_s) if steering else None
         ticket.settle(Placed(decision, self._placer.dispatch(decision, now_s), sample))
         return True
+
+    def _strand(self, ticket: Ticket, error: RequestError, now_s: float) -> bool:
+        """A held job outlasts a short time with no ready worker. A new one is refused, so it can go elsewhere."""
+        if ticket.holds and error.status == 503:
+            ticket.stranded_s = now_s if ticket.stranded_s is None else ticket.stranded_s
+            ticket.decided_s = now_s
+            if now_s - ticket.stranded_s < NO_WORKER_WAIT_S:
+                return False
+        ticket.settle(error)
+        return True
+
+    def _other_with_room(self, ticket: Ticket, decision: Decision, now_s: float) -> Offer | None:
+        """A worker that says it has room, once the job has waited for as long as the chosen one would save."""
+        waited_s, unqueued_s = now_s - ticket.arrival_s, decision.chosen.cost_s - decision.chosen.queue_s
+        usable = [
+            offer
+            for offer in decision.allowed
+            if offer.worker.headroom.reported
+            and waited_s >= min(PREFIX_WAIT_S, offer.cost_s - unqueued_s)
+            and self._fits(ticket, offer, now_s)
+        ]
+        return min(usable, key=lambda offer: offer.cost_s, default=None)
 
     def _hold(self, ticket: Ticket, now_s: float) -> None:
         """A job that is overdue keeps later ones from its worker, so that small ones cannot starve it."""
@@ -190,23 +217,21 @@ class HoldQueue:
     def _turn_delay_s(self, ticket: Ticket, decision: Decision) -> float:
         """Replicas that see a burst or free room at one instant would all pick one worker, so dear jobs take turns."""
         replicas, chosen = self._placer.replicas, decision.chosen
-        if len(replicas) == 1 or not _may_hold(ticket) or chosen.own_s < DEAR_S:
+        if len(replicas) == 1 or not _may_hold(ticket, chosen) or chosen.own_s < DEAR_S:
             return 0.0
         return TURN_S * (1 + replicas.seat % TURNS) if any(offer.requests for offer in decision.offers) else 0.0
 
-    def _fits(self, ticket: Ticket, now_s: float) -> bool:
-        job, worker = ticket.offer.match.job, ticket.offer.worker
-        if not _may_hold(ticket):
+    def _fits(self, ticket: Ticket, offer: Offer, now_s: float) -> bool:
+        job, worker = offer.match.job, offer.worker
+        if not _may_hold(ticket, offer):
             return True
         if ticket.due_s > min(self._reserved_s.get(worker, math.inf), worker.others.reserved_s):
             return False
-        if worker.queued_s(now_s) > BACKLOG_WORK * worker.token_s:
-            return False
-        return worker.has_room(job, self._placer.expected_output_tokens(job))
+        return worker.has_room(job, self._placer.expected_output_tokens(job)) and worker.has_short_queue(now_s)
 
 
-def _may_hold(ticket: Ticket) -> bool:
-    return ticket.holds and ticket.offer.worker.holdings.capacity_tokens > 0
+def _may_hold(ticket: Ticket, offer: Offer) -> bool:
+    return ticket.holds and offer.worker.holdings.capacity_tokens > 0
 
 
 def _refusal(message: str, status: int, code: str) -> RequestError:

@@ -8,6 +8,7 @@ from xxhash import xxh3_64_intdigest
 from worker.protocol.feed import Load
 from worker.protocol.hashing import pack_hashes
 
+from .headroom import Headroom
 from .holdings import Holdings, Match
 from .job import Job
 from .kv_use import Footprint, KvInUse, footprint, mark_blocks
@@ -45,10 +46,14 @@ class WorkerView:
         self.holdings = Holdings()
         self.fit = PrefillFit()
         self.token_s = DEFAULT_TOKEN_S
+        self.rate_at_bound = False
+        self.sampled_s = -math.inf  # when a first token last taught its rate
         self.step_s: float | None = None  # between two output tokens, lately
         self.answered_s = -math.inf
+        self.counts_hits = False  # whether any of its replies has given a count of cached tokens
         self.set_aside: str | None = None  # why its breaker is open
         self.reported = Load()
+        self.headroom = Headroom()
         self._kv, self._own_kv = KvInUse(), KvInUse()
         self.others = OtherSenders(self._kv)
         self.last_turn = 0  # the number of the last job that was sent here
@@ -59,6 +64,8 @@ class WorkerView:
         self.busy_s = 0.0  # roughly the part of its price that no prompt changes
         self._prefilling: dict[Flight, None] = {}
         self._queued_work = 0.0
+        self._streamed_work = 0.0  # the part of it whose end the router will see
+        self._sent_work = 0.0  # of every request in flight
         self._head_started_s = 0.0
         self._peaks = [0, 0]  # the most requests that routers had here, in this period and the one before
         self._period_s = 0.0
@@ -87,13 +94,19 @@ class WorkerView:
         """Whether the job's KV fits now. It always does on an idle worker, or one of unknown size."""
         if not self.holdings.capacity_tokens or not self.requests:
             return True
-        size, capacity_tokens, kv = self.holdings.block_size, self.holdings.capacity_tokens, self._kv
-        mark_tokens = size * mark_blocks(size, capacity_tokens)
-        room = capacity_tokens - self.reported.pinned_tokens - kv.private_tokens - mark_tokens * len(kv.marks)
-        if room > job.tokens + len(job.prompts) * (output_tokens + size):
+        usable_tokens = self.holdings.capacity_tokens - self.reported.pinned_tokens
+        room = usable_tokens - self.headroom.kv_share * self._estimated_kv_tokens()
+        if room > job.tokens + len(job.prompts) * (output_tokens + self.holdings.block_size):
             return True
         wanted = self._footprint(job, output_tokens)
-        return mark_tokens * kv.new_marks(wanted) + wanted.private_tokens <= room
+        return self._mark_tokens() * self._kv.new_marks(wanted) + wanted.private_tokens <= room
+
+    def has_short_queue(self, now_s: float) -> bool:
+        """Whether a request would start soon. Prefill that the router can only guess to be unfinished is left out."""
+        if not self.headroom.allows_requests(self.requests, self._sent_work / max(1, self.in_flight)):
+            return False
+        seen_work = self._streamed_work + self.others.total.queued_s / self.token_s
+        return self.headroom.allows_backlog(min(seen_work, self.queued_s(now_s) / self.token_s), len(self._prefilling))
 
     def note_peer(self, router_id: str, share: Share | None, now_s: float) -> None:
         self.others.note(router_id, share, now_s)
@@ -102,19 +115,21 @@ class WorkerView:
 
     def note_report(self, load: Load, now_s: float) -> None:
         """Requests beyond the most that routers have lately had here came by another way."""
-        self.reported = load
+        is_new, self.reported = load is not self.reported, load
         if now_s - self._period_s >= REPORT_LAG_S:
             self._peaks, self._period_s = [0, self._peaks[0]], now_s
         self._note_peak()
         reported = load.running + load.waiting
         unknown = reported - max(self._peaks)
+        used_tokens = max(0, self.holdings.capacity_tokens - load.free_tokens - load.pinned_tokens)
         share = None
         if unknown > 0:
-            used_tokens = max(0, self.holdings.capacity_tokens - load.free_tokens - load.pinned_tokens)
             tokens = (used_tokens + load.waiting_tokens) * unknown // reported
             share = Share(unknown, tokens, load.waiting_tokens * self.token_s * unknown / reported, tokens)
         self.others.note(_UNKNOWN_SENDERS, share, now_s)
         self._sum_load()
+        if is_new:
+            self.headroom.note_report(load, used_tokens, self._estimated_kv_tokens(), self.requests)
 
     def begin(self, match: Match, output_tokens: int, now_s: float) -> Flight:
         job = match.job
@@ -127,8 +142,11 @@ class WorkerView:
             self._head_started_s = now_s
         self._prefilling[flight] = None
         self._queued_work += match.work
+        if job.traits.streamed:
+            self._streamed_work += match.work
         self._kv.add(flight.footprint)
         self._own_kv.add(flight.footprint)
+        self._sent_work += match.work
         self.in_flight += 1
         self.context_tokens += job.tokens
         self._sum_load()
@@ -147,6 +165,7 @@ class WorkerView:
             self.holdings.withdraw(flight.claims)
         self._kv.remove(flight.footprint)
         self._own_kv.remove(flight.footprint)
+        self._sent_work -= flight.match.work
         self.in_flight -= 1
         self.context_tokens -= flight.job.tokens
         self._sum_load()
@@ -157,6 +176,14 @@ class WorkerView:
         self.step_work = self.requests + CONTEXT_TOKEN_WORK * (self.context_tokens + others.context_tokens)
         work = self._queued_work + DECODE_STEPS * self.step_work
         self.busy_s = self.token_s * work + others.queued_s + TURN_S * self.last_turn
+
+    def _mark_tokens(self) -> int:
+        size = self.holdings.block_size
+        return size * mark_blocks(size, self.holdings.capacity_tokens)
+
+    def _estimated_kv_tokens(self) -> int:
+        """It counts each request's whole expected output, which an engine allocates only as it is generated."""
+        return self._kv.private_tokens + self._mark_tokens() * len(self._kv.marks)
 
     def _footprint(self, job: Job, output_tokens: int) -> Footprint:
         size = self.holdings.block_size
@@ -183,3 +210,5 @@ class WorkerView:
                 self._head_started_s = now_s
             del self._prefilling[flight]
             self._queued_work = self._queued_work - flight.match.work if self._prefilling else 0.0
+            if flight.job.traits.streamed:
+                self._streamed_work -= flight.match.work

@@ -38,6 +38,12 @@ class Timing(Struct, frozen=True):
             self.restore_s * memory,
         )
 
+    def reshaped(self, attention: float, context: float, restore: float) -> "Timing":
+        """Changes the ratios between the terms, which the router's cost model takes as fixed."""
+        return Timing(
+            self.step_s, self.token_s, self.pair_s * attention, self.context_s * context, self.restore_s * restore
+        )
+
     def slowed(self, factor: float) -> "Timing":
         return Timing(*(seconds * factor for seconds in astuple(self)))
 

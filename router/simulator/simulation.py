@@ -44,6 +44,7 @@ class Scenario(Struct, frozen=True, kw_only=True):
     slowdowns: tuple[float, ...] = ()  # of the first workers; the others have 1
     own_cache_tokens: tuple[int, ...] = ()  # of the first workers; the others have `cache_tokens`
     speed: float = 1.0
+    streamed: bool = True  # if not, the router sees nothing of a reply until its end
     routers: int = 1
     feed_delay_s: float = 0.0
     peer_delay_s: float = 0.01
@@ -101,6 +102,7 @@ class _Call:
         self._router = router
         self._arrival_s = simulation.clock.now_s
         self._cached_tokens = 0
+        self._first_token_s = 0.0
 
     def settle(self, outcome: Placed | RequestError) -> None:
         if isinstance(outcome, RequestError):
@@ -114,14 +116,19 @@ class _Call:
         self.job.prompts = [b""]
 
     def first_token(self, cached_tokens: int) -> None:
-        self._cached_tokens = cached_tokens
+        self._cached_tokens, self._first_token_s = cached_tokens, self._simulation.clock.now_s
+        if self.job.traits.streamed:
+            self._show_first_token()
+
+    def _show_first_token(self) -> None:
         self._router.placer.first_token(self._flight, self._simulation.clock.now_s)
         self._simulation.clock.after(0, self._router.changed)
 
     def end(self) -> None:
         simulation, flight, now_s = self._simulation, self._flight, self._simulation.clock.now_s
-        assert flight.first_token_s is not None
-        times_s = self._arrival_s, flight.first_token_s - self._arrival_s, now_s - self._arrival_s
+        if not self.job.traits.streamed:
+            self._show_first_token()
+        times_s = self._arrival_s, self._first_token_s - self._arrival_s, now_s - self._arrival_s
         simulation.served.append(Served(*times_s, self.job.tokens, self._cached_tokens, flight.worker.id))
         entry = account(self._outlook, self.job.tokens, self._cached_tokens)
         simulation.ledger.book(self._outlook, entry, self._router.placer.capacity_tokens, now_s)
@@ -188,7 +195,8 @@ class Simulation:
         parts = [block.to_bytes(TOKEN_BYTES, "little") * size for block in request.blocks]
         parts.append((1 << 31 | index).to_bytes(TOKEN_BYTES, "little") * (request.prompt_tokens % size))
         opening = request.blocks[:OPENING_BLOCKS]
-        return Job([b"".join(parts)], chain_root(), Traits(conversation=opening[-1] if len(opening) > 1 else None))
+        traits = Traits(streamed=self.scenario.streamed, conversation=opening[-1] if len(opening) > 1 else None)
+        return Job([b"".join(parts)], chain_root(), traits)
 
     def _resize(self, count: int) -> None:
         """A worker that leaves takes nothing new, and finishes what it has."""
@@ -235,5 +243,5 @@ class Simulation:
     def _note_reports(self, loads: dict[str, Load]) -> None:
         for router in self.routers:
             for worker_id, view in router.views.items():
-                view.note_report(loads.get(worker_id, Load()), self.clock.now_s)
+                router.placer.note_report(view, loads.get(worker_id, Load()), self.clock.now_s)
             router.changed()

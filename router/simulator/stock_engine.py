@@ -12,7 +12,16 @@ from .engine import STEP_TOKENS, Publisher, SimulatedEngine, Timing, Visit
 
 
 class _Sequence:
-    __slots__ = ("cached_tokens", "hashes", "left_tokens", "own_blocks", "position", "prompt_tokens", "visit")
+    __slots__ = (
+        "cached_tokens",
+        "hashes",
+        "left_tokens",
+        "own_blocks",
+        "position",
+        "prefill_s",
+        "prompt_tokens",
+        "visit",
+    )
 
     def __init__(self, visit: Visit, block_size: int) -> None:
         self.visit = visit
@@ -21,6 +30,7 @@ class _Sequence:
         self.left_tokens = visit.output_tokens
         self.own_blocks = -(-(self.prompt_tokens + self.left_tokens) // block_size) - len(self.hashes)
         self.cached_tokens = self.position = 0
+        self.prefill_s = 0.0
 
 
 class StockEngine(SimulatedEngine):
@@ -34,6 +44,8 @@ class StockEngine(SimulatedEngine):
         self._waiting_tokens = 0
         self._prefilling: deque[_Sequence] = deque()
         self._decoding: list[_Sequence] = []
+        self._prefills = self._prefill_tokens = 0  # as in vLLM, a request is counted when it ends
+        self._prefill_s = 0.0
 
     def load(self) -> Load:
         return Load(
@@ -41,6 +53,9 @@ class StockEngine(SimulatedEngine):
             running=len(self._prefilling) + len(self._decoding),
             free_tokens=max(0, self._free_blocks) * self._block_size,
             waiting_tokens=self._waiting_tokens,
+            prefills=self._prefills,
+            prefill_tokens=self._prefill_tokens,
+            prefill_s=self._prefill_s,
         )
 
     def _enqueue(self, visit: Visit) -> None:
@@ -58,6 +73,8 @@ class StockEngine(SimulatedEngine):
             budget -= end - sequence.position
             sequence.position = end
             index += 1
+        for sequence in self._prefilling:
+            sequence.prefill_s += seconds
         if index:
             return seconds, 1
         return (seconds, min(sequence.left_tokens for sequence in self._decoding)) if self._decoding else None
@@ -103,6 +120,9 @@ class StockEngine(SimulatedEngine):
         return True
 
     def _release(self, sequence: _Sequence) -> None:
+        self._prefills += 1
+        self._prefill_tokens += sequence.prompt_tokens - sequence.cached_tokens
+        self._prefill_s += sequence.prefill_s
         self._free_blocks += sequence.own_blocks
         for block_hash in reversed(sequence.hashes):
             if count := self._references.pop(block_hash) - 1:

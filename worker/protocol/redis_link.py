@@ -17,6 +17,7 @@ from redis.backoff import NoBackoff
 from redis.crc import key_slot
 from redis.exceptions import MovedError, ReadOnlyError, RedisError, ResponseError
 
+from ..net.timeouts import running_timeout
 from .redis_url import Address, parse_redis_url
 
 TIMEOUT_S = 1.5  # which a blocking read must stay well under
@@ -155,7 +156,7 @@ class RedisLink:
         packed = b"".join(map(pack_command, commands))  # type: ignore[arg-type]  # its stub allows only one word
         connection, replies = None, list[Any]()
         try:
-            async with asyncio.timeout(TIMEOUT_S):
+            async with running_timeout(TIMEOUT_S):
                 connection = await pool.get_connection()  # type: ignore[no-untyped-call]
                 await connection.send_packed_command(packed, check_health=False)
                 for _ in commands:

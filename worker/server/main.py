@@ -50,6 +50,7 @@ async def serve_worker(model: ServedModel, sock: socket.socket, settings: Worker
     engine = model.engine
     feed = Feed(_announce(model, sock, settings), functools.partial(_load, engine))
     engine.loop.publish = feed.publish
+    engine.loop.note_queue = feed.note_queue
     writer = RedisWriter(settings.redis_url, feed) if settings.redis_url else None
     pins = PinRoutes(model)
     async with contextlib.AsyncExitStack() as stack:

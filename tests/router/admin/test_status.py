@@ -33,7 +33,7 @@ NAME = "[red]w\x1b[2J"
 
 
 def book(journal, *, cached_tokens=0, evicted_tokens=0, first_byte_s=0.1, now_s=0.0, **fields):
-    placement = Placement("w", "cold", True, 16, Outlook(100, 0, 0, evicted_tokens, 96), [], None)
+    placement = Placement("w", "cold", "cache_aware", True, 16, Outlook(100, 0, 0, evicted_tokens, 96), [], None)
     fields = {"streamed": True, "outcome": "served", "duration_s": first_byte_s + 1} | fields
     record = Record("id", "/v1/completions", "m", now_s, placement=placement, first_byte_s=first_byte_s, **fields)
     usage = Usage()

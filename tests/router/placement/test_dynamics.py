@@ -6,6 +6,7 @@ from statistics import fmean
 
 import pytest
 
+from router.simulator.engine import Timing
 from router.simulator.results import figures, hit_rate
 from router.simulator.simulation import Scenario, Simulation
 from router.simulator.trace import Trace, TraceRequest
@@ -84,3 +85,34 @@ def test_without_reuse_it_is_no_worse_than_least_load():
 def test_replicas_and_a_late_feed_cost_little(handicap):
     trace = generate("chat", 800)
     assert mean_ttft_s(run(trace, **handicap)) <= 1.15 * mean_ttft_s(run(trace))
+
+
+def batch(output_tokens):
+    """A few requests one at a time, as a benchmark's warm-up sends them, and then 600 at once."""
+    arrivals_s = [60.0 * min(number, 8) for number in range(608)]
+    blocks = (array("I", range(12 * number, 12 * number + 12)) for number in range(608))
+    return Trace(
+        64, [TraceRequest(at_s, 800, output_tokens, own) for at_s, own in zip(arrivals_s, blocks, strict=True)]
+    )
+
+
+@pytest.mark.parametrize("streamed", [True, False], ids=["streamed", "whole"])
+@pytest.mark.parametrize(
+    "timing",
+    [Timing(), Timing().at_rates(300_000, 500), Timing().at_rates(8000, 30), Timing().reshaped(10, 0.1, 1)],
+    ids=["default", "fast", "slow", "other ratios"],
+)
+def test_a_batch_with_replies_of_one_length_ends_as_soon_as_under_least_load(streamed, timing):
+    def last_end_s(policy):
+        served = run(batch(200), policy, workers=2, cache_tokens=131_072, streamed=streamed, timing=timing)
+        return max(each.latency_s for each in served)
+
+    assert 0.95 * last_end_s("cache_aware") <= last_end_s("least_load")
+
+
+def test_with_whole_replies_the_engines_counters_show_a_slower_worker():
+    simulation = Simulation(
+        generate("no_reuse", 300), Scenario(workers=3, speed=0.1, slowdowns=(3.0,), streamed=False), "cache_aware"
+    )
+    slow, *others = simulation.run().routers[0].placer.workers
+    assert all(slow.token_s > 1.5 * other.token_s for other in others)

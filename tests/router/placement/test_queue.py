@@ -89,7 +89,7 @@ def test_a_full_queue_refuses_the_newest_of_the_lowest_class():
 
 
 def test_a_job_ends_when_it_waits_too_long_or_loses_its_workers_or_is_withdrawn():
-    line = Line(wait_s=5)
+    line = Line(wait_s=20)
     line.submit("running", 4000)
 
     def workers():
@@ -100,7 +100,7 @@ def test_a_job_ends_when_it_waits_too_long_or_loses_its_workers_or_is_withdrawn(
     line.submit("late", 4000)
     line.submit("orphan", 4000, workers=workers)
     line.queue.withdraw(line.submit("left", 4000))
-    for line.now_s in (1, 6):
+    for line.now_s in (1, 16, 21):
         line.queue.release(line.now_s)
     assert [line.outcomes[name].code for name in list(line.outcomes)[1:]] == ["no_worker", "queue_timeout"]
     assert not line.queue

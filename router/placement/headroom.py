@@ -1,0 +1,52 @@
+"""What an engine's load reports say about its room. They overrule the router's own estimates."""
+
+import math
+
+from worker.protocol.feed import Load
+
+BACKLOG_WORK = 4096  # prefill that a worker may have queued and still be sent more
+ENGINE_QUEUE_WORK = 32_768  # two of the largest steps that engines take by default
+
+
+class Headroom:
+    """The limits at which the router holds requests for one worker.
+
+    Reports are up to a second or two old, so they cannot decide each request. They correct the limits instead: a wrong
+    estimate then costs some order in the queue, and no throughput.
+    """
+
+    def __init__(self) -> None:
+        self.reported = False  # whether the engine says that it has free KV and nothing waiting
+        self._busy_requests = math.inf  # so many keep the engine busy, while it reports a lasting queue
+        self.kv_share = 1.0  # the KV that the engine says is in use, as a share of the router's estimate
+        self._had_queue = False
+        self._least_prefills = 0  # so many may be unanswered, however long their prompts are
+        self._held_at_prefills = 0  # the most that were unanswered when a request was held, since the last report
+
+    def allows_requests(self, requests: int, mean_work: float) -> bool:
+        """A request that ends in its first step never shows as running, so some prefill may always wait as well."""
+        return requests < self._busy_requests or (requests - self._busy_requests) * mean_work < ENGINE_QUEUE_WORK
+
+    def allows_backlog(self, work: float, prefills: int) -> bool:
+        """Whether to send more to a worker that has yet to answer `prefills` prompts, with `work` left of them."""
+        if work <= BACKLOG_WORK or prefills < self._least_prefills:
+            return True
+        self._held_at_prefills = max(self._held_at_prefills, prefills, 1)
+        return False
+
+    def note_report(self, load: Load, used_tokens: int, estimated_tokens: int, requests: int) -> None:
+        """The router estimates that `requests` take `estimated_tokens` of KV. The engine may not have seen them all."""
+        self.reported = load.free_tokens > 0 and not load.waiting
+        self.kv_share, self._busy_requests = 1.0, math.inf
+        if self.reported:
+            # Requests were held for a queue that the engine does not have: it works on all of them at once.
+            self._least_prefills = max(self._least_prefills, 2 * self._held_at_prefills)
+            if load.running and estimated_tokens > 0:
+                seen_tokens = estimated_tokens * min(1.0, load.running / max(1, requests))
+                self.kv_share = min(1.0, used_tokens / seen_tokens)
+        elif load.waiting:
+            self._least_prefills //= 2
+            if self._had_queue:  # and not just a burst that it is still taking in
+                # One batch running and one waiting keep an engine busy, whatever its speed.
+                self._busy_requests = 2 * load.running + 2
+        self._held_at_prefills, self._had_queue = 0, load.waiting > 0

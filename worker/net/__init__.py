@@ -1,0 +1,1 @@
+"""Networking that routers, workers and sidecars share."""
