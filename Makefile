@@ -117,7 +117,7 @@ $(VLLM_VENV)/.installed:
 $(SGLANG_VENV)/.installed:
 	tests/live/install_sglang.sh $(SGLANG_VENV)
 
-$(RELEASE_VENV)/.installed:
+$(RELEASE_VENV)/.installed: tests/compat/install_release.sh
 	PYTHON=$(PYTHON) tests/compat/install_release.sh $(RELEASE_VENV)
 
 .tools/kubernetes/.installed: tests/kubernetes/install_tools.sh

@@ -27,7 +27,6 @@ from .fleet.pin_store import PinStore
 from .fleet.pins import PinKeeper
 from .fleet.pools import Pools
 from .fleet.warming import Warmer
-from .gateway.engine_tokens import EngineTokenizer
 from .gateway.intake import Intake
 from .gateway.journal import Journal
 from .gateway.recorder import Recorder
@@ -42,6 +41,8 @@ from .placement.job import Job
 from .placement.placer import Placer
 from .placement.shadow import Shadow
 from .processes.hub import Hub
+from .prompts.engine_tokens import EngineTokenizer
+from .prompts.samples import TokenSampler
 from .rollout.controller import Controller
 from .rollout.store import RolloutStore
 from .settings import FIXED_AT_START, RouterSettings, Surroundings
@@ -61,7 +62,9 @@ async def running_router(
     async with contextlib.AsyncExitStack() as stack:
         leases = Leases(settings.redis_url) if settings.redis_url else None
         tls, worker_tls = server_context(settings.tls_cert, settings.tls_key), client_context(settings.worker_ca)
-        control = Control(settings.worker_admin_token, settings.worker_api_key, worker_tls)
+        control = Control(
+            settings.worker_admin_token, settings.worker_api_key, worker_tls, settings.tokenize_budget_s > 0
+        )
         transport = Transport(settings.limits, worker_tls)
         if leases:
             stack.push_async_callback(leases.redis.aclose)
@@ -74,9 +77,11 @@ async def running_router(
             settings.sessions,
         )
         placer.fixed_policy = settings.fixed_policy
-        fleet = Fleet(placer, control, leases, Pools(renderer, leases is not None, surroundings.local), tasks)
+        pools = Pools(renderer, settings.tokenizer, leases is not None, surroundings.local)
+        fleet = Fleet(placer, control, leases, pools, tasks)
         stack.callback(fleet.close)
         router = _Router(settings, surroundings, fleet, placer, control, transport)
+        stack.callback(router.services.intake.close)
         if settings.record_trace:
             router.services.recorder = Recorder(settings.record_trace, settings.record_key)
             stack.callback(router.services.recorder.close)
@@ -117,7 +122,7 @@ class _Router:
         self.settings = self._first_settings = settings
         self._surroundings = surroundings
         redis = fleet.leases.redis if fleet.leases else None
-        intake = Intake(fleet, EngineTokenizer(control, settings.tokenize_budget_s))
+        intake = Intake(fleet, EngineTokenizer(control, settings.tokenize_budget_s), TokenSampler(fleet, control))
         spoke = surroundings.spoke
         pin_store, rollouts = (spoke.pins, spoke.rollouts) if spoke else (PinStore(redis), RolloutStore(redis))
         self.pins = PinKeeper(fleet, control, pin_store)

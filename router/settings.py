@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from .config.schema import LeaseSource, ModelSpec, PoolSpec, TenantSpec
+from .config.schema import LeaseSource, ModelSpec, PoolSpec, TenantSpec, TokenizerMode
 from .config.watch import FileWatch
 from .fleet.local import LocalWorkers
 from .fleet.route import ANY_MODEL
@@ -58,6 +58,7 @@ class RouterSettings(Struct, kw_only=True):
     feed_port: int | None = None
     stream_usage: bool = False
     warming: bool = True
+    tokenizer: TokenizerMode | None = None  # overrides each model's own
     tokenize_budget_s: float = 0.25
     reply_headers: bool = True
     drain_s: float = 120.0

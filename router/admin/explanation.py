@@ -111,6 +111,8 @@ def _unusable_tokens(outlook: Outlook, entry: Account) -> int:
 
 def _advice(placement: Placement) -> list[str]:
     divergence, size = placement.divergence, placement.block_size
+    if placement.outlook.prompt_tokens and placement.skips_cache:
+        return ["It asks for the prompt's logprobs, for which the engine computes the whole prompt and uses no cache."]
     if divergence and divergence.prompts >= UNSTABLE_PROMPTS:
         return [
             f"{divergence.prompts} recent prompts diverge near token {divergence.position} and then agree again for "

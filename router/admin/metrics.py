@@ -94,6 +94,8 @@ class RouterMetrics(Collector):
         aside = {worker_id: each.set_aside is not None for worker_id, each in own.items()}
         yield _gauges("breaker_open", "1 while the worker is set aside.", "worker", aside)
         yield _gauges("index_exact", "1 while the index follows the worker's feed.", "worker", exact)
+        asked = {k: member.tokens.source == "engine" or bool(own[k].asked_because) for k, member in members.items()}
+        yield _gauges("engine_tokenizes", "1 while the router asks the worker for tokens.", "worker", asked)
         yield _gauges("index_blocks", "Blocks in the index.", "worker", blocks)
         sizes = {worker_id: view.holdings for worker_id, view in views.items() if view.holdings.capacity_tokens}
         capacities = {k: (v.capacity_tokens + v.host_capacity_tokens) // v.block_size for k, v in sizes.items()}

@@ -51,6 +51,15 @@ def cache_notices(stats: dict[str, Any], estimate: CacheEstimate | None) -> Iter
         yield Notice("unstable_prefix", "warning", "A prefix keeps changing", text)
 
 
+def policy_notices(stats: dict[str, Any]) -> Iterator[Notice]:
+    for policy, requests in stats["sessions_over_policy"].items():
+        text = (
+            f"{requests:,} requests followed their session, and not {policy}. Some benchmark clients send a session "
+            "header unasked. For a plain baseline, start the router with --no-sessions."
+        )
+        yield Notice("sessions", "warning", f"Sessions overrule {policy}", text)
+
+
 def pin_notices(pins: list[PinStatus]) -> Iterator[Notice]:
     if short := [pin for pin in pins if pin.actual < pin.replicas]:
         title = "A pin is short of replicas" if len(short) == 1 else f"{len(short):,} pins are short of replicas"

@@ -9,6 +9,7 @@ from ..fleet.member import Member
 from ..gateway.services import Services
 from ..gateway.vitals import WorkerVitals
 from ..placement.drift import CAUSES
+from ..placement.prefill import DEFAULT_TOKEN_S
 from ..placement.shadow import Observation
 
 
@@ -30,6 +31,7 @@ def stats_report(services: Services) -> dict[str, Any]:
         "unrendered_requests": vitals.unrendered,
         "queue_length": vitals.queue_length,
         "sessions": len(services.placer.sessions),
+        "sessions_over_policy": journal.sessions_over_policy,
         "routers": services.placer.replicas.routers,
         "observed": _observed_fields(vitals.observed) if vitals.observed else None,
     }
@@ -56,6 +58,10 @@ def _worker_fields(member: Member, vitals: WorkerVitals, in_flight: int) -> dict
     view, holdings, announced = member.view, member.view.holdings, member.announcement
     aside = vitals.set_aside and f"its breaker is open: {vitals.set_aside}"
     drift = vitals.drift_cause and f"its index is set aside, since {CAUSES[vitals.drift_cause]}"
+    rate = round(1 / view.token_s)
+    too_slow = view.rate_at_bound and view.token_s > DEFAULT_TOKEN_S
+    bound = too_slow and f"its learned prefill rate is at its bound, {rate} tokens/s, so its costs may be wrong"
+    problems = [*member.problems, vitals.asked_because, aside, drift, bound]
     return {
         "id": view.id,
         "url": member.url,
@@ -69,6 +75,7 @@ def _worker_fields(member: Member, vitals: WorkerVitals, in_flight: int) -> dict
         "state": member.shown_state,
         "breaker": "open" if vitals.set_aside else "closed",
         "index": "partial" if vitals.drift_cause and holdings.quality == "exact" else holdings.quality,
+        "tokenizer": "engine" if vitals.asked_because else member.tokens.source,
         "feed": member.feed_source,
         "feed_position": [holdings.index.epoch, holdings.index.seq] if holdings.index else None,
         "in_flight": in_flight,
@@ -77,8 +84,10 @@ def _worker_fields(member: Member, vitals: WorkerVitals, in_flight: int) -> dict
         "host_blocks": holdings.index.host_blocks if holdings.index else 0,
         "block_size": announced.block_size or None if announced else None,
         "capacity_tokens": announced.capacity_tokens if announced else None,
+        "hit_limits": announced.hit_limits if announced else None,
         "load": view.reported if announced else None,
-        "prefill_tokens_per_s": round(1 / view.token_s),
+        "prefill_tokens_per_s": rate,
+        "prefill_rate_at_bound": view.rate_at_bound,
         "drift": {"checked": vitals.checked, "counts": vitals.drifted, "cause": vitals.drift_cause},
-        "problems": member.problems + [problem for problem in (aside, drift) if problem],
+        "problems": [problem for problem in dict.fromkeys(problems) if problem],
     }

@@ -17,7 +17,7 @@ from ..gateway.journal import Record
 from ..gateway.services import Services
 from .cache_estimate import Estimator
 from .history import History
-from .notices import cache_notices, pin_notices, rollout_notices, worker_notices
+from .notices import cache_notices, pin_notices, policy_notices, rollout_notices, worker_notices
 from .page import page_reply
 from .reports import stats_report, worker_reports
 
@@ -56,7 +56,7 @@ class StatusRoutes:
         services, estimate, now_s = self._services, self.estimator.latest, time.monotonic()
         stats, workers = stats_report(services), worker_reports(services)
         pins, rollout, at = self._pins.statuses(), self._rollout(), time.time()
-        notices = *worker_notices(workers), *cache_notices(stats, estimate), *pin_notices(pins)
+        notices = *worker_notices(workers), *cache_notices(stats, estimate), *policy_notices(stats), *pin_notices(pins)
         recent = itertools.islice(reversed(services.journal.recent.values()), SHOWN_REQUESTS)
         report = {
             "url": self._url,

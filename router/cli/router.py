@@ -34,9 +34,8 @@ def run(args: Namespace) -> int:
 
     from worker.protocol.errors import SetupError
     from worker.protocol.http import base_url, stop_event
-    from worker.rendering.model_files import fetch_model
-    from worker.rendering.renderer import Renderer
 
+    from ..fleet.pools import load_renderer
     from ..processes.hub import SpokePlan
     from ..processes.spoke import Spoke
     from ..service import running_router
@@ -56,8 +55,7 @@ def run(args: Namespace) -> int:
         variables = {"WARMROUTE_RECORD_KEY": settings.record_key or secrets.token_hex(16)}
         command = [sys.executable, "-P", "-m", "router.cli", *sys.argv[1:]]
         surroundings.spokes = SpokePlan(settings.processes, command, variables)
-    folder = fetch_model(args.model, weights=False, revision=args.revision) if args.model else None
-    renderer = Renderer.load(folder, args.chat_template, routing=True) if folder else None
+    renderer = load_renderer(args.model, args.revision, args.chat_template) if args.model else None
 
     async def serve() -> None:
         stop = stop_event()

@@ -72,10 +72,14 @@ def _settings(args: Namespace, file: FleetFile | None) -> RouterSettings:
         "warming": not values["no_warming"],
         "queue": QueueLimits(values["queue_size"], values["queue_timeout_s"]),
         "sessions": SessionRules(values["session_idle_s"], values["session_limit"], values["strict_sessions"]),
-        "session_sources": values["session_sources"] or DEFAULT_SOURCES,
+        "session_sources": () if values["no_sessions"] else values["session_sources"] or DEFAULT_SOURCES,
         "limits": Limits(**{name: values[name] for name in Limits.__struct_fields__ if values[name] is not None}),
         "tenants": _tenants(file.access.tenants if file else (), args.api_keys),
     }
+    if values["no_sessions"] and values["session_cookie"]:
+        raise SetupError("sessions are off, so no session cookie can be given out: leave out one of the two settings")
+    if values["tokenizer"] == "engine" and values.get("tokenize_budget_s") == 0:
+        raise SetupError("--tokenizer engine asks each engine's /tokenize, which --tokenize-budget-s 0 forbids")
     if values["isolate_tenants"] and not (values["tenants"] or values["tenant_header"]):
         raise SetupError("isolating tenants needs a way to tell them apart: give --api-keys or --tenant-header")
     if values["limits"].max_held_bytes < values["limits"].max_body_bytes:
@@ -112,6 +116,7 @@ def _as_flags(file: FleetFile) -> dict[str, Any]:
         "worker_admin_token": workers.admin_token,
         "stream_usage": workers.stream_usage,
         "no_warming": workers.warming is False,
+        "no_sessions": sessions.enabled is False,
         "session_sources": sessions.sources,
         "session_idle_s": sessions.idle_s,
         "session_limit": sessions.limit,

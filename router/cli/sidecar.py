@@ -3,15 +3,15 @@
 from argparse import Namespace
 from pathlib import Path
 
-from worker.engines import STOCK_ENGINES
 from worker.protocol.errors import SetupError
 
 from .flags import Parser, add_log_flags, keyword, number, whole, worker_id
 
+ENGINES = ["vllm", "sglang"]  # the stock engines' profiles, by name: `--help` must not wait for their import
+
 
 def configure(parser: Parser) -> None:
-    engines = list(STOCK_ENGINES)
-    parser.flag("--engine", "the engine's kind", engines[0], type=keyword, choices=engines)
+    parser.flag("--engine", "the engine's kind", ENGINES[0], type=keyword, choices=ENGINES)
     parser.flag("--engine-url", "the engine's HTTP address (default: its usual port on this host)", metavar="URL")
     parser.flag("--engine-api-key", "the engine's API key, if it has one", metavar="KEY")
     parser.flag("--events", "the engine's KV events", "tcp://127.0.0.1:5557", metavar="ENDPOINT")
@@ -37,6 +37,7 @@ def configure(parser: Parser) -> None:
 def run(args: Namespace) -> int:
     import uvloop
 
+    from worker.engines import STOCK_ENGINES
     from worker.protocol.http import listen, normalize_url
     from worker.sidecar.main import load_renderer, serve_sidecar
     from worker.sidecar.mirror import MirrorRules

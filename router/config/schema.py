@@ -17,6 +17,7 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1, le=1 << 40)]
 Scheme = Literal["http", "https"]
 Policy = Literal["cache_aware", "longest_match", "least_load", "round_robin", "consistent_hash"]
+TokenizerMode = Literal["auto", "local", "engine"]
 
 
 class Section(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -85,6 +86,7 @@ class ModelSpec(Section, frozen=True, kw_only=True):
     source: str | None = None
     revision: str | None = None
     chat_template: str | None = None
+    tokenizer: TokenizerMode | None = None
     policy: Policy | None = None
     pools: tuple[PoolSpec, ...]
     pins: tuple[NamedPin, ...] = ()
@@ -133,6 +135,7 @@ class AccessSection(Section, frozen=True):
 
 
 class SessionsSection(Section, frozen=True):
+    enabled: bool | None = None
     sources: tuple[str, ...] | None = None
     idle_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     limit: Count | None = None

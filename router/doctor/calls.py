@@ -6,12 +6,14 @@ import httpx
 import msgspec
 from msgspec import Struct
 
+from worker.engines import EngineProfile, profile_of
+from worker.protocol.feed import HitLimits
+
 from ..fleet.control import RefusedError
 from ..fleet.member import RANK_HEADER
+from ..fleet.token_probes import COMPLETIONS, NoTokensError, read_tokens
 
 T = TypeVar("T")
-
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 
 class CallError(Exception):
@@ -43,6 +45,12 @@ class Worker(Struct):
     capacity_tokens: int | None = None
     problems: list[str] = []
     drift: Drift = msgspec.field(default_factory=Drift)
+    tokenizer: str = "local"
+    hit_limits: HitLimits | None = None
+
+    @property
+    def profile(self) -> EngineProfile:
+        return profile_of(self.engine)
 
 
 class Stats(Struct):
@@ -60,10 +68,6 @@ class Prediction(Struct):
 
 class _Workers(Struct):
     workers: list[Worker]
-
-
-class _Tokens(Struct):
-    tokens: list[int]
 
 
 class _Lookup(Struct):
@@ -99,7 +103,10 @@ class Calls:
         return self._admin(f"/explain?{httpx.QueryParams(worker=worker.id, path=path)}", Prediction, body)
 
     def tokenize(self, worker: Worker, body: dict[str, Any]) -> list[int]:
-        return _decode(self.ask(worker, "/tokenize", body), _Tokens).tokens
+        try:
+            return read_tokens(self.ask(worker, "/tokenize", body))
+        except NoTokensError as error:
+            raise CallError(str(error), 200) from None
 
     def lookup(self, worker: Worker, body: dict[str, Any]) -> int:
         """How many tokens are cached, according to the source of the worker's feed."""

@@ -49,7 +49,7 @@ def _examine_worker(calls: Calls, worker: Worker, model: str | None, stats: Stat
         return [Finding("fault", "health", detail, f"start it, and check that the router can reach {worker.url}")]
     if worker.state != "ready":
         return [Finding("skipped", "health", f"it is {worker.state}")]
-    health = Finding("ok", "health", f"it is ready, and runs {worker.engine or 'an unknown engine'}")
+    health = Finding("ok", "health", f"it is ready, and runs {worker.engine or worker.profile.title}")
     asked: list[Finding] = []
     try:
         asked += check_tokens(calls, worker, model)

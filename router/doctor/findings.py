@@ -1,8 +1,13 @@
 """What a check found, and the remedies that several checks give."""
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Literal
 
 from msgspec import Struct
+
+from worker.engines import STOCK_ENGINES
+from worker.engines.profile import LaunchFlags
 
 Status = Literal["ok", "skipped", "warning", "fault"]
 
@@ -15,20 +20,12 @@ class Finding(Struct, frozen=True):
     worker: str | None = None
 
 
-EVENT_FLAGS = {
-    "vllm": (
-        """--kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","""
-        """"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}'"""
-    ),
-    "sglang": """--kv-events-config '{"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}'""",
-}
-COUNT_FLAGS = {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"}
-CACHE_FLAGS = {"vllm": "--enable-prefix-caching", "sglang": "no --disable-radix-cache"}
-BLOCK_FLAGS = {"vllm": "--block-size", "sglang": "--page-size"}
-_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
+def start_with(purpose: Callable[[LaunchFlags], str], engine: str | None) -> str:
+    """For an engine of unknown make, every stock engine's flags."""
+    profiles = [STOCK_ENGINES[engine]] if engine in STOCK_ENGINES else STOCK_ENGINES.values()
+    return "start " + ", or ".join(f"{each.title} with {purpose(each.flags)}" for each in profiles if each.flags)
 
 
-def start_with(flags: dict[str, str], engine: str | None) -> str:
-    """For an engine of unknown make, both engines' flags."""
-    known = [engine] if engine in flags else list(flags)
-    return "start " + ", or ".join(f"{_NAMES[name]} with {flags[name]}" for name in known if name)
+EVENT_FLAGS, COUNT_FLAGS = attrgetter("events"), attrgetter("counts")
+CACHE_FLAGS, BLOCK_FLAGS = attrgetter("caching"), attrgetter("block_size")
+METRIC_FLAGS = attrgetter("metrics")

@@ -6,12 +6,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from worker.protocol.feed import OWN_ENGINE
+from worker.protocol.feed import HitLimits
 from worker.protocol.hashing import hittable_blocks
 
+from ..fleet.token_probes import COMPLETIONS
 from ..gateway.usage import StreamScanner, Usage
-from .calls import COMPLETIONS, CallError, Calls, Prediction, Stats, Worker
-from .findings import BLOCK_FLAGS, CACHE_FLAGS, COUNT_FLAGS, EVENT_FLAGS, Finding, start_with
+from ..placement.usable_hit import UsableHit
+from .calls import CallError, Calls, Prediction, Stats, Worker
+from .findings import BLOCK_FLAGS, CACHE_FLAGS, COUNT_FLAGS, EVENT_FLAGS, Finding, Status, start_with
 
 FEED_WAIT_S = 5.0
 _USUAL_BLOCK_SIZE = 64  # sizes the prompt while a worker has announced none
@@ -29,13 +31,14 @@ class Probe(Struct):
 
 def send_probe(calls: Calls, worker: Worker, model: str | None) -> Probe:
     size = worker.block_size or _USUAL_BLOCK_SIZE
-    words = size + min(size, 128) + 24
+    spare_tokens = size if worker.hit_limits and worker.hit_limits.speculative else 0  # it may drop a hit's last block
+    words = size + spare_tokens + min(size, 128) + 24
     body = _one_token(model, " ".join(random.SystemRandom().choices(_WORDS, k=words)))
     calls.ask(worker, COMPLETIONS, body)
     until_s = time.monotonic() + (min(FEED_WAIT_S, calls.access.timeout_s) if worker.feed else 0)
     while True:
         prediction = calls.explain(worker, COMPLETIONS, body)
-        whole = prediction.predicted_tokens >= hittable_blocks(prediction.prompt_tokens, size) * size
+        whole = prediction.predicted_tokens + spare_tokens >= hittable_blocks(prediction.prompt_tokens, size) * size
         if whole or time.monotonic() >= until_s:
             break
         time.sleep(0.05)
@@ -47,7 +50,7 @@ def send_probe(calls: Calls, worker: Worker, model: str | None) -> Probe:
 def check_counts(worker: Worker, probe: Probe) -> Finding:
     if probe.usage.cached_tokens is None:
         detail = "its replies do not say how many tokens were cached, so hits and drift cannot be measured"
-        return Finding("fault", "counts", detail, start_with(COUNT_FLAGS, worker.engine))
+        return Finding(_severity(worker), "counts", detail, start_with(COUNT_FLAGS, worker.engine))
     return Finding("ok", "counts", "its replies give the cached tokens")
 
 
@@ -57,7 +60,7 @@ def check_probe(calls: Calls, worker: Worker, probe: Probe) -> Finding:
     detail = f"the router predicted a hit of {predicted} tokens, and the worker {counted}"
     if cached == 0:
         remedy = f"{start_with(CACHE_FLAGS, worker.engine)}, and check that its URL leads to one engine, not a balancer"
-        return Finding("fault", "probe", f"a repeated prompt missed: {detail}", remedy)
+        return Finding(_severity(worker), "probe", f"a repeated prompt missed: {detail}", remedy)
     if worker.index == "approximate":
         return Finding("skipped", "probe", "no hit can be predicted until its index is exact")
     if probe.usage.prompt_tokens not in (None, probe.prediction.prompt_tokens):
@@ -69,8 +72,9 @@ def check_probe(calls: Calls, worker: Worker, probe: Probe) -> Finding:
         return Finding("fault", "probe", detail, _why_unseen(calls, worker, probe))
     if cached is None:
         return Finding("skipped", "probe", f"the router predicted {predicted} tokens, which the worker cannot confirm")
-    # SGLang's small pages are regrouped into blocks, so it may hit part of one more.
-    if not 0 <= cached - predicted < (worker.block_size or 1 if worker.engine == "sglang" else 1):
+    # A radix cache's small pages are regrouped into blocks, so it may hit part of one more.
+    regrouped = worker.profile.cache is not None and worker.profile.cache.radix
+    if not -_shortfall_tokens(worker, predicted) <= cached - predicted < (worker.block_size or 1 if regrouped else 1):
         remedy = f"{start_with(BLOCK_FLAGS, worker.engine)} {worker.block_size}, which its feed announces"
         return Finding("fault", "probe", detail, remedy + "; on a full, busy cache, run the check again")
     return Finding("ok", "probe", detail)
@@ -78,18 +82,18 @@ def check_probe(calls: Calls, worker: Worker, probe: Probe) -> Finding:
 
 def check_streams(calls: Calls, worker: Worker, model: str | None, stats: Stats) -> Finding:
     """A stream that lacks counts only when its client did not ask is a fault once such tokens have been seen."""
-    if worker.engine == OWN_ENGINE:
+    if worker.profile.counts_in_header:
         return Finding("ok", "streams", "a header gives the cached tokens")
     if _streams_usage(calls, worker, model, {}):
         return Finding("ok", "streams", "they carry usage")
     if not _streams_usage(calls, worker, model, {"stream_options": {"include_usage": True}}):
         remedy = "use an engine that honours stream_options.include_usage, with no proxy before it that drops events"
-        return Finding("fault", "streams", "they carry no usage, even on request", remedy)
+        return Finding(_severity(worker), "streams", "they carry no usage, even on request", remedy)
     if stats.stream_usage:
         return Finding("ok", "streams", "they carry usage, which the router asks for")
     detail = "they carry usage only when the client asks"
     remedy = "start the router with --stream-usage"
-    if unknown_tokens := stats.missed_tokens.get("unknown"):
+    if worker.engine and (unknown_tokens := stats.missed_tokens.get("unknown")):
         return Finding("fault", "streams", f"{detail}, and the hits of {unknown_tokens} tokens are unknown", remedy)
     return Finding("warning", "streams", f"{detail}; the hits of other streams will be unknown", remedy)
 
@@ -102,6 +106,19 @@ def check_route(calls: Calls, url: str, model: str | None) -> Finding:
         remedy = "give the doctor the workers' --api-key" if error.status in (401, 403) else remedy
         return Finding("fault", "route", str(error), remedy or "repair the workers, or read the router's log")
     return Finding("ok", "route", f"{url} serves {model or 'requests'}")
+
+
+def _shortfall_tokens(worker: Worker, predicted_tokens: int) -> int:
+    """How much less than its prediction a sound worker may hit."""
+    limits = worker.hit_limits or HitLimits()
+    if UsableHit(limits).only_bounded:
+        return predicted_tokens
+    return worker.block_size or 0 if limits.speculative else 0
+
+
+def _severity(worker: Worker) -> Status:
+    """The remedies are for the engines that we know. Another server may have no such setting, and still serve well."""
+    return "fault" if worker.engine else "warning"
 
 
 def _one_token(model: str | None, prompt: str) -> dict[str, Any]:
@@ -120,6 +137,6 @@ def _why_unseen(calls: Calls, worker: Worker, probe: Probe) -> str:
         at_source = calls.lookup(worker, probe.body | {"prompt": probe.prediction.token_ids})
     except CallError:
         at_source = 0
-    if at_source or worker.engine == OWN_ENGINE:
+    if at_source or worker.profile.publishes_feed:
         return "its feed does not reach the router: give both the same --redis-url, and check that each id is unique"
     return f"{start_with(EVENT_FLAGS, worker.engine)}, and give its sidecar those ports as --events and --replay"

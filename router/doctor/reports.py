@@ -1,10 +1,8 @@
 """The checks that need only what the router reports: Redis, and each worker's feed, block size and drift."""
 
-from worker.protocol.feed import OWN_ENGINE
-
 from ..placement.drift import CAUSES
 from .calls import Worker
-from .findings import BLOCK_FLAGS, EVENT_FLAGS, Finding, start_with
+from .findings import BLOCK_FLAGS, EVENT_FLAGS, METRIC_FLAGS, Finding, start_with
 
 
 def check_redis(redis: str) -> Finding:
@@ -17,16 +15,17 @@ def check_redis(redis: str) -> Finding:
 def check_feed(worker: Worker, redis: str) -> Finding:
     problems = "; ".join(worker.problems)
     events = start_with(EVENT_FLAGS, worker.engine)
-    if not worker.feed and not worker.feed_url and worker.engine != OWN_ENGINE:
+    if not worker.feed and not worker.feed_url and not worker.profile.publishes_feed:
         remedy = f"{events}, run `warmroute sidecar` beside it, and give the router the sidecar's --feed-port"
-        return Finding("fault", "feed", problems or "it has none, so its cache is only guessed at", remedy)
+        detail = problems or "it has none, so it is matched approximately, from what was sent to it"
+        return Finding("warning", "feed", detail, f"for exact matching, {remedy}")
     if not worker.feed:
         source = f"its sidecar runs at {worker.feed_url}" if worker.feed_url else "the router can reach it"
         remedy = f"check that {source}, and that the router has its token as --worker-admin-token"
         return Finding("fault", "feed", problems or "the router is not reading it", remedy)
     if worker.index == "approximate":
         remedy = "give the router the worker's --model, --revision and --chat-template"
-        if worker.engine != OWN_ENGINE and problems and "--chat-template" not in problems:
+        if not worker.profile.publishes_feed and problems and "--chat-template" not in problems:
             remedy = f"{events}, and give its sidecar those ports as --events and --replay"
         return Finding(
             "fault", "feed", f"its index is approximate: {problems or 'the router has no tokenizer'}", remedy
@@ -48,8 +47,7 @@ def check_blocks(worker: Worker) -> Finding:
         return Finding("fault", "blocks", "it announces no block size, so it is chosen by load alone", remedy)
     if not worker.capacity_tokens:
         detail = f"blocks of {worker.block_size} tokens, in a cache of unknown size, so no request is held for room"
-        flags = {"vllm": "no --disable-log-stats", "sglang": "--enable-metrics"}
-        return Finding("warning", "blocks", detail, start_with(flags, worker.engine))
+        return Finding("warning", "blocks", detail, start_with(METRIC_FLAGS, worker.engine))
     return Finding("ok", "blocks", f"blocks of {worker.block_size} tokens, in a cache of {worker.capacity_tokens}")
 
 

@@ -2,39 +2,11 @@
 
 from typing import Any
 
-from .calls import CHAT, COMPLETIONS, CallError, Calls, Worker
+from ..fleet.token_probes import CHAT, CHATS, COMPLETIONS, TEXT, describe_difference
+from ..fleet.token_source import ASKS
+from .calls import CallError, Calls, Worker
 from .findings import Finding
 
-_TEXT = (
-    "The quick brown fox didn't jump 1234567 times, at 3.14%.\n\n\tdef f(x):\n        return {'naïve': x}  # 路由 🙂 "
-    "Привет <|im_start|> <|eot_id|> <s> [INST] <think> <tool_call>"
-)
-_QUESTION = {"role": "user", "content": "What is the weather in Oslo?"}
-_CALL = {"id": "abcDEF123", "type": "function", "function": {"name": "weather", "arguments": '{"z": "Oslo", "a": 1}'}}
-_FUNCTION = {
-    "parameters": {"type": "object", "properties": {"z": {}, "a": {}}},
-    "name": "weather",
-    "description": "Sky",
-}
-_CHATS: dict[str, dict[str, Any]] = {
-    "one question": {"messages": [_QUESTION]},
-    "a system prompt and several turns": {
-        "messages": [
-            {"role": "system", "content": "Be brief. "},
-            _QUESTION,
-            {"role": "assistant", "content": "Rain."},
-            {"role": "user", "content": [{"type": "text", "text": "And"}, {"type": "text", "text": "tomorrow?"}]},
-        ]
-    },
-    "tools, a call and reasoning": {
-        "tools": [{"type": "function", "function": _FUNCTION}],
-        "messages": [
-            _QUESTION,
-            {"role": "assistant", "content": "", "reasoning": "I should look.", "tool_calls": [_CALL]},
-            {"role": "tool", "tool_call_id": _CALL["id"], "content": "Rain."},
-        ],
-    },
-}
 _TOKENIZER_REMEDY = "give the router the worker's --model (or the engine's --tokenizer) and --revision"
 _TEMPLATE_REMEDY = (
     "give the router and the worker the same --chat-template, and start the engine without "
@@ -43,36 +15,51 @@ _TEMPLATE_REMEDY = (
 
 
 def check_tokens(calls: Calls, worker: Worker, model: str | None) -> list[Finding]:
-    tokenizer = _check_tokenizer(calls, worker, {"model": model, "prompt": _TEXT})
+    if worker.tokenizer == "engine":
+        return _asked(worker)
+    tokenizer = _check_tokenizer(calls, worker, {"model": model, "prompt": TEXT})
     if tokenizer.status != "ok":
         return [tokenizer, Finding("skipped", "template", "it can be compared only once the tokenizers agree")]
     return [tokenizer, _check_template(calls, worker, model)]
 
 
+def _asked(worker: Worker) -> list[Finding]:
+    """The router has mended a difference by asking the worker. That costs a call for each request."""
+    findings = {
+        name: Finding("ok", name, "the router asks the worker for tokens") for name in ("tokenizer", "template")
+    }
+    for problem in worker.problems:
+        if ASKS in problem:
+            name = "template" if problem.startswith("its chat template") else "tokenizer"
+            remedy = _TEMPLATE_REMEDY if name == "template" else _TOKENIZER_REMEDY
+            findings[name] = Finding("warning", name, problem.partition(ASKS)[0] + ASKS, remedy)
+    return list(findings.values())
+
+
 def _check_tokenizer(calls: Calls, worker: Worker, body: dict[str, Any]) -> Finding:
     ours = calls.explain(worker, COMPLETIONS, body).token_ids
     if ours is None:
-        return Finding(
-            "fault", "tokenizer", "the router has none for this worker, and matches on text", _TOKENIZER_REMEDY
-        )
+        detail = "the router has none for this worker, and matches on text"
+        return Finding("fault" if worker.feed else "warning", "tokenizer", detail, _TOKENIZER_REMEDY)
     try:
         theirs = calls.tokenize(worker, body)
     except CallError as error:
         if error.status in (None, 401, 403):
             raise
-        return Finding("warning", "tokenizer", f"it cannot be compared: {error}", "let requests reach its /tokenize")
+        remedy = "let requests reach its /tokenize, if it has one that reads `prompt`"
+        return Finding("warning", "tokenizer", f"it cannot be compared: {error}", remedy)
     if ours != theirs:
-        detail = f"its tokenizer is not the router's: for plain text, {_difference(ours, theirs)}"
+        detail = f"its tokenizer is not the router's: for plain text, {describe_difference(ours, theirs)}"
         return Finding("fault", "tokenizer", detail, _TOKENIZER_REMEDY)
     return Finding("ok", "tokenizer", f"it agrees with the router's on {len(ours)} tokens of text")
 
 
 def _check_template(calls: Calls, worker: Worker, model: str | None) -> Finding:
     compared = 0
-    for name, chat in _CHATS.items():
+    for name, chat in CHATS.items():
         body = chat | {"model": model}
         try:
-            theirs = calls.tokenize(worker, body)
+            theirs = calls.tokenize(worker, worker.profile.tokenize_body(body))
         except CallError as error:
             if error.status is None:
                 raise
@@ -84,16 +71,10 @@ def _check_template(calls: Calls, worker: Worker, model: str | None) -> Finding:
                 raise
             ours = None
         if ours != theirs:
-            difference = "the router cannot render it" if ours is None else _difference(ours, theirs)
+            difference = "the router cannot render it" if ours is None else describe_difference(ours, theirs)
             detail = f"its chat template is not the router's: for a chat with {name}, {difference}"
             return Finding("fault", "template", detail, _TEMPLATE_REMEDY)
         compared += 1
     if not compared:
         return Finding("skipped", "template", "its /tokenize takes no chats")
     return Finding("ok", "template", f"it agrees with the router's on {compared} chats")
-
-
-def _difference(ours: list[int], theirs: list[int]) -> str:
-    shared = min(len(ours), len(theirs))
-    position = next((index for index in range(shared) if ours[index] != theirs[index]), shared)
-    return f"the router makes {len(ours)} tokens and the worker {len(theirs)}, and they part at token {position}"

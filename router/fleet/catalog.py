@@ -19,7 +19,7 @@ class Catalog:
         for route in routes:
             self.aliases |= dict.fromkeys(route.stage.spec.aliases, route.name)
             self.names.update((route.name, *route.stage.spec.aliases) if route.name else ())
-            for member in sorted(route.members, key=lambda each: each.pool.renderer is None):
+            for member in sorted(route.members, key=lambda each: (each.tokens.source == "none", not each.usable)):
                 self._adapters |= dict.fromkeys(member.adapters, route.name)
                 served = [route.name, *member.adapters] if route.name else list(member.models or ())
                 self.names.update(served)

@@ -23,6 +23,7 @@ from .member import Member
 from .pool import Pool
 from .pools import Pools
 from .route import ANY_MODEL, Route, Stage
+from .token_source import Verdict
 
 log = logging.getLogger("warmroute.fleet")
 
@@ -57,7 +58,7 @@ class Fleet:
         for stage in stages:
             route = routes[stage.spec.name] = self.routes.get(stage.spec.name) or Route(stage)
             for leg in stage.legs:
-                taken.append(self.pools.take(route.name, leg.pool, taken, self._reconcile))
+                taken.append(self.pools.take(stage.spec, leg.pool, taken, self._reconcile))
                 taken[-1].flaw = flaws.get(leg.pool) or (taken[-1].flaw if leg.pool.local else None)
             route.configure(stage, taken[-len(stage.legs) :])
         self.routes, self._drained = routes, drained
@@ -122,6 +123,16 @@ class Fleet:
         self._catalog = self._catalog or Catalog(self.routes.values())
         return self._catalog
 
+    def member_of(self, worker: WorkerView) -> Member | None:
+        return next((member for member in self.members.values() if member.view is worker), None)
+
+    def revise_verdict(self, member: Member, verdict: Verdict) -> None:
+        """It holds for each of the pool's workers that has answered alike so far."""
+        for each in [each for each in member.pool.members if each.verdict == member.verdict]:
+            each.verdict = verdict
+            each.describe_view()
+        self._regroup_soon()
+
     def report_unreachable(self, worker: WorkerView, problem: str) -> None:
         for member in self.members.values():
             if member.url == worker.url:
@@ -129,9 +140,8 @@ class Fleet:
 
     def report_set_aside(self, worker: WorkerView, problem: str) -> None:
         log.warning("worker %s is set aside: %s", worker.id, problem)
-        for member in self.members.values():
-            if member.view is worker:
-                self.note_fault(member, f"its breaker opened: {problem}")
+        if member := self.member_of(worker):
+            self.note_fault(member, f"its breaker opened: {problem}")
 
     def note_fault(self, member: Member, problem: str) -> None:
         for route in self.routes.values():

@@ -16,6 +16,7 @@ from worker.protocol.http import normalize_url
 
 from .control import CONTROL_FAULTS, Control, RefusedError, describe
 from .member import Member
+from .token_probes import probe_tokens
 
 log = logging.getLogger("warmroute.fleet")
 
@@ -27,6 +28,7 @@ FAILURES_TO_DOWN = 2
 SILENCES_TO_GIVE_UP = 4  # a worker that refuses may be finishing its requests; a frozen one says nothing
 MODELS_INTERVAL_S = 3.0
 FIRST_INDEX_WAIT_S = 1.0
+PROBE_AGAIN_S = 10.0
 
 
 class _Models(Struct):
@@ -50,7 +52,8 @@ class HealthCheck:
         self._on_change = on_change
         self._give_up = give_up
         self._failures = self._silences = 0
-        self._models_due_s = 0.0
+        self._models_due_s = self._probes_due_s = 0.0
+        self._probed: object = None  # what the member's verdict holds for
 
     async def run(self) -> None:
         member = self._member
@@ -73,7 +76,7 @@ class HealthCheck:
 
     async def _check(self) -> None:
         member = self._member
-        before = member.view.id, member.models
+        before = member.view.id, member.models, member.dialect
         health = await self._ask_worker()
         if health and health.engine_url and member.url == member.address:
             self._adopt_engine(health.engine_url)
@@ -85,14 +88,15 @@ class HealthCheck:
         restarted = len(member.positions) == 1
         if not health or restarted or member.state != "ready" or time.monotonic() >= self._models_due_s:
             await self._read_models()
+        await self._probe_tokens()
         member.describe_view()
         if member.state != "ready":
             await self._wait_for_index()
-            member.health_problem = None
+            member.health_problem, member.view.counts_hits = None, False
             await self._warm(member)
             member.state, member.has_served = "ready", True
             log.info("worker %s is ready (%s index)", member.view.id, member.view.holdings.quality)
-        elif before == (member.view.id, member.models):
+        elif before == (member.view.id, member.models, member.dialect):
             return
         self._on_change()
 
@@ -141,6 +145,28 @@ class HealthCheck:
             member.models = None
         if any(member.adapters.get(name, False) != weights for name, weights in adapters.items()):
             member.view.holdings.forget_sent()
+
+    async def _probe_tokens(self) -> None:
+        """When the worker joins or returns, and whenever its process or the router's tokenizer may have changed."""
+        member = self._member
+        epoch = member.positions[-1].epoch if member.positions else None
+        subject = member.pool.renderer, member.profile, epoch
+        is_due = member.state != "ready" or (subject != self._probed and time.monotonic() >= self._probes_due_s)
+        if not is_due:
+            return
+        if member.pool.renderer:  # this may build the engine's own kind of tokenizer, which no request should wait for
+            await asyncio.to_thread(member.pool.renderer.chat_model, member.profile.chat)
+        if not self._control.may_tokenize:
+            self._probed = subject
+            return
+        try:
+            verdict = await probe_tokens(self._control, member)
+        except (*CONTROL_FAULTS, RefusedError):
+            self._probed, self._probes_due_s = None, time.monotonic() + PROBE_AGAIN_S
+            return
+        if verdict.unusable and verdict != member.verdict:
+            log.warning("worker %s: %s, so its tokens cannot be checked", member.view.id, verdict.unusable)
+        self._probed, member.verdict = subject, verdict
 
     async def _wait_for_index(self) -> None:
         """Gives the feed a moment, so that a worker's first requests are already placed exactly."""

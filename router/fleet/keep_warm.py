@@ -33,7 +33,8 @@ class Warmth:
         """Where there is a feed, each call is one check."""
         age_s, view = time.monotonic() - self._warmed_s, self._member.view
         if self._job and view.holdings.quality == "exact" and age_s >= REWARM_S / 2:
-            whole_tokens = self._job.chains(view.holdings.block_size)[0].hittable * view.holdings.block_size
+            size = view.holdings.block_size
+            whole_tokens = size * max(0, self._job.chains(size)[0].hittable - view.holdings.usable.dropped_blocks)
             cached_tokens = view.match(self._job, time.monotonic()).confirmed_tokens
             self._note(cached_tokens / whole_tokens if whole_tokens else 0.0)
             return age_s >= (REWARM_S if cached_tokens < whole_tokens else REFRESH_S)
@@ -55,9 +56,9 @@ class Warmth:
         self.residency = (self.residency or 0.0) + (min(1.0, share) - (self.residency or 0.0)) / self._checks
 
     def _render(self, pin: NamedPin) -> Job | None:
-        renderer, engine = self._member.dialect
+        renderer, engine, asked = self._member.dialect
         try:
-            prompts = renderer.prompts(self._path, self._body, engine.chat) if renderer else None
+            prompts = renderer.prompts(self._path, self._body, engine.chat) if renderer and asked is None else None
         except RequestError:
             return None
         adapter = pin.model if pin.model in self._member.adapters else None

@@ -13,6 +13,7 @@ from worker.protocol.http import join_host_port
 from ..placement.view import WorkerView
 from .endpoints import Presence
 from .pool import Dialect, Pool
+from .token_source import Facts, TokenSource, Verdict, choose_source
 
 log = logging.getLogger("warmroute.fleet")
 
@@ -37,9 +38,11 @@ class Member:
         self.announcement: Announcement | None = None
         self.positions: deque[FeedPosition] = deque(maxlen=3)  # from the latest health checks, oldest first
         self.feed_source: str | None = None  # "redis" or "http"
+        self.verdict: Verdict | None = None
+        self.tokens = TokenSource("none", Dialect(None, self.profile))
+        self.late_tokens = 0  # answers of its /tokenize, in a row, that missed the budget
         self.health_problem: str | None = None
         self.feed_problem: str | None = None
-        self.key_problem: str | None = None
         self.coverage_problem: str | None = None
         self.warming_problem: str | None = None
         self.describe_view()
@@ -78,7 +81,12 @@ class Member:
 
     @property
     def dialect(self) -> Dialect:
-        return Dialect(self.pool.renderer, self.profile)
+        return self.tokens.dialect
+
+    @property
+    def may_be_asked(self) -> bool:
+        """Whether its /tokenize may get clients' prompts."""
+        return self.verdict is not None and not self.verdict.unusable and self.pool.tokenizer != "local"
 
     @property
     def adapters(self) -> dict[str, object]:
@@ -89,7 +97,7 @@ class Member:
     def problems(self) -> list[str]:
         model = self.pool.model
         misnamed = not self.serves(model or None) and f"it serves {', '.join(self.models or ())}, and not {model}"
-        found = self.health_problem, misnamed, self.key_problem, self.feed_problem, self.coverage_problem
+        found = self.health_problem, misnamed, self.tokens.problem, self.feed_problem, self.coverage_problem
         return [problem for problem in (*found, self.warming_problem) if problem]
 
     def is_called(self, name: str) -> bool:
@@ -109,24 +117,23 @@ class Member:
         name = known.id if known else join_host_port(URL(self.url).host or "", URL(self.url).port or 80)
         self.view.id = f"{name}/{self.rank}" if self.ranks > 1 else name
         self.view.headers = {RANK_HEADER: str(self.rank)} if self.ranks > 1 else {}
-        self.view.dialect = self.dialect
         if feed_port := self.pool.spec.feed_port:
             self.feed_url = str(URL(self.address).with_port(feed_port).origin())
-        self._compare_keys()
+        self._choose_tokens()
 
-    def _compare_keys(self) -> None:
+    def _choose_tokens(self) -> None:
         """A fingerprint that cannot be checked is no mismatch."""
-        ours = self.pool.renderer.fingerprint if self.pool.renderer else None
+        pool, mismatch = self.pool, None
+        ours = pool.renderer.fingerprint if pool.renderer else None
         theirs = self.announcement.fingerprint if self.announcement else None
-        mismatch = bool(ours and theirs and theirs != ours)
-        self.view.holdings.comparable = ours is not None and not mismatch
-        problem = (
-            f"its tokenizer or chat template (fingerprint {theirs}) is not the router's ({ours}), so it is matched "
-            "approximately; give both the same --model, --revision and --chat-template"
-        )
-        if mismatch and problem != self.key_problem:
-            log.warning("worker %s: %s", self.view.id, problem)
-        self.key_problem = problem if mismatch else None
+        if ours and theirs and theirs != ours:
+            mismatch = f"its tokenizer or chat template (fingerprint {theirs}) is not the router's ({ours})"
+        has_feed = bool(self.positions or self.announcement)
+        tokens = choose_source(Facts(pool.tokenizer, pool.renderer, self.profile, self.verdict, mismatch, has_feed))
+        if tokens.problem and tokens.problem != self.tokens.problem:
+            log.warning("worker %s: %s", self.view.id, tokens.problem)
+        self.tokens, self.view.dialect = tokens, tokens.dialect
+        self.view.holdings.comparable = tokens.source == "engine" or (tokens.source == "local" and not mismatch)
 
     def note_position(self, position: FeedPosition | None) -> None:
         """A new epoch is a new process, whose cache may hold anything. Its feed may have said so first."""

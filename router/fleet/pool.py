@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from worker.engines import EngineProfile
 from worker.rendering.renderer import Renderer
 
-from ..config.schema import PoolSpec
+from ..config.schema import PoolSpec, TokenizerMode
 from .endpoints import Presence
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ class Pool:
         self.model = model
         self.spec = spec
         self.renderer: Renderer | None = None
+        self.tokenizer: TokenizerMode = "auto"
         self.endpoints: Mapping[str, Presence] = {}
         self.members: list[Member] = []
         self.searched = not (spec.dns or spec.kubernetes)  # whether it has had its first answer
@@ -33,7 +34,11 @@ class Pool:
 
 
 class Dialect(NamedTuple):
-    """Workers with equal dialects make the same tokens of a request."""
+    """Workers with equal dialects make the same tokens of a request.
+
+    `asked` names a group of workers whose /tokenize renders the chats, and plain text too if there is no `renderer`.
+    """
 
     renderer: Renderer | None
     engine: EngineProfile
+    asked: int | None = None

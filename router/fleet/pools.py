@@ -5,10 +5,10 @@ import logging
 from collections.abc import Callable, Iterable
 
 from worker.protocol.errors import SetupError
-from worker.rendering.model_files import fetch_model
+from worker.rendering.model_files import NoTokenizerError, fetch_model
 from worker.rendering.renderer import Renderer
 
-from ..config.schema import PoolSpec
+from ..config.schema import ModelSpec, PoolSpec, TokenizerMode
 from ..rollout.legs import continues
 from .dns import watch_dns
 from .endpoints import Presence
@@ -22,14 +22,24 @@ _Tokenizing = tuple[str | None, str | None, str | None]
 
 
 class Pools:
-    """`default_renderer` serves pools that name no source. Only with `local` may pools start processes."""
+    """`default_renderer` serves pools that name no source. Only with `local` may pools start processes.
 
-    def __init__(self, default_renderer: Renderer | None, has_redis: bool, local: LocalWorkers | None) -> None:
+    `tokenizer` overrides each model's own setting.
+    """
+
+    def __init__(
+        self,
+        default_renderer: Renderer | None,
+        tokenizer: TokenizerMode | None,
+        has_redis: bool,
+        local: LocalWorkers | None,
+    ) -> None:
+        self._tokenizer = tokenizer
         self.running: dict[Pool, asyncio.Task[None] | None] = {}
         self._default_renderer = default_renderer
         self._has_redis = has_redis
         self._local = local
-        self._renderers: dict[_Tokenizing, Renderer] = {}
+        self._renderers: dict[_Tokenizing, Renderer | None] = {}
 
     async def prepare(self, specs: Iterable[PoolSpec]) -> None:
         """Loads their tokenizers, or raises SetupError."""
@@ -39,7 +49,9 @@ class Pools:
             if spec.leases is not None and not self._has_redis:
                 raise SetupError(f"pool {spec.name} finds its workers by their leases, which needs redis.url")
             if spec.source and _tokenizing(spec) not in self._renderers:
-                self._renderers[_tokenizing(spec)] = await asyncio.to_thread(_load, spec.source, spec)
+                self._renderers[_tokenizing(spec)] = await asyncio.to_thread(
+                    load_renderer, spec.source, spec.revision, spec.chat_template
+                )
 
     async def flaws(self, specs: Iterable[PoolSpec]) -> dict[PoolSpec, str]:
         """Another router has accepted these, so this one does what it can with them."""
@@ -51,13 +63,15 @@ class Pools:
                 found[spec] = str(error)
         return found
 
-    def take(self, model: str, spec: PoolSpec, taken: list[Pool], on_change: Callable[[], None]) -> Pool:
+    def take(self, model: ModelSpec, spec: PoolSpec, taken: list[Pool], on_change: Callable[[], None]) -> Pool:
         """The running pool that `spec` continues, or else a new one."""
-        free = (pool for pool in self.running if pool.model == model and pool not in taken)
-        pool = next((pool for pool in free if continues(pool.spec, spec)), None) or Pool(model, spec, on_change)
+        free = (pool for pool in self.running if pool.model == model.name and pool not in taken)
+        pool = next((pool for pool in free if continues(pool.spec, spec)), None) or Pool(model.name, spec, on_change)
         renderer = self._renderers.get(_tokenizing(spec)) if spec.source else self._default_renderer
-        if renderer is None and pool not in self.running:
-            log.warning("pool %s has no tokenizer (--model or source), so its prompts match on their text", spec.name)
+        pool.tokenizer = self._tokenizer or model.tokenizer or "auto"
+        if renderer is None and pool.tokenizer != "engine" and pool not in self.running:
+            unless = ", unless a worker has a feed and a /tokenize" if pool.tokenizer == "auto" else ""
+            log.warning("pool %s has no tokenizer (--model or source), so it is matched on text%s", spec.name, unless)
         pool.spec, pool.renderer = spec, renderer
         if spec.urls is not None:
             pool.endpoints = dict.fromkeys(spec.urls, Presence.READY)
@@ -88,5 +102,10 @@ def _tokenizing(spec: PoolSpec) -> _Tokenizing:
     return spec.source, spec.revision, spec.chat_template
 
 
-def _load(source: str, spec: PoolSpec) -> Renderer:
-    return Renderer.load(fetch_model(source, weights=False, revision=spec.revision), spec.chat_template, routing=True)
+def load_renderer(source: str, revision: str | None, chat_template: str | None) -> Renderer | None:
+    """None for a model whose tokenizer only an engine can load."""
+    try:
+        return Renderer.load(fetch_model(source, weights=False, revision=revision), chat_template, routing=True)
+    except NoTokenizerError as error:
+        log.warning("%s", error)
+        return None

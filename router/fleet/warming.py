@@ -67,7 +67,8 @@ class Warmer:
             match = view.match(await self._read_job(path, {}, body), time.monotonic())
         except RequestError:
             return 0
-        if match.job.tokens - match.confirmed_tokens <= view.holdings.block_size:
+        never_hit_tokens = view.holdings.block_size * (1 + view.holdings.usable.dropped_blocks)
+        if match.job.tokens - match.confirmed_tokens <= never_hit_tokens:
             return 0
         for attempts_left in reversed(range(ATTEMPTS)):
             try:

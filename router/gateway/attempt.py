@@ -2,8 +2,10 @@
 
 import logging
 import time
+from typing import cast
 
 from ..fleet.hot_prefixes import HotPrefix
+from ..fleet.pool import Dialect
 from ..fleet.route import Route
 from ..placement.breakers import crawled, hung
 from ..placement.placer import Counts
@@ -65,6 +67,9 @@ class Attempt:
     def end(self) -> None:
         services, usage, flight, now_s = self._services, self.usage, self.flight, time.monotonic()
         self._record.output_tokens = self.output_tokens
+        self._read_missing_count()
+        if flight.first_token_s is not None:
+            services.intake.sampler.note_reply(self._parsed.sample, self.worker, flight.job, usage.prompt_tokens)
         services.placer.finish(flight, Counts(usage.prompt_tokens, usage.cached_tokens, self.output_tokens), now_s)
         services.waiting.changed()
         if not self.problem:
@@ -75,6 +80,14 @@ class Attempt:
             services.shadow.finish(self._shadow_flight, usage.prompt_tokens, cached_tokens, now_s)
         if services.recorder and flight.first_token_s is not None and (job := self._parsed.job).prompts:
             services.recorder.record(job, time.time() - (now_s - self._record.arrival_s), self.output_tokens or 0)
+
+    def _read_missing_count(self) -> None:
+        """On an engine that leaves out a count of zero, none means a miss, once it has shown that it counts."""
+        usage, worker = self.usage, self.worker
+        if usage.cached_tokens is not None:
+            worker.counts_hits = True
+        elif usage.prompt_tokens and worker.counts_hits and cast(Dialect, worker.dialect).engine.omits_zero_count:
+            usage.cached_tokens = 0
 
     def _judge(self, now_s: float) -> None:
         """A worker can be at fault without failing the request."""

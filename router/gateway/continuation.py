@@ -5,6 +5,7 @@ import msgspec
 from worker.protocol.hashing import TOKEN_BYTES, unpack_tokens
 from worker.protocol.http import parse_object
 
+from ..fleet.member import Member
 from ..fleet.pool import Dialect
 from ..placement.job import Job
 from ..placement.view import WorkerView
@@ -28,7 +29,7 @@ class Continuation:
     def possible(self) -> bool:
         """An unknown engine might answer the unfinished message instead of continuing it."""
         members = self._services.fleet.ready(self._first.model)
-        return self.transcript.plain and all(each.engine and each.view.holdings.comparable for each in members)
+        return self.transcript.plain and all(map(_can_continue, members))
 
     async def rest(self, first_worker: WorkerView) -> Parsed | bytes:
         """The next request, or the stream's last events if no text is missing."""
@@ -49,6 +50,10 @@ class Continuation:
         parsed.edited_body = msgspec.json.encode(fields | limits)
         transcript.resume(prompt_tokens, "" if _ends_in_space(first_worker, job) else text[len(text.rstrip()) :])
         return parsed
+
+
+def _can_continue(member: Member) -> bool:
+    return bool(member.engine) and member.tokens.source == "local" and member.view.holdings.comparable
 
 
 def _seen_by(worker: WorkerView, job: Job) -> Job:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import re
+import time
 import zlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
@@ -17,7 +19,6 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from worker.protocol.errors import RequestError
-from worker.protocol.hashing import TOKEN_BYTES, chain_root
 from worker.protocol.http import parse_object, too_large
 from worker.rendering.locality import HEAD_MESSAGES
 from worker.rendering.renderer import Prompt
@@ -29,9 +30,12 @@ from ..fleet.pool import Dialect
 from ..placement.hash_memory import HashMemory
 from ..placement.job import Job, Traits
 from ..placement.queue import Priority
+from ..prompts.engine_tokens import EngineTokenizer
+from ..prompts.jobs import Jobs
+from ..prompts.queries import Query, given_tokens, queries
+from ..prompts.samples import TokenSample, TokenSampler
 from .conversations import ChangedError, Conversations, Known
 from .edits import splice
-from .engine_tokens import EngineTokenizer
 from .limits import Limits, check_shape, too_deep
 from .resumable import is_resumable
 from .session_names import SessionNames, response_key, session_key
@@ -42,12 +46,9 @@ MATCHED_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 PRIORITY = "x-warmroute-priority"
 _STORED_RESPONSE = re.compile(r"/v1/responses/([^/]+)")
 _RESPONSE_ACTIONS = ("input_tokens", "compact", "render")
-_TEXT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-_PLAIN_ROOT = chain_root()
 _OPENING_CHARS = 256
 INLINE_BODY_BYTES = 128 << 10  # a larger one is read on a thread, so that it stalls no stream
-MAX_MATCHED_TEXT_BYTES = 2 << 20
 _READERS = ThreadPoolExecutor(2, "reader")  # more would only take turns at the GIL, before the event loop
 _Read = TypeVar("_Read")
 _ENGINE_MAY_ACCEPT = ("unsupported_content", NOT_RENDERABLE, "too_long")
@@ -61,18 +62,22 @@ class Parsed(Struct):
     edited_body: bytes | None = None  # never compressed
     hides_usage: bool = False  # the router asked for the stream's usage, and the client did not
     resumable: bool = False
+    sample: TokenSample | None = None  # if its tokens are to be compared with its worker's
 
 
 class _Reading(Struct):
     parsed: Parsed
     fields: dict[str, Any]
-    root: int
+    jobs: Jobs
+    queries: dict[Dialect, list[Query]]  # for the dialects whose tokens an engine must make
     refusal: RequestError | None  # why a renderer could not render it
-    tokens: dict[Dialect, bytes] | None = None  # if every dialect has them
+    whole: bool  # whether `fields` are all of the body's
+    tokens: dict[Dialect, bytes] | None = None  # if the router has made them for every dialect
 
 
 class Intake:
-    def __init__(self, fleet: Fleet, tokenizer: EngineTokenizer) -> None:
+    def __init__(self, fleet: Fleet, tokenizer: EngineTokenizer, sampler: TokenSampler) -> None:
+        self.sampler = sampler
         self.unrendered: Counter[str] = Counter()  # requests that could only be matched on their text, by path
         self.stream_usage = self.resume_streams = False
         self.limits = Limits()
@@ -82,13 +87,20 @@ class Intake:
         self._hashes = HashMemory()
         self._conversations = Conversations()
 
+    def close(self) -> None:
+        self._tokenizer.close()
+        self.sampler.close()
+
     async def parse(self, method: str, path: str, headers: Mapping[str, str], body: bytes, caller: Caller) -> Parsed:
         if method != "POST" or path not in MATCHED_PATHS:
             read = partial(self._pass_through, path, headers, body, caller, self._fleet.catalog())
             return read() if _is_light(headers, body) else await _on_thread(read)
-        parsed = (await self._read(path, headers, body, caller)).parsed
+        reading = await self._read(path, headers, body, caller)
+        parsed = reading.parsed
         if not parsed.job.rendered:
             self.unrendered[path] += 1
+        elif reading.whole and _is_light(headers, body) and self.sampler.wants(time.monotonic()):
+            parsed.sample = TokenSample(path, reading.fields, _credentials(headers, caller))
         return parsed
 
     async def inspect(self, path: str, headers: Mapping[str, str], body: bytes) -> Parsed:
@@ -131,12 +143,20 @@ class Intake:
             with contextlib.suppress(ChangedError, RequestError):
                 reading = read(known) if _is_light(headers, known.short) else await _on_thread(read, known)
         reading = reading or (read(None) if _is_light(headers, body) else await _on_thread(read, None))
-        parsed = reading.parsed
-        if path == CHAT and reading.refusal and reading.refusal.code == NOT_RENDERABLE:
-            credentials = headers if caller is ANYONE else {}
-            tokens = await self._tokenizer.tokens(self._fleet.ready(parsed.model), credentials, reading.fields)
-            parsed.job = Job([tokens], reading.root, parsed.job.traits) if tokens else parsed.job
+        if reading.queries:
+            await self._ask_engines(reading, _credentials(headers, caller), _is_light(headers, body))
         return reading
+
+    async def _ask_engines(self, reading: _Reading, credentials: Mapping[str, str], is_light: bool) -> None:
+        members = [member for member in self._fleet.ready(reading.parsed.model) if member.may_be_asked]
+
+        async def ask(dialect: Dialect, asked: list[Query]) -> None:
+            alike = [member for member in members if member.dialect == dialect]
+            reading.jobs.prompts[dialect] = await self._tokenizer.prompts(asked, alike, credentials)
+
+        await asyncio.gather(*itertools.starmap(ask, reading.queries.items()))
+        build = partial(reading.jobs.build, self._hashes.chain)
+        reading.parsed.job = next(iter((build() if is_light else await _on_thread(build)).values()))
 
     def _fields(
         self, headers: Mapping[str, str], body: bytes, caller: Caller, catalog: Catalog
@@ -180,32 +200,29 @@ class Intake:
         catalog: Catalog,
         known: Known | None,
     ) -> _Reading:
-        """A body that cannot be rendered is matched on its text: the worker is its judge."""
-        model, salt = fields.get("model") or None, fields.get("cache_salt")
+        """A body that neither the router nor an engine can tokenize is matched on its text: the worker is its judge."""
+        model = fields.get("model") or None
         if not isinstance(model, str | None):
             raise RequestError("`model` must be a string", param="model")
-        salt, adapter = salt if isinstance(salt, str) else None, catalog.adapter(model, fields.get("lora_path"))
-        root, refusal = chain_root(salt, adapter) if salt or adapter else _PLAIN_ROOT, None
         traits, set_cookie = self._traits(path, headers, fields, caller, model)
-        jobs: dict[Dialect, Job] = {}
-        for dialect, block_sizes in catalog.dialects(model).items():
+        dialects, refusal, asked = catalog.dialects(model), None, {}
+        jobs = Jobs(fields, catalog.adapter(model, fields.get("lora_path")), traits, dialects)
+        for dialect in dialects:
+            ask = dialect.asked is not None
             try:
-                prompts = known.prompts(dialect, fields) if known else _prompts(dialect, path, fields)
+                jobs.prompts[dialect] = known.prompts(dialect, fields) if known else _prompts(dialect, path, fields)
             except RequestError as error:
                 if known:
                     raise
-                prompts, refusal = None, error
-            job = _tokens_job(prompts, root, traits) if prompts else _text_job(fields, salt, adapter, traits)
-            for earlier in jobs.values():
-                job = earlier if earlier.prompts == job.prompts else job
-            jobs[dialect] = job
-            for size in block_sizes:  # here, so that a long prompt is hashed off the event loop too
-                job.chains(size, self._hashes.chain)
-        job = next(iter(jobs.values()))
-        job.variants = {dialect: each for dialect, each in jobs.items() if each is not job}
-        tokens = {dialect: each.prompts[0] for dialect, each in jobs.items() if each.exact}
-        reading = _Reading(Parsed(model, job, caller, set_cookie), fields, root, None if job.rendered else refusal)
-        reading.tokens = tokens if len(tokens) == len(jobs) else None
+                refusal, ask = error, error.code == NOT_RENDERABLE
+            if ask and not jobs.prompts.get(dialect) and (found := queries(path, fields, dialect, caller.scope(""))):
+                asked[dialect] = found
+        built = jobs.build(self._hashes.chain)
+        job = next(iter(built.values()))
+        parsed = Parsed(model, job, caller, set_cookie)
+        reading = _Reading(parsed, fields, jobs, asked, None if job.rendered else refusal, whole=known is None)
+        if all(each.exact for each in built.values()):
+            reading.tokens = {dialect: each.prompts[0] for dialect, each in built.items()}
         return reading
 
     def _traits(
@@ -253,7 +270,15 @@ def _may_return(path: str, headers: Mapping[str, str]) -> bool:
 
 
 def _prompts(dialect: Dialect, path: str, fields: dict[str, Any]) -> list[Prompt] | None:
-    return dialect.renderer.prompts(path, fields, dialect.engine.chat) if dialect.renderer else None
+    """None if the router cannot make them by itself."""
+    if dialect.renderer and (dialect.asked is None or path == COMPLETIONS):
+        return dialect.renderer.prompts(path, fields, dialect.engine.chat)
+    return given_tokens(fields) if dialect.asked is not None and path == COMPLETIONS else None
+
+
+def _credentials(headers: Mapping[str, str], caller: Caller) -> dict[str, str]:
+    """Where the router checks no keys, an engine's /tokenize may want the client's."""
+    return {"Authorization": headers["Authorization"]} if caller is ANYONE and "Authorization" in headers else {}
 
 
 def _is_light(headers: Mapping[str, str], body: bytes) -> bool:
@@ -273,18 +298,6 @@ def decoded(headers: Mapping[str, str], body: bytes, limit_bytes: int) -> bytes:
     if len(plain) > limit_bytes:
         raise too_large(limit_bytes)
     return plain
-
-
-def _tokens_job(prompts: list[Prompt], root: int, traits: Traits) -> Job:
-    true_tokens = prompts[0].token_count if prompts[0].rest else None
-    return Job([prompt.tokens + prompt.rest for prompt in prompts], root, traits, true_tokens)
-
-
-def _text_job(fields: dict[str, Any], salt: str | None, adapter: str | None, traits: Traits) -> Job:
-    """The prompt's parts in the order that templates put them, four bytes standing for a token."""
-    text = msgspec.json.encode([fields[name] for name in _TEXT_FIELDS if name in fields])[:MAX_MATCHED_TEXT_BYTES]
-    pieces = text.ljust(-(-len(text) // TOKEN_BYTES) * TOKEN_BYTES)
-    return Job([pieces], chain_root(salt, f"text:{adapter}"), traits, true_tokens=0)
 
 
 def _conversation(fields: dict[str, Any], caller: Caller) -> int:

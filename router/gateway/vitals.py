@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from ..fleet.member import Member
 from ..placement.divergence import SHOWN_PREFIXES, UnstablePrefix
 from ..placement.shadow import Observation
 
@@ -18,6 +19,7 @@ class WorkerVitals(Struct):
     drifted: dict[str, int] = {}
     drift_cause: str | None = None
     set_aside: str | None = None
+    asked_because: str | None = None  # why its /tokenize is asked, which a serving process may have found by sampling
 
 
 class Vitals(Struct):
@@ -39,7 +41,6 @@ class Vitals(Struct):
 
 
 def own_vitals(services: "Services") -> Vitals:
-    drifts = ((view, view.holdings.drift) for view in services.placer.workers)
     return Vitals(
         services.retries.denied,
         services.recorder.dropped if services.recorder else 0,
@@ -49,8 +50,14 @@ def own_vitals(services: "Services") -> Vitals:
         len(services.waiting.queue),
         services.server.held_bytes,
         services.journal.divergences.unstable(),
-        {view.id: WorkerVitals(d.checked, dict(d.counts), d.cause, view.set_aside) for view, d in drifts},
+        {member.view.id: _worker_vitals(member) for member in services.fleet.members.values()},
     )
+
+
+def _worker_vitals(member: Member) -> WorkerVitals:
+    drift = member.view.holdings.drift
+    asked_for = member.tokens.problem if member.tokens.source == "engine" else None
+    return WorkerVitals(drift.checked, dict(drift.counts), drift.cause, member.view.set_aside, asked_for)
 
 
 def total(parts: Iterable[Vitals], worker_ids: Iterable[str]) -> Vitals:
@@ -75,6 +82,7 @@ def total(parts: Iterable[Vitals], worker_ids: Iterable[str]) -> Vitals:
                 ours.drifted = _added(ours.drifted, theirs.drifted) if theirs.drifted else ours.drifted
                 ours.drift_cause = ours.drift_cause or theirs.drift_cause
                 ours.set_aside = ours.set_aside or theirs.set_aside
+                ours.asked_because = ours.asked_because or theirs.asked_because
     return summed
 
 

@@ -1,9 +1,14 @@
 """What one engine does differently from the others."""
 
+from collections.abc import Callable
+from typing import Any
+
 from msgspec import Struct
 
 from ..rendering.rules import ChatRules
 from .cache_rules import CacheRules
+
+Body = dict[str, Any]
 
 
 class LaunchFlags(Struct, frozen=True, kw_only=True):
@@ -27,3 +32,6 @@ class EngineProfile(Struct, frozen=True, kw_only=True, eq=False):
     publishes_feed: bool = False  # by itself, with no sidecar
     holds_pins: bool = False  # otherwise a pinned prefix is kept cached by sending it again
     counts_in_header: bool = False  # so a stream gives its cached tokens without `include_usage`
+    omits_zero_count: bool = False  # on some routes, a miss has no count of cached tokens
+    skips_cache: Callable[[Body], bool] = lambda body: False  # whether it computes this request's whole prompt
+    tokenize_body: Callable[[Body], Body] = lambda chat: chat  # what makes its /tokenize render this chat as served

@@ -3,4 +3,4 @@
 from .profile import EngineProfile
 from .vllm import VLLM
 
-UNKNOWN = EngineProfile(name="", title="an unknown engine", chat=VLLM.chat)
+UNKNOWN = EngineProfile(name="", title="an unknown engine", chat=VLLM.chat, tokenize_body=VLLM.tokenize_body)

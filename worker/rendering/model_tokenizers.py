@@ -45,7 +45,8 @@ class ModelTokenizers:
     def of(self, rules: ChatRules) -> EngineTokenizer:
         if rules not in self._by_rules:
             with self._lock:
-                self._by_rules[rules] = self._shared(rules.tokenizer_recipe(self._model, self._file))
+                if rules not in self._by_rules:
+                    self._by_rules[rules] = self._shared(rules.tokenizer_recipe(self._model, self._file))
         return self._by_rules[rules]
 
     def _shared(self, recipe: Recipe) -> EngineTokenizer:

@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import tokenizers
 from msgspec.structs import asdict
 
 from .added_tokens import AddedToken
-from .model_files import read_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -42,11 +40,6 @@ class Tokenizer:
         self.vocab_size = self._compiled.get_vocab_size()
         self.added_tokens = list(self._compiled.added_tokens.values())
         self.special_ids = frozenset(token for token, added in self._compiled.added_tokens.items() if added.special)
-
-    @classmethod
-    def load(cls, path: Path) -> "Tokenizer":
-        """Exactly as the file says, which is not always as an engine builds it: see `ModelTokenizers`."""
-        return cls(read_text(path))
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         ids = self._compiled.encode(text, add_special_tokens=add_special_tokens).ids

@@ -62,7 +62,9 @@ def stock(smollm2):
         engines = [FaultyEngine("vllm", ranks=2, model=smollm2), FaultyEngine("sglang", block_size=1, model=smollm2)]
         sidecars = [stack.enter_context(Sidecar(stack.enter_context(engine))) for engine in engines]
         urls = [sidecar.url for sidecar in sidecars]
-        router = stack.enter_context(Router("--model", smollm2, "--stream-usage", "--worker-urls", *urls))
+        router = stack.enter_context(
+            Router("--model", smollm2, "--tokenizer", "local", "--stream-usage", "--worker-urls", *urls)
+        )
         for sidecar in sidecars:
             sidecar.ready()
         yield router.ready(workers=3), *engines
@@ -73,6 +75,7 @@ def fleet(stock):
     yield stock
     for engine in stock[1:]:
         engine.fault, engine.missing = None, set()
+        engine.reset()  # or blocks whose events were lost could leave a later test's index partial
 
 
 def test_a_sound_fleet_passes_and_each_rank_is_probed(fleet, doctor):
@@ -154,7 +157,7 @@ def test_streams_without_usage_are_a_fault_once_they_have_cost_counts(fleet, doc
     assert "--stream-usage" in checks[sglang.id, "streams"]["remedy"]
 
 
-def test_our_own_workers_pass_but_for_one_with_another_template_and_redis_is_checked(
+def test_our_own_workers_pass_and_one_with_another_template_is_asked_and_redis_is_checked(
     tiny_model, tmp_path, start, redis, doctor
 ):
     other_model = shutil.copytree(tiny_model, tmp_path / "other")
@@ -163,9 +166,13 @@ def test_our_own_workers_pass_but_for_one_with_another_template_and_redis_is_che
     router = start(Router("--model", tiny_model, "--redis-url", redis.url))
     for worker in (sound, other):
         worker.ready()
-    router.ready(workers=2).caught_up(sound)
+    router.ready(workers=2).caught_up(sound, other)
     status, checks = doctor(router)
-    assert (status, having("fault", checks)) == (1, {(other.id, "feed"), (other.id, "template")})
+    assert (status, having("warning", checks), checks[other.id, "probe"]["status"]) == (
+        0,
+        {(other.id, "template")},
+        "ok",
+    )
     assert "--chat-template" in checks[other.id, "template"]["remedy"]
     assert {checks[other.id, "tokenizer"]["status"], checks[sound.id, "probe"]["status"]} == {"ok"}
     redis.kill()
@@ -180,8 +187,22 @@ async def test_a_plain_server_is_told_how_to_get_a_feed_and_the_admin_token_is_u
         await router.post({"prompt": "Waits until the worker is ready"})
         status, checks = await asyncio.to_thread(doctor, router, "--admin-token", "secret")
     remedy = checks[plain.id, "feed"]["remedy"]
-    assert status == 1
+    assert (status, checks[plain.id, "feed"]["status"]) == (0, "warning")
     assert all(words in remedy for words in ("vLLM with --kv-events-config", "SGLang with", "warmroute sidecar"))
+
+
+async def test_llama_cpp_gets_warnings_and_no_fault(renderer, doctor):
+    """Its /tokenize reads `content`, and has no tokens for a `prompt`."""
+
+    async def tokenize(_):
+        return web.json_response({"tokens": []})
+
+    server = StandIn(owner="llamacpp")
+    server.app.add_routes([web.post("/tokenize", tokenize)])
+    async with server, live_router([server], renderer) as router:
+        status, checks = await asyncio.to_thread(doctor, router)
+    assert (status, having("fault", checks)) == (0, set())
+    assert {(server.id, "feed"), (server.id, "tokenizer")} <= having("warning", checks)
 
 
 async def test_a_router_without_workers_is_a_fault(renderer, redis, doctor):

@@ -37,7 +37,7 @@ class Reader:
     def __init__(self, renderer):
         self.dialects = {Dialect(renderer, engine): {16} for engine in KNOWN_ENGINES.values()}
         catalog = SimpleNamespace(aliases={"old": "m"}, adapter=lambda *_: None, dialects=lambda _: self.dialects)
-        self.intake = Intake(SimpleNamespace(catalog=lambda: catalog, ready=lambda _: []), self)
+        self.intake = Intake(SimpleNamespace(catalog=lambda: catalog, ready=lambda _: []), self, self)
         fields = self.intake._fields
 
         def noting(headers, body, *arguments):
@@ -46,8 +46,11 @@ class Reader:
 
         self.intake._fields = noting
 
-    async def tokens(self, *_):
+    async def prompts(self, *_):
         return None
+
+    def wants(self, _):
+        return False
 
     def read(self, body, caller=ANYONE):
         parsed = asyncio.run(self.intake.parse("POST", CHAT, {}, body, caller))

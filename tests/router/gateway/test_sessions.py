@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 
 import pytest
 
@@ -38,6 +39,26 @@ async def test_every_source_names_a_session(fleet):
         headers = {"header": {name: source}, "cookie": {"Cookie": f"a=b; {name}={source}"}}.get(kind)
         assert len(await homes([router] * 3, headers, **({name: source} if kind == "body" else {}))) == 1
     assert (await router.admin("/stats"))["sessions"] == len(DEFAULT_SOURCES)
+
+
+@pytest.mark.parametrize(("policy", "noticed"), [("round_robin", True), ("least_load", True), ("cache_aware", False)])
+async def test_a_baseline_that_sessions_overrule_says_so(fleet, caplog, policy, noticed):
+    router, *_ = await fleet(3, policy=policy)
+    await homes([router] * 3, {"X-Session-Affinity": "one"})
+    titles = [notice["title"] for notice in (await router.admin("/status"))["notices"]]
+    assert (f"Sessions overrule {policy}" in titles, caplog.text.count("--no-sessions")) == (noticed, noticed)
+
+
+@pytest.mark.parametrize("way", ["flag", "file"])
+async def test_sessions_can_be_turned_off(enter, start, tmp_path, way):
+    urls = [(await enter(StandIn())).url for _ in range(2)]
+    fleet_file = {"version": 1, "sessions": {"enabled": False}, "models": [{"name": "m", "pools": [{"urls": urls}]}]}
+    (path := tmp_path / "fleet.yaml").write_text(json.dumps(fleet_file))
+    flags = ["--no-sessions", "--worker-urls", *urls] if way == "flag" else ["--config", path]
+    router = await asyncio.to_thread(start(Router("--policy", "round_robin", *flags)).ready, 2)
+    body, headers = {"prompt": "a", "session_id": "one"}, {"X-Session-Affinity": "one"}
+    replies = [await asyncio.to_thread(router.post, "/v1/completions", body, headers=headers) for _ in range(2)]
+    assert [reply.headers["x-warmroute-reason"] for reply in replies] == ["round_robin"] * 2
 
 
 async def test_the_router_can_set_the_cookie(fleet):

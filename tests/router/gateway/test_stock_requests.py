@@ -1,6 +1,5 @@
 """What only stock engines serve: stored responses, images, adapters and templates that a request brings."""
 
-import asyncio
 import itertools
 
 import pytest
@@ -73,21 +72,24 @@ async def test_each_engine_is_matched_on_its_own_rendering(enter, renderer):
 
 
 async def test_a_template_that_the_router_lacks_is_tokenized_by_the_engine_within_a_budget(enter, renderer):
-    worker, calls, slow = FedStandIn(engine="vllm"), [], asyncio.Event()
+    worker, calls = FedStandIn(engine="vllm"), []
 
     async def tokenize(request):
-        calls.append(await request.json())
-        if len(calls) > 1:
-            await slow.wait()
+        body = await request.json()
+        if "chat_template" not in body:
+            path = CHAT if "messages" in body else "/v1/completions"
+            return web.json_response({"tokens": list(unpack_tokens(renderer.prompts(path, body, VLLM.chat)[0].tokens))})
+        calls.append(body)
+        await until(lambda: body == bodies[0])
         return web.json_response({"tokens": tokens(1, 100)})
 
     worker.app.add_routes([web.post("/tokenize", tokenize)])
     worker.feed.publish(dict.fromkeys(block_hashes(tokens(1, 100)), Tier.DEVICE), False)
     router = await enter(live_router([await enter(worker)], renderer, tokenize_budget_s=0.5))
-    body = {"messages": [{"role": "user", "content": "hi"}], "chat_template": "{{ messages }}"}
-    assert [placed(await router.post(body | {"n": 1}, CHAT))[1] for _ in range(3)][:2] == [96, 0]
-    assert calls == [body, body]
-    assert (await router.admin("/stats"))["unrendered_requests"] == {CHAT: 2}
+    bodies = [{"messages": [{"role": "user", "content": text}], "chat_template": "{{ messages }}"} for text in "ab"]
+    assert [placed(await router.post(body | {"n": 1}, CHAT))[1] for body in bodies] == [96, 0]
+    assert calls[0] == bodies[0] and calls[-1] == bodies[1]
+    assert (await router.admin("/stats"))["unrendered_requests"] == {CHAT: 1}
 
 
 async def test_an_adapter_has_its_own_cache_on_the_workers_that_serve_it(enter, renderer, monkeypatch):

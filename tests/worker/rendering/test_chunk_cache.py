@@ -19,7 +19,7 @@ FILLERS = ["a", "b", " ", "  ", "\n", "<", ">", "[", "é", "\u0301", "🦜", "1"
 
 @pytest.fixture(scope="module")
 def smol():
-    return Tokenizer.load(fetch_model(DEFAULT_MODEL, weights=False) / "tokenizer.json")
+    return Tokenizer((fetch_model(DEFAULT_MODEL, weights=False) / "tokenizer.json").read_text())
 
 
 def check_against_plain(tokenizer, spellings, rng, texts):

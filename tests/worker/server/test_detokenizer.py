@@ -12,7 +12,7 @@ FRAGMENTS = ["a", "b", "ab", " ", "  ", "\n", "é", "🦜", "你好", "\ufffd", 
 
 @pytest.fixture(scope="module")
 def smol():
-    return Tokenizer.load(fetch_model(DEFAULT_MODEL, weights=False) / "tokenizer.json")
+    return Tokenizer((fetch_model(DEFAULT_MODEL, weights=False) / "tokenizer.json").read_text())
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 from ..profile import EngineProfile, LaunchFlags
 from .cache import CACHE_RULES
 from .chat import CHAT_RULES
+from .requests import skips_cache, tokenize_body
 
 SGLANG = EngineProfile(
     name="sglang",
@@ -11,6 +12,9 @@ SGLANG = EngineProfile(
     cache=CACHE_RULES,
     health_path="/ready",  # its /health generates a token, and takes a second or more
     default_url="http://127.0.0.1:30000",
+    omits_zero_count=True,
+    skips_cache=skips_cache,
+    tokenize_body=tokenize_body,
     flags=LaunchFlags(
         caching="no --disable-radix-cache",
         block_size="--page-size",

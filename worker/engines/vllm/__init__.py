@@ -3,6 +3,7 @@
 from ..profile import EngineProfile, LaunchFlags
 from .cache import CACHE_RULES
 from .chat import CHAT_RULES
+from .requests import skips_cache, tokenize_body
 
 VLLM = EngineProfile(
     name="vllm",
@@ -10,6 +11,8 @@ VLLM = EngineProfile(
     chat=CHAT_RULES,
     cache=CACHE_RULES,
     default_url="http://127.0.0.1:8000",
+    skips_cache=skips_cache,
+    tokenize_body=tokenize_body,
     flags=LaunchFlags(
         caching="--enable-prefix-caching",
         block_size="--block-size",

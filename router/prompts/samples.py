@@ -1,0 +1,74 @@
+"""Compares some live requests' tokens with the engine's, for the differences that no fixed probe shows."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from worker.protocol.hashing import TOKEN_BYTES, unpack_tokens
+
+from ..fleet.control import CONTROL_FAULTS, Control, RefusedError
+from ..fleet.fleet import Fleet
+from ..fleet.member import Member
+from ..fleet.token_probes import NoTokensError, ask_tokens, describe_difference
+from ..placement.job import Job
+from ..placement.view import WorkerView
+from .engine_tokens import TIMEOUT_S
+from .queries import queries
+
+INTERVAL_S = 5.0
+BURST = 16  # at the start, and after a reply that counted other tokens than the router
+
+
+class TokenSample(Struct):
+    path: str
+    fields: dict[str, Any]
+    credentials: Mapping[str, str]
+
+
+class TokenSampler:
+    """A sample is checked after its reply, so no request waits for it."""
+
+    def __init__(self, fleet: Fleet, control: Control) -> None:
+        self._fleet = fleet
+        self._control = control
+        self._due_s = -INTERVAL_S * BURST
+        self._checks: set[asyncio.Task[None]] = set()
+
+    def wants(self, now_s: float) -> bool:
+        if now_s < self._due_s:
+            return False
+        self._due_s = max(self._due_s, now_s - INTERVAL_S * (BURST - 1)) + INTERVAL_S
+        return True
+
+    def note_reply(self, sample: TokenSample | None, worker: WorkerView, job: Job, prompt_tokens: int | None) -> None:
+        """`job` is the request as `worker` is taken to tokenize it, and `prompt_tokens` the count in its reply."""
+        if not (job.exact and len(job.prompts) == 1):
+            return
+        if sample is None:
+            if prompt_tokens not in (None, job.tokens) and not self._checks:
+                self._due_s = -INTERVAL_S * BURST
+        elif (member := self._fleet.member_of(worker)) and member.may_be_asked and member.tokens.source == "local":
+            check = asyncio.create_task(self._check(sample, member, job.prompts[0], prompt_tokens))
+            self._checks.add(check)
+            check.add_done_callback(self._checks.discard)
+
+    def close(self) -> None:
+        for check in self._checks:
+            check.cancel()
+
+    async def _check(self, sample: TokenSample, member: Member, ours: bytes, prompt_tokens: int | None) -> None:
+        verdict, asked = member.verdict, queries(sample.path, sample.fields, member.dialect, "")
+        if not (verdict and asked):
+            return
+        try:
+            theirs = await ask_tokens(self._control, member, asked[0].body, TIMEOUT_S, sample.credentials)
+        except (*CONTROL_FAULTS, RefusedError, NoTokensError):
+            return
+        # /tokenize can be wrong too, and the reply's own count outranks it.
+        if theirs != ours and prompt_tokens in (None, len(theirs) // TOKEN_BYTES):
+            where = describe_difference(unpack_tokens(ours), unpack_tokens(theirs))
+            difference = f"its tokens are not the router's: for a request to {sample.path}, {where}"
+            self._fleet.revise_verdict(member, replace(verdict, difference=difference, text_agrees=False))
