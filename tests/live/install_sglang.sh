@@ -15,7 +15,7 @@ install() {
         --root-user-action ignore "$@"
 }
 
-echo "Installing $sglang into $folder: a few minutes, and 3.3 GB."
+echo "Installing $sglang into $folder: a few minutes, and 3.6 GB."
 [ -d "$folder/conda-meta" ] ||
     micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge \
         python=3.11 pip 'torchvision=0.28.0=cpu*'

@@ -9,7 +9,7 @@ from tests.support.processes import wait_for
 pytestmark = pytest.mark.timeout(1800)
 
 
-REQUESTS = 100
+REQUESTS = 200
 
 
 @pytest.mark.parametrize("mistake", ["template", "tokenizer"])

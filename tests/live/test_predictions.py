@@ -40,7 +40,7 @@ def test_concurrent_requests_cause_no_drift(fleet, router):
     outcomes = send_concurrently(clients, router, requests_each=25)
     checks.report("eight at a time", fleet, router, outcomes)
     checks.assert_no_drift(router, outcomes)
-    outcomes += send_exactly_predicted("after concurrent requests", fleet, router, Client(seed=2), 100)
+    outcomes += send_exactly_predicted("after concurrent requests", fleet, router, Client(seed=2), 200)
     assert_in_agreement(router, outcomes)
 
 
@@ -52,7 +52,7 @@ def test_predictions_are_exact_after_an_engine_is_killed_and_restarted(fleet, ro
     wait_for(lambda: router.workers()[engine.id]["state"] == "down")
     engine.start()
     fleet.wait_until_followed(router)
-    outcomes += send_exactly_predicted("after an engine's restart", fleet, router, client, 100)
+    outcomes += send_exactly_predicted("after an engine's restart", fleet, router, client, 200)
     assert_in_agreement(router, outcomes)
 
 
@@ -71,5 +71,5 @@ def test_predictions_are_exact_after_the_sidecars_are_killed_and_restarted(fleet
         return worker["index"] == "exact" and worker["feed_position"][0] not in old_epochs
 
     wait_for(lambda: all(map(is_followed_anew, router.workers().values())))
-    outcomes = send_exactly_predicted("after the sidecars' restart", fleet, router, client, 100)
+    outcomes = send_exactly_predicted("after the sidecars' restart", fleet, router, client, 200)
     assert_in_agreement(router, outcomes)
