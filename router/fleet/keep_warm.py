@@ -56,9 +56,9 @@ class Warmth:
         self.residency = (self.residency or 0.0) + (min(1.0, share) - (self.residency or 0.0)) / self._checks
 
     def _render(self, pin: NamedPin) -> Job | None:
-        renderer, engine, asked = self._member.dialect
+        renderer, engine, _ = self._member.dialect
         try:
-            prompts = renderer.prompts(self._path, self._body, engine.chat) if renderer and asked is None else None
+            prompts = renderer.prompts(self._path, self._body, engine.chat) if renderer else None
         except RequestError:
             return None
         adapter = pin.model if pin.model in self._member.adapters else None

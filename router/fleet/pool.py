@@ -36,7 +36,7 @@ class Pool:
 class Dialect(NamedTuple):
     """Workers with equal dialects make the same tokens of a request.
 
-    `asked` names a group of workers whose /tokenize renders the chats, and plain text too if there is no `renderer`.
+    `asked` names a group of workers whose /tokenize makes the tokens, in place of a `renderer`.
     """
 
     renderer: Renderer | None

@@ -119,8 +119,8 @@ def _compare(ours: Sequence[bytes | None], theirs: Sequence[bytes | None], diges
     for subject, own, other in zip(subjects, ours, theirs, strict=True):
         if own and other and own != other:
             difference = describe_difference(unpack_tokens(own), unpack_tokens(other))
-            return Verdict(answers=digest, difference=f"{subject}, {difference}", text_agrees=ours[0] == theirs[0])
-    return Verdict(answers=digest, text_agrees=True)
+            return Verdict(answers=digest, difference=f"{subject}, {difference}")
+    return Verdict(answers=digest)
 
 
 def _own_answers(renderer: Renderer, engine: EngineProfile) -> list[bytes | None]:

@@ -22,7 +22,6 @@ class Verdict(Struct, frozen=True):
     unusable: str | None = None  # why it cannot be asked
     answers: int = 0  # a digest of its answers to the probes: workers that agree on them may answer for each other
     difference: str | None = None  # where its tokens are not the router's
-    text_agrees: bool = False  # so any difference lies in the chat template
 
 
 class TokenSource(Struct, frozen=True):
@@ -53,8 +52,6 @@ def choose_source(facts: Facts) -> TokenSource:
     if renderer is None:
         # Without a feed there is nothing for exact tokens to match, and text costs the engine no call.
         return TokenSource("engine", asked) if facts.has_feed else TokenSource("none", own)
-    if verdict.text_agrees and not facts.mismatch:
-        asked = asked._replace(renderer=renderer)
     if renderer.needs_engine(facts.engine.chat):
         return TokenSource("engine", asked)
     if reason := verdict.difference or facts.mismatch:

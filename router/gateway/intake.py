@@ -271,7 +271,7 @@ def _may_return(path: str, headers: Mapping[str, str]) -> bool:
 
 def _prompts(dialect: Dialect, path: str, fields: dict[str, Any]) -> list[Prompt] | None:
     """None if the router cannot make them by itself."""
-    if dialect.renderer and (dialect.asked is None or path == COMPLETIONS):
+    if dialect.renderer:
         return dialect.renderer.prompts(path, fields, dialect.engine.chat)
     return given_tokens(fields) if dialect.asked is not None and path == COMPLETIONS else None
 

@@ -71,4 +71,4 @@ class TokenSampler:
         if theirs != ours and prompt_tokens in (None, len(theirs) // TOKEN_BYTES):
             where = describe_difference(unpack_tokens(ours), unpack_tokens(theirs))
             difference = f"its tokens are not the router's: for a request to {sample.path}, {where}"
-            self._fleet.revise_verdict(member, replace(verdict, difference=difference, text_agrees=False))
+            self._fleet.revise_verdict(member, replace(verdict, difference=difference))
