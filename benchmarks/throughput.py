@@ -34,9 +34,10 @@ LEAST_SHARE, MANY_PREFIXES_GAIN = 0.95, 1.3
 SPEEDS = {"slow": Timing(), "fast": Timing(prefill_tokens_per_s=90_000, step_s=0.007, sequence_s=17e-6)}
 WINDOWS_S = {"slow": 10.0, "fast": 5.0}
 LEAD_IN_S = 2.0
+GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 STREAMED_SHARES = {"streamed": 1.0, "whole": 0.0, "mixed": 0.5}
 # How many prefixes there are, the tokens of each, and the tokens that follow it.
-REUSE = {"none": (1, 0, 800), "one": (1, 1000, 600), "many": (18, 6000, 600)}
+REUSE = {"none": (1, 0, 800), "one": (1, 1000, 600), "many": (18, 8000, 600)}
 AXES = {
     "speed": list(SPEEDS),
     "clients": [10, 300, 2000],
@@ -68,13 +69,15 @@ class Workload:
         self.prefixes = [words(("prefix", number), prefix_tokens) for number in range(count)]
         self._cell = cell
         self._rng = random.Random(0)
+        # Lengths are exponential. These quantiles are evenly spread, so that a short run has no lucky stretch.
+        self._quantiles = (number * GOLDEN_RATIO % 1 for number in itertools.count(1))
         self._words = words("own", 50_000).split()
 
     def body(self, prefix=None, max_tokens=None):
         rng = self._rng
         start = rng.randrange(len(self._words) - self._own_tokens)
         own = rng.choices(self._words, k=8) + self._words[start : start + self._own_tokens - 8]
-        varied_tokens = 1 + round(self._cell.output * min(rng.expovariate(1), 8))
+        varied_tokens = 1 + round(-self._cell.output * math.log(1 - next(self._quantiles)))
         body = {
             "model": "m",
             "prompt": " ".join([prefix or rng.choice(self.prefixes), *own]),

@@ -4,7 +4,7 @@ import math
 
 from worker.protocol.feed import Load
 
-BACKLOG_WORK = 4096  # prefill that a worker may have queued and still be sent more
+BACKLOG_WORK = 12_288  # prefill that may be queued at a worker: enough to fill its next step, with some to spare
 ENGINE_QUEUE_WORK = 32_768  # two of the largest steps that engines take by default
 
 
@@ -31,19 +31,20 @@ class Headroom:
         """Whether to send more to a worker that has yet to answer `prefills` prompts, with `work` left of them."""
         if work <= BACKLOG_WORK or prefills < self._least_prefills:
             return True
-        self._held_at_prefills = max(self._held_at_prefills, prefills, 1)
+        if prefills != 1:  # one long prompt fills an engine's steps, though nothing is waiting there
+            self._held_at_prefills = max(self._held_at_prefills, prefills, 1)
         return False
 
     def note_report(self, load: Load, used_tokens: int, estimated_tokens: int, requests: int) -> None:
         """The router estimates that `requests` take `estimated_tokens` of KV. The engine may not have seen them all."""
         self.reported = load.free_tokens > 0 and not load.waiting
         self.kv_share, self._busy_requests = 1.0, math.inf
+        if load.running and estimated_tokens > 0:
+            running_tokens = estimated_tokens * min(1.0, load.running / max(1, requests))
+            self.kv_share = min(1.0, used_tokens / running_tokens)
         if self.reported:
             # Requests were held for a queue that the engine does not have: it works on all of them at once.
             self._least_prefills = max(self._least_prefills, 2 * self._held_at_prefills)
-            if load.running and estimated_tokens > 0:
-                seen_tokens = estimated_tokens * min(1.0, load.running / max(1, requests))
-                self.kv_share = min(1.0, used_tokens / seen_tokens)
         elif load.waiting:
             self._least_prefills //= 2
             if self._had_queue:  # and not just a burst that it is still taking in

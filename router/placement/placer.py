@@ -191,15 +191,15 @@ class Placer:
     def _learn(self, worker: WorkerView, work: float, seconds: float) -> None:
         for fit in (worker.fit, self._fit):
             fit.observe(work, seconds)
-        worker.token_s, worker.rate_at_bound = worker.fit.beside(self._fit)
+        worker.token_s, worker.rate_at_bound = worker.fit.beside(self._fit.line())
         self._stale_rates += SMALL_FLEET
         if self._stale_rates >= len(self.workers):
             self._update_rates()
 
     def _update_rates(self) -> None:
-        self._stale_rates = 0
+        self._stale_rates, line = 0, self._fit.line()
         for worker in self.workers:
-            worker.token_s, worker.rate_at_bound = worker.fit.beside(self._fit)
+            worker.token_s, worker.rate_at_bound = worker.fit.beside(line)
 
 
 def redirected(decision: Decision, offer: Offer) -> Decision:

@@ -28,8 +28,6 @@ class PrefillFit:
     """
 
     def __init__(self) -> None:
-        self.token_s: float | None = None
-        self.error_s = math.inf  # the standard error of `token_s`
         self._samples = self._w = self._ww = self._t = self._wt = self._tt = 0.0
 
     def observe(self, work: float, seconds: float) -> None:
@@ -39,31 +37,37 @@ class PrefillFit:
         self._t = self._t * KEPT_SHARE + seconds
         self._wt = self._wt * KEPT_SHARE + work * seconds
         self._tt = self._tt * KEPT_SHARE + seconds * seconds
-        self._solve()
 
-    def _solve(self) -> None:
+    def line(self) -> tuple[float, float]:
+        """`token_s` and `step_s`."""
+        if not self._samples:
+            return DEFAULT_TOKEN_S, 0.0
         samples = self._samples + 0.1  # prompts of one length cannot tell the two terms apart: then prefer `token_s`
-        determinant = self._ww * samples - self._w**2
-        step_s = max(0.0, (self._ww * self._t - self._w * self._wt) / determinant)
+        step_s = max(0.0, (self._ww * self._t - self._w * self._wt) / (self._ww * samples - self._w**2))
         token_s = (self._wt - step_s * self._w) / self._ww
-        if token_s <= 0:
-            return
-        self.token_s = token_s
-        if self._samples >= MIN_SAMPLES:
-            variance = max(0.0, self._tt - token_s * self._wt - step_s * self._t) / (self._samples - 2)
-            self.error_s = math.sqrt(variance * samples / determinant)
+        return (token_s, step_s) if token_s > 0 else (self._t / self._w or DEFAULT_TOKEN_S, 0.0)
 
-    def beside(self, fleet: "PrefillFit") -> tuple[float, bool]:
-        """Seconds a token, and whether a bound cut that short.
-
-        A worker counts as faster or slower than the fleet only when that is beyond doubt.
-        """
-        learned_s = fleet_s = fleet.token_s or DEFAULT_TOKEN_S
-        if self.token_s and abs(self.token_s - fleet_s) >= max(3 * self.error_s, SAME_SPEED_SHARE * fleet_s):
-            learned_s = self.token_s
+    def beside(self, fleet_line: tuple[float, float]) -> tuple[float, bool]:
+        """Seconds a token, and whether a bound cut that short."""
+        fleet_s = fleet_line[0]
+        learned_s = fleet_s * self._slowdown(*fleet_line)
         token_s = min(max(learned_s, fleet_s / WORKER_SPREAD), fleet_s * WORKER_SPREAD)
         token_s = min(max(token_s, FASTEST_TOKEN_S), SLOWEST_TOKEN_S)
         return token_s, token_s != learned_s
+
+    def _slowdown(self, token_s: float, step_s: float) -> float:
+        """Its times as a multiple of the fleet's for the same prompts, or 1 unless the difference is beyond doubt.
+
+        A line of its own would not do: a worker that has had only short prompts would count its steps as prefill.
+        """
+        if self._samples < MIN_SAMPLES:
+            return 1.0
+        expected_squares = token_s**2 * self._ww + 2 * token_s * step_s * self._w + step_s**2 * self._samples
+        products = token_s * self._wt + step_s * self._t
+        slowdown = products / expected_squares
+        variance = max(0.0, self._tt - slowdown * products) / (self._samples - 1)
+        doubt = max(3 * math.sqrt(variance / expected_squares), SAME_SPEED_SHARE)
+        return slowdown if abs(slowdown - 1) >= doubt else 1.0
 
 
 def counted_prefill(before: Load, after: Load) -> tuple[float, float] | None:

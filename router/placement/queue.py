@@ -26,7 +26,7 @@ TURNS = 4
 DEAR_S = 10 * TURN_S
 AGEING = 10.0  # a job waits as if it had arrived later by this many times its own prefill
 CLASS_S = 30.0  # and by this for each priority class below the first
-PREFIX_WAIT_S = 10.0  # the longest wait for a worker that holds the prefix, while another says that it has room
+PREFIX_WAIT_S = 10.0  # the longest wait for a cached prefix, beyond the time to compute it on a worker that has room
 NO_WORKER_WAIT_S = 15.0
 RESERVE_AFTER_S = 10.0  # past its due time
 RECONSIDER_S = 0.25
@@ -197,7 +197,7 @@ class HoldQueue:
             offer
             for offer in decision.allowed
             if offer.worker.headroom.reported
-            and waited_s >= min(PREFIX_WAIT_S, offer.cost_s - unqueued_s)
+            and waited_s >= min(PREFIX_WAIT_S + offer.own_s, offer.cost_s - unqueued_s)
             and self._fits(ticket, offer, now_s)
         ]
         return min(usable, key=lambda offer: offer.cost_s, default=None)

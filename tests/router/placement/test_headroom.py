@@ -2,7 +2,7 @@
 
 import pytest
 
-from router.placement.prefill import DEFAULT_TOKEN_S, SLOWEST_TOKEN_S
+from router.placement.prefill import DEFAULT_TOKEN_S, SLOWEST_TOKEN_S, prefill_work
 from router.placement.queue import NO_WORKER_WAIT_S, PREFIX_WAIT_S, HoldQueue, Placed, Priority, QueueLimits, Ticket
 from tests.support.placing import Placing, job
 from tests.support.traffic import tokens
@@ -102,8 +102,8 @@ def test_one_token_replies_fill_an_engines_steps_though_none_shows_as_running():
 def test_streams_that_an_engine_runs_all_at_once_are_let_through_and_a_real_queue_brings_the_limit_back():
     line = Line()
     line.submit(*prompts(40, 2000))
-    assert len(line.outcomes) == 2
-    for _ in range(5):
+    assert len(line.outcomes) == 6
+    for _ in range(3):
         line.report(running=len(line.outcomes), used_tokens=2000 * len(line.outcomes))
         for _ in range(3):
             line.wait(0.001)
@@ -132,9 +132,9 @@ def test_the_wait_for_a_cached_prefix_ends_when_another_worker_says_that_it_has_
     if reports_room:
         line.report("B")
     line.submit(prompt)
-    line.wait(PREFIX_WAIT_S - 1)
+    line.wait(PREFIX_WAIT_S)
     assert not line.outcomes
-    line.wait(1)
+    line.wait(prefill_work(0, len(prompt)) * DEFAULT_TOKEN_S + 0.01)
     placed = [(each.flight.worker.id, each.decision.reason) for each in line.outcomes]
     assert placed == ([("B", "load")] if reports_room else [])
 

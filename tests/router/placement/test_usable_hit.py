@@ -128,5 +128,5 @@ def test_without_speculation_one_block_short_is_drift():
 
 def test_the_explanation_says_what_was_held_and_could_not_be_used():
     outlook = Outlook.of(Limited(FOLLOWED).decide(SECOND), 0)
-    lines = explain_placement(Placement("A", "cold", True, 16, outlook, [], None))["explanation"]
+    lines = explain_placement(Placement("A", "cold", "cache_aware", True, 16, outlook, [], None))["explanation"]
     assert lines[-1].startswith("The worker held 1024 of the missed tokens and could not use them")
