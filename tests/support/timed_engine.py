@@ -133,9 +133,9 @@ class Engine:
             web.StreamResponse(headers={"Content-Type": "text/event-stream"}),
             self._calls[sequence].progress,
         )
-        await reply.prepare(request)
         sent_tokens = 0
         with contextlib.suppress(ConnectionResetError):
+            await reply.prepare(request)
             while sent_tokens < sequence.max_tokens:
                 await progress.wait()
                 progress.clear()
