@@ -33,7 +33,6 @@ ENGINES = 3
 LEAST_SHARE, MANY_PREFIXES_GAIN = 0.95, 1.3
 SPEEDS = {"slow": Timing(), "fast": Timing(prefill_tokens_per_s=90_000, step_s=0.007, sequence_s=17e-6)}
 WINDOWS_S = {"slow": 10.0, "fast": 5.0}
-LEAD_IN_S = 2.0
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 STREAMED_SHARES = {"streamed": 1.0, "whole": 0.0, "mixed": 0.5}
 # How many prefixes there are, the tokens of each, and the tokens that follow it.
@@ -60,7 +59,14 @@ class Cell(NamedTuple):
     @property
     def runs_at_once(self):
         """The engines mostly sleep, so light runs can share two cores."""
-        return 4 if self.clients <= 10 else 3 if self.speed == "slow" else 1
+        if self.clients <= 10:
+            return 4
+        return 3 if self.speed == "slow" and self.clients <= 300 else 1
+
+    @property
+    def lead_in_s(self):
+        """From the first reply until replies count. The router and the engines must have taken in the first burst."""
+        return 2.0 + self.clients / 1000
 
 
 class Workload:
@@ -116,8 +122,8 @@ async def load(url, cell):
         clients = [asyncio.create_task(client()) for _ in range(cell.clients)]
         while not (ends_s or failures):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
-        start_s, window_s = time.monotonic() + LEAD_IN_S, WINDOWS_S[cell.speed]
-        await asyncio.sleep(LEAD_IN_S + window_s)
+        start_s, window_s = time.monotonic() + cell.lead_in_s, WINDOWS_S[cell.speed]
+        await asyncio.sleep(cell.lead_in_s + window_s)
         for task in clients:
             task.cancel()
         await asyncio.wait(clients)

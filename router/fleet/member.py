@@ -40,7 +40,7 @@ class Member:
         self.feed_source: str | None = None  # "redis" or "http"
         self.verdict: Verdict | None = None
         self.tokens = TokenSource("none", Dialect(None, self.profile))
-        self.late_tokens = 0  # answers of its /tokenize, in a row, that missed the budget
+        self.late_tokens = 0  # calls to its /tokenize, in a row, that failed or missed the budget
         self.health_problem: str | None = None
         self.feed_problem: str | None = None
         self.coverage_problem: str | None = None

@@ -11,7 +11,7 @@ from worker.net.timeouts import running_timeout
 from worker.protocol.hashing import TOKEN_BYTES
 from worker.rendering.renderer import Prompt
 
-from ..fleet.control import CONTROL_FAULTS, Control, RefusedError
+from ..fleet.control import CONTROL_FAULTS, Control, RefusedError, describe
 from ..fleet.member import Member
 from ..fleet.token_probes import NoTokensError, ask_tokens
 from .answers import Answers
@@ -41,7 +41,7 @@ class EngineTokenizer:
         """`members` tokenize alike. With no answer in time, a conversation gets the tokens of its previous turn."""
         found = [self._answers.fresh(query.keys[-1], time.monotonic()) for query in queries]
         if None in found and members and self._budget_s:
-            member = min(members, key=lambda each: (each.late_tokens, self._open_calls[each], each.view.requests))
+            member = min(members, key=lambda each: (each.late_tokens > 0, self._open_calls[each], each.view.requests))
             lacking = [query for query, tokens in zip(queries, found, strict=True) if tokens is None]
             await self._wait(member, [self._call(member, query, credentials) for query in lacking])
             found = [self._answers.fresh(query.keys[-1], time.monotonic()) for query in queries]
@@ -62,10 +62,7 @@ class EngineTokenizer:
             async with running_timeout(self._budget_s):
                 await asyncio.wait(started)
                 return
-        member.late_tokens = min(member.late_tokens + 1, MISSES_TO_STOP_WAITING)
-        if member.late_tokens == MISSES_TO_STOP_WAITING:
-            advice = "requests are matched on their earlier turns or their text; see --tokenize-budget-s"
-            log.warning("/tokenize on %s takes over %g s, so %s", member.view.id, self._budget_s, advice)
+        _note_miss(member, f"it takes over the --tokenize-budget-s of {self._budget_s:g}")
 
     def _call(self, member: Member, query: Query, credentials: Mapping[str, str]) -> asyncio.Task[bytes | None] | None:
         """Equal prompts share one call."""
@@ -80,7 +77,11 @@ class EngineTokenizer:
         try:
             tokens = await ask_tokens(self._control, member, query.body, TIMEOUT_S, credentials)
         except (*CONTROL_FAULTS, RefusedError, NoTokensError) as error:
-            log.debug("/tokenize on %s: %s", member.view.id, type(error).__name__)
+            # A refusal may quote the prompt, and a 400 is the request's own fault.
+            if not isinstance(error, RefusedError):
+                _note_miss(member, describe(error))
+            elif error.status not in (400, 422):
+                _note_miss(member, f"it answers {error.status}")
             return None
         finally:
             del self._calls[query.keys[-1]]
@@ -89,6 +90,13 @@ class EngineTokenizer:
             member.late_tokens = 0
         self._answers.remember(query.keys[-1], tokens, time.monotonic())
         return tokens
+
+
+def _note_miss(member: Member, reason: str) -> None:
+    member.late_tokens += 1
+    if member.late_tokens == MISSES_TO_STOP_WAITING:
+        effect = "requests are matched on their earlier turns or their text until it answers in time"
+        log.warning("/tokenize on %s fails (%s), so %s", member.view.id, reason, effect)
 
 
 def _continued(earlier: bytes, query: Query) -> Prompt:

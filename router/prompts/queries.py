@@ -34,7 +34,8 @@ class Query(Struct):
 def queries(path: str, fields: dict[str, Any], dialect: Dialect, scope: str) -> list[Query]:
     """Empty for a request that `/tokenize` cannot answer for. Keys hold only within one `scope`."""
     try:
-        bodies = _completions(fields) if path == COMPLETIONS else _chats(path, fields, dialect)
+        served = _completions(fields) if path == COMPLETIONS else _chats(path, fields, dialect)
+        bodies = map(dialect.engine.tokenize_body, served)
         seed = msgspec.json.encode([scope, fields.get("cache_salt"), dialect.engine.name, str(dialect.asked)])
         return [Query(msgspec.Raw(msgspec.json.encode(body)), _keys(body, seed)) for body in bodies]
     except (RequestError, UnicodeEncodeError):
@@ -67,8 +68,7 @@ def _chats(path: str, fields: dict[str, Any], dialect: Dialect) -> list[dict[str
     if mark_media(chat) or not chat["messages"] or _is_cut(fields):  # an engine would download media, only to count it
         return []
     chat = chat | {"model": fields.get("model")}
-    kept = {name: value for name, value in chat.items() if value is not None and name not in _NOT_IN_THE_PROMPT}
-    return [dialect.engine.tokenize_body(kept)]
+    return [{name: value for name, value in chat.items() if value is not None and name not in _NOT_IN_THE_PROMPT}]
 
 
 def _is_cut(fields: dict[str, Any]) -> bool:

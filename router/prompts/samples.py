@@ -1,6 +1,7 @@
 """Compares some live requests' tokens with the engine's, for the differences that no fixed probe shows."""
 
 import asyncio
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from .queries import queries
 
 INTERVAL_S = 5.0
 BURST = 16  # at the start, and after a reply that counted other tokens than the router
+BURST_INTERVAL_S = 60.0
 
 
 class TokenSample(Struct):
@@ -35,6 +37,7 @@ class TokenSampler:
         self._fleet = fleet
         self._control = control
         self._due_s = -INTERVAL_S * BURST
+        self._next_burst_s = 0.0
         self._checks: set[asyncio.Task[None]] = set()
 
     def wants(self, now_s: float) -> bool:
@@ -48,8 +51,8 @@ class TokenSampler:
         if not (job.exact and len(job.prompts) == 1):
             return
         if sample is None:
-            if prompt_tokens not in (None, job.tokens) and not self._checks:
-                self._due_s = -INTERVAL_S * BURST
+            if prompt_tokens not in (None, job.tokens) and time.monotonic() >= self._next_burst_s:
+                self._due_s, self._next_burst_s = -INTERVAL_S * BURST, time.monotonic() + BURST_INTERVAL_S
         elif (member := self._fleet.member_of(worker)) and member.may_be_asked and member.tokens.source == "local":
             check = asyncio.create_task(self._check(sample, member, job.prompts[0], prompt_tokens))
             self._checks.add(check)

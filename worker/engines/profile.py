@@ -34,4 +34,4 @@ class EngineProfile(Struct, frozen=True, kw_only=True, eq=False):
     counts_in_header: bool = False  # so a stream gives its cached tokens without `include_usage`
     omits_zero_count: bool = False  # on some routes, a miss has no count of cached tokens
     skips_cache: Callable[[Body], bool] = lambda body: False  # whether it computes this request's whole prompt
-    tokenize_body: Callable[[Body], Body] = lambda chat: chat  # what makes its /tokenize render this chat as served
+    tokenize_body: Callable[[Body], Body] = lambda chat: chat  # what its /tokenize needs to give the served tokens

@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import shutil
 
 import pytest
 from aiohttp import web
 
+from router.fleet.pools import load_renderer
 from tests.support.fed_stand_in import FedStandIn
 from tests.support.stand_in import StandIn, live_router, until
 from tests.support.traffic import words
@@ -172,6 +174,36 @@ async def test_a_slow_engine_costs_a_conversation_only_its_newest_turn_and_is_wa
     await until(lambda: not member.late_tokens)
 
 
+async def test_a_tokenize_that_fails_is_named_once_and_its_words_stay_out_of_the_log(enter, renderer, caplog):
+    def fail(body, tokens):
+        if "secret" in str(body):
+            raise web.HTTPInternalServerError(text=json.dumps({"error": {"message": str(body)}}))
+        return tokens
+
+    router = await enter(live_router([await enter(Engine(renderer, fail))], None))
+    for number in range(4):
+        assert await predicted(router, {"prompt": f"secret {number}"}, COMPLETIONS) == 0
+    assert (caplog.text.count("it answers 500"), "secret" in caplog.text) == (1, False)
+    assert (await router.admin("/stats"))["unrendered_requests"] == {COMPLETIONS: 4}
+
+
+async def test_a_coding_client_whose_billing_line_changes_keeps_its_worker(enter, renderer):
+    """With deferred tools, both where the router renders the turn and where only its text can be matched."""
+    workers = [await enter(StandIn(owner="vllm")) for _ in range(4)]
+    tools = [{"name": f"tool{n}", "input_schema": {"type": "object"}, "defer_loading": n > 0} for n in range(6)]
+    for more_tools in ([], [{"type": "tool_search_tool_regex_20251119", "name": "search"}]):
+        router, messages, homes = await enter(live_router(workers, renderer)), [], set()
+        for turn in range(8):
+            messages.append({"role": "user", "content": words(turn, 200)})
+            system = [f"x-anthropic-billing-header: cch={turn}", words("rules", 200)]
+            body = {"system": [{"type": "text", "text": text} for text in system], "messages": messages}
+            reply = await router.post(body | {"tools": tools + more_tools}, MESSAGES)
+            assert turn == 0 or int(reply.headers["x-warmroute-predicted-tokens"]) >= 200 * turn
+            homes.add(reply.headers["x-warmroute-worker"])
+            messages.append({"role": "assistant", "content": "Done."})
+        assert len(homes) == 1
+
+
 @pytest.mark.parametrize("engine_kind", [VLLM, SGLANG], ids=lambda each: each.name)
 async def test_tokenize_gets_every_field_that_can_change_the_prompt_where_the_engine_reads_it(
     enter, renderer, engine_kind
@@ -224,3 +256,18 @@ async def test_a_malformed_body_is_left_to_the_engine_to_judge(enter, renderer, 
     router = await enter(live_router([await enter(Engine(renderer))], None))
     replies = await asyncio.gather(*(router.post(body, path) for path in (CHAT, COMPLETIONS, MESSAGES, RESPONSES)))
     assert [json.loads(reply.data) for reply in replies] == [{"choices": []}] * 4
+
+
+@pytest.mark.parametrize("lacks", ["tokenizer.json", "a Jinja template that the engine uses"])
+async def test_a_model_that_only_its_engine_renders_needs_no_setting(enter, renderer, smollm2, tmp_path, lacks):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(smollm2 / name, tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "gpt_oss"}')
+    if lacks == "tokenizer.json":
+        (tmp_path / "config.json").write_text('{"model_type": "kimi_k2"}')
+        (tmp_path / "tokenizer.json").rename(tmp_path / "tiktoken.model")
+    engine, body = await enter(Engine(renderer, other_template)), {"messages": [QUESTION]}
+    hit = engine.cache(body)
+    router = await enter(live_router([engine], load_renderer(str(tmp_path), None, None)))
+    assert await predicted(router, body) == hit
+    assert [(await described(router))[key] for key in ("tokenizer", "index", "problems")] == ["engine", "exact", []]

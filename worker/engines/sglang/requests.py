@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_IGNORED_IN_CHATS = ("add_generation_prompt", "add_special_tokens")
+_IGNORED_WHEN_SERVING = ("add_generation_prompt", "add_special_tokens")
 
 
 def skips_cache(body: dict[str, Any]) -> bool:
@@ -11,5 +11,5 @@ def skips_cache(body: dict[str, Any]) -> bool:
 
 
 def tokenize_body(chat: dict[str, Any]) -> dict[str, Any]:
-    """/tokenize obeys two fields that the chat route ignores."""
-    return {name: value for name, value in chat.items() if name not in _IGNORED_IN_CHATS}
+    """/tokenize obeys two fields that chats and completions ignore."""
+    return {name: value for name, value in chat.items() if name not in _IGNORED_WHEN_SERVING}

@@ -15,6 +15,8 @@ def skips_cache(body: dict[str, Any]) -> bool:
 
 def tokenize_body(chat: dict[str, Any]) -> dict[str, Any]:
     """/tokenize silently drops what its schema lacks, so those fields go under names that every release reads."""
+    if "messages" not in chat:
+        return chat
     given = chat.get("chat_template_kwargs")
     kwargs = dict(given) if isinstance(given, dict) else {}
     kwargs |= {name: chat[name] for name in ("documents", "reasoning_effort") if name in chat}
