@@ -31,6 +31,9 @@ PLACES = {Tier.DEVICE: ON_DEVICE, Tier.HOST: ON_HOST}
 class Tokenizer:
     fingerprint = "same"
 
+    def chat_model(self, _rules):
+        return None
+
 
 class Worker:
     """It keeps its last two prompts on the device, and the one before on the host."""
@@ -80,7 +83,7 @@ class Router:
 
     async def run(self):
         async with asyncio.TaskGroup() as self.tasks:
-            pools = Pools(Tokenizer(), True, None)
+            pools = Pools(Tokenizer(), None, True, None)
             fleet = self.fleet = Fleet(self.placer, Control(self._network), self.leases, pools, self.tasks)
             self.controller = Controller(fleet, self.store, self.placer.replicas, self._models, True)
             await self.controller.start()

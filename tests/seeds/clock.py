@@ -21,6 +21,12 @@ class VirtualLoop(asyncio.BaseEventLoop):
         assert timeout_s is not None, "every task waits for another"
         self.now_s += timeout_s + 1e-6
 
+    def run_in_executor(self, _executor, function, *arguments):
+        """A thread would finish at a time of its own."""
+        done = self.create_future()
+        done.set_result(function(*arguments))
+        return done
+
     def _process_events(self, _):
         pass
 

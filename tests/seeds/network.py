@@ -116,6 +116,8 @@ class Link(RedisLink):
 class Control:
     """A router's calls to workers."""
 
+    may_tokenize = False  # the workers are sent token ids
+
     def __init__(self, network):
         self._network = network
 
