@@ -27,7 +27,7 @@ async def test_redis_may_fail_just_after_a_router_has_read_of_a_new_rollout():
         raise TimeoutError
 
     async with asyncio.TaskGroup() as tasks:
-        fleet = Fleet(placer, Control(Network(random.Random(0))), None, Pools(None, True, None), tasks)
+        fleet = Fleet(placer, Control(Network(random.Random(0))), None, Pools(None, None, True, None), tasks)
         controller = Controller(fleet, store, placer.replicas, BLUE, True)
         await controller.start()
         store.refresh = read_and_fail
