@@ -35,7 +35,7 @@ def fleet(request, tiny_model):
         for name, router in routers.items():
             router.ready(2)
             wait_for(lambda: [each["feed"] for each in router.workers().values()] == [name] * 2)  # noqa: B023
-        yield SimpleNamespace(worker=worker, sidecar=sidecar, routers=routers)
+        yield SimpleNamespace(publisher=publisher, worker=worker, sidecar=sidecar, routers=routers)
 
 
 def catch_up(fleet):
@@ -96,7 +96,12 @@ def test_a_routed_request_hits_as_predicted(fleet, model, transport):
     reply = router.complete(tokens, model=model)
     assert (reply.headers["x-warmroute-reason"], reply.headers["x-warmroute-predicted-tokens"]) == ("cache_match", "64")
     assert router.record(reply)["cached_tokens"] == 64
-    assert [each["problems"] for each in router.workers().values()] == [[], []]
+    problems = {worker_id: each["problems"] for worker_id, each in router.workers().items()}
+    if fleet.publisher is RELEASED:  # as the changelog says, its worker tokenizes some texts differently, and is asked
+        [difference] = problems.pop(fleet.worker.id)
+        assert "its tokenizer is not the router's" in difference
+        assert router.workers()[fleet.worker.id]["tokenizer"] == "engine"
+    assert not any(problems.values())
 
 
 def test_a_fleet_pin_is_made_and_removed_on_the_worker(fleet):
