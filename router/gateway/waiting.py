@@ -13,6 +13,7 @@ from ..placement.steering import Steering
 from ..placement.view import WorkerView
 
 REST_RATIO = 4  # after a pass over the queue, the loop is left alone for this many times as long
+LONG_REST_S = 0.002  # freed room does not wait out a longer rest
 
 
 class Waiting:
@@ -55,6 +56,8 @@ class Waiting:
 
     def changed(self) -> None:
         """A worker may have room now."""
+        if self.queue and self._rested_s - (now_s := time.monotonic()) > LONG_REST_S:
+            self.queue.release_fronts(now_s)
         self._release_by(0)
 
     def _release_by(self, due_s: float) -> None:

@@ -75,8 +75,10 @@ def crawled(flight: Flight, output_tokens: int, peers: Sequence[WorkerView], now
     worker = flight.worker
     if output_tokens < CRAWL_TOKENS or flight.first_token_s is None:
         return False
+    # Other requests' prefill holds up a reply on a sound worker too, most of all in a burst.
+    others_work = worker.total_work - flight.work_mark - flight.match.work
     begun_s = flight.first_token_s if flight.job.traits.streamed else flight.sent_s + worker.token_s * flight.match.work
-    step_s = max(0.0, now_s - begun_s) / output_tokens
+    step_s = max(0.0, now_s - begun_s - worker.token_s * others_work) / output_tokens
     worker.step_s = step_s if worker.step_s is None else worker.step_s + (step_s - worker.step_s) / 4
     if step_s < CRAWL_STEP_S:
         return False

@@ -5,7 +5,7 @@ still change its worker, and a cheap one can pass a dear one.
 """
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 
@@ -99,6 +99,7 @@ class HoldQueue:
         self._held_s: dict[WorkerView, float] = {}  # the prefill that is held for each worker
         self._reserved_s: dict[WorkerView, float] = {}  # a job that is due after this may not have the worker
         self._next_turn_s = math.inf
+        self._fronts: dict[WorkerView, deque[Ticket]] = {}  # the first in line for each worker, as of the last pass
 
     def __len__(self) -> int:
         return len(self._held)
@@ -128,6 +129,7 @@ class HoldQueue:
         """Sends each job that can start, the most due first. A long queue costs little more than a short one."""
         waiting = self._in_fair_order(sorted(self._held, key=lambda ticket: ticket.due_s))
         self._held, self._held_s, self._reserved_s, self._next_turn_s = {}, {}, {}, math.inf
+        self._fronts = {}
         ahead: Counter[WorkerView] = Counter()
         reconsidered = 0
         for ticket in waiting:
@@ -140,9 +142,23 @@ class HoldQueue:
                 ready = self._fits(ticket, ticket.offer, now_s) and now_s >= (ticket.turn_s or 0.0)
                 if (stale or ready) and self._place(ticket, now_s):
                     continue
+                if ticket.stranded_s is None and ticket.turn_s is None:
+                    self._fronts.setdefault(ticket.offer.worker, deque()).append(ticket)
             ahead[ticket.offer.worker] += ticket.stranded_s is None
             self._hold(ticket, now_s)
         self._placer.replicas.note_reserved(self._reserved_s)
+
+    def release_fronts(self, now_s: float) -> None:
+        """Between two passes over a long queue, gives freed room at once to the jobs that were first in line."""
+        for front in self._fronts.values():
+            while front and (front[0] not in self._held or self._fits(front[0], front[0].offer, now_s)):
+                ticket = front.popleft()
+                if ticket in self._held:
+                    del self._held[ticket]
+                    worker = ticket.offer.worker
+                    self._held_s[worker] = max(0.0, self._held_s.get(worker, 0.0) - ticket.offer.own_s)
+                    if not self._place(ticket, now_s):
+                        self._hold(ticket, now_s)
 
     def _in_fair_order(self, tickets: list[Ticket]) -> list[Ticket]:
         """The tenant with the fewest requests on workers goes next."""

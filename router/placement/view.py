@@ -23,7 +23,18 @@ _UNKNOWN_SENDERS = ""
 
 
 class Flight:
-    __slots__ = ("alone", "claims", "first_token_s", "footprint", "job", "match", "promise", "sent_s", "worker")
+    __slots__ = (
+        "alone",
+        "claims",
+        "first_token_s",
+        "footprint",
+        "job",
+        "match",
+        "promise",
+        "sent_s",
+        "work_mark",
+        "worker",
+    )
 
     def __init__(self, worker: "WorkerView", match: Match, footprint: Footprint, now_s: float) -> None:
         self.job = match.job
@@ -33,6 +44,7 @@ class Flight:
         self.claims = worker.holdings.claim(match.job)
         self.footprint = footprint
         self.sent_s = now_s
+        self.work_mark = 0.0  # its worker's `total_work`, less what was still queued, when it was sent
         self.first_token_s: float | None = None
         self.alone = False  # no other prefill overlapped it, so its time shows the worker's speed
 
@@ -66,6 +78,7 @@ class WorkerView:
         self._queued_work = 0.0
         self._streamed_work = 0.0  # the part of it whose end the router will see
         self._sent_work = 0.0  # of every request in flight
+        self.total_work = 0.0  # of every request ever sent
         self._head_started_s = 0.0
         self._peaks = [0, 0]  # the most requests that routers had here, in this period and the one before
         self._period_s = 0.0
@@ -140,6 +153,8 @@ class WorkerView:
         else:
             flight.alone = not (self.reported.waiting or self.others.total.queued_s)
             self._head_started_s = now_s
+        flight.work_mark = self.total_work - self._queued_work
+        self.total_work += match.work
         self._prefilling[flight] = None
         self._queued_work += match.work
         if job.traits.streamed:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from router.placement.breakers import crawled
 from router.placement.prefill import DEFAULT_TOKEN_S, SLOWEST_TOKEN_S, prefill_work
 from router.placement.queue import NO_WORKER_WAIT_S, PREFIX_WAIT_S, HoldQueue, Placed, Priority, QueueLimits, Ticket
 from tests.support.placing import Placing, job
@@ -154,3 +155,15 @@ def test_held_requests_outlast_a_short_time_with_no_ready_worker(returns):
     line.down = not returns
     line.wait(1)
     assert [type(each) for each in line.outcomes] == [Placed if returns else RequestError] * 100
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize(("others", "is_slow"), [(80, False), (0, True)])
+def test_a_reply_that_a_burst_of_prefill_held_up_is_no_slow_worker(streamed, others, is_slow):
+    placing = Placing()
+    placing.workers["B"].step_s = 0.02
+    flight = placing.send(tokens("short", 800), only="A", streamed=streamed)
+    for prompt in prompts(others, 800):
+        placing.send(prompt, only="A", streamed=streamed)
+    placing.answer(flight, after_s=0.1 if streamed else 2.0)
+    assert crawled(flight, 8, placing.placer.workers, 2.0) == is_slow

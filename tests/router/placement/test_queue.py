@@ -115,3 +115,15 @@ def test_a_long_queue_for_one_worker_does_not_block_another():
     line.submit("second", 3900, workers=only["B"])
     line.end("first")
     assert list(line.outcomes) == [0, "first", "second"]
+
+
+def test_between_passes_freed_room_goes_to_the_first_in_line_that_is_still_there():
+    line = Line()
+    tickets = [line.submit(number, 3000) for number in range(4)]
+    line.queue.release(line.now_s)
+    line.queue.withdraw(tickets[1])
+    line.queue.release_fronts(line.now_s)
+    assert list(line.outcomes) == [0]
+    line.finish(line.outcomes[0].flight)
+    line.queue.release_fronts(line.now_s)
+    assert (list(line.outcomes), len(line.queue)) == ([0, 2], 1)
