@@ -12,9 +12,10 @@ from worker.protocol.errors import RequestError
 from worker.protocol.hashing import unpack_tokens
 from worker.protocol.http import json_reply, metrics_reply, parse_object, read_body, read_object
 from worker.protocol.pins import parse_pin
+from worker.rendering.chat import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 from ..fleet.pins import PinKeeper
-from ..gateway.intake import CHAT, COMPLETIONS, MATCHED_PATHS, MESSAGES, RESPONSES
+from ..gateway.intake import MATCHED_PATHS
 from ..gateway.routes import PROBES, probe
 from ..gateway.services import Services
 from ..rollout.controller import Controller

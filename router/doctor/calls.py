@@ -8,10 +8,11 @@ from msgspec import Struct
 
 from worker.engines import EngineProfile, profile_of
 from worker.protocol.feed import HitLimits
+from worker.rendering.chat import COMPLETIONS
 
 from ..fleet.control import RefusedError
 from ..fleet.member import RANK_HEADER
-from ..fleet.token_probes import COMPLETIONS, NoTokensError, read_tokens
+from ..fleet.token_probes import NoTokensError, read_tokens
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from worker.protocol.feed import HitLimits
 from worker.protocol.hashing import hittable_blocks
+from worker.rendering.chat import COMPLETIONS
 
-from ..fleet.token_probes import COMPLETIONS
 from ..gateway.usage import StreamScanner, Usage
 from ..placement.usable_hit import UsableHit
 from .calls import CallError, Calls, Prediction, Stats, Worker

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from ..fleet.token_probes import CHAT, CHATS, COMPLETIONS, TEXT, describe_difference
+from worker.rendering.chat import CHAT, COMPLETIONS
+
+from ..fleet.token_probes import CHATS, TEXT, describe_difference
 from ..fleet.token_source import ASKS
 from .calls import CallError, Calls, Worker
 from .findings import Finding

@@ -12,13 +12,13 @@ from xxhash import xxh3_64_intdigest
 from worker.engines import EngineProfile
 from worker.protocol.errors import RequestError
 from worker.protocol.hashing import pack_tokens, unpack_tokens
+from worker.rendering.chat import CHAT, COMPLETIONS
 from worker.rendering.renderer import Renderer
 
 from .control import Control, RefusedError
 from .member import Member
 from .token_source import Verdict
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TIMEOUT_S = 2.0
 
 TEXT = (

@@ -4,13 +4,14 @@ import msgspec
 
 from worker.protocol.hashing import TOKEN_BYTES, unpack_tokens
 from worker.protocol.http import parse_object
+from worker.rendering.chat import CHAT
 
 from ..fleet.member import Member
 from ..fleet.pool import Dialect
 from ..placement.job import Job
 from ..placement.view import WorkerView
 from .connection import Request
-from .intake import CHAT, Parsed, decoded
+from .intake import Parsed, decoded
 from .resumable import continuing, remaining_limits
 from .services import Services
 from .transcript import Transcript

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from worker.protocol.errors import RequestError
 from worker.protocol.http import REQUEST_ID
+from worker.rendering.chat import RESPONSES
 
 from ..fleet.member import RANK_HEADER
 from ..placement.view import WorkerView
@@ -14,7 +15,7 @@ from .attempt import Attempt
 from .connection import Request
 from .continuation import Continuation
 from .headers import Headers, end_to_end
-from .intake import RESPONSES, Parsed, priority_of
+from .intake import Parsed, priority_of
 from .journal import Record
 from .relay import Relay
 from .services import Services

@@ -20,6 +20,7 @@ from xxhash import xxh3_64_intdigest
 
 from worker.protocol.errors import RequestError
 from worker.protocol.http import parse_object, too_large
+from worker.rendering.chat import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from worker.rendering.locality import HEAD_MESSAGES
 from worker.rendering.renderer import Prompt
 from worker.rendering.unrenderable import NOT_RENDERABLE
@@ -41,7 +42,6 @@ from .resumable import is_resumable
 from .session_names import SessionNames, response_key, session_key
 from .tenants import ANYONE, Caller
 
-CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 MATCHED_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 PRIORITY = "x-warmroute-priority"
 _STORED_RESPONSE = re.compile(r"/v1/responses/([^/]+)")

@@ -8,11 +8,11 @@ from xxhash import xxh3_128_digest
 
 from worker.protocol.errors import RequestError
 from worker.protocol.hashing import pack_tokens
+from worker.rendering.chat import COMPLETIONS
 from worker.rendering.media import mark_media
 from worker.rendering.renderer import Prompt
 
 from ..fleet.pool import Dialect
-from ..fleet.token_probes import COMPLETIONS
 
 MAX_BATCH_PROMPTS = 16
 # Every other field is passed on, since any of them may change the prompt on some engine.
