@@ -3,10 +3,10 @@
 from typing import Any
 
 from msgspec.structs import replace
-from worker.rendering.stable_text import stable_text
 
 from worker.protocol.hashing import TOKEN_BYTES, chain_root
 from worker.rendering.renderer import Prompt
+from worker.rendering.stable_text import stable_text
 
 from ..fleet.catalog import Dialects
 from ..fleet.pool import Dialect
