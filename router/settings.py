@@ -5,8 +5,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from worker.net.watch import FileWatch
+
 from .config.schema import LeaseSource, ModelSpec, PoolSpec, TenantSpec, TokenizerMode
-from .config.watch import FileWatch
 from .fleet.local import LocalWorkers
 from .fleet.route import ANY_MODEL
 from .gateway.limits import Limits

@@ -3,10 +3,13 @@
 import argparse
 import math
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from worker.net.secrets import check_secret
+from worker.protocol.errors import SetupError
 from worker.rendering.model_files import DEFAULT_MODEL
 
 from ..placement.policies import DEFAULT_POLICY, POLICIES
@@ -20,6 +23,12 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
         self._flags: list[tuple[argparse.Action, bool, object]] = []
+        self._guards: list[argparse.Action] = []
+
+    def guard(self, name: str, text: str, default: object = None, **options: Any) -> None:
+        """A flag that keeps something closed or apart. An empty value, as from an empty Secret, is an error."""
+        self.flag(name, text, default, **options)
+        self._guards.append(self._flags[-1][0])
 
     def flag(self, name: str, text: str, default: object = None, *, many: bool = False, **options: Any) -> None:
         """With `many`, values may follow one flag or each have their own; a variable separates them by commas."""
@@ -35,6 +44,8 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         namespace, rest = super().parse_known_args(args, namespace)
         namespace.given = getattr(namespace, "given", set())  # those that are not at their defaults
+        for action in self._guards:
+            self._refuse_empty(action, getattr(namespace, action.dest))
         for action, many, default in self._flags:
             variable = f"WARMROUTE_{action.dest.upper()}"
             text = os.environ.get(variable, "").strip()
@@ -46,6 +57,13 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+    def _refuse_empty(self, action: argparse.Action, given: object) -> None:
+        variable = f"WARMROUTE_{action.dest.upper()}"
+        if isinstance(given, str) and not given.strip():
+            self.error(f"{action.option_strings[0]} is empty: give it a value, or leave it out")
+        if given is None and variable in os.environ and not os.environ[variable].replace(",", " ").strip():
+            self.error(f"{variable} is set but empty: give it a value, or unset it")
 
     def _from_text(self, action: argparse.Action, many: bool, variable: str, text: str) -> object:
         if action.nargs == 0:
@@ -91,6 +109,19 @@ def worker_id(text: str) -> str:
     return text
 
 
+def fleet_name(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,64}", text, re.ASCII):
+        raise argparse.ArgumentTypeError("must be 1 to 64 letters, digits, _, . and -")
+    return text
+
+
+def secret(text: str) -> str:
+    try:
+        return check_secret(text)
+    except SetupError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def keyword(text: str) -> str:
     return text.lower().replace("-", "_")
 
@@ -98,8 +129,12 @@ def keyword(text: str) -> str:
 def add_listen_flags(parser: Parser, port: int) -> None:
     parser.flag("--host", "the address to listen on", "127.0.0.1")
     parser.flag("--port", "the port for inference", port, type=whole(0, 65535))
-    parser.flag("--admin-token", "the bearer token of the admin routes; needed beyond loopback", metavar="TOKEN")
+    text = "the bearer token of the admin routes; needed beyond loopback"
+    parser.guard("--admin-token", text, type=secret, metavar="TOKEN")
     parser.flag("--redis-url", "the Redis that carries the feeds", metavar="URL")
+    parser.guard(
+        "--fleet", "a name that keeps this fleet apart from others on one Redis", type=fleet_name, metavar="NAME"
+    )
     add_log_flags(parser)
 
 
@@ -134,13 +169,13 @@ def add_router_flags(parser: Parser) -> None:
 
 
 def add_tls_flags(parser: Parser) -> None:
-    parser.flag("--tls-cert", "serve inference over TLS, with this PEM certificate chain", metavar="FILE")
+    parser.guard("--tls-cert", "serve inference over TLS, with this PEM certificate chain", metavar="FILE")
     parser.flag("--tls-key", "its private key, if that is not in the same file", metavar="FILE")
 
 
 def _add_access_flags(parser: Parser) -> None:
-    parser.flag("--api-keys", "require one of these keys: KEY, or TENANT:KEY", [], many=True, metavar="KEY")
-    parser.flag("--tenant-header", "the header in which a trusted gateway names the tenant", metavar="NAME")
+    parser.guard("--api-keys", "require one of these keys: KEY, or TENANT:KEY", [], many=True, metavar="KEY")
+    parser.guard("--tenant-header", "the header in which a trusted gateway names the tenant", metavar="NAME")
     parser.switch("--isolate-tenants", "give each tenant a cache salt and sessions of its own")
     add_tls_flags(parser)
 

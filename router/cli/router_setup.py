@@ -13,12 +13,12 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from worker.net.watch import FileWatch
 from worker.protocol.errors import SetupError
 from worker.protocol.http import allow_many_sockets, listen, normalize_url
 
 from ..config.reader import read_fleet_file
 from ..config.schema import FleetFile, TenantSpec
-from ..config.watch import FileWatch
 from ..gateway.limits import Limits
 from ..gateway.session_names import DEFAULT_SOURCES
 from ..placement.policies import DEFAULT_POLICY
@@ -35,7 +35,9 @@ def read_settings(args: Namespace, path: Path | None) -> tuple[RouterSettings, S
     def read() -> RouterSettings:
         return _settings(args, read_fleet_file(path) if path else None)
 
-    surroundings = Surroundings(FileWatch(path), read) if path else Surroundings()
+    surroundings = Surroundings(FileWatch(), read) if path else Surroundings()
+    if path and surroundings.file:
+        surroundings.file.note(path)
     return read(), surroundings
 
 

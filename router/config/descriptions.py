@@ -51,6 +51,7 @@ _PIN = {
     "ttl_s": "Seconds until the pin lapses. Default: never.",
     "model": "Not needed: if given, it must be the model that the pin is listed under.",
     "replicas": "How many workers hold it.",
+    "tenants": "The tenants that it is kept for. By default, each one that has lately sent its prefix.",
 }
 _ROLLOUT = {
     "steps": "Percentages of the move, rising to 100.",

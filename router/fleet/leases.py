@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from worker.protocol.errors import SetupError
 from worker.protocol.feed import FeedError, Status, decode_message
 from worker.protocol.http import normalize_url
-from worker.protocol.redis_layout import FEEDS_KEY, PREFIX, FeedKeys, feed_name
+from worker.protocol.redis_layout import feed_name
 from worker.protocol.redis_link import REDIS_FAULTS, RedisLink
 
 from .control import describe
@@ -21,13 +21,10 @@ log = logging.getLogger("warmroute.fleet")
 INTERVAL_S = 0.5
 LEASES_PER_READ = 128
 
-# The key never exists, so this changes nothing; but a Redis that is read-only or full refuses it.
-_WRITE_NOTHING = ("XADD", f"{PREFIX}:probe", "NOMKSTREAM", "*", "", "")
-
 
 class Leases:
-    def __init__(self, url: str) -> None:
-        self.redis = RedisLink(url)
+    def __init__(self, url: str, fleet: str | None = None) -> None:
+        self.redis = RedisLink(url, fleet)
         self.feeds = RedisFeeds(self.redis)
         self.problem: str | None = None
         self.by_name: dict[str, Status] = {}
@@ -75,15 +72,18 @@ class Leases:
             await asyncio.sleep(INTERVAL_S)
 
     async def _poll(self) -> None:
-        members, _ = await self.redis.batch([("SMEMBERS", FEEDS_KEY), _WRITE_NOTHING])
+        keys = self.redis.keys
+        # The key never exists, so this changes nothing; but a Redis that is read-only or full refuses it.
+        write_nothing = ("XADD", f"{keys.prefix}:probe", "NOMKSTREAM", "*", "", "")
+        members, _ = await self.redis.batch([("SMEMBERS", keys.feeds), write_nothing])
         names = [name.decode(errors="replace") for name in members]
         leases: dict[str, Status | None] = {}
         for start in range(0, len(names), LEASES_PER_READ):
             page = names[start : start + LEASES_PER_READ]
-            rows = await self.redis.batch([("HMGET", FeedKeys(name).lease, "seq", "status") for name in page])
+            rows = await self.redis.batch([("HMGET", keys.feed(name).lease, "seq", "status") for name in page])
             leases |= {name: self._read(name, *row) for name, row in zip(page, rows, strict=True) if row[1]}
         if lapsed := [name for name in names if name not in leases]:  # a live worker adds its name again in a second
-            await self.redis.batch([("SREM", FEEDS_KEY, *lapsed)], keep_errors=True)
+            await self.redis.batch([("SREM", keys.feeds, *lapsed)], keep_errors=True)
         self.by_name = {name: lease for name, lease in leases.items() if lease}
         self.by_url = {(lease.worker.url, lease.worker.rank): lease for lease in self.by_name.values()}
         self._unreadable &= leases.keys()

@@ -11,7 +11,6 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from worker.protocol.redis_layout import PREFIX
 from worker.protocol.redis_link import REDIS_FAULTS, Command, expiring, script
 from worker.protocol.versioned import decode_versioned
 
@@ -23,7 +22,6 @@ from .leases import Leases
 
 log = logging.getLogger("warmroute.fleet")
 
-LOAD_KEY, SESSIONS_KEY = f"{PREFIX}:{{routers}}:load", f"{PREFIX}:{{routers}}:sessions"
 KEPT_REPORTS = 1024
 ENTRIES_PER_SESSION = 4
 BATCH_ENTRIES = 512
@@ -31,7 +29,7 @@ GATHER_S = 0.005  # between two writes
 RETRY_S = 0.5
 READ_WAIT_MS = 500
 
-_TIME = script("return redis.call('TIME')", [LOAD_KEY])  # of the server that has that key
+_TIME = "return redis.call('TIME')"  # of the server that has the script's key
 
 
 class Peers:
@@ -44,6 +42,7 @@ class Peers:
         self._passed_on: deque[Report] = deque(maxlen=KEPT_REPORTS)
         self._placer = placer
         self._redis = leases.redis
+        self._keys = leases.redis.keys
         self._on_heard = on_heard
         self._news = asyncio.Event()
         self._unreadable = False
@@ -83,20 +82,21 @@ class Peers:
         reports = [*self._passed_on, *([report] if report else [])]
         self._passed_on.clear()
         if reports:
-            await self._add(LOAD_KEY, "report", reports, KEPT_REPORTS, 2 * LAPSE_S)
+            await self._add(self._keys.load, "report", reports, KEPT_REPORTS, 2 * LAPSE_S)
         interruptions = self._redis.interruptions
         missed = self.problem or interruptions != self._interruptions
         if missed or (report and report.complete and sessions):
             oldest_ms = max(0, round(1000 * (time.time() - rules.idle_s)))
-            trim = "XTRIM", SESSIONS_KEY, "MINID", "~", oldest_ms
-            if not (await self._redis.batch([trim, ("XLEN", SESSIONS_KEY)]))[-1] or missed:  # Redis may lack some
+            trim = "XTRIM", self._keys.sessions, "MINID", "~", oldest_ms
+            _, stored = await self._redis.batch([trim, ("XLEN", self._keys.sessions)])
+            if not stored or missed:  # Redis may lack some
                 sessions.tell_again(sessions.live(time.monotonic()))
             self._interruptions = interruptions
         bindings = sessions.take_untold()
         for start in range(0, len(bindings), BATCH_ENTRIES):
             offset_s, page = _unix_offset_s(), bindings[start : start + BATCH_ENTRIES]
             entries = [replace(binding, used_s=round(binding.used_s + offset_s, 3)) for binding in page]
-            await self._add(SESSIONS_KEY, "session", entries, ENTRIES_PER_SESSION * rules.limit, rules.idle_s)
+            await self._add(self._keys.sessions, "session", entries, ENTRIES_PER_SESSION * rules.limit, rules.idle_s)
 
     async def _add(self, key: str, field: str, entries: Sequence[Report | Binding], kept: int, ttl_s: float) -> None:
         add = partial(expiring, max(1, round(1000 * ttl_s)), "XADD", key, "MAXLEN", "~", kept, "*", field)
@@ -112,8 +112,9 @@ class Peers:
 
     async def _read(self) -> None:
         """From the first session, since merging one again does no harm, and from the present load."""
-        seconds, _ = await self._redis.call(*_TIME)
-        after = {LOAD_KEY: f"{(int(seconds) - round(HEARTBEAT_S)) * 1000}-0".encode(), SESSIONS_KEY: b"0-0"}
+        seconds, _ = await self._redis.call(*script(_TIME, [self._keys.load]))
+        present = f"{(int(seconds) - round(HEARTBEAT_S)) * 1000}-0".encode()
+        after = {self._keys.load: present, self._keys.sessions: b"0-0"}
         interruptions = self._redis.interruptions
         while interruptions == self._redis.interruptions:
             wait: Command = ("BLOCK", READ_WAIT_MS) if self.caught_up.is_set() else ()

@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from worker.protocol.errors import RequestError
 from worker.protocol.pins import NamedPin
-from worker.protocol.redis_layout import PREFIX
 from worker.protocol.redis_link import REDIS_FAULTS, Command, RedisLink, script
 from worker.protocol.versioned import decode_versioned
 
@@ -17,7 +16,6 @@ from .control import describe
 
 log = logging.getLogger("warmroute.pins")
 
-PINS_KEY = f"{PREFIX}:pins"
 PIN_VERSION = 1
 _PIN = "pin:"
 _HEAD = b"origin", b"revision", b"stamp"
@@ -81,15 +79,15 @@ class PinStore:
         if self._redis is None:
             return
         writes = self._writes
-        head = await self._redis.call("HMGET", PINS_KEY, *_HEAD)
+        head = await self._redis.call("HMGET", self._redis.keys.pins, *_HEAD)
         if writes != self._writes or head == self._read_at:
             return
         origin, revision = head[0] or b"", _number(head[1])
         kept = self._unreadable | {(_PIN + name).encode(): msgspec.json.encode(pin) for name, pin in self.pins.items()}
         if self._origin and (revision < self._revision if origin == self._origin else kept):
             remembered: Command = (self._origin, self._revision, *chain(*kept.items()))
-            await self._redis.call(*script(_RESTORE, [PINS_KEY], secrets.token_hex(8), *remembered))
-        flat = await self._redis.call("HGETALL", PINS_KEY)
+            await self._redis.call(*script(_RESTORE, [self._redis.keys.pins], secrets.token_hex(8), *remembered))
+        flat = await self._redis.call("HGETALL", self._redis.keys.pins)
         if writes == self._writes:  # or this read may predate a write of our own
             fields = dict(zip(flat[::2], flat[1::2], strict=True))
             self._origin, self._revision = fields.get(b"origin", b""), _number(fields.get(b"revision"))
@@ -103,7 +101,9 @@ class PinStore:
             return
         try:
             await self.refresh()
-            write = script(_WRITE, [PINS_KEY], secrets.token_hex(8), _PIN + name, *([value] if value else []))
+            write = script(
+                _WRITE, [self._redis.keys.pins], secrets.token_hex(8), _PIN + name, *([value] if value else [])
+            )
             self._origin, self._revision = await self._redis.call(*write)
         except REDIS_FAULTS as error:
             message = f"pins are stored in Redis, which cannot be written now: {describe(error)}"

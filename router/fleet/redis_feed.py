@@ -9,7 +9,7 @@ from typing import Any
 from redis.exceptions import ResponseError
 
 from worker.protocol.feed import Change, FeedError, decode_message
-from worker.protocol.redis_layout import BELL_KEY, FeedKeys
+from worker.protocol.redis_layout import FeedKeys
 from worker.protocol.redis_link import REDIS_FAULTS, Command, RedisLink, script
 
 from ..placement.index import BlockIndex, FeedGapError
@@ -30,8 +30,8 @@ return {lease[1], lease[2], redis.call('SCARD', KEYS[2]), redis.call('SCARD', KE
 class Tail:
     """One index's place in its stream. `apply` may raise FeedError, which ends it."""
 
-    def __init__(self, name: str, index: BlockIndex, apply: Callable[[Change], None]) -> None:
-        self.key = FeedKeys(name).changes
+    def __init__(self, key: str, index: BlockIndex, apply: Callable[[Change], None]) -> None:
+        self.key = key
         self.index = index
         self.apply = apply
         self.error: Exception | None = None
@@ -75,12 +75,13 @@ class RedisFeeds:
     async def load(self, name: str, epoch: str, wanted: Callable[[], bool]) -> BlockIndex | None:
         """None if it is no longer wanted when its turn comes, or when it has been read."""
         async with self._loads:
-            index = await load_index(self._redis, FeedKeys(name), epoch) if wanted() else None
+            index = await load_index(self._redis, self._redis.keys.feed(name), epoch) if wanted() else None
         return index if wanted() else None
 
     @contextlib.contextmanager
     def tailing(self, name: str, index: BlockIndex, apply: Callable[[Change], None]) -> Iterator[Tail]:
-        tail, tails = Tail(name, index, apply), self._tails.setdefault(name.encode(), [])
+        tail = Tail(self._redis.keys.feed(name).changes, index, apply)
+        tails = self._tails.setdefault(name.encode(), [])
         tails.append(tail)
         self._ring(tail)
         try:
@@ -118,7 +119,7 @@ class RedisFeeds:
                 after, interruptions = b"0-0", self._redis.interruptions
             try:
                 reply = await self._redis.call(
-                    "XREAD", "COUNT", READ_RINGS, "BLOCK", WAIT_MS, "STREAMS", BELL_KEY, after
+                    "XREAD", "COUNT", READ_RINGS, "BLOCK", WAIT_MS, "STREAMS", self._redis.keys.bell, after
                 )
             except REDIS_FAULTS:  # the leases report it
                 await asyncio.sleep(RETRY_S)

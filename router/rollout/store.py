@@ -8,14 +8,12 @@ from msgspec.structs import replace
 from redis.exceptions import RedisError
 from xxhash import xxh3_64_hexdigest
 
-from worker.protocol.redis_layout import PREFIX
 from worker.protocol.redis_link import RedisLink, expiring, script
 from worker.protocol.versioned import decode_versioned
 
 from .gates import Tally
 from .state import STATE_VERSION, State
 
-STATE_KEY, WITNESSES_KEY = f"{PREFIX}:{{routers}}:rollout", f"{PREFIX}:{{routers}}:witnesses"
 WITNESSES_TTL_MS = 60_000
 
 _SWAP = """
@@ -51,8 +49,8 @@ class RolloutStore:
     async def refresh(self) -> None:
         if self._redis is None:
             return
-        if (await self._redis.call("HGET", STATE_KEY, "stamp") or b"") != self._stamp:
-            fields = await self._redis.call("HMGET", STATE_KEY, "stamp", "state")
+        if (await self._redis.call("HGET", self._redis.keys.rollout, "stamp") or b"") != self._stamp:
+            fields = await self._redis.call("HMGET", self._redis.keys.rollout, "stamp", "state")
             stored = _decode(fields[1]) if fields[1] else State()
             self._stamp, self._unsaved = fields[0] or b"", stored.serial < self.state.serial
             self.state = self.state if self._unsaved else stored
@@ -74,20 +72,20 @@ class RolloutStore:
     async def witnesses(self, router_id: str, own: Witness) -> dict[str, Witness]:
         if self._redis is None:
             return {router_id: own}
-        tell = expiring(WITNESSES_TTL_MS, "HSET", WITNESSES_KEY, router_id, msgspec.json.encode(own))
-        _, flat = await self._redis.batch([tell, ("HGETALL", WITNESSES_KEY)])
+        tell = expiring(WITNESSES_TTL_MS, "HSET", self._redis.keys.witnesses, router_id, msgspec.json.encode(own))
+        _, flat = await self._redis.batch([tell, ("HGETALL", self._redis.keys.witnesses)])
         pairs = zip(flat[::2], flat[1::2], strict=True)
         found = {name.decode(errors="replace"): _witness(value) for name, value in pairs}
         current = {name: each for name, each in found.items() if each and each.revision >= own.revision}
         if outdated := found.keys() - current.keys():
-            await self._redis.call("HDEL", WITNESSES_KEY, *outdated)
+            await self._redis.call("HDEL", self._redis.keys.witnesses, *outdated)
         return {name: each for name, each in current.items() if each.revision == own.revision}
 
     async def _save(self, state: State) -> bool:
         if self._redis:
             encoded = msgspec.json.encode(state)
             stamp = xxh3_64_hexdigest(encoded).encode()
-            if not await self._redis.call(*script(_SWAP, [STATE_KEY], self._stamp, stamp, encoded)):
+            if not await self._redis.call(*script(_SWAP, [self._redis.keys.rollout], self._stamp, stamp, encoded)):
                 return False
             self._stamp = stamp
         self.state, self._unsaved = state, False
@@ -98,7 +96,7 @@ def _decode(data: bytes) -> State:
     try:
         return decode_versioned(data, State, STATE_VERSION)
     except ValueError as error:
-        raise RedisError(f"cannot read {STATE_KEY}: {error}") from None
+        raise RedisError(f"cannot read the fleet's revisions: {error}") from None
 
 
 def _witness(data: bytes) -> Witness | None:

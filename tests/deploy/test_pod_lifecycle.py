@@ -16,7 +16,7 @@ from tests.support.mock_kubernetes import MockKubernetes, endpoint
 from tests.support.processes import Router, Worker, http, wait_for
 from tests.support.stand_in import USAGE, StandIn, open_stream, sse, until
 from tests.support.zmq_engine import Sidecar, ZmqEngine
-from worker.protocol.redis_layout import FeedKeys, feed_name
+from worker.protocol.redis_layout import FleetKeys, feed_name
 
 PROMPT = "A long opening that every turn of this conversation repeats. " * 40
 # The slow one outlasts half of the default drain, and every other timeout of the router's.
@@ -185,7 +185,7 @@ async def test_pods_deleted_behind_a_broken_watch_cost_no_request_and_then_leave
 
 def test_a_stopping_worker_gives_up_its_lease_and_finishes_its_stream(start, redis, tiny_model):
     worker = start(Worker(tiny_model, "--redis-url", redis.url)).ready()
-    lease = FeedKeys(feed_name(worker.id, 0)).lease
+    lease = FleetKeys().feed(feed_name(worker.id, 0)).lease
     wait_for(lambda: redis.client.exists(lease))
     body = {"prompt": "hi", "max_tokens": 200, "ignore_eos": True, "stream": True}
     body["stream_options"] = {"include_usage": True}
@@ -203,7 +203,7 @@ def test_a_stopping_worker_gives_up_its_lease_and_finishes_its_stream(start, red
 def test_a_stopping_sidecar_publishes_through_its_drain_and_then_gives_up_its_lease(start, redis):
     engine = start(ZmqEngine())
     sidecar = start(Sidecar(engine, "--redis-url", redis.url, "--drain-s", 3)).ready()
-    keys = FeedKeys(feed_name(engine.id, 0))
+    keys = FleetKeys().feed(feed_name(engine.id, 0))
     wait_for(lambda: redis.client.exists(keys.lease))
     sidecar.signal(signal.SIGTERM)
     engine.complete(list(range(64)))

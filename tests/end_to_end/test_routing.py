@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.chats import Chat
 from tests.support.processes import Redis, Router, Worker, wait_for
-from worker.protocol.redis_layout import FeedKeys, feed_name
+from worker.protocol.redis_layout import FleetKeys, feed_name
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def test_chats_go_home_through_a_redis_fault_and_the_sets_come_back(fleet, chats
         {"frozen": redis.thaw, "stopped": redis.start}[fault]()
 
     def published(worker):
-        members = redis.client.smembers(FeedKeys(feed_name(worker.id)).blocks)
+        members = redis.client.smembers(FleetKeys().feed(feed_name(worker.id)).blocks)
         return {member[::-1].hex() for member in members} == {b["hash"] for b in worker.get("/cache/blocks")["blocks"]}
 
     wait_for(lambda: all(map(published, workers)), timeout_s=10)

@@ -4,7 +4,7 @@ import asyncio
 import random
 
 from router.fleet.fleet import Fleet
-from router.fleet.pin_store import PINS_KEY, FleetPin, PinStore
+from router.fleet.pin_store import FleetPin, PinStore
 from router.fleet.pools import Pools
 from router.placement.placer import Placer
 from router.rollout.controller import Controller
@@ -16,6 +16,7 @@ from tests.support.publishing import Publisher, agrees
 from tests.support.stand_in import live_router
 from worker.protocol.feed import Change, encode_message
 from worker.protocol.pins import NamedPin
+from worker.protocol.redis_layout import FleetKeys
 from worker.protocol.redis_link import RedisLink
 
 
@@ -52,10 +53,10 @@ async def test_routers_agree_when_both_sides_of_a_failover_reach_one_revision_of
     link = RedisLink(redis.url)
     first, second = PinStore(link), PinStore(link)
     await first.put(FleetPin(NamedPin("replicated", prompt="text")))
-    replica = redis.client.dump(PINS_KEY)
+    replica = redis.client.dump(FleetKeys().pins)
     await first.put(FleetPin(NamedPin("before", prompt="text")))
     await first.refresh()
-    redis.client.restore(PINS_KEY, 0, replica, replace=True)
+    redis.client.restore(FleetKeys().pins, 0, replica, replace=True)
     await second.put(FleetPin(NamedPin("after", prompt="text")))
     for store in (first, second):
         await store.refresh()

@@ -7,15 +7,14 @@ from functools import partial
 
 from msgspec.json import encode
 
-from router.fleet.peers import SESSIONS_KEY
-from router.fleet.pin_store import PINS_KEY, FleetPin
-from router.rollout.store import STATE_KEY
+from router.fleet.pin_store import FleetPin
 from tests.seeds.actors import Router, Worker
 from tests.seeds.clock import run_virtually
 from tests.seeds.network import Link, Network
 from tests.support.placing import job
 from tests.support.rollouts import models
 from worker.protocol.pins import NamedPin
+from worker.protocol.redis_layout import FleetKeys
 
 TICK_S = 0.2
 HEALING_S = 40
@@ -61,7 +60,10 @@ class World:
             await self._heal()
             for name in list(self._processes):
                 self._stop(name)
-        for wait_s, allowed in ((65, {PINS_KEY, STATE_KEY, SESSIONS_KEY}), (1800, {PINS_KEY, STATE_KEY})):
+        for wait_s, allowed in (
+            (65, {FleetKeys().pins, FleetKeys().rollout, FleetKeys().sessions}),
+            (1800, {FleetKeys().pins, FleetKeys().rollout}),
+        ):
             await asyncio.sleep(wait_s)
             assert not (left := self.network.redis.live_keys() - allowed), f"left in Redis: {left}"
 
@@ -169,7 +171,7 @@ class World:
         if len(self.network.servers) > 1:
             yield "the old master is still there"
         first, second = self.routers.values()
-        stored = self.network.redis.run("HGET", STATE_KEY, "state")
+        stored = self.network.redis.run("HGET", FleetKeys().rollout, "state")
         if first.store.state != second.store.state or stored != encode(first.store.state):
             yield "the routers and Redis disagree on the revisions"
         if first.store.state.rollout:

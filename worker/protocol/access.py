@@ -1,5 +1,6 @@
 """Who may call a route: the admin rule, and where a request carries its API key."""
 
+import hashlib
 import hmac
 from collections.abc import Mapping
 
@@ -14,12 +15,23 @@ def api_key_in(headers: Mapping[str, str]) -> str:
     return key.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
 
 
+def secret_digest(secret: str) -> bytes:
+    """Secrets are compared as digests, so that timing shows neither a secret nor its length."""
+    return hashlib.sha256(secret.encode(errors="surrogatepass")).digest()
+
+
 class AdminRule:
     """Goes by the address that the port is bound to: behind a mesh, every peer looks local."""
 
     def __init__(self, bound_host: str, token: str | None) -> None:
         self._loopback = is_loopback(bound_host)
-        self._expected = f"Bearer {token}".encode() if token else None
+        self._needs_token = False
+        self.set_token(token)
+
+    def set_token(self, token: str | None) -> None:
+        """Ends the token before. A port that has had one stays closed without one."""
+        self._expected = secret_digest(f"Bearer {token}") if token else b""
+        self._needs_token |= bool(token)
 
     def guard(self, handler: Handler) -> Handler:
         async def guarded(request: web.Request) -> web.StreamResponse:
@@ -48,8 +60,8 @@ class AdminRule:
             raise RequestError("a loopback admin port takes no requests from another `Origin`", status=403)
 
     def _check(self, request: web.Request) -> None:
-        if self._expected:
-            given = request.headers.get("Authorization", "").encode(errors="replace")
+        if self._needs_token:
+            given = secret_digest(request.headers.get("Authorization", ""))
             if not hmac.compare_digest(given, self._expected):
                 raise RequestError("this route needs `Authorization: Bearer` with the admin token", status=401)
         elif not self._loopback:

@@ -14,7 +14,7 @@ _PREFIX_FIELDS = ("messages", "prompt", "tools", "chat_template_kwargs", "cache_
 
 
 class NamedPin(Struct, omit_defaults=True):
-    """`model` and `replicas` concern only a router. A `ttl_s` of 0 or none means never."""
+    """`model`, `replicas` and `tenants` concern only a router. A `ttl_s` of 0 or none means never."""
 
     name: str
     messages: list[Any] | None = None
@@ -26,6 +26,7 @@ class NamedPin(Struct, omit_defaults=True):
     ttl_s: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     model: str | None = None
     replicas: Annotated[int, Meta(ge=1, le=100_000)] = 1
+    tenants: Annotated[list[Annotated[str, Meta(min_length=1, max_length=256)]], Meta(max_length=256)] | None = None
 
     def prefix_body(self) -> dict[str, Any]:
         """The request body whose prompt is the pinned prefix."""

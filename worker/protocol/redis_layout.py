@@ -4,10 +4,7 @@ from urllib.parse import quote
 
 from .feed import FEED_VERSION
 
-PREFIX = f"warmroute:v{FEED_VERSION}"
-FEEDS_KEY = f"{PREFIX}:feeds"  # a set of feed names, for discovery
-# A stream of the names of feeds that have just changed. A cluster lets no one read wait on many workers' streams.
-BELL_KEY = f"{PREFIX}:bell"
+DEFAULT_FLEET = "default"
 
 
 def feed_name(worker_id: str, rank: int = 0) -> str:
@@ -15,11 +12,35 @@ def feed_name(worker_id: str, rank: int = 0) -> str:
     return f"{quote(worker_id, safe='')}/{rank}"
 
 
+class FleetKeys:
+    """One fleet's keys. No key of one fleet is a key of another, and the default fleet's have no name in them."""
+
+    def __init__(self, fleet: str | None = None) -> None:
+        prefix = f"warmroute:v{FEED_VERSION}"
+        if fleet not in (None, DEFAULT_FLEET):
+            prefix += f":fleet:{quote(str(fleet), safe='')}"
+        self.prefix = prefix
+        self.feeds = f"{prefix}:feeds"  # set: feed names, for discovery
+        # Stream: the names of feeds that have just changed. A cluster lets no one read wait on many workers' streams.
+        self.bell = f"{prefix}:bell"
+        self.pins = f"{prefix}:pins"  # hash
+        self.rollout = f"{prefix}:{{routers}}:rollout"  # hash: revisions and drained workers
+        self.witnesses = f"{prefix}:{{routers}}:witnesses"  # hash: each router's counts for a rollout's gates
+        self.load = f"{prefix}:{{routers}}:load"  # stream
+        self.sessions = f"{prefix}:{{routers}}:sessions"  # stream
+
+    def feed(self, name: str) -> "FeedKeys":
+        return FeedKeys(f"{self.prefix}:{{{name}}}")
+
+    def stored_id(self, key: int) -> str:
+        """A hash that names the worker which holds a stored response or a job."""
+        return f"{self.prefix}:stored:{key:016x}"
+
+
 class FeedKeys:
     """One worker's keys. They share a hash tag, so one script may change them all."""
 
-    def __init__(self, name: str) -> None:
-        base = f"{PREFIX}:{{{name}}}"
+    def __init__(self, base: str) -> None:
         self.lease = f"{base}:lease"  # hash: epoch, seq, status
         self.blocks = f"{base}:blocks"  # set: reachable on any tier
         self.host = f"{base}:host"  # set: those of `blocks` that need the host tier

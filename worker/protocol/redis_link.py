@@ -18,6 +18,7 @@ from redis.crc import key_slot
 from redis.exceptions import MovedError, ReadOnlyError, RedisError, ResponseError
 
 from ..net.timeouts import running_timeout
+from .redis_layout import FleetKeys
 from .redis_url import Address, parse_redis_url
 
 TIMEOUT_S = 1.5  # which a blocking read must stay well under
@@ -42,8 +43,9 @@ def expiring(ttl_ms: int, name: str, key: str, *arguments: str | bytes | int) ->
 class RedisLink:
     """Connects on first use. It holds one connection to a server for each call that is waiting on that server."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, fleet: str | None = None) -> None:
         self.url = parse_redis_url(url)
+        self.keys = FleetKeys(fleet)
         self.interruptions = 0  # rises whenever the next command may reach another copy of the data
         self._pools: dict[tuple[Address, bool], ConnectionPool] = {}
         self._seeds = list(self.url.addresses)

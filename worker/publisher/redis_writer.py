@@ -8,7 +8,7 @@ import time
 from msgspec import Struct
 
 from ..protocol.feed import encode_message
-from ..protocol.redis_layout import BELL_KEY, FEEDS_KEY, FeedKeys, feed_name
+from ..protocol.redis_layout import feed_name
 from ..protocol.redis_link import REDIS_FAULTS, Command, RedisLink, expiring, script
 from . import redis_scripts
 from .feed import GATHER_S, HEARTBEAT_S, Feed
@@ -31,15 +31,15 @@ class Written(Struct):
 
 
 class RedisWriter:
-    def __init__(self, url: str, feed: Feed) -> None:
+    def __init__(self, url: str, feed: Feed, fleet: str | None = None) -> None:
         self.problem: str | None = "not connected yet"
-        self._redis = RedisLink(url)
+        self._redis = RedisLink(url, fleet)
         self._url = self._redis.url.shown
         self._feed = feed
         self._log = feed.log  # the epoch being written
         self._status = feed.status()
         self._name = feed_name(feed.log.worker.id, feed.log.worker.rank)
-        self._keys = FeedKeys(self._name)
+        self._keys = self._redis.keys.feed(self._name)
         self._key_list = [self._keys.lease, self._keys.blocks, self._keys.host, self._keys.changes]
         self._staging: tuple[str, ...] = ()  # of an attempt that did not finish
         self._written: Written | None = None
@@ -91,9 +91,10 @@ class RedisWriter:
     async def _announce(self, changed: bool) -> None:
         commands: list[Command] = []
         if changed:
-            commands.append(expiring(BELL_MS, "XADD", BELL_KEY, "MAXLEN", "~", KEPT_RINGS, "*", "feed", self._name))
+            bell = self._redis.keys.bell
+            commands.append(expiring(BELL_MS, "XADD", bell, "MAXLEN", "~", KEPT_RINGS, "*", "feed", self._name))
         if time.monotonic() >= self._register_due_s:
-            commands.append(expiring(2 * LEASE_MS, "SADD", FEEDS_KEY, self._name))
+            commands.append(expiring(2 * LEASE_MS, "SADD", self._redis.keys.feeds, self._name))
             self._register_due_s = time.monotonic() + HEARTBEAT_S / 2
         if commands:
             await self._redis.batch(commands)
@@ -135,7 +136,7 @@ class RedisWriter:
         with contextlib.suppress(*REDIS_FAULTS):  # the keys expire anyway
             resign = script(redis_scripts.RESIGN, self._key_list, self._log.epoch)
             if await self._redis.call(*resign) == redis_scripts.OK:
-                await self._redis.call("SREM", FEEDS_KEY, self._name)
+                await self._redis.call("SREM", self._redis.keys.feeds, self._name)
         await self._redis.aclose()
 
     def _report(self, problem: str | None) -> None:

@@ -4,15 +4,14 @@ import asyncio
 
 import pytest
 
-from router.fleet.peers import LOAD_KEY
 from router.fleet.redis_feed import load_index
 from tests.support.publishing import NAME, Publisher, agrees, writing
 from tests.support.stand_in import live_router, until
 from worker.protocol.feed import Tier
-from worker.protocol.redis_layout import FeedKeys, feed_name
+from worker.protocol.redis_layout import FleetKeys, feed_name
 from worker.protocol.redis_link import RedisLink
 
-KEYS = FeedKeys(feed_name(NAME))
+KEYS = FleetKeys().feed(feed_name(NAME))
 
 
 async def test_a_reader_gets_a_true_copy_while_the_sets_change(enter, redis):
@@ -80,7 +79,7 @@ async def test_a_worker_leaves_only_when_lease_and_health_are_both_gone(enter, r
     async with writing(redis.url, worker.feed):
         await agrees(router, worker, "redis")
     await agrees(router, worker, "http")
-    await until(lambda: redis.client.keys() == [LOAD_KEY.encode()])
+    await until(lambda: redis.client.keys() == [FleetKeys().load.encode()])
     await worker.stop()
     await until(lambda: not router.services.fleet.members)
     assert "worker=" not in await router.admin("/metrics")

@@ -7,8 +7,7 @@ import signal
 import pytest
 from redis.crc import key_slot
 
-from router.fleet.peers import SESSIONS_KEY
-from router.fleet.pin_store import PINS_KEY, FleetPin, PinStore
+from router.fleet.pin_store import FleetPin, PinStore
 from router.rollout.store import RolloutStore, Witness
 from tests.support.processes import Router, Worker, wait_for
 from tests.support.publishing import Publisher, agrees, writing
@@ -16,7 +15,7 @@ from tests.support.redis_deployments import LOGIN, PASSWORD, Deployment, documen
 from tests.support.stand_in import live_router, until
 from tests.support.zmq_engine import Sidecar, ZmqEngine
 from worker.protocol.pins import NamedPin
-from worker.protocol.redis_layout import FeedKeys, feed_name
+from worker.protocol.redis_layout import FleetKeys, feed_name
 from worker.protocol.redis_link import RedisLink
 
 
@@ -105,7 +104,7 @@ async def test_sentinel_fails_over_to_a_replica_that_is_behind(deployment, enter
     pins = PinStore(link := RedisLink(redis.url))
     await pins.put(FleetPin(NamedPin("removed", prompt="text")))
     await fleet.settles()
-    await until(lambda: replica.client.exists(PINS_KEY))
+    await until(lambda: replica.client.exists(FleetKeys().pins))
     master.call("ACL", "SETUSER", "default", "-psync", "-sync")
     master.call("CLIENT", "KILL", "TYPE", "replica")
     await pins.delete("removed")
@@ -113,13 +112,15 @@ async def test_sentinel_fails_over_to_a_replica_that_is_behind(deployment, enter
     await fleet.shares_a_session()
     await fleet.settles()
     await until(lambda: lists_pins(fleet.routers[0], "added"))
-    assert not replica.client.exists(SESSIONS_KEY)
+    assert not replica.client.exists(FleetKeys().sessions)
     master.signal(end)
     while replica.client.info("replication")["role"] != "master":
         assert (await fleet.routers[0].post({"prompt": "meanwhile"})).status == 200
         await asyncio.sleep(0.05)
-    await until(lambda: replica.client.exists(SESSIONS_KEY))
-    await until(lambda: sorted(replica.client.hkeys(PINS_KEY)) == [b"origin", b"pin:added", b"revision", b"stamp"])
+    await until(lambda: replica.client.exists(FleetKeys().sessions))
+    await until(
+        lambda: sorted(replica.client.hkeys(FleetKeys().pins)) == [b"origin", b"pin:added", b"revision", b"stamp"]
+    )
     await fleet.settles()
     await fleet.shares_a_session()
     redis.watcher.kill()
@@ -134,7 +135,7 @@ async def test_a_cluster_moves_a_slot_and_loses_the_only_node_that_the_url_names
     redis = deployment().cluster(replica=True)
     fleet = await Fleet().start(enter, redis.url, renderer)
     await fleet.settles()
-    keys = next(k for n in range(6) if key_slot((k := FeedKeys(feed_name(f"w{n}"))).lease.encode()) > 10922)
+    keys = next(k for n in range(6) if key_slot((k := FleetKeys().feed(feed_name(f"w{n}"))).lease.encode()) > 10922)
     slot, source, target = key_slot(keys.lease.encode()), redis.servers[2], redis.servers[1]
     target.call("CLUSTER", "SETSLOT", slot, "IMPORTING", source.call("CLUSTER", "MYID"))
     source.call("CLUSTER", "SETSLOT", slot, "MIGRATING", target.call("CLUSTER", "MYID"))

@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from router.fleet import peers
-from router.fleet.peers import LOAD_KEY, SESSIONS_KEY
 from router.fleet.pin_store import FleetPin, PinStore
 from router.placement.sessions import SessionRules
 from tests.support.publishing import Publisher, agrees, writing
@@ -13,6 +12,7 @@ from tests.support.stand_in import live_router, until
 from worker.protocol import redis_link
 from worker.protocol.errors import RequestError
 from worker.protocol.pins import NamedPin
+from worker.protocol.redis_layout import FleetKeys
 from worker.publisher import redis_writer
 
 
@@ -62,7 +62,7 @@ async def test_a_dead_worker_an_idle_session_and_a_departed_router_leave_nothing
         await agrees(router, worker, "redis")
         worker.churn()
         await router.post({"prompt": "hello"}, headers={"x-session-id": "brief"})
-        await until(lambda: redis.client.exists(SESSIONS_KEY, LOAD_KEY) == 2)
+        await until(lambda: redis.client.exists(FleetKeys().sessions, FleetKeys().load) == 2)
         assert len(redis.client.keys()) >= 7
 
         async def never(*_):
@@ -70,5 +70,5 @@ async def test_a_dead_worker_an_idle_session_and_a_departed_router_leave_nothing
 
         with monkeypatch.context() as dead:  # it writes nothing more, and says no goodbye
             dead.setattr(writer, "_write_and_wait", never)
-            await until(lambda: redis.client.keys() == [LOAD_KEY.encode()])
+            await until(lambda: redis.client.keys() == [FleetKeys().load.encode()])
     await until(lambda: not redis.client.keys())

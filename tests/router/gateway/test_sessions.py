@@ -6,12 +6,12 @@ import json
 
 import pytest
 
-from router.fleet.peers import LOAD_KEY, SESSIONS_KEY
 from router.gateway.session_names import DEFAULT_SOURCES, session_key
 from tests.support.fed_stand_in import hold_streams
 from tests.support.processes import Redis, Router, free_port
 from tests.support.stand_in import StandIn, live_router, until
 from tests.support.traffic import words
+from worker.protocol.redis_layout import FleetKeys
 
 _prompts = itertools.count()
 
@@ -111,11 +111,11 @@ async def test_racing_first_turns_settle_on_one_worker(replicas, redis):
 async def test_sessions_return_to_an_emptied_redis_and_every_key_expires(replicas, redis):
     async with replicas() as router:
         await turn(router, {"x-session-id": "kept"})
-        await until(lambda: redis.client.exists(SESSIONS_KEY))
+        await until(lambda: redis.client.exists(FleetKeys().sessions))
         redis.client.flushall()
-        redis.client.xadd(LOAD_KEY, {"report": b"not JSON"})
-        await until(lambda: redis.client.ttl(SESSIONS_KEY) > 0 and redis.client.ttl(LOAD_KEY) > 0)
-    assert b"kept" not in repr(redis.client.xrange(SESSIONS_KEY)).encode()
+        redis.client.xadd(FleetKeys().load, {"report": b"not JSON"})
+        await until(lambda: redis.client.ttl(FleetKeys().sessions) > 0 and redis.client.ttl(FleetKeys().load) > 0)
+    assert b"kept" not in repr(redis.client.xrange(FleetKeys().sessions)).encode()
 
 
 async def test_a_peers_load_counts_until_it_dies(replicas, redis):

@@ -8,11 +8,11 @@ import pytest
 from aiohttp import web
 
 from router.config.reader import parse_models
-from router.rollout.store import STATE_KEY
 from tests.support.fed_stand_in import hold_streams
 from tests.support.rollouts import QUICK, model, models, pool, steady_load
 from tests.support.stand_in import StandIn, live_router, until
 from tests.support.traffic import words
+from worker.protocol.redis_layout import FleetKeys
 
 CHAT = "/v1/chat/completions"
 SLOW = QUICK | {"step_s": 600}
@@ -91,7 +91,7 @@ async def test_without_traffic_it_waits_and_a_second_apply_is_refused_on_any_rou
     for router in routers:
         await reaches(router, message="waiting for traffic: 0 of 10 requests on the new pools", percent=25)
     redis.client.flushall()
-    await until(lambda: redis.client.exists(STATE_KEY))
+    await until(lambda: redis.client.exists(FleetKeys().rollout))
     late = await router_of(models(pool("blue", blue)), redis_url=redis.url)
     await reaches(late, target=2, percent=25)
     await late.admin("/rollout/rollback", {"now": True})

@@ -2,7 +2,7 @@ import pytest
 
 from worker.protocol.feed import Change, FeedError, Status, decode_message, encode_message
 from worker.protocol.hashing import unpack_hashes
-from worker.protocol.redis_layout import FeedKeys, feed_name
+from worker.protocol.redis_layout import FleetKeys, feed_name
 
 CHANGE = b'{"type":"change","version":1,"epoch":"e","seq":7,"device":"AQAAAAAAAAA=","host":"","gone":"","reset":false}'
 STATUS = (
@@ -39,4 +39,4 @@ def test_an_unreadable_message_names_its_fault(data, cause):
 
 
 def test_an_id_cannot_change_the_shape_of_its_keys():
-    assert FeedKeys(feed_name("a}:lease {b")).blocks == "warmroute:v1:{a%7D%3Alease%20%7Bb/0}:blocks"
+    assert FleetKeys().feed(feed_name("a}:lease {b")).blocks == "warmroute:v1:{a%7D%3Alease%20%7Bb/0}:blocks"

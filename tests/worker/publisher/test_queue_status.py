@@ -8,7 +8,7 @@ import pytest
 from tests.support.publishing import writing
 from tests.support.stand_in import until
 from worker.protocol.feed import Announcement, Load, Status
-from worker.protocol.redis_layout import FeedKeys, feed_name
+from worker.protocol.redis_layout import FleetKeys, feed_name
 from worker.publisher import feed as feed_module
 from worker.publisher import redis_writer
 from worker.publisher.feed import Feed
@@ -49,7 +49,7 @@ async def test_a_reader_over_http_is_told_at_once():
 
 
 async def test_the_lease_is_written_at_once(redis):
-    queue, lease = Queue(), FeedKeys(feed_name("w", 0)).lease
+    queue, lease = Queue(), FleetKeys().feed(feed_name("w", 0)).lease
 
     def leased_waiting():
         status = redis.client.hget(lease, "status")

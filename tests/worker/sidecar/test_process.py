@@ -9,7 +9,7 @@ from tests.support.processes import http, wait_for
 from tests.support.traffic import tokens, words
 from tests.support.zmq_engine import Sidecar, ZmqEngine
 from worker.protocol.hashing import block_hashes, format_hash
-from worker.protocol.redis_layout import FeedKeys, feed_name
+from worker.protocol.redis_layout import FleetKeys, feed_name
 
 A, B, C = (tokens(seed, 64) for seed in "abc")
 
@@ -91,7 +91,7 @@ def test_a_redis_outage_leaves_it_healthy_and_redis_is_filled_again(start, redis
     redis.kill()
     engine = start(ZmqEngine(block_size=32))
     sidecar = start(Sidecar(engine, "--redis-url", redis.url)).ready()
-    keys = FeedKeys(feed_name(engine.id, 0))
+    keys = FleetKeys().feed(feed_name(engine.id, 0))
     for prompts in ([A], [A, B]):
         engine.complete(prompts[-1])
         publishes(sidecar, "exact", *prompts)
