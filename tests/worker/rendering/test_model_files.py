@@ -100,9 +100,12 @@ def test_a_model_without_tokenizer_json_is_told_from_a_folder_that_is_no_model(t
         Renderer.load(tmp_path)
 
 
-def test_a_download_knows_the_files_that_were_left_on_the_hub(smollm2):
-    assert not (smollm2 / "merges.txt").exists()
-    assert {"merges.txt", "tokenizer.json"} <= file_names(smollm2)
+def test_a_download_knows_the_files_that_were_left_on_the_hub(smollm2, tmp_path):
+    repository = smollm2.parents[1]
+    shutil.copytree(repository / "trees", tmp_path / repository.name / "trees")
+    empty_snapshot = tmp_path / smollm2.relative_to(repository.parent)
+    empty_snapshot.mkdir(parents=True)
+    assert {"merges.txt", "tokenizer.json"} <= file_names(empty_snapshot)
 
 
 def test_offline_a_cache_needs_only_the_files_that_decide_tokens(smollm2, tmp_path):
