@@ -12,14 +12,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
-import tokenizers
 import uvloop
 from aiohttp import web
 
 from tests.support.batching import BLOCK_SIZE, Batcher, Sequence
 from tests.support.kv_events import Publisher, pack_batch
 from tests.support.processes import WARMROUTE, Process, free_port, http, wait_for
-from tests.support.zmq_engine import free_ports
+from tests.support.zmq_engine import free_ports, smollm2_tokenizer
 from worker.protocol.http import allow_many_sockets
 
 CHUNK_TOKENS = 32  # a stream sends its first token at once, and then so many in each event
@@ -202,7 +201,7 @@ def usage(sequence):
 
 
 async def serve(model, ports):
-    tokenizer = tokenizers.Tokenizer.from_file(str(Path(model) / "tokenizer.json")).compile()
+    tokenizer = smollm2_tokenizer(Path(model), "vllm")
     engines = [Engine(tokenizer, port) for port in ports]
     for engine, port in zip(engines, ports, strict=True):
         runner = web.AppRunner(engine.app, access_log=None, handler_cancellation=True)
