@@ -29,11 +29,12 @@ class Headroom:
 
     def allows_backlog(self, work: float, prefills: int) -> bool:
         """Whether to send more to a worker that has yet to answer `prefills` prompts, with `work` left of them."""
-        if work <= BACKLOG_WORK or prefills < self._least_prefills:
-            return True
+        return work <= BACKLOG_WORK or prefills < self._least_prefills
+
+    def note_backlog_hold(self, prefills: int) -> None:
+        """A request was held since `allows_backlog` said no. The next report shows whether that was right."""
         if prefills != 1:  # one long prompt fills an engine's steps, though nothing is waiting there
             self._held_at_prefills = max(self._held_at_prefills, prefills, 1)
-        return False
 
     def note_report(self, load: Load, used_tokens: int, estimated_tokens: int, requests: int) -> None:
         """The router estimates that `requests` take `estimated_tokens` of KV. The engine may not have seen them all."""

@@ -8,6 +8,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -123,11 +124,12 @@ class HoldQueue:
     def withdraw(self, ticket: Ticket) -> None:
         self._held.pop(ticket, None)
         if not self._held:
+            self._fronts = {}
             self._placer.replicas.note_reserved({})
 
     def release(self, now_s: float) -> None:
         """Sends each job that can start, the most due first. A long queue costs little more than a short one."""
-        waiting = self._in_fair_order(sorted(self._held, key=lambda ticket: ticket.due_s))
+        waiting = self._in_fair_order(sorted(self._held, key=attrgetter("due_s")))
         self._held, self._held_s, self._reserved_s, self._next_turn_s = {}, {}, {}, math.inf
         self._fronts = {}
         ahead: Counter[WorkerView] = Counter()
@@ -139,12 +141,11 @@ class HoldQueue:
             if ahead[ticket.offer.worker] < CONSIDERED_PER_WORKER:
                 stale = now_s - ticket.decided_s >= RECONSIDER_S and reconsidered < RECONSIDERED_JOBS
                 reconsidered += stale
-                ready = self._fits(ticket, ticket.offer, now_s) and now_s >= (ticket.turn_s or 0.0)
-                if (stale or ready) and self._place(ticket, now_s):
+                if (stale or self._may_go(ticket, now_s)) and self._place(ticket, now_s):
                     continue
                 if ticket.stranded_s is None and ticket.turn_s is None:
                     self._fronts.setdefault(ticket.offer.worker, deque()).append(ticket)
-            ahead[ticket.offer.worker] += ticket.stranded_s is None
+                ahead[ticket.offer.worker] += ticket.stranded_s is None
             self._hold(ticket, now_s)
         self._placer.replicas.note_reserved(self._reserved_s)
 
@@ -159,6 +160,11 @@ class HoldQueue:
                     self._held_s[worker] = max(0.0, self._held_s.get(worker, 0.0) - ticket.offer.own_s)
                     if not self._place(ticket, now_s):
                         self._hold(ticket, now_s)
+        if not self._held:
+            self._fronts = {}
+
+    def _may_go(self, ticket: Ticket, now_s: float) -> bool:
+        return self._fits(ticket, ticket.offer, now_s) and now_s >= (ticket.turn_s or 0.0)
 
     def _in_fair_order(self, tickets: list[Ticket]) -> list[Ticket]:
         """The tenant with the fewest requests on workers goes next."""

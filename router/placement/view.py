@@ -119,7 +119,10 @@ class WorkerView:
         if not self.headroom.allows_requests(self.requests, self._sent_work / max(1, self.in_flight)):
             return False
         seen_work = self._streamed_work + self.others.total.queued_s / self.token_s
-        return self.headroom.allows_backlog(min(seen_work, self.queued_s(now_s) / self.token_s), len(self._prefilling))
+        if self.headroom.allows_backlog(min(seen_work, self.queued_s(now_s) / self.token_s), len(self._prefilling)):
+            return True
+        self.headroom.note_backlog_hold(len(self._prefilling))
+        return False
 
     def note_peer(self, router_id: str, share: Share | None, now_s: float) -> None:
         self.others.note(router_id, share, now_s)
