@@ -2,16 +2,16 @@
 
 import asyncio
 import contextlib
-import logging
 import secrets
 import socket
 from collections.abc import AsyncIterator, Coroutine, Mapping
+from pathlib import Path
 from typing import Any
 
-from worker.protocol.access import AdminRule
-from worker.protocol.http import base_url, new_app, serving
-from worker.protocol.pins import NamedPin
-from worker.protocol.tls import client_context, server_context
+from aiohttp import web
+
+from worker.protocol.http import base_url, is_loopback, new_app, serving
+from worker.protocol.tls import client_context
 from worker.rendering.renderer import Renderer
 
 from .admin.rollout_routes import RolloutRoutes
@@ -20,20 +20,20 @@ from .admin.status import StatusRoutes
 from .admin.watchers import watching
 from .fleet.control import Control
 from .fleet.fleet import Fleet
-from .fleet.hot_prefixes import HotPrefixes
 from .fleet.leases import Leases
 from .fleet.peers import Peers
 from .fleet.pin_store import PinStore
 from .fleet.pins import PinKeeper
 from .fleet.pools import Pools
+from .fleet.salt_checks import SaltChecks
 from .fleet.warming import Warmer
 from .gateway.intake import Intake
 from .gateway.journal import Journal
+from .gateway.owners import Owners
 from .gateway.recorder import Recorder
 from .gateway.routes import Gateway
 from .gateway.server import Server
 from .gateway.services import Services
-from .gateway.session_names import SessionNames
 from .gateway.tenants import Tenants
 from .gateway.transport import Transport
 from .gateway.waiting import Waiting
@@ -43,11 +43,17 @@ from .placement.shadow import Shadow
 from .processes.hub import Hub
 from .prompts.engine_tokens import EngineTokenizer
 from .prompts.samples import TokenSampler
+from .reloading import LiveSettings
+from .replication.membership import Membership, source_digests
+from .replication.state_file import StateFile
+from .replication.state_folder import path_digest
+from .replication.stored_ids import StoredIds
 from .rollout.controller import Controller
 from .rollout.store import RolloutStore
-from .settings import FIXED_AT_START, RouterSettings, Surroundings
+from .settings import RouterSettings, Surroundings
+from .warmup.pin_tenants import PinTenants
 
-log = logging.getLogger("warmroute.router")
+_Work = Coroutine[Any, Any, None]
 
 
 @contextlib.asynccontextmanager
@@ -59,54 +65,56 @@ async def running_router(
     surroundings: Surroundings | None = None,
 ) -> AsyncIterator[Services]:
     """Serves until the block ends, and then lets running requests finish. A spoke has no admin port."""
+    surroundings = surroundings or Surroundings()
     async with contextlib.AsyncExitStack() as stack:
-        leases = Leases(settings.redis_url) if settings.redis_url else None
-        tls, worker_tls = server_context(settings.tls_cert, settings.tls_key), client_context(settings.worker_ca)
+        state_file = StateFile(None if surroundings.spoke else settings.state_dir, sock.getsockname()[1])
+        stack.callback(state_file.release)
+        leases = Leases(settings.redis_url, settings.fleet) if settings.redis_url else None
+        if leases:
+            stack.push_async_callback(leases.redis.aclose)
+        worker_tls = client_context(settings.worker_ca)
         control = Control(
             settings.worker_admin_token, settings.worker_api_key, worker_tls, settings.tokenize_budget_s > 0
         )
-        transport = Transport(settings.limits, worker_tls)
-        if leases:
-            stack.push_async_callback(leases.redis.aclose)
         stack.push_async_callback(control.close)
+        stored_ids = StoredIds(settings.state_dir, leases.redis if leases else None)
+        stack.push_async_callback(stored_ids.close)
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
-        surroundings = surroundings or Surroundings()
-        placer = Placer(
-            settings.policy,
-            surroundings.spoke.router_id if surroundings.spoke else secrets.token_hex(8),
-            settings.sessions,
-        )
+        router_id = surroundings.spoke.router_id if surroundings.spoke else secrets.token_hex(8)
+        placer = Placer(settings.policy, router_id, settings.sessions)
         placer.fixed_policy = settings.fixed_policy
         pools = Pools(renderer, settings.tokenizer, leases is not None, surroundings.local)
         fleet = Fleet(placer, control, leases, pools, tasks)
         stack.callback(fleet.close)
-        router = _Router(settings, surroundings, fleet, placer, control, transport)
-        stack.callback(router.services.intake.close)
+        admin_host = (admin_sock or sock).getsockname()[0]
+        transport = Transport(settings.limits, worker_tls)
+        router = _Router(settings, surroundings, fleet, placer, control, transport, state_file, stored_ids, admin_host)
+        services, tls = router.services, router.live.tls
+        stack.callback(services.intake.close)
+        stack.callback(services.salt_checks.close)
         if settings.record_trace:
-            router.services.recorder = Recorder(settings.record_trace, settings.record_key)
-            stack.callback(router.services.recorder.close)
+            services.recorder = Recorder(settings.record_trace, settings.record_key or secrets.token_hex(32))
+            stack.callback(services.recorder.close)
         if admin_sock:
-            stack.enter_context(watching(router.services.journal, settings.otlp_endpoint))
+            stack.enter_context(watching(services.journal, settings.otlp_endpoint))
         async for work in router.start():
             stack.callback(tasks.create_task(work).cancel)
 
         if admin_sock:
-            admin_app, rule = new_app(), AdminRule(admin_sock.getsockname()[0], settings.admin_token)
-            url, rollout = base_url(sock, tls), RolloutRoutes(router.controller, fleet, surroundings)
-            status = StatusRoutes(router.services, router.pins, control, rollout.report, url)
-            for part in (Admin(router.services, router.pins, router.controller, url), rollout, status):
-                admin_app.add_routes(part.routes(rule))
-            for work in (status.history.run(), status.estimator.run()):
+            admin_app, works = router.admin_app(base_url(sock, tls))
+            for work in works:
                 stack.callback(tasks.create_task(work).cancel)
-            await stack.enter_async_context(serving(admin_app, admin_sock, drain_s=1.0))
+            admin_tls = None if is_loopback(admin_host) else tls
+            await stack.enter_async_context(serving(admin_app, admin_sock, 1.0, admin_tls))
         if router.hub and (plan := surroundings.spokes):
             stack.callback(tasks.create_task(router.hub.run(plan, sock)).cancel)
         else:
-            Gateway(router.services)
-            await stack.enter_async_context(router.services.server.serving(sock, tls, settings.drain_s))
-        yield router.services
-        router.services.stopping = True
-        await (router.hub.stop(sock) if router.hub else asyncio.sleep(router.settings.shutdown_delay_s))
+            Gateway(services)
+            await stack.enter_async_context(services.server.serving(sock, tls, settings.drain_s))
+        yield services
+        services.stopping = True
+        state_file.release()
+        await (router.hub.stop(sock) if router.hub else asyncio.sleep(router.live.settings.shutdown_delay_s))
 
 
 class _Router:
@@ -118,41 +126,56 @@ class _Router:
         placer: Placer,
         control: Control,
         transport: Transport,
+        state_file: StateFile,
+        stored_ids: StoredIds,
+        admin_host: str,
     ) -> None:
-        self.settings = self._first_settings = settings
-        self._surroundings = surroundings
+        self._spoke = spoke = surroundings.spoke
+        self._state_file = state_file
+        self._stored_ids = stored_ids
+        models = settings.served_models()
         redis = fleet.leases.redis if fleet.leases else None
-        intake = Intake(fleet, EngineTokenizer(control, settings.tokenize_budget_s), TokenSampler(fleet, control))
-        spoke = surroundings.spoke
-        pin_store, rollouts = (spoke.pins, spoke.rollouts) if spoke else (PinStore(redis), RolloutStore(redis))
-        self.pins = PinKeeper(fleet, control, pin_store)
-        warmer = Warmer(fleet, control, self._read_job, self._pinned)
-        fleet.warm, fleet.abandon = warmer.warm, transport.abandon
+        join = None
+        if redis:
+            join = Membership(redis, state_file, models, settings.fleet_file, named=settings.fleet is not None).check
+        pin_store = spoke.pins if spoke else PinStore(redis, state_file, join)
+        rollouts = spoke.rollouts if spoke else RolloutStore(redis, state_file, join)
+        file_path = path_digest(settings.fleet_file or Path()) if settings.models else None
+        self.controller = Controller(fleet, rollouts, placer.replicas, models, file_path)
         tenants = Tenants()
+        pin_tenants = PinTenants(fleet, tenants, self._read_job)
+        self.pins = PinKeeper(fleet, control, pin_store, pin_tenants)
+        warmer = Warmer(fleet, control, self._read_job, self.pins.prefixes)
+        fleet.warm, fleet.abandon = warmer.warm, transport.abandon
         self.services = Services(
             fleet,
             placer,
-            intake,
+            Intake(fleet, EngineTokenizer(control, settings.tokenize_budget_s), TokenSampler(fleet, control)),
             Waiting(placer, settings.queue, tenants.running),
             Journal(placer),
             Server(settings.limits),
             transport,
             warmer,
             tenants,
+            Owners(placer, stored_ids),
+            SaltChecks(fleet, control),
+            pin_tenants,
+            control,
+            self.controller.alias_key,
             settings.reply_headers,
-            settings.worker_api_key,
         )
+        self.services.journal.watchers.append(pin_tenants.note)
         self.services.shadow = Shadow(settings.sessions) if settings.observe else None
-        from_file = settings.models is not None
-        self.controller = Controller(fleet, rollouts, placer.replicas, settings.served_models(), from_file)
-        self.hub = Hub(self.services, self.controller, rollouts, pin_store) if surroundings.spokes else None
         self.services.limit_share = 1 / settings.processes
-        self._adopt(settings)
+        self.hub = Hub(self.services, self.controller, rollouts, pin_store) if surroundings.spokes else None
+        source = surroundings.source
+        self.live = LiveSettings(settings, source, self.services, self.controller, state_file, self.hub, admin_host)
 
-    async def start(self) -> AsyncIterator[Coroutine[Any, Any, None]]:
+    async def start(self) -> AsyncIterator[_Work]:
         """Yields each of its tasks when that may begin."""
-        fleet, spoke, peers = self.services.fleet, self._surroundings.spoke, None
+        fleet, spoke, peers = self.services.fleet, self._spoke, None
         yield self.services.transport.run()
+        yield self._stored_ids.run()
         if spoke:
             yield spoke.run(self.services)
             await spoke.briefed.wait()
@@ -160,43 +183,29 @@ class _Router:
         if fleet.leases:
             yield fleet.leases.run(fleet.follow_leases)
         if fleet.leases and not spoke:
-            peers = Peers(self.services.placer, fleet.leases, self.services.waiting.changed)
+            peers = Peers(self.services.placer, fleet.leases, self.services.waiting.changed, self._sources)
             if self.hub:
                 self.hub.peers, peers.on_news = peers, self.hub.pass_on
             yield peers.run()
         await fleet.settle(peers.caught_up if peers else None)
         await self.controller.tick()
         yield self.controller.run()
+        yield self.pins.follow_senders()
         if not spoke:
             yield self.pins.run()
-        if self._surroundings.file:
-            yield self._surroundings.file.run(self._reload)
+        yield self.live.run()
 
-    async def _reload(self) -> None:
-        assert self._surroundings.read_again is not None
-        settings = await asyncio.to_thread(self._surroundings.read_again)
-        await self.controller.check(settings.served_models())
-        self._adopt(settings)
-        if self.hub:
-            self.hub.reload()
-        self.controller.file_changed(settings.served_models())
-        fixed = [name for name in FIXED_AT_START if getattr(settings, name) != getattr(self._first_settings, name)]
-        self._surroundings.restart_needed = fixed
-        if fixed:
-            log.warning("only a restart changes %s", ", ".join(fixed))
-
-    def _adopt(self, settings: RouterSettings) -> None:
-        services, intake = self.services, self.services.intake
-        intake.names = SessionNames(settings.session_sources, settings.session_cookie)
-        self.settings, intake.stream_usage = settings, settings.stream_usage
-        intake.resume_streams = settings.resume_streams
-        intake.limits = services.server.limits = services.transport.limits = settings.limits
-        services.tenants.configure(settings.tenants, settings.tenant_header, settings.isolate_tenants)
-        services.placer.sessions.rules, services.waiting.queue.limits = settings.sessions, settings.queue
-        services.warmer.hot = services.warmer.hot or HotPrefixes() if settings.warming else None
+    def admin_app(self, url: str) -> tuple[web.Application, list[_Work]]:
+        """With the tasks that it needs. `url` is the inference port's."""
+        services, app = self.services, new_app()
+        rollout = RolloutRoutes(self.controller, services.fleet, self.live, self._state_file)
+        status = StatusRoutes(services, self.pins, services.control, rollout.report, url)
+        for part in (Admin(services, self.pins, self.controller, url), rollout, status):
+            app.add_routes(part.routes(self.live.admin_rule))
+        return app, [status.history.run(), status.estimator.run()]
 
     async def _read_job(self, path: str, headers: Mapping[str, str], body: bytes) -> Job:
         return (await self.services.intake.inspect(path, headers, body)).job
 
-    def _pinned(self) -> list[NamedPin]:
-        return [each.pin for each in self.pins.wanted().values()]
+    def _sources(self) -> list[int]:
+        return source_digests(tuple(route.stage.spec for route in self.services.fleet.routes.values()))

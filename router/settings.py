@@ -1,17 +1,19 @@
 """What a router is told at its start, by flags and by its fleet file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 from msgspec import Struct
 
 from worker.net.watch import FileWatch
 
-from .config.schema import LeaseSource, ModelSpec, PoolSpec, TenantSpec, TokenizerMode
+from .config.schema import LeaseSource, ModelSpec, PoolSpec, TokenizerMode
 from .fleet.local import LocalWorkers
 from .fleet.route import ANY_MODEL
 from .gateway.limits import Limits
 from .gateway.session_names import DEFAULT_SOURCES
+from .gateway.tenants import Access
 from .placement.policies import DEFAULT_POLICY
 from .placement.queue import QueueLimits
 from .placement.sessions import SessionRules
@@ -24,9 +26,7 @@ FIXED_AT_START = (
     "port",
     "admin_port",
     "redis_url",
-    "admin_token",
-    "worker_admin_token",
-    "worker_api_key",
+    "fleet",
     "drain_s",
     "tls_cert",
     "tls_key",
@@ -38,7 +38,11 @@ class RouterSettings(Struct, kw_only=True):
     host: str = "127.0.0.1"
     port: int = 0
     admin_port: int = 0
+    fleet_file: Path | None = None
     models: tuple[ModelSpec, ...] | None = None  # from a fleet file
+    digests: dict[str, str] = {}  # of its other settings
+    fleet: str | None = None
+    state_dir: Path | None = None  # without one, nothing outlasts the process
     processes: int = 1
     worker_urls: list[str] = []
     local_pool: PoolSpec | None = None
@@ -48,16 +52,14 @@ class RouterSettings(Struct, kw_only=True):
     admin_token: str | None = None
     worker_admin_token: str | None = None
     worker_api_key: str | None = None
-    tenants: tuple[TenantSpec, ...] = ()
-    tenant_header: str | None = None
-    isolate_tenants: bool = False
+    access: Access = Access()
     tls_cert: str | None = None
     tls_key: str | None = None
     worker_ca: str | None = None
     limits: Limits = Limits()
     resume_streams: bool = False
     feed_port: int | None = None
-    stream_usage: bool = False
+    stream_usage: bool | None = None  # None: of the engines that are known to give it
     warming: bool = True
     tokenizer: TokenizerMode | None = None  # overrides each model's own
     tokenize_budget_s: float = 0.25
@@ -80,12 +82,22 @@ class RouterSettings(Struct, kw_only=True):
         return self.models or (ModelSpec(name=ANY_MODEL, pools=(pool,)),)
 
 
+class SettingsSource(Protocol):
+    """Where a router reads its settings again."""
+
+    watch: FileWatch
+
+    def read(self) -> RouterSettings:
+        """Raises SetupError."""
+
+    def read_secrets(self) -> RouterSettings:
+        """After `read` has failed: the settings in use, with the keys and tokens that the files give now."""
+
+
 class Surroundings(Struct):
     """What the command that runs a router gives it beyond settings."""
 
-    file: FileWatch | None = None
-    read_again: Callable[[], RouterSettings] | None = None
+    source: SettingsSource | None = None
     local: LocalWorkers | None = None
     spokes: SpokePlan | None = None  # for a hub
     spoke: Spoke | None = None
-    restart_needed: list[str] = []  # the settings that the file has changed in vain

@@ -1,11 +1,24 @@
 import contextlib
 import shutil
+import uuid
 
 import pytest
 
 from tests.support.processes import Redis
 from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
 from worker.rendering.renderer import Renderer
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_state_in_the_users_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_state_from_another_test(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "states" / uuid.uuid4().hex))
 
 
 @pytest.fixture(scope="session")

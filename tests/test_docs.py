@@ -63,10 +63,15 @@ def test_links_lead_somewhere():
     assert not broken, "\n".join(broken)
 
 
+def filled(command):
+    """As a shell would pass it, with some value for each variable."""
+    return re.sub(r"\$\(.*\)|\$[A-Z_]+", "value", command)
+
+
 def test_every_command_in_the_manual_is_one_that_parses():
     scripts = [block for page in PAGES for block in blocks(page, "(?:sh|console)")]
     found = [re.search(r"(?:^|^\$ |-- )warmroute (.*)", line) for script in scripts for line in lines(script)]
-    commands = [shlex.split(re.split(r" [|>&]", each[1])[0], comments=True) for each in found if each]
+    commands = [shlex.split(re.split(r" [|>&]", filled(each[1]))[0], comments=True) for each in found if each]
     assert len(commands) > 25
     for words in commands:
         build_parser().parse_args(words)

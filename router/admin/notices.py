@@ -73,6 +73,9 @@ def rollout_notices(rollout: dict[str, Any], at: float) -> Iterator[Notice]:
             yield Notice("rollout", "warning", f"Revision {entry.revision} was rolled back", f"{entry.reason}.")
     if rollout["file_error"]:
         yield Notice("fleet_file", "warning", "The fleet file was not applied", rollout["file_error"])
+    if rollout["state_problem"]:
+        text = f"{rollout['state_problem']}. Only Redis can keep revisions, pins and drains. Set --state-dir."
+        yield Notice("state_file", "warning", "The state file cannot be written", text)
     if rollout["restart_needed"]:
         text = f"Only a restart changes {', '.join(rollout['restart_needed'])}."
         yield Notice("restart", "warning", "The router needs a restart", text)

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from ..fleet.member import Member
+from ..gateway.reply_headers import worker_alias
 from ..gateway.services import Services
 from ..gateway.vitals import WorkerVitals
 from ..placement.drift import CAUSES
@@ -27,7 +28,7 @@ def stats_report(services: Services) -> dict[str, Any]:
         "unstable_prefixes": vitals.unstable,
         "requests": journal.outcomes,
         "redis": "off" if leases is None else "down" if leases.problem else "ok",
-        "stream_usage": services.intake.stream_usage,
+        "stream_usage": services.intake.asks_usage(services.fleet.catalog(), None),
         "unrendered_requests": vitals.unrendered,
         "queue_length": vitals.queue_length,
         "sessions": len(services.placer.sessions),
@@ -41,6 +42,7 @@ def worker_reports(services: Services) -> list[dict[str, Any]]:
     vitals, replicas = services.vitals().workers, services.placer.replicas
     return [
         _worker_fields(member, vitals.get(member.view.id) or WorkerVitals(), replicas.in_flight(member.view))
+        | {"alias": worker_alias(member.view.id, services.alias_key()) if services.tenants.guarded else None}
         for member in services.fleet.members.values()
     ]
 

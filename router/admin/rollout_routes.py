@@ -5,20 +5,25 @@ from typing import Any
 from aiohttp import web
 
 from worker.protocol.access import AdminRule
+from worker.protocol.errors import RequestError
 from worker.protocol.fields import required
 from worker.protocol.http import json_reply, read_object
 
+from ..config.own_settings import ACCESS, OWN_SECTIONS
 from ..config.reader import parse_models
+from ..config.schema import ModelSpec
 from ..fleet.fleet import Fleet
+from ..reloading import LiveSettings
+from ..replication.state_file import StateFile
 from ..rollout.controller import Controller
-from ..settings import Surroundings
 
 
 class RolloutRoutes:
-    def __init__(self, controller: Controller, fleet: Fleet, surroundings: Surroundings) -> None:
+    def __init__(self, controller: Controller, fleet: Fleet, live: LiveSettings, state_file: StateFile) -> None:
         self._controller = controller
         self._fleet = fleet
-        self._surroundings = surroundings
+        self._live = live
+        self._state_file = state_file
 
     def routes(self, admin: AdminRule) -> list[web.RouteDef]:
         return [
@@ -33,7 +38,6 @@ class RolloutRoutes:
         return json_reply(self.report())
 
     def report(self) -> dict[str, Any]:
-        file = self._surroundings.file
         pools = [
             {
                 "model": route.name or None,
@@ -46,14 +50,41 @@ class RolloutRoutes:
             for route in self._fleet.routes.values()
             for pool, share in route.shares.items()
         ]
-        own = {"file_error": file.error if file else None, "restart_needed": self._surroundings.restart_needed}
+        own = {
+            "file_error": self._live.error,
+            "restart_needed": self._live.restart_needed,
+            "state_problem": self._state_file.problem,
+        }
         return self._controller.report() | own | {"pools": pools}
 
     async def _apply(self, request: web.Request) -> web.Response:
-        return json_reply(await self._controller.apply(parse_models((await read_object(request)).get("models"))))
+        models = await self._models_in(request)
+        return json_reply(await self._controller.apply(models) | self._kept())
 
     async def _plan(self, request: web.Request) -> web.Response:
-        return json_reply(self._controller.plan(parse_models((await read_object(request)).get("models"))))
+        models = await self._models_in(request)
+        return json_reply(self._controller.plan(models) | self._kept())
+
+    async def _models_in(self, request: web.Request) -> tuple[ModelSpec, ...]:
+        """A revision is only models. Whoever meant it to change more, such as to revoke a key, must not be told yes."""
+        body = await read_object(request)
+        models = parse_models(body.get("models"))
+        digests = body.get("setting_digests", {})
+        if not isinstance(digests, dict):
+            raise RequestError("`setting_digests` must be an object", param="setting_digests")
+        if sections := [name for name in OWN_SECTIONS if name in body]:
+            message = f"a revision holds only `models`: put {', '.join(sections)} in each router's own fleet file"
+            raise RequestError(message, param=sections[0])
+        if self._live.settings.models and (names := await self._live.differing(digests)):
+            message = (
+                f"the file also changes {', '.join(names)[:500]}, which a revision cannot carry. Nothing is "
+                "applied: change that in each router's own fleet file, or apply one with only `version` and `models`"
+            )
+            raise RequestError(message, status=409, code="settings_differ")
+        return models
+
+    def _kept(self) -> dict[str, bool]:
+        return {"has_access": ACCESS in self._live.settings.digests}
 
     async def _roll_back(self, _: web.Request) -> web.Response:
         return json_reply(await self._controller.roll_back())

@@ -18,6 +18,7 @@ from ..fleet.pins import PinKeeper
 from ..gateway.intake import MATCHED_PATHS
 from ..gateway.routes import PROBES, probe
 from ..gateway.services import Services
+from ..gateway.tenants import ANYONE, SALT_PREFIX, Caller
 from ..rollout.controller import Controller
 from .explanation import explain_placement, explain_record
 from .metrics import RouterMetrics
@@ -58,12 +59,17 @@ class Admin:
 
     async def _explain(self, request: web.Request) -> web.Response:
         services, body, only = self._services, await read_body(request), request.query.get("worker")
-        path = request.query.get("path") or _likely_path(await asyncio.to_thread(parse_object, body))
+        fields = await asyncio.to_thread(parse_object, body)
+        path = request.query.get("path") or _likely_path(fields)
         if path not in MATCHED_PATHS:
             raise RequestError(f"path must be one of {', '.join(MATCHED_PATHS)}", param="path")
         headers = request.headers.copy()
         headers.popall("Content-Encoding", None)  # this port has decoded it
-        parsed = await self._intake.inspect(path, headers, body)
+        tenant = request.query.get("tenant") or services.tenants.sole_name
+        caller = Caller(tenant, may_pin=True, isolated=services.tenants.isolated) if tenant else ANYONE
+        if "tenant" not in request.query and str(fields.get("cache_salt")).startswith(SALT_PREFIX):
+            caller = ANYONE  # the body has a tenant's salt already
+        parsed = await self._intake.inspect(path, headers, body, caller)
         workers = [worker for worker in services.fleet.candidates(parsed.model) if only in (None, worker.id)]
         if not workers:
             raise RequestError(f"no ready worker for this model has the id {only!r}", status=404, param="worker")

@@ -22,9 +22,11 @@ def configure(parser: Parser) -> None:
 
 
 def run(args: Namespace) -> int:
-    report = call(args, "POST", "/rollout", plan.models_body(args.file))
+    body = plan.models_body(args.file)
+    report = call(args, "POST", "/rollout", body)
     if not args.json:
-        print("\n".join(map(printable, report["changes"] or ["No change to the models."])), flush=True)
+        lines = [*(report["changes"] or ["No change to the models."]), *plan.remarks(body, report)]
+        print("\n".join(map(printable, lines)), flush=True)
     if report["started"]:
         return conclude(args, report)
     if args.json:
@@ -61,7 +63,7 @@ def _follow(args: Namespace, report: dict[str, Any], number: int) -> dict[str, A
         try:
             report = call(args, "GET", "/rollout")
             if all(each["revision"] != number for each in report["history"]):
-                raise SetupError(f"the router no longer knows revision {number}: without Redis, a restart ends it")
+                raise SetupError(f"the router no longer knows revision {number}: its state folder or Redis has lost it")
             answered_s = time.monotonic()
         except SetupError:
             if time.monotonic() - answered_s > PATIENCE_S:

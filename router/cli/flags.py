@@ -160,8 +160,10 @@ def add_router_flags(parser: Parser) -> None:
     parser.switch("--session-cookie", "give a cookie to a request that names no session")
     parser.switch("--no-warming", "keep no shared prefixes in memory, and so warm new workers only with pins")
     parser.switch("--observe", "route by --policy (default: least_load), and report what cache_aware would add")
+    text = "where revisions, pins and drains are kept (default: under $XDG_STATE_HOME/warmroute)"
+    parser.flag("--state-dir", text, type=Path, metavar="DIR")
     parser.flag("--record-trace", "append the traffic to a trace, without its text", type=Path, metavar="FILE")
-    parser.flag("--record-key", "a secret that makes ids agree across routers and restarts", metavar="KEY")
+    parser.flag("--record-key", "a secret that makes ids agree across machines and files", metavar="KEY")
     parser.flag("--otlp-endpoint", "send OpenTelemetry traces to this collector, over HTTP", metavar="URL")
     parser.switch("--resume-streams", "continue a broken stream on another worker, where that is safe")
     _add_access_flags(parser)
@@ -176,7 +178,8 @@ def add_tls_flags(parser: Parser) -> None:
 def _add_access_flags(parser: Parser) -> None:
     parser.guard("--api-keys", "require one of these keys: KEY, or TENANT:KEY", [], many=True, metavar="KEY")
     parser.guard("--tenant-header", "the header in which a trusted gateway names the tenant", metavar="NAME")
-    parser.switch("--isolate-tenants", "give each tenant a cache salt and sessions of its own")
+    parser.switch("--isolate-tenants", "insist on a cache salt and sessions for each tenant, which is the default")
+    parser.switch("--no-isolate-tenants", "let tenants share caches and session names")
     add_tls_flags(parser)
 
 
@@ -210,4 +213,5 @@ def add_cache_flags(parser: Parser) -> None:
 def add_admin_client_flags(parser: Parser) -> None:
     parser.flag("--admin-url", "the router's admin port", "http://127.0.0.1:29000", metavar="URL")
     parser.flag("--admin-token", "the router's admin token", metavar="TOKEN")
+    parser.flag("--admin-ca", "the certificates that an https admin port is checked against", metavar="FILE")
     parser.switch("--json", "print JSON")

@@ -10,7 +10,7 @@ from worker.protocol.errors import SetupError
 from .admin_client import call, printable, read_json, read_text
 from .flags import Parser, add_admin_client_flags, number, whole
 
-_BODY_FIELDS = ("model", "messages", "prompt", "tools", "chat_template_kwargs", "cache_salt", "replicas", "ttl_s")
+_BODY_FIELDS = "model messages prompt tools chat_template_kwargs cache_salt replicas ttl_s tenants".split()
 
 
 def configure(parser: Parser) -> None:
@@ -25,6 +25,8 @@ def configure(parser: Parser) -> None:
     add.flag("--replicas", "how many workers hold it (default: 1)", type=whole(1))
     add.flag("--ttl-s", "seconds until it lapses (default: never)", type=number(0))
     add.add_argument("--model", help="a served model's name; needed if the fleet serves several")
+    text = "whom it is kept for (default: each tenant that has lately sent the prefix)"
+    add.add_argument("--tenants", nargs="+", metavar="NAME", help=text)
     listing = actions.add_parser("list", help="show the pins, wanted beside actual")
     remove = actions.add_parser("remove", help="remove a pin; safe to repeat")
     remove.add_argument("name", metavar="NAME")
@@ -59,6 +61,7 @@ def _pin_body(args: Namespace) -> dict[str, Any]:
         system = args.system if args.system_file is None else read_text(args.system_file).removesuffix("\n")
         body = {"messages": [{"role": "system", "content": system}]}
     given = {"name": args.name, "model": args.model, "replicas": args.replicas, "ttl_s": args.ttl_s}
+    given["tenants"] = args.tenants
     return body | {field: value for field, value in given.items() if value is not None}
 
 
@@ -74,6 +77,9 @@ def _table(pins: list[dict[str, Any]]) -> str:
         if pin.get("best_effort"):
             residency = "not measured yet" if pin["residency"] is None else f"{pin['residency']:.0%}"
             lines.append(printable(f"{pin['name']}: best effort, kept warm by requests; residency {residency}"))
+        if pin.get("tenants") is not None:
+            tenants = ", ".join(pin["tenants"]) or "each tenant that sends its prefix, and none has lately"
+            lines.append(printable(f"{pin['name']}: kept for {tenants}"))
         if pin["problem"]:
             lines.append(printable(f"{pin['name']}: {pin['problem']}"))
     return "\n".join(lines)

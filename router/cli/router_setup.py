@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import ctypes
+import functools
 import gc
+import hashlib
 import signal
 import socket
 import sys
@@ -13,18 +15,22 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from worker.net.watch import FileWatch
+from worker.net.secrets import check_secret
 from worker.protocol.errors import SetupError
-from worker.protocol.http import allow_many_sockets, listen, normalize_url
+from worker.protocol.http import allow_many_sockets, base_url, is_loopback, listen, normalize_url
 
-from ..config.reader import read_fleet_file
-from ..config.schema import FleetFile, TenantSpec
+from ..config.own_settings import setting_digests
+from ..config.schema import AccessSection, FleetFile, Proof, TenantSpec
 from ..gateway.limits import Limits
 from ..gateway.session_names import DEFAULT_SOURCES
+from ..gateway.tenants import Access
 from ..placement.policies import DEFAULT_POLICY
 from ..placement.queue import QueueLimits
 from ..placement.sessions import SessionRules
+from ..replication.state_folder import default_folder, state_home
+from ..replication.trace_key import trace_key
 from ..settings import RouterSettings, Surroundings
+from .file_source import FileSource
 
 THREAD_TURN_S = 0.001  # how long a thread that reads a large prompt may keep the event loop waiting
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, KEPT_FREE_BYTES = -1, -3, 16 << 20
@@ -32,17 +38,30 @@ YOUNG_OBJECTS = 20_000  # between two collections; requests leave next to no cyc
 
 
 def read_settings(args: Namespace, path: Path | None) -> tuple[RouterSettings, Surroundings]:
-    def read() -> RouterSettings:
-        return _settings(args, read_fleet_file(path) if path else None)
-
-    surroundings = Surroundings(FileWatch(), read) if path else Surroundings()
-    if path and surroundings.file:
-        surroundings.file.note(path)
-    return read(), surroundings
+    source = FileSource(path, functools.partial(_settings, args, path))
+    settings = source.read()
+    asks_isolation = args.isolate_tenants or (source.file and source.file.access.isolate_tenants)
+    if asks_isolation and settings.access.isolate and not (settings.access.proof or settings.access.file_proof):
+        raise SetupError("isolating tenants needs a way to tell them apart: give --api-keys or --tenant-header")
+    return settings, Surroundings(source if path or settings.tls_cert else None)
 
 
 def open_ports(settings: RouterSettings) -> tuple[socket.socket, socket.socket]:
-    return listen(settings.host, settings.port, "--port"), listen(settings.host, settings.admin_port, "--admin-port")
+    """Also settles what the router keeps on disk, which may go by its port."""
+    sock = listen(settings.host, settings.port, "--port")
+    admin_sock = listen(settings.host, settings.admin_port, "--admin-port")
+    if settings.record_trace:
+        folder = settings.state_dir or state_home() / "traces"
+        settings.record_key = trace_key(settings.record_trace, settings.record_key, folder)
+    if settings.state_dir is None:
+        settings.state_dir = default_folder(settings.fleet_file, sock.getsockname()[1], settings.fleet)
+    return sock, admin_sock
+
+
+def addresses(settings: RouterSettings, sock: socket.socket, admin_sock: socket.socket) -> tuple[str, str]:
+    """The URLs of the two ports."""
+    admin_tls = None if is_loopback(admin_sock.getsockname()[0]) else settings.tls_cert
+    return base_url(sock, settings.tls_cert), base_url(admin_sock, admin_tls)
 
 
 def prepare_process(surroundings: Surroundings) -> None:
@@ -54,18 +73,21 @@ def prepare_process(surroundings: Surroundings) -> None:
     sys.setswitchinterval(THREAD_TURN_S)
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
-    if surroundings.file:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, surroundings.file.asked.set)
+    if surroundings.source:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, surroundings.source.watch.asked.set)
 
 
-def _settings(args: Namespace, file: FleetFile | None) -> RouterSettings:
+def _settings(args: Namespace, path: Path | None, file: FleetFile | None) -> RouterSettings:
     from_file = _as_flags(file) if file else {}
     values = vars(args) | {name: value for name, value in from_file.items() if value is not None}
     values |= {name: getattr(args, name) for name in args.given}
     if args.observe and args.policy == DEFAULT_POLICY:
         raise SetupError(f"--observe compares another policy with {DEFAULT_POLICY}: change --policy, or leave it out")
     values |= {
+        "fleet_file": path,
         "models": file.models if file else None,
+        "digests": setting_digests(file) if file else {},
+        "stream_usage": _switched(args, "stream_usage", file.workers.stream_usage if file else None),
         "fixed_policy": bool(args.policy or args.observe),
         "worker_urls": [normalize_url(url) for urls in values.get("worker_urls", ()) for url in urls.split(",") if url],
         "redis_url": values["redis_url"] or None,
@@ -76,30 +98,63 @@ def _settings(args: Namespace, file: FleetFile | None) -> RouterSettings:
         "sessions": SessionRules(values["session_idle_s"], values["session_limit"], values["strict_sessions"]),
         "session_sources": () if values["no_sessions"] else values["session_sources"] or DEFAULT_SOURCES,
         "limits": Limits(**{name: values[name] for name in Limits.__struct_fields__ if values[name] is not None}),
-        "tenants": _tenants(file.access.tenants if file else (), args.api_keys),
+        "access": _access(args, file.access if file else AccessSection()),
     }
     if values["no_sessions"] and values["session_cookie"]:
         raise SetupError("sessions are off, so no session cookie can be given out: leave out one of the two settings")
     if values["tokenizer"] == "engine" and values.get("tokenize_budget_s") == 0:
         raise SetupError("--tokenizer engine asks each engine's /tokenize, which --tokenize-budget-s 0 forbids")
-    if values["isolate_tenants"] and not (values["tenants"] or values["tenant_header"]):
-        raise SetupError("isolating tenants needs a way to tell them apart: give --api-keys or --tenant-header")
     if values["limits"].max_held_bytes < values["limits"].max_body_bytes:
         raise SetupError("--max-held-bytes is below --max-body-bytes, so the largest body could never be held")
     return RouterSettings(**{name: values[name] for name in RouterSettings.__struct_fields__ if name in values})
 
 
-def _tenants(listed: tuple[TenantSpec, ...], keys: list[str]) -> tuple[TenantSpec, ...]:
+def _switched(args: Namespace, name: str, from_file: bool | None) -> bool | None:
+    """For a setting with the two switches --NAME and --no-NAME."""
+    on, off = getattr(args, name, False), getattr(args, f"no_{name}", False)
+    if on and off:
+        flag = name.replace("_", "-")
+        raise SetupError(f"--{flag} and --no-{flag} contradict each other: leave out one, or unset its variable")
+    if name in args.given:
+        return bool(on)
+    return False if off else from_file
+
+
+def _access(args: Namespace, section: AccessSection) -> Access:
+    file_proof = section.proof
+    if section.tenants == () and args.tenant_header:  # the gateway names them
+        file_proof = Proof.HEADER
+    return Access(
+        tenants=_tenants(section.tenants or (), args.api_keys),
+        header=args.tenant_header or section.tenant_header,
+        isolate=_switched(args, "isolate_tenants", section.isolate_tenants) is not False,
+        file_proof=file_proof,
+        open=bool(section.open),
+    )
+
+
+def _tenants(listed: tuple[TenantSpec, ...], entries: list[str]) -> tuple[TenantSpec, ...]:
     tenants = {tenant.name: tenant for tenant in listed}
-    for entry in keys:
-        name, key = entry.split(":", 1) if ":" in entry else ("default", entry)
-        if not (name and key and key.isascii() and key.isprintable()):
-            raise SetupError("each of --api-keys must be KEY or TENANT:KEY, with a key of printable ASCII")
+    for entry in entries:
+        name, colon, key = entry.partition(":") if ":" in entry else ("", "", entry)
+        try:
+            key = check_secret(key)
+        except SetupError as error:
+            raise SetupError(f"each of --api-keys must be KEY or TENANT:KEY, and one key {error}") from None
+        if colon and not name:
+            raise SetupError("each of --api-keys must be KEY or TENANT:KEY, and one tenant's name is empty")
+        name = name or _tenant_of_bare_key(key)
         if any(key in (*each.api_keys, *each.pinning_keys) for each in tenants.values() if each.name != name):
             raise SetupError(f"a key of the tenant {name!r} in --api-keys is also another tenant's")
         tenant = tenants.get(name) or TenantSpec(name=name)
         tenants[name] = replace(tenant, api_keys=(*tenant.api_keys, key))
     return tuple(tenants.values())
+
+
+@functools.cache
+def _tenant_of_bare_key(key: str) -> str:
+    """The same on every router and in any order of the keys. The hash is slow, since the name is shown."""
+    return "key-" + hashlib.pbkdf2_hmac("sha256", key.encode(), b"warmroute tenant", 10_000, 6).hex()
 
 
 def _as_flags(file: FleetFile) -> dict[str, Any]:
@@ -109,14 +164,12 @@ def _as_flags(file: FleetFile) -> dict[str, Any]:
         **asdict(file.limits),
         "tls_cert": file.listen.tls_cert_file,
         "tls_key": file.listen.tls_key_file,
-        "tenant_header": file.access.tenant_header,
-        "isolate_tenants": file.access.isolate_tenants,
+        "fleet": file.fleet,
         "worker_ca": workers.ca_file,
         "resume_streams": workers.resume_streams,
         "redis_url": file.redis.url,
         "worker_api_key": workers.api_key,
         "worker_admin_token": workers.admin_token,
-        "stream_usage": workers.stream_usage,
         "no_warming": workers.warming is False,
         "no_sessions": sessions.enabled is False,
         "session_sources": sessions.sources,

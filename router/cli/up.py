@@ -40,13 +40,13 @@ def run(args: Namespace) -> int:
     import uvloop
 
     from worker.protocol.errors import SetupError
-    from worker.protocol.http import base_url, stop_event
+    from worker.protocol.http import stop_event
     from worker.rendering.model_files import fetch_model
 
     from ..config.schema import LocalSource, PoolSpec
     from ..fleet.local import LocalWorkers
     from ..service import running_router
-    from .router_setup import open_ports, prepare_process, read_settings
+    from .router_setup import addresses, open_ports, prepare_process, read_settings
 
     if args.file and args.given & {"workers", "model"}:
         raise SetupError("a fleet file names its own models and workers: leave out --model and --workers")
@@ -59,6 +59,7 @@ def run(args: Namespace) -> int:
     if not args.file:
         fetch_model(args.model, weights=True)
     flags = [f"--{name.replace('_', '-')}={getattr(args, name)}" for name in _WORKER_FLAGS if name in args.given]
+    flags += [f"--fleet={settings.fleet}"] if settings.fleet else []
     secrets = {"WARMROUTE_REDIS_URL": settings.redis_url, "WARMROUTE_ADMIN_TOKEN": settings.worker_admin_token}
     surroundings.local = LocalWorkers(flags, {name: value for name, value in secrets.items() if value})
 
@@ -71,7 +72,7 @@ def run(args: Namespace) -> int:
                 await asyncio.sleep(0.05)
             if not stop.is_set():
                 model = next(iter(services.fleet.routes)) or args.model
-                print(_welcome(model, base_url(sock, settings.tls_cert), base_url(admin_sock)), flush=True)
+                print(_welcome(model, *addresses(settings, sock, admin_sock)), flush=True)
             await stop.wait()
 
     uvloop.run(serve())
@@ -81,7 +82,10 @@ def run(args: Namespace) -> int:
 def _has_started(fleet: "Fleet") -> bool:
     from worker.protocol.errors import SetupError
 
+    # A pool that the file has replaced since the last run may be the one that could not start.
+    leaving = {leg.pool for route in fleet.routes.values() for leg in route.stage.legs if leg.before and not leg.after}
     pools = [(pool, pool.spec.local.workers) for pool in fleet.pools.running if pool.spec.local]
+    pools = [(pool, workers) for pool, workers in pools if pool.spec not in leaving]
     for pool, _ in pools:
         if pool.flaw:
             raise SetupError(pool.flaw)

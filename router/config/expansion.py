@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from worker.protocol.errors import SetupError
@@ -12,12 +13,18 @@ MAX_TOTAL_CHARS = 16 << 20
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^{}]*)\}|\$\{")
 _VARIABLE = re.compile(r"([A-Za-z_][A-Za-z0-9_]{0,200})(?::-(.*))?", re.DOTALL)
 
+OnRead = Callable[[Path], None]
+
 
 class Expander:
-    """Serves one reading of one file. What it fills in is not expanded again."""
+    """Serves one reading of one file. What it fills in is not expanded again.
 
-    def __init__(self, folder: Path) -> None:
+    `on_read` is told of each file that a value is taken from, before it is read and even if it is missing.
+    """
+
+    def __init__(self, folder: Path, on_read: OnRead | None = None) -> None:
         self.folder = folder
+        self._on_read = on_read
         self._chars = 0
 
     def expand(self, text: str) -> str:
@@ -36,6 +43,8 @@ class Expander:
 
     def _file(self, name: str) -> str:
         path = self.folder / os.path.expanduser(name) if name.isprintable() else self.folder
+        if self._on_read:
+            self._on_read(path)
         if not os.path.isfile(path):  # a pipe would block the reader
             raise SetupError(f"there is no file {name[:200]!r}")
         try:

@@ -12,28 +12,50 @@ from worker.protocol.yaml_text import YamlError, read_text
 from worker.protocol.yaml_tree import Members, Node, Scalar, parse_tree
 
 from .decoder import FIELDS, Decoder
-from .expansion import Expander
+from .expansion import Expander, OnRead
 from .problems import MAX_PROBLEMS, Findings, FleetFileError, Problem, Spot, TooManyProblemsError, UnreadableFileError
 from .rules import check_models, check_settings
 from .schema import FILE_VERSION, FleetFile, ModelSpec, PoolSpec
 from .worker_args import with_absolute_paths
 
-__all__ = ["FleetFileError", "Problem", "parse_models", "read_fleet_file", "read_with_warnings"]
+__all__ = [
+    "FleetFileError",
+    "Problem",
+    "expander_of",
+    "parse_models",
+    "read_fleet_file",
+    "read_tree",
+    "read_with_warnings",
+]
 
 MAX_FILE_BYTES = 4 << 20
 
 
-def read_fleet_file(path: Path) -> FleetFile:
-    return read_with_warnings(path)[0]
+def read_fleet_file(path: Path, on_read: OnRead | None = None) -> FleetFile:
+    """`on_read` is told of each further file that a value comes from."""
+    return read_with_warnings(path, on_read)[0]
 
 
-def read_with_warnings(path: Path) -> tuple[FleetFile, list[Problem]]:
+def read_tree(path: Path) -> Members | None:
+    """The file's sections, undecoded. None if it cannot be read even as YAML."""
+    try:
+        tree, _ = parse_tree(read_text(path, MAX_FILE_BYTES), MAX_FILE_BYTES)
+    except (OSError, YamlError):
+        return None
+    return tree if isinstance(tree, Members) else None
+
+
+def expander_of(path: Path, on_read: OnRead | None) -> Expander:
+    return Expander(Path(os.path.abspath(path)).parent, on_read)
+
+
+def read_with_warnings(path: Path, on_read: OnRead | None = None) -> tuple[FleetFile, list[Problem]]:
     findings, file, last = Findings(str(path)), None, []
     try:
         tree, faults = parse_tree(read_text(path, MAX_FILE_BYTES), MAX_FILE_BYTES)
         for fault in faults:
             findings.add(fault.line, fault.message)
-        file = _decode_file(tree, Path(os.path.abspath(path)).parent, Spot(findings, "", tree.line))
+        file = _decode_file(tree, expander_of(path, on_read), Spot(findings, "", tree.line))
     except OSError as error:
         raise UnreadableFileError([Problem(str(path), 0, f"cannot read the file: {error.strerror}")]) from None
     except YamlError as error:
@@ -70,11 +92,11 @@ def parse_models(document: object) -> tuple[ModelSpec, ...]:
     return models
 
 
-def _decode_file(tree: Node, folder: Path, spot: Spot) -> FleetFile:
+def _decode_file(tree: Node, expander: Expander, spot: Spot) -> FleetFile:
     if not isinstance(tree, Members):
         found = "is empty" if isinstance(tree, Scalar) and tree.null else "is not a mapping"
         raise YamlError(tree.line, f"the file {found}; it needs `version: {FILE_VERSION}` and the list `models`")
-    decoder = Decoder(Expander(folder))
+    decoder, folder = Decoder(expander), expander.folder
     if "version" in tree.values:  # first and alone, since another version's keys would all look like mistakes
         version_spot = Spot(Findings(""), "version", tree.key_lines["version"])
         version = decoder.field(*FIELDS["version"], tree.values["version"], version_spot)

@@ -1,9 +1,11 @@
 """The checks that concern several fields. Each passes over a value that is already reported as wrong."""
 
+import re
 from collections.abc import Hashable, Iterable
 from itertools import pairwise
 from typing import TypeVar
 
+from worker.net.secrets import check_secret
 from worker.protocol.errors import SetupError
 
 from ..gateway.session_names import DEFAULT_SOURCES, SessionNames
@@ -23,7 +25,16 @@ def ways_of(pool: PoolSpec) -> list[str]:
 def check_settings(file: FleetFile, spot: Spot) -> None:
     if file.listen.port and file.listen.port == file.listen.admin_port:
         spot.at("listen").at("admin_port").report("must differ from `port`")
-    _check_access(file.access, spot.at("access"))
+    if file.fleet and not re.fullmatch(r"[\w.-]+", file.fleet, re.ASCII):
+        spot.at("fleet").report("must be letters, digits, _, . and -")
+    _check_filled(file, "fleet", spot)
+    for name in ("admin_token", "tls_cert_file"):
+        _check_filled(file.listen, name, spot.at("listen"))
+    check_tokens(file.listen, ("admin_token",), spot.at("listen"))
+    check_tokens(file.workers, ("api_key", "admin_token"), spot.at("workers"))
+    if "access" in spot.children and not (spot.at("access").children or spot.at("access").broken):
+        spot.at("access").report("is empty; list the tenants, or write `open: true` to let everyone in")
+    check_access(file.access, spot.at("access"))
     sessions = spot.at("sessions")
     if file.sessions.sources == () and not sessions.broken:
         sessions.at("sources").report("needs at least one source; leave it out for the defaults")
@@ -38,8 +49,13 @@ def check_settings(file: FleetFile, spot: Spot) -> None:
                 pool_spot.at("leases").warn("leases need Redis: set redis.url, or give the router --redis-url")
 
 
-def _check_access(access: AccessSection, spot: Spot) -> None:
-    tenants = _each(access.tenants, spot.at("tenants"))
+def check_access(access: AccessSection, spot: Spot) -> None:
+    for name in ("tenants", "tenant_header"):
+        _check_filled(access, name, spot)
+    tenants = _each(access.tenants or (), spot.at("tenants"))
+    has_keys = any(tenant.api_keys or tenant.pinning_keys for tenant, _ in tenants)
+    if access.open and has_keys:
+        spot.at("open").report("cannot be true while a tenant has a key")
     _check_unique([(tenant.name, at.at("name")) for tenant, at in tenants], "this name is already used by {}")
     keys: list[tuple[Hashable, Spot]] = []
     for tenant, at in tenants:
@@ -48,7 +64,31 @@ def _check_access(access: AccessSection, spot: Spot) -> None:
             at.report("has no key and there is no `tenant_header`, so nobody could be this tenant")
         if tenant.gateway and not access.tenant_header:
             at.at("gateway").report("needs access.tenant_header")
+        needs_key = tenant.gateway or not at.children.keys().isdisjoint(("api_keys", "pinning_keys"))
+        if needs_key and not (has_keys or access.open or at.broken):
+            at.report("its keys are empty, so anyone could name any tenant in the header")
+    for key, at in keys:
+        _check_secret(str(key), at)
     _check_unique(keys, "this key is already given as {}")
+
+
+def check_tokens(section: object, names: tuple[str, ...], spot: Spot) -> None:
+    for name in names:
+        _check_secret(getattr(section, name), spot.at(name))
+
+
+def _check_filled(section: object, name: str, spot: Spot) -> None:
+    """An empty variable, or a file that was cut short, must not pass for a choice to do without this setting."""
+    if name in spot.children and getattr(section, name) is None and not spot.at(name).broken:
+        spot.at(name).report("is empty; give it a value, or leave the key out")
+
+
+def _check_secret(value: str | None, spot: Spot) -> None:
+    if value is not None and not spot.broken:
+        try:
+            check_secret(value)
+        except SetupError as error:
+            spot.report(str(error))
 
 
 def check_models(models: tuple[ModelSpec, ...], spot: Spot) -> None:

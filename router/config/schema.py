@@ -1,5 +1,6 @@
 """The fleet file, version 1, as typed data. Revisions in Redis hold its `models` in the same shape."""
 
+from enum import IntEnum
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -18,6 +19,14 @@ Count = Annotated[int, Meta(ge=1, le=1 << 40)]
 Scheme = Literal["http", "https"]
 Policy = Literal["cache_aware", "longest_match", "least_load", "round_robin", "consistent_hash"]
 TokenizerMode = Literal["auto", "local", "engine"]
+
+
+class Proof(IntEnum):
+    """What a client must show to use the inference port."""
+
+    NONE = 0
+    HEADER = 1  # its tenant's name, from a trusted gateway
+    KEY = 2
 
 
 class Section(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -129,9 +138,19 @@ class TenantSpec(Section, frozen=True):
 
 
 class AccessSection(Section, frozen=True):
-    tenants: tuple[TenantSpec, ...] = ()
+    tenants: tuple[TenantSpec, ...] | None = None
     tenant_header: str | None = None
     isolate_tenants: bool | None = None
+    open: bool | None = None
+
+    @property
+    def proof(self) -> Proof:
+        """An empty list of tenants lets nobody in, unless a gateway names them or `open` says otherwise."""
+        if any(tenant.api_keys or tenant.pinning_keys for tenant in self.tenants or ()):
+            return Proof.KEY
+        if self.tenant_header:
+            return Proof.HEADER
+        return Proof.NONE if self.tenants is None or self.open else Proof.KEY
 
 
 class SessionsSection(Section, frozen=True):
@@ -160,6 +179,7 @@ class LimitsSection(Section, frozen=True):
 
 class FleetFile(Section, frozen=True, kw_only=True):
     version: int
+    fleet: Annotated[str, Meta(min_length=1, max_length=64)] | None = None
     redis: RedisSection = RedisSection()
     listen: ListenSection = ListenSection()
     workers: WorkersSection = WorkersSection()

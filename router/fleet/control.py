@@ -39,13 +39,16 @@ class Control:
         self, admin_token: str | None, api_key: str | None, tls: ssl.SSLContext, may_tokenize: bool = True
     ) -> None:
         self.may_tokenize = may_tokenize  # whether the router may call workers' /tokenize
-        self.admin_headers = _bearer(admin_token)
-        self._key_headers = _bearer(api_key)
+        self.set_secrets(admin_token, api_key)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S, ssl=tls),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),  # none: aiohttp's own would count the router's stalls
         )
+
+    def set_secrets(self, admin_token: str | None, api_key: str | None) -> None:
+        self.admin_headers = _bearer(admin_token)
+        self.key_headers = _bearer(api_key)
 
     async def close(self) -> None:
         await self._session.close()
@@ -57,7 +60,7 @@ class Control:
             method,
             url,
             data=None if body is None else msgspec.json.encode(body),
-            headers={"Content-Type": "application/json", **self._key_headers, **(headers or {})},
+            headers={"Content-Type": "application/json", **self.key_headers, **(headers or {})},
             allow_redirects=False,
         )
         async with running_timeout(timeout_s), request as response:

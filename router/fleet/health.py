@@ -86,6 +86,8 @@ class HealthCheck:
         else:
             member.note_position(health.feed if health else None)
         restarted = len(member.positions) == 1
+        if restarted or member.state != "ready":  # it may be another release now
+            member.view.obeys_salt.clear()
         if not health or restarted or member.state != "ready" or time.monotonic() >= self._models_due_s:
             await self._read_models()
         await self._probe_tokens()

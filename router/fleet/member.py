@@ -98,7 +98,9 @@ class Member:
         model = self.pool.model
         misnamed = not self.serves(model or None) and f"it serves {', '.join(self.models or ())}, and not {model}"
         found = self.health_problem, misnamed, self.tokens.problem, self.feed_problem, self.coverage_problem
-        return [problem for problem in (*found, self.warming_problem) if problem]
+        unsalted = ", ".join(path for path, obeys in self.view.obeys_salt.items() if not obeys)
+        shared = unsalted and f"it ignores cache_salt on {unsalted}, so it gets no tenant's requests there"
+        return [problem for problem in (*found, self.warming_problem, shared) if problem]
 
     def is_called(self, name: str) -> bool:
         own_name = self.view.id.rpartition("/")[0] if self.ranks > 1 else self.view.id

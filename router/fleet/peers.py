@@ -35,7 +35,10 @@ _TIME = "return redis.call('TIME')"  # of the server that has the script's key
 class Peers:
     """Sessions stay in their stream until they idle out, so a router that starts later reads them all."""
 
-    def __init__(self, placer: Placer, leases: Leases, on_heard: Callable[[], None]) -> None:
+    def __init__(
+        self, placer: Placer, leases: Leases, on_heard: Callable[[], None], sources: Callable[[], list[int]] = list
+    ) -> None:
+        self._sources = sources
         self.problem: str | None = None
         self.caught_up = asyncio.Event()  # with the sessions, or else it has failed to
         self.on_news: Callable[[Report | Binding], None] | None = None
@@ -79,6 +82,8 @@ class Peers:
     async def _write(self) -> None:
         sessions, rules = self._placer.sessions, self._placer.sessions.rules
         report = self._placer.replicas.report(time.monotonic())
+        if report and report.complete:
+            report.sources = self._sources()
         reports = [*self._passed_on, *([report] if report else [])]
         self._passed_on.clear()
         if reports:

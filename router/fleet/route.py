@@ -23,6 +23,7 @@ class Stage(Struct):
 
     spec: ModelSpec
     legs: list[Leg]
+    pin_ends: dict[str, float] = {}  # the Unix time at which each pin with a time limit lapses, by its name
     percent: float = 100
     step: tuple[int, int] | None = None  # the revision, and the step of its rollout
     forcing_in_s: float = math.inf

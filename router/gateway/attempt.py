@@ -114,4 +114,7 @@ class Attempt:
             tally.count_error()
         elif flight.first_token_s is not None:
             kind = self._sample.kind if flight.job.prompts else None
-            tally.count(kind, flight.first_token_s - flight.sent_s, usage.prompt_tokens, usage.cached_tokens)
+            prompt_tokens, cached_tokens = usage.prompt_tokens, usage.cached_tokens
+            if cached_tokens is None and flight.job.exact and self.worker.holdings.quality == "exact":
+                prompt_tokens, cached_tokens = flight.job.tokens, flight.match.confirmed_tokens  # as its feed listed
+            tally.count(kind, flight.first_token_s - flight.sent_s, prompt_tokens, cached_tokens)

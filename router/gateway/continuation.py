@@ -10,8 +10,9 @@ from ..fleet.member import Member
 from ..fleet.pool import Dialect
 from ..placement.job import Job
 from ..placement.view import WorkerView
+from .bodies import decoded
 from .connection import Request
-from .intake import Parsed, decoded
+from .intake import Parsed
 from .resumable import continuing, remaining_limits
 from .services import Services
 from .transcript import Transcript

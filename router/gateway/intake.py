@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import math
-import re
 import time
-import zlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +17,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from worker.protocol.errors import RequestError
-from worker.protocol.http import parse_object, too_large
+from worker.protocol.http import parse_object
 from worker.rendering.chat import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from worker.rendering.locality import HEAD_MESSAGES
 from worker.rendering.renderer import Prompt
@@ -35,17 +33,19 @@ from ..prompts.engine_tokens import EngineTokenizer
 from ..prompts.jobs import Jobs
 from ..prompts.queries import Query, given_tokens, queries
 from ..prompts.samples import TokenSample, TokenSampler
+from .bodies import FORM, Form, content_label, decoded, is_json
 from .conversations import ChangedError, Conversations, Known
 from .edits import splice
 from .limits import Limits, check_shape, too_deep
+from .owners import key_of
 from .resumable import is_resumable
-from .session_names import SessionNames, response_key, session_key
+from .session_names import SessionNames, session_key
+from .stored import NO_USE, StoredUse, refuse_chosen_id, stored_use
+from .tenant_edits import tenant_edits
 from .tenants import ANYONE, Caller
 
 MATCHED_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 PRIORITY = "x-warmroute-priority"
-_STORED_RESPONSE = re.compile(r"/v1/responses/([^/]+)")
-_RESPONSE_ACTIONS = ("input_tokens", "compact", "render")
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _OPENING_CHARS = 256
 INLINE_BODY_BYTES = 128 << 10  # a larger one is read on a thread, so that it stalls no stream
@@ -62,6 +62,7 @@ class Parsed(Struct):
     edited_body: bytes | None = None  # never compressed
     hides_usage: bool = False  # the router asked for the stream's usage, and the client did not
     resumable: bool = False
+    stored: StoredUse = NO_USE
     sample: TokenSample | None = None  # if its tokens are to be compared with its worker's
 
 
@@ -79,7 +80,8 @@ class Intake:
     def __init__(self, fleet: Fleet, tokenizer: EngineTokenizer, sampler: TokenSampler) -> None:
         self.sampler = sampler
         self.unrendered: Counter[str] = Counter()  # requests that could only be matched on their text, by path
-        self.stream_usage = self.resume_streams = False
+        self.stream_usage: bool | None = None  # whether to ask streams for usage; None: where that is known to work
+        self.resume_streams = False
         self.limits = Limits()
         self.names = SessionNames()
         self._fleet = fleet
@@ -93,7 +95,7 @@ class Intake:
 
     async def parse(self, method: str, path: str, headers: Mapping[str, str], body: bytes, caller: Caller) -> Parsed:
         if method != "POST" or path not in MATCHED_PATHS:
-            read = partial(self._pass_through, path, headers, body, caller, self._fleet.catalog())
+            read = partial(self._pass_through, method, path, headers, body, caller, self._fleet.catalog())
             return read() if _is_light(headers, body) else await _on_thread(read)
         reading = await self._read(path, headers, body, caller)
         parsed = reading.parsed
@@ -103,9 +105,9 @@ class Intake:
             parsed.sample = TokenSample(path, reading.fields, _credentials(headers, caller))
         return parsed
 
-    async def inspect(self, path: str, headers: Mapping[str, str], body: bytes) -> Parsed:
+    async def inspect(self, path: str, headers: Mapping[str, str], body: bytes, caller: Caller = ANYONE) -> Parsed:
         """Like `parse`, but it counts nothing, and refuses a body that no worker would take."""
-        reading = await self._read(path, headers, body, ANYONE)
+        reading = await self._read(path, headers, body, caller)
         if reading.refusal and reading.refusal.code not in _ENGINE_MAY_ACCEPT:
             raise reading.refusal
         return reading.parsed
@@ -122,19 +124,36 @@ class Intake:
         return replace(first, job=parsed.job)
 
     def _pass_through(
-        self, path: str, headers: Mapping[str, str], body: bytes, caller: Caller, catalog: Catalog
+        self, method: str, path: str, headers: Mapping[str, str], body: bytes, caller: Caller, catalog: Catalog
     ) -> Parsed:
-        """An engine may serve a prompt under any route and label, so a guarded body is read whatever it claims."""
-        stored = _STORED_RESPONSE.match(path)
-        session = response_key(caller.scope(stored[1])) if stored and stored[1] not in _RESPONSE_ACTIONS else None
+        fields, edited_body = self._any_body(headers, body, caller, catalog) if body else ({}, None)
+        model, stored = _model_in(fields), _checked_use(method, path, fields, caller)
+        if method == "POST" and not stored.named:
+            catalog.require_model(model)
+        session = key_of(stored.named[0], caller) if stored.named else None
         traits = Traits(streamed=False, session=session, strict=session is not None, tenant=caller.tenant)
-        parsed, kind = Parsed(None, Job([], 0, traits), caller), headers.get("Content-Type", "")
-        is_form = kind.startswith("multipart/") and body.lstrip().startswith(b"--")
-        if body and ("json" in kind or ((caller.isolated or not caller.may_pin) and not is_form)):
-            body, fields, edits = self._fields(headers, body, caller, catalog)
-            parsed.model = model if isinstance(model := (fields | edits).get("model"), str) else None
-            parsed.edited_body = splice(body, fields, edits) if edits else None
-        return parsed
+        return Parsed(model, Job([], 0, traits), caller, edited_body=edited_body, stored=stored)
+
+    def _any_body(
+        self, headers: Mapping[str, str], body: bytes, caller: Caller, catalog: Catalog
+    ) -> tuple[dict[str, Any], bytes | None]:
+        """Its fields as the worker will get them, and the body if it is edited.
+
+        An engine may read JSON under any label, so a tenant's body must be JSON or a form, whatever it claims.
+        """
+        label = content_label(headers)
+        try:
+            if label.get_content_type() == FORM:
+                form = Form(label, decoded(headers, body, self.limits.max_body_bytes))
+                fields: dict[str, Any] = form.fields()
+                name = catalog.aliases.get(fields.get("model", ""))
+                return (fields | {"model": name}, form.with_field("model", name)) if name else (fields, None)
+            plain, fields, edits = self._fields(headers, body, caller, catalog)
+        except RequestError:
+            if caller.tenant or is_json(label):
+                raise
+            return {}, None
+        return fields | edits, splice(plain, fields, edits) if edits else None
 
     async def _read(self, path: str, headers: Mapping[str, str], body: bytes, caller: Caller) -> _Reading:
         catalog = self._fleet.catalog()
@@ -165,20 +184,17 @@ class Intake:
         body = decoded(headers, body, self.limits.max_body_bytes)
         fields = parse_object(body, too_deep)
         check_shape(fields, body)
-        if not caller.may_pin and fields.get("pin_prefix") not in (None, False):
-            raise RequestError("this API key may not pin", status=403, code="pin_forbidden", param="pin_prefix")
-        edits: dict[str, object] = {}
+        edits = tenant_edits(fields, caller)
         if isinstance(model := fields.get("model"), str) and model in catalog.aliases:
             edits["model"] = catalog.aliases[model]
-        if caller.isolated:
-            edits["cache_salt"] = caller.salt(fields.get("cache_salt"))
         return body, fields, edits
 
     def _read_now(
         self, path: str, headers: Mapping[str, str], body: bytes, caller: Caller, catalog: Catalog, known: Known | None
     ) -> _Reading:
         plain, fields, edits = self._fields(headers, known.short if known else body, caller, catalog)
-        if self.stream_usage and path in (CHAT, COMPLETIONS) and (options := _options_with_usage(fields)):
+        options = _options_with_usage(fields) if path in (CHAT, COMPLETIONS) else None
+        if options and self.asks_usage(catalog, _model_in(fields | edits)):
             edits["stream_options"] = options
         reading = self._describe(path, headers, fields | edits if edits else fields, caller, catalog, known)
         parsed = reading.parsed
@@ -191,6 +207,13 @@ class Intake:
             parsed.resumable = parsed.job.exact and is_resumable(fields)
         return reading
 
+    def asks_usage(self, catalog: Catalog, model: str | None) -> bool:
+        """Whether streams are asked for their usage, which a rollout's hit-rate gate needs."""
+        if self.stream_usage is not None:
+            return self.stream_usage
+        engines = [dialect.engine for dialect in catalog.dialects(model)]
+        return all(each.takes_stream_usage for each in engines) and not all(each.counts_in_header for each in engines)
+
     def _describe(
         self,
         path: str,
@@ -201,10 +224,11 @@ class Intake:
         known: Known | None,
     ) -> _Reading:
         """A body that neither the router nor an engine can tokenize is matched on its text: the worker is its judge."""
-        model = fields.get("model") or None
-        if not isinstance(model, str | None):
-            raise RequestError("`model` must be a string", param="model")
-        traits, set_cookie = self._traits(path, headers, fields, caller, model)
+        model = _model_in(fields)
+        stored = _checked_use("POST", path, fields, caller) if path == RESPONSES else NO_USE
+        if not stored.named:
+            catalog.require_model(model)
+        traits, set_cookie = self._traits(headers, fields, caller, model, stored)
         dialects, refusal, asked = catalog.dialects(model), None, {}
         jobs = Jobs(fields, catalog.adapter(model, fields.get("lora_path")), traits, dialects)
         for dialect in dialects:
@@ -219,26 +243,24 @@ class Intake:
                 asked[dialect] = found
         built = jobs.build(self._hashes.chain)
         job = next(iter(built.values()))
-        parsed = Parsed(model, job, caller, set_cookie)
+        parsed = Parsed(model, job, caller, set_cookie, stored=stored)
         reading = _Reading(parsed, fields, jobs, asked, None if job.rendered else refusal, whole=known is None)
         if all(each.exact for each in built.values()):
             reading.tokens = {dialect: each.prompts[0] for dialect, each in built.items()}
         return reading
 
     def _traits(
-        self, path: str, headers: Mapping[str, str], fields: dict[str, Any], caller: Caller, model: str | None
+        self, headers: Mapping[str, str], fields: dict[str, Any], caller: Caller, model: str | None, stored: StoredUse
     ) -> tuple[Traits, str | None]:
         name, set_cookie = self.names.find(headers, fields), None
         if name is None and (cookie := self.names.new_cookie()):
             name, set_cookie = cookie
         session = None if name is None else session_key(caller.scope(name), model)
-        previous = fields.get("previous_response_id") if path == RESPONSES else None
-        continues = isinstance(previous, str)
         traits = Traits(
             streamed=fields.get("stream") is True,
             conversation=_conversation(fields, caller) if session is None else session,
-            session=response_key(caller.scope(str(previous))) if continues else session,
-            strict=continues,
+            session=key_of(stored.named[0], caller) if stored.named else session,
+            strict=bool(stored.named),
             tenant=caller.tenant,
             max_tokens=min([math.inf, *[n for n in map(fields.get, _LIMIT_FIELDS) if type(n) is int and n > 0]]),
         )
@@ -258,7 +280,22 @@ def _options_with_usage(fields: dict[str, Any]) -> dict[str, Any] | None:
     options = fields.get("stream_options") or {}
     if fields.get("stream") is not True or not isinstance(options, dict) or options.get("include_usage"):
         return None
-    return options | {"include_usage": True}
+    # vLLM ignores `continuous_usage_stats` only while there is no usage. A client that sets it is left alone.
+    return None if options.get("continuous_usage_stats") else options | {"include_usage": True}
+
+
+def _model_in(fields: Mapping[str, Any]) -> str | None:
+    model = fields.get("model") or None
+    if not isinstance(model, str | None):
+        raise RequestError("`model` must be a string", param="model")
+    return model
+
+
+def _checked_use(method: str, path: str, fields: dict[str, Any], caller: Caller) -> StoredUse:
+    stored = stored_use(method, path, fields)
+    if stored.creates and caller.tenant:
+        refuse_chosen_id(fields)
+    return stored
 
 
 def _on_thread(read: Callable[..., _Read], *arguments: object) -> Awaitable[_Read]:
@@ -283,21 +320,6 @@ def _credentials(headers: Mapping[str, str], caller: Caller) -> dict[str, str]:
 
 def _is_light(headers: Mapping[str, str], body: bytes) -> bool:
     return len(body) <= INLINE_BODY_BYTES and "Content-Encoding" not in headers
-
-
-def decoded(headers: Mapping[str, str], body: bytes, limit_bytes: int) -> bytes:
-    encoding = headers.get("Content-Encoding", "identity").strip().lower()
-    if encoding == "identity":
-        return body
-    if encoding not in ("gzip", "deflate"):
-        raise RequestError(f"Content-Encoding {encoding!r} is not supported; use gzip, deflate or none", status=415)
-    try:
-        plain = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, limit_bytes + 1)
-    except zlib.error:
-        raise RequestError(f"the body is not valid {encoding}") from None
-    if len(plain) > limit_bytes:
-        raise too_large(limit_bytes)
-    return plain
 
 
 def _conversation(fields: dict[str, Any], caller: Caller) -> int:

@@ -82,6 +82,7 @@ class Record(Struct):
     traceparent: str = ""
     streamed: bool = False
     names_session: bool = False  # and not a stored response, which must go where it is
+    pins: list[str] = []  # those that follow their senders, and that its prompt starts with
     placement: Placement | None = None
     failed_on: list[str] = []
     resumed: int = 0  # how often its stream went on after a break

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import queue
-import secrets
 import threading
 from hashlib import blake2b
 from pathlib import Path
@@ -27,8 +26,7 @@ ID_BYTES = 6  # an id stays exact in tools that read every JSON number as a floa
 class Recorder:
     """Hashes and writes on a thread of its own. A slow or full disk costs records, and never a request."""
 
-    def __init__(self, path: Path, key: str | None) -> None:
-        """Without `key`, ids agree only within one run of one router."""
+    def __init__(self, path: Path, key: str) -> None:
         if path.suffix.lower() == ".gz":
             raise SetupError(f"--record-trace writes plain text: drop the .gz from {path}")
         try:
@@ -37,7 +35,7 @@ class Recorder:
             raise SetupError(f"cannot write {path} for --record-trace: {error.strerror}") from None
         self.dropped = 0
         self._path = path
-        self._key = blake2b(key.encode(errors="replace")).digest() if key else secrets.token_bytes(32)
+        self._key = blake2b(key.encode(errors="replace")).digest()
         self._backlog: queue.Queue[tuple[Job, float, int] | None] = queue.Queue(BACKLOG_REQUESTS)
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
         self._thread.start()

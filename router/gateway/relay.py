@@ -7,9 +7,12 @@ from worker.protocol.http import CACHED_TOKENS
 
 from .connection import Request
 from .headers import Headers
+from .stored import IdScanner, StoredId, ids_in
 from .transcript import Transcript
 from .transport import Reply, UpstreamError
 from .usage import StreamScanner, Usage, UsageHider
+
+OnIds = Callable[[list[StoredId]], None]
 
 
 class Relay:
@@ -17,10 +20,10 @@ class Relay:
         self.usage = Usage()  # of the latest reply
         self.begun = False  # whether the client has a byte of a reply that has not ended
         self.transcript = transcript
-        self.on_response_id: Callable[[str], None] | None = None  # called before the client can have that id
         self._request = request
         self._hider = UsageHider() if hides_usage else None
         self._scanner: StreamScanner | None = None
+        self._ids: tuple[IdScanner, OnIds] | None = None
         self._last = b"\n\n"
 
     @property
@@ -33,8 +36,11 @@ class Relay:
         """A stream without usage is taken to have one token in each event."""
         return self.usage.output_tokens or (self._scanner.events if self._scanner else None)
 
-    async def deliver(self, reply: Reply, headers: Headers) -> None:
-        """Raises UpstreamError if the reply breaks off. Another may then go on from there."""
+    async def deliver(self, reply: Reply, headers: Headers, collection: str = "", on_ids: OnIds | None = None) -> None:
+        """Raises UpstreamError if the reply breaks off. Another may then go on from there.
+
+        `on_ids` is told of the reply's ids in `collection`, before the client can have them.
+        """
         request, usage = self._request, Usage()
         self.usage = usage
         cached = reply.headers.get(CACHED_TOKENS, "")
@@ -42,9 +48,11 @@ class Relay:
             usage.cached_tokens = int(cached)
         if reply.content_type == "text/event-stream" and "content-encoding" not in reply.headers:
             self._scanner = StreamScanner(usage)
+            self._ids = (IdScanner(collection), on_ids) if on_ids else None
         elif reply.ended:
             usage.read(body := reply.take())
-            self._tell_response_id()
+            if on_ids:
+                on_ids(ids_in(body, collection))
             request.respond(reply.status, headers, body)
             return
         else:
@@ -71,6 +79,7 @@ class Relay:
     def break_off(self, error: RequestError) -> None:
         """A broken reply must never look finished: it gets an error event, or else loses its connection."""
         if self._scanner:
+            self._write(self._hider.release() if self._hider else b"")
             gap = b"" if self._last.endswith((b"\n\n", b"\n\r\n")) else b"\n\n"
             self._request.write(gap + error.event(self._request.path))
             self._request.end()
@@ -80,17 +89,20 @@ class Relay:
     def _pass(self, chunk: bytes) -> None:
         if self._scanner:
             self._scanner.feed(chunk)
-            if self.on_response_id:
-                self._tell_response_id()
+            if self._ids:
+                self._look_for_ids(chunk, *self._ids)
             if self.transcript:
                 chunk = self.transcript.feed(chunk)
             if self._hider and chunk:
                 chunk = self._hider.feed(chunk)
+        self._write(chunk)
+
+    def _write(self, chunk: bytes) -> None:
         if chunk:
             self._last = chunk[-3:]
             self._request.write(chunk)
 
-    def _tell_response_id(self) -> None:
-        if self.on_response_id and self.usage.response_id:
-            self.on_response_id(self.usage.response_id)
-            self.on_response_id = None
+    def _look_for_ids(self, chunk: bytes, scanner: IdScanner, on_ids: OnIds) -> None:
+        if found := scanner.feed(chunk):
+            self._ids = None
+            on_ids(found)

@@ -22,7 +22,9 @@ PROBES = ("/liveness", "/readiness", "/health")
 MODELS = "/v1/models"
 # Plain segments only, so that no worker can read the path as another one.
 _PLAIN_PATH = re.compile(r"/v1(/[\w:@-][\w.:@-]*)+/?", re.ASCII)
-_ENGINE_ADMIN_PATH = re.compile(r"/v1/((un)?load_lora_adapter|loads?\b|admin\b|internal\b)", re.IGNORECASE)
+_ENGINE_ADMIN_PATH = re.compile(
+    r"/v1/((un)?load_lora_adapter|set_lora|(un)?merge_lora|loads?\b|admin\b|internal\b)", re.IGNORECASE
+)
 
 
 def probe(services: Services, path: str) -> dict[str, Any]:
@@ -91,8 +93,8 @@ class Gateway:
             request.hold(len(parsed.edited_body or b""))
             record.model, record.streamed = parsed.model and parsed.model[:256], parsed.job.traits.streamed
             record.names_session = parsed.job.traits.session is not None and not parsed.job.traits.strict
-            if caller.isolated and parsed.job.traits.strict:
-                self._check_owner(parsed.job.traits.session)
+            if caller.isolated:
+                record.pins = services.pin_tenants.sent_in(parsed.job, parsed.model)
             exchange = Exchange(services, request, parsed, record)
             await exchange.run()
         except RequestError as error:
@@ -109,11 +111,6 @@ class Gateway:
             if record.outcome == "running":
                 record.outcome = "cancelled"
             services.journal.close(record, exchange.relay.usage if exchange else Usage(), time.monotonic())
-
-    def _check_owner(self, response_key: int | None) -> None:
-        """An engine gives a stored response to anyone who has its id."""
-        if self._services.placer.sessions.home(response_key, time.monotonic()) is None:
-            raise RequestError("this tenant has no recent response with that id", status=404, code="not_found")
 
 
 def _is_own(request: Request) -> bool:

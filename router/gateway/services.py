@@ -4,14 +4,18 @@ from collections.abc import Callable
 
 from msgspec import Struct, field
 
+from ..fleet.control import Control
 from ..fleet.fleet import Fleet
+from ..fleet.salt_checks import SaltChecks
 from ..fleet.warming import Warmer
 from ..placement.placer import Placer
 from ..placement.retries import RetryBudget
 from ..placement.shadow import Shadow
 from ..placement.view import Flight
+from ..warmup.pin_tenants import PinTenants
 from .intake import Intake
 from .journal import Journal
+from .owners import Owners
 from .recorder import Recorder
 from .server import Server
 from .tenants import Tenants
@@ -30,8 +34,12 @@ class Services(Struct):
     transport: Transport
     warmer: Warmer
     tenants: Tenants
+    owners: Owners
+    salt_checks: SaltChecks
+    pin_tenants: PinTenants
+    control: Control
+    alias_key: Callable[[], str]
     reply_headers: bool
-    worker_api_key: str | None
     retries: RetryBudget = field(default_factory=RetryBudget)
     limit_share: float = 1.0  # this process's part of each tenant's limits
     spokes: dict[str, Vitals] = {}  # on a hub

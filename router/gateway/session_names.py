@@ -9,6 +9,7 @@ from typing import Any
 from worker.protocol.errors import SetupError
 
 COOKIE = "warmroute_session"
+_STORED = "/v1/"
 DEFAULT_SOURCES = (
     "header:x-session-id",
     "header:x-claude-code-session-id",
@@ -23,12 +24,18 @@ DEFAULT_SOURCES = (
 
 def session_key(name: str, model: str | None) -> int:
     """Only this hash is kept or shared. It covers the model, since one session may use several."""
-    return int.from_bytes(blake2b(repr((name, model)).encode(errors="replace"), digest_size=8).digest())
+    if model and model.startswith(_STORED):  # or naming a session could claim another tenant's stored response
+        model = f"model:{model}"
+    return _digest(name, model)
 
 
-def response_key(response_id: str) -> int:
-    """A stored response is a session of its own, on the worker that made it."""
-    return session_key(response_id, "/v1/responses")
+def stored_key(stored_id: str, collection: str) -> int:
+    """A stored response or a job is a session of its own, on the worker that made it."""
+    return _digest(stored_id, f"{_STORED}{collection}")
+
+
+def _digest(name: str, kind: str | None) -> int:
+    return int.from_bytes(blake2b(repr((name, kind)).encode(errors="replace"), digest_size=8).digest())
 
 
 class SessionNames:

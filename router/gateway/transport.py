@@ -221,12 +221,16 @@ class Transport:
         for link in [each for each in self.links if each.url == url]:
             link.drop("it has gone silent", timed_out=True)
 
-    async def send(self, url: str, method: str, target: str, headers: Headers, body: bytes, timeout_s: float) -> Reply:
+    async def send(
+        self, url: str, method: str, target: str, headers: Headers, body: bytes, timeout_s: float, *, once: bool = False
+    ) -> Reply:
+        """With `once` it uses a new connection, so that a break is never mistaken for an idle one's closing."""
         address, headers["Host"], prefix = self._addresses.get(url) or self._address(url)
         if body or method not in ("GET", "HEAD", "DELETE"):
             headers["Content-Length"] = str(len(body))
         head = head_bytes(f"{method} {prefix}{target} HTTP/1.1", headers)
-        link = idle.popitem()[0] if (idle := self.idle.get(url)) else None
+        idle = None if once else self.idle.get(url)
+        link = idle.popitem()[0] if idle else None
         while True:
             reused = link is not None and not link.transport.is_closing()
             link = link if link and reused else await self._connect(url, address)

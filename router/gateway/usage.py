@@ -10,12 +10,12 @@ from ..placement.placer import Counts
 
 MAX_LINE_BYTES = 4 << 20
 _MARK = b'_tokens"'
+_FINISHED = re.compile(rb'"finish_reason": ?"')
+_FINGERPRINT = "system_fingerprint"
 EVENT = re.compile(rb"[\r\n]+|.+?(?:\n\r?\n|\Z)", re.DOTALL)  # spare blank lines belong to no event
 
 
 class Usage(Counts):
-    response_id: str | None = None
-
     def read(self, document: bytes) -> None:
         """Takes the counts in one JSON reply or event: OpenAI's chat, completions and responses, or Anthropic's."""
         try:
@@ -23,8 +23,6 @@ class Usage(Counts):
         except (ValueError, RecursionError):
             return
         inner = carrier.response or carrier.message
-        named = inner if isinstance(inner, _Inner) else carrier
-        self.response_id = named.id if isinstance(named.id, str) else self.response_id
         usage = carrier.usage or (inner.usage if isinstance(inner, _Inner) else None)
         if not usage:
             return
@@ -41,7 +39,6 @@ class Usage(Counts):
 
 
 class _Inner(Struct):
-    id: Any = None
     usage: dict[str, Any] | None = None
 
 
@@ -109,22 +106,50 @@ class EventCutter:
 
 
 class UsageHider:
-    """Takes out of a stream the event that holds only usage."""
+    """Gives a client the stream that it would have had, if the router had not asked for usage.
+
+    The event that holds only usage is taken out. vLLM moves its `system_fingerprint` to that event from the one that
+    finishes the reply, so the finishing event is held until the next, and gets it back.
+    """
 
     def __init__(self) -> None:
         self._cutter = EventCutter()
+        self._finishing = b""
 
     def feed(self, chunk: bytes) -> bytes:
         """An empty chunk is the end."""
         events = self._cutter.feed(chunk)
-        if _MARK not in events:
-            return events
-        return EVENT.sub(lambda event: b"" if _MARK in event[0] and _is_only_usage(event[0]) else event[0], events)
+        if self._finishing or _MARK in events or _FINISHED.search(events):
+            events = b"".join(map(self._pass, EVENT.findall(events)))
+        return events if chunk else events + self.release()
+
+    def release(self) -> bytes:
+        """The event that is held, if there is one."""
+        held, self._finishing = self._finishing, b""
+        return held
+
+    def _pass(self, event: bytes) -> bytes:
+        fields = _only_usage(event) if _MARK in event else None
+        held = self.release()
+        if fields is not None:
+            return _with_fingerprint(held, fields.get(_FINGERPRINT))
+        if _FINISHED.search(event) and _FINGERPRINT.encode() not in event:
+            self._finishing = event
+            return held
+        return held + event
 
 
-def _is_only_usage(event: bytes) -> bool:
+def _only_usage(event: bytes) -> dict[str, Any] | None:
     try:
-        fields = msgspec.json.decode(event.strip().removeprefix(b"data:"), type=dict)
+        fields = msgspec.json.decode(event.strip().removeprefix(b"data:"), type=dict[str, Any])
     except (ValueError, RecursionError):
-        return False
-    return bool(fields.get("usage")) and not (fields.get("choices") or fields.get("sglext") or fields.get("error"))
+        return None
+    has_more = fields.get("choices") or fields.get("sglext") or fields.get("error")
+    return fields if fields.get("usage") and not has_more else None
+
+
+def _with_fingerprint(event: bytes, fingerprint: object) -> bytes:
+    members, brace, end = event.rpartition(b"}")
+    if fingerprint is None or not brace:
+        return event
+    return members + b"," + msgspec.json.encode({_FINGERPRINT: fingerprint})[1:] + end

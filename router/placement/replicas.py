@@ -17,6 +17,7 @@ class Report(Struct):
     shares: dict[str, Share]  # by worker id
     complete: bool  # whether the workers that it leaves out have none of this router's load
     version: int = REPLICAS_VERSION
+    sources: list[int] = []  # in a complete one: digests of where the router finds its workers
 
 
 class Replicas:

@@ -63,6 +63,7 @@ class WorkerView:
         self.step_s: float | None = None  # between two output tokens, lately
         self.answered_s = -math.inf
         self.counts_hits = False  # whether any of its replies has given a count of cached tokens
+        self.obeys_salt: dict[str, bool] = {}  # by path, where it has been checked
         self.set_aside: str | None = None  # why its breaker is open
         self.reported = Load()
         self.headroom = Headroom()

@@ -97,7 +97,8 @@ class Hub:
         services = self._services
         self._links[spoke_id] = link
         bindings = services.placer.sessions.live(time.monotonic())
-        link.send(Message(News([], bindings), state=self._rollouts.state, pins=self._pins.pins))
+        news, least = News([], bindings), services.tenants.least
+        link.send(Message(news, state=self._rollouts.state, pins=self._pins.pins, least_proof=least))
         try:
             async for message in link.messages():
                 self._take(spoke_id, message)

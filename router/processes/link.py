@@ -10,13 +10,14 @@ from msgspec import Struct
 
 from worker.protocol.hashing import unpack_hashes
 
-from ..fleet.pin_store import FleetPin
+from ..config.schema import Proof
 from ..gateway.journal import Record
 from ..gateway.usage import Usage
 from ..gateway.vitals import Vitals
 from ..placement.placer import Placer
 from ..placement.replicas import Report
 from ..placement.sessions import Binding
+from ..replication.state_file import FleetPin
 from ..rollout.state import State
 from ..rollout.store import Witness
 
@@ -45,8 +46,9 @@ class Message(Struct):
     records: list[tuple[Record, Usage]] = []  # these three go to the hub
     vitals: Vitals | None = None
     witness: Witness | None = None
-    state: State | None = None  # and these three come from it
+    state: State | None = None  # and the rest come from it
     pins: dict[str, FleetPin] | None = None
+    least_proof: Proof = Proof.NONE  # for a new process, which has not seen what the fleet file asked for before
     reload: bool = False
 
 

@@ -29,7 +29,7 @@ class _HubsStore(RolloutStore):
         super().__init__(None)
         self.witness: Witness | None = None
 
-    async def change(self, step: Callable[[State], State]) -> None:
+    async def change(self, step: Callable[[State], State], *, must_last: bool = False) -> None:
         pass
 
     async def witnesses(self, router_id: str, own: Witness) -> dict[str, Witness]:
@@ -70,6 +70,8 @@ class Spoke:
         if message.news:
             message.news.tell(services.placer, time.monotonic())
             services.waiting.changed()
+        if message.least_proof:
+            services.tenants.keep_closed(message.least_proof)
         if message.reload:
             self._on_reload()
         if message.pins is not None:

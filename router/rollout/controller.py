@@ -6,12 +6,13 @@ The live router with the lowest id leads. Two that both believe so do no harm: o
 import asyncio
 import contextlib
 import logging
+import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from worker.protocol.errors import RequestError, SetupError
 from worker.protocol.redis_link import REDIS_FAULTS
@@ -37,7 +38,15 @@ WITNESS_LAPSE_S = 3.0
 class Controller:
     """Without a fleet file it has one fixed model, and only drains workers."""
 
-    def __init__(self, fleet: Fleet, store: RolloutStore, replicas: Replicas, models: Models, from_file: bool) -> None:
+    def __init__(
+        self, fleet: Fleet, store: RolloutStore, replicas: Replicas, models: Models, file_path: str | None
+    ) -> None:
+        """`file_path` is a digest of the fleet file's path, if `models` come from one."""
+        from_file = file_path is not None
+        self._file_path = file_path
+        self._alias_key = secrets.token_hex(16)  # until the fleet has one
+        self._needs_alias_key = False
+        self._started_at = time.time()
         self.problem: str | None = None
         self._fleet = fleet
         self._store = store
@@ -68,6 +77,8 @@ class Controller:
             try:
                 await self._store.refresh()
                 await self._submit_file()
+                if self._needs_alias_key and self._store.state.alias_key is None:
+                    await self._store.change(self._with_alias_key)
                 await self._show()
                 await self._lead()
                 self.problem = None
@@ -76,8 +87,16 @@ class Controller:
                     log.warning("revisions cannot change while Redis fails: %s", describe(error))
                 self.problem = describe(error)
                 await self._show()  # a state may have been read before the fault
-                self._guard_alone()
+                await self._guard_alone()
             await self._show()
+
+    def alias_key(self) -> str:
+        """The key of the names by which tenants know workers."""
+        return self._store.state.alias_key or self._alias_key
+
+    def share_alias_key(self) -> None:
+        """From the next tick on, the fleet's routers agree on one."""
+        self._needs_alias_key = True
 
     def file_changed(self, models: Models) -> None:
         if models != self._file:
@@ -158,7 +177,7 @@ class Controller:
                 if revisions:
                     self._stable()
                     await self._submit_file()
-                yield self._store.change
+                yield partial(self._store.change, must_last=True)
             except REDIS_FAULTS as error:
                 message = f"routers share this through Redis, which fails now: {describe(error)}"
                 raise RequestError(message, status=503, code="redis_unavailable") from None
@@ -173,7 +192,7 @@ class Controller:
             self._file_settled = digest in known or not state.rollout
             if digest in known or state.rollout:
                 return state
-            return states.start(state, self._file, "file", time.time())
+            return replace(states.start(state, self._file, "file", time.time()), file_path=self._file_path)
 
         if not self._file_settled:
             try:
@@ -181,6 +200,9 @@ class Controller:
             except REDIS_FAULTS:
                 self._file_settled = False
                 raise
+
+    def _with_alias_key(self, state: State) -> State:
+        return replace(state, alias_key=state.alias_key or self._alias_key)
 
     async def _show(self) -> None:
         """Makes the fleet what the state says."""
@@ -196,13 +218,23 @@ class Controller:
 
     def _stages(self, state: State) -> list[Stage]:
         stable, rollout = (self._stable(), state.rollout) if self._from_file else (Revision(0, self._file), None)
-        stages = {model.name: Stage(model, legs(None, model)) for model in stable.models}
-        for model in rollout.target.models if rollout else ():
-            stage = stages[model.name] = Stage(model, legs(stable.model(model.name), model))
-            if rollout and (progress := rollout.progress.get(model.name)):
+        stages = {model.name: Stage(model, legs(None, model), self._pin_ends(stable)) for model in stable.models}
+        if rollout is None:
+            return list(stages.values())
+        pin_ends = self._pin_ends(rollout.target)
+        for model in rollout.target.models:
+            stage = stages[model.name] = Stage(model, legs(stable.model(model.name), model), pin_ends)
+            if progress := rollout.progress.get(model.name):
                 stage.percent, stage.step = rollout.percent(model), (rollout.target.number, progress.step)
                 stage.forcing_in_s = progress.since + rollout.rules(model).step_s / 2 - time.time()
         return list(stages.values())
+
+    def _pin_ends(self, revision: Revision) -> dict[str, float]:
+        began_at = {entry.revision: entry.started_at for entry in self._store.state.history}
+        otherwise = began_at.get(revision.number, self._started_at)
+        pins = [pin for model in revision.models for pin in model.pins]
+        pinned_at = dict(revision.pinned_at)
+        return {pin.name: pinned_at.get(pin.name, otherwise) + pin.ttl_s for pin in pins if pin.ttl_s}
 
     async def _lead(self) -> None:
         state = self._store.state
@@ -216,12 +248,12 @@ class Controller:
                 await self._store.change(partial(_obey, judged=state, model=model, verdict=verdict))
                 return
 
-    def _guard_alone(self) -> None:
+    async def _guard_alone(self) -> None:
         """Without Redis a rollout stands still, but a failing one is still stopped."""
         state = self._store.state
         for model, verdict in self._judge([self._witness()]) if state.rollout and self._from_file else ():
             if verdict.action == "roll_back":
-                self._store.change_alone(_obey(state, state, model, verdict))
+                await self._store.change_alone(_obey(state, state, model, verdict))
                 return
 
     def _witness(self) -> Witness:

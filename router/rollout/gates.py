@@ -18,6 +18,10 @@ MIN_KIND_SAMPLES = 3
 EARLY_ERRORS = 3  # with this many, a step need not run to its end to fail
 TTFT_FLOOR_S = 0.05  # added to every time, so that jitter of milliseconds is no ratio
 BASELINE_SAMPLES = 2000
+_NO_COUNTS = (
+    "report no cached tokens: `warmroute doctor` names the engine's flag, `--stream-usage` asks other engines for "
+    "them, and `max_hit_rate_drop: 1` does without this gate"
+)
 
 
 class Sums(Struct, array_like=True):
@@ -25,6 +29,11 @@ class Sums(Struct, array_like=True):
     log_ttft: float = 0
     prompt_tokens: float = 0  # of the replies with a count of cached ones
     cached_tokens: float = 0
+    uncounted: float = 0  # the requests that had none
+
+    @property
+    def counted(self) -> float:
+        return self.requests - self.uncounted if self.prompt_tokens else 0
 
 
 class Tally(Struct):
@@ -46,6 +55,8 @@ class Tally(Struct):
             if prompt_tokens and cached_tokens is not None:
                 sums.prompt_tokens += prompt_tokens
                 sums.cached_tokens += cached_tokens
+            else:
+                sums.uncounted += 1
 
     def fade(self) -> None:
         """Keeps a baseline recent."""
@@ -67,7 +78,7 @@ def total(tallies: Iterable[Tally]) -> Tally:
 
 
 class Gate(Struct):
-    """`value` is None while there is nothing to compare, and the gate then passes."""
+    """`value` is None while there is nothing to compare, and the gate then does not fail."""
 
     value: float | None
     limit: float
@@ -121,7 +132,18 @@ def judge(rules: RolloutSpec, progress: Progress, readiness: Readiness, new: Tal
         return verdict("wait", f"watching this step for {rules.step_s:g} s")
     if progress.step and samples < limits.min_samples:
         return verdict("wait", f"waiting for traffic: {samples} of {limits.min_samples} requests on the new pools")
+    if progress.step and limits.max_hit_rate_drop < 1 and (side := _uncounted_side(new, old, limits.min_samples)):
+        return verdict("wait", f"the hit rate cannot be compared, since the {side} pools {_NO_COUNTS}")
     return verdict("advance", "the gates hold")
+
+
+def _uncounted_side(new: Tally, old: Tally, min_samples: int) -> str | None:
+    """Which pools, if either, have served enough to compare but told too little of their hits."""
+    pairs = _pairs(new, old, min_samples)
+    for side, name in enumerate(("new", "old")):
+        if pairs and sum(pair[side].counted for pair in pairs) < min_samples / 2:
+            return name
+    return "new" if pairs and min_samples and _hit_rate_drop(new, old, min_samples) is None else None
 
 
 def _error_rise(new: Tally, old: Tally) -> float | None:

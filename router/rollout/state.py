@@ -25,6 +25,7 @@ Outcome = Literal["running", "complete", "rolled_back"]
 class Revision(Struct, frozen=True):
     number: int
     models: Models
+    pinned_at: tuple[tuple[str, float], ...] = ()  # each pin with a time limit, and when it was first named as it is
 
     def model(self, name: str) -> ModelSpec | None:
         return next((model for model in self.models if model.name == name), None)
@@ -74,6 +75,8 @@ class State(Struct, frozen=True):
     file_digests: tuple[str, ...] = ()  # of the files that routers have started from, the latest last
     drained: tuple[str, ...] = ()
     version: int = STATE_VERSION
+    file_path: str | None = None  # a digest of the path of the file that a router last started from
+    alias_key: str | None = None  # makes the names by which tenants know workers, alike on every router
 
 
 def digest(models: Models) -> str:
@@ -90,7 +93,7 @@ def start(state: State, models: Models, origin: Origin, now: float) -> State:
     stable = state.stable
     if stable and digest(stable.models) == digest(models):
         return state
-    target = Revision(state.history[-1].revision + 1 if state.history else 1, models)
+    target = Revision(state.history[-1].revision + 1 if state.history else 1, models, _pin_times(stable, models, now))
     moving = [m.name for m in models if stable and any(leg.role != "kept" for leg in legs(stable.model(m.name), m))]
     rollout = Rollout(target, dict.fromkeys(moving, Progress(0, now)), gated=origin != "rollback")
     history = (*state.history, Entry(target.number, origin, now))[-KEPT_HISTORY:]
@@ -120,6 +123,14 @@ def set_drained(state: State, worker_ids: list[str], drained: bool) -> State:
     if drained and len(others) + len(worker_ids) > MAX_DRAINED:
         raise RequestError(f"at most {MAX_DRAINED} workers can be drained: undrain those that are gone", status=409)
     return replace(state, drained=tuple(sorted(others + worker_ids if drained else others)))
+
+
+def _pin_times(before: Revision | None, models: Models, now: float) -> tuple[tuple[str, float], ...]:
+    """A pin that a revision leaves as it was does not start its time again."""
+    old_pins = [pin for model in before.models for pin in model.pins] if before else []
+    old_times = dict(before.pinned_at if before else ())
+    timed = [pin for model in models for pin in model.pins if pin.ttl_s]
+    return tuple((pin.name, old_times.get(pin.name, now) if pin in old_pins else now) for pin in timed)
 
 
 def _complete_if_done(state: State, now: float) -> State:

@@ -1,6 +1,6 @@
-"""Where the rollout's state and each router's counts are kept: in memory, and in Redis where there is one."""
+"""Where the rollout's state and each router's counts are kept: in the state file, and in Redis if there is one."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import msgspec
 from msgspec import Struct
@@ -11,6 +11,7 @@ from xxhash import xxh3_64_hexdigest
 from worker.protocol.redis_link import RedisLink, expiring, script
 from worker.protocol.versioned import decode_versioned
 
+from ..replication.state_file import StateFile
 from .gates import Tally
 from .state import STATE_VERSION, State
 
@@ -38,36 +39,59 @@ class Witness(Struct):
 
 
 class RolloutStore:
-    """Redis's state is the truth, unless a router remembers a later one: then Redis has lost it."""
+    """Redis's state is the truth, unless a router remembers a later one: then Redis has lost it.
 
-    def __init__(self, redis: RedisLink | None) -> None:
-        self.state = State()
+    `join` is awaited before Redis is first used. It may change what the file holds.
+    """
+
+    def __init__(
+        self, redis: RedisLink | None, file: StateFile | None = None, join: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        self._file = file or StateFile()
+        self.state = self._file.saved.revisions
         self._redis = redis
-        self._stamp = b""  # of what Redis holds
+        self._join = join
+        self._stamp: bytes | None = None  # of what Redis holds, once that is known
         self._unsaved = False
 
     async def refresh(self) -> None:
-        if self._redis is None:
-            return
-        if (await self._redis.call("HGET", self._redis.keys.rollout, "stamp") or b"") != self._stamp:
-            fields = await self._redis.call("HMGET", self._redis.keys.rollout, "stamp", "state")
+        if self._redis:
+            await self._read(self._redis)
+        await self._file.keep(revisions=self.state)
+
+    async def change(self, step: Callable[[State], State], *, must_last: bool = False) -> None:
+        """`step` is run again if another router changes the state first.
+
+        With `must_last`, a change that neither Redis nor the file can keep raises RequestError.
+        """
+        while True:
+            await self.refresh()
+            changed = step(self.state)
+            if changed == self.state:
+                return
+            changed = replace(changed, serial=self.state.serial + 1)
+            if must_last and self._redis is None:
+                await self._file.confirm(revisions=changed)
+            if await self._save(changed):
+                await self._file.keep(revisions=self.state)
+                return
+
+    async def change_alone(self, changed: State) -> None:
+        """For what cannot wait until Redis is back. It is written then, unless another router's got there first."""
+        self.state, self._unsaved = replace(changed, serial=self.state.serial + 1), True
+        await self._file.keep(revisions=self.state)
+
+    async def _read(self, redis: RedisLink) -> None:
+        if self._join:
+            await self._join()
+            self._join, self.state = None, self._file.saved.revisions
+        if (await redis.call("HGET", redis.keys.rollout, "stamp") or b"") != self._stamp:
+            fields = await redis.call("HMGET", redis.keys.rollout, "stamp", "state")
             stored = _decode(fields[1]) if fields[1] else State()
             self._stamp, self._unsaved = fields[0] or b"", stored.serial < self.state.serial
             self.state = self.state if self._unsaved else stored
         if self._unsaved:
             await self._save(self.state)
-
-    async def change(self, step: Callable[[State], State]) -> None:
-        """`step` is run again if another router changes the state first."""
-        while True:
-            await self.refresh()
-            changed = step(self.state)
-            if changed == self.state or await self._save(replace(changed, serial=self.state.serial + 1)):
-                return
-
-    def change_alone(self, changed: State) -> None:
-        """For what cannot wait until Redis is back. It is written then, unless another router's got there first."""
-        self.state, self._unsaved = replace(changed, serial=self.state.serial + 1), True
 
     async def witnesses(self, router_id: str, own: Witness) -> dict[str, Witness]:
         if self._redis is None:
@@ -85,7 +109,9 @@ class RolloutStore:
         if self._redis:
             encoded = msgspec.json.encode(state)
             stamp = xxh3_64_hexdigest(encoded).encode()
-            if not await self._redis.call(*script(_SWAP, [self._redis.keys.rollout], self._stamp, stamp, encoded)):
+            if not await self._redis.call(
+                *script(_SWAP, [self._redis.keys.rollout], self._stamp or b"", stamp, encoded)
+            ):
                 return False
             self._stamp = stamp
         self.state, self._unsaved = state, False

@@ -85,7 +85,7 @@ class Router:
         async with asyncio.TaskGroup() as self.tasks:
             pools = Pools(Tokenizer(), None, True, None)
             fleet = self.fleet = Fleet(self.placer, Control(self._network), self.leases, pools, self.tasks)
-            self.controller = Controller(fleet, self.store, self.placer.replicas, self._models, True)
+            self.controller = Controller(fleet, self.store, self.placer.replicas, self._models, "file")
             await self.controller.start()
             peers = Peers(self.placer, self.leases, lambda: None)
             self.tasks.create_task(self.leases.run(fleet.follow_leases))

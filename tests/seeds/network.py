@@ -100,8 +100,8 @@ class Network:
 class Link(RedisLink):
     """The shipped link, less its sockets."""
 
-    def __init__(self, network, url):
-        super().__init__(url)
+    def __init__(self, network, url, fleet=None):
+        super().__init__(url, fleet)
         self.network = network
         self.killed = False
 

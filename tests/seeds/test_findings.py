@@ -4,9 +4,10 @@ import asyncio
 import random
 
 from router.fleet.fleet import Fleet
-from router.fleet.pin_store import FleetPin, PinStore
+from router.fleet.pin_store import PinStore
 from router.fleet.pools import Pools
 from router.placement.placer import Placer
+from router.replication.state_file import FleetPin
 from router.rollout.controller import Controller
 from router.rollout.state import State, start
 from router.rollout.store import RolloutStore
@@ -29,7 +30,7 @@ async def test_redis_may_fail_just_after_a_router_has_read_of_a_new_rollout():
 
     async with asyncio.TaskGroup() as tasks:
         fleet = Fleet(placer, Control(Network(random.Random(0))), None, Pools(None, None, True, None), tasks)
-        controller = Controller(fleet, store, placer.replicas, BLUE, True)
+        controller = Controller(fleet, store, placer.replicas, BLUE, "file")
         await controller.start()
         store.refresh = read_and_fail
         await controller.tick()

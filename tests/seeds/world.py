@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec.json import encode
 
-from router.fleet.pin_store import FleetPin
+from router.replication.state_file import FleetPin
 from tests.seeds.actors import Router, Worker
 from tests.seeds.clock import run_virtually
 from tests.seeds.network import Link, Network

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import httpx
 import redis
@@ -130,7 +131,14 @@ class Router(Process):
     def __init__(self, *flags, command=("router",)):
         port, admin_port = free_port(), free_port()
         self.url, self.admin_url = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{admin_port}"
-        super().__init__([*WARMROUTE, *command, "--port", port, "--admin-port", admin_port, *flags])
+        self._state_home = tempfile.TemporaryDirectory()  # or a later router on the same port would inherit its state
+        self.state_home = Path(self._state_home.name)
+        command = [*WARMROUTE, *command, "--port", port, "--admin-port", admin_port, *flags]
+        super().__init__(command, env=os.environ | {"XDG_STATE_HOME": self._state_home.name})
+
+    def __exit__(self, *error):
+        with self._state_home:
+            super().__exit__(*error)
 
     def ready(self, workers=1):
         wait_for(lambda: self._answers(f"{self.url}/readiness"), 120)

@@ -11,4 +11,6 @@ OWN = EngineProfile(
     publishes_feed=True,
     holds_pins=True,
     counts_in_header=True,
+    takes_stream_usage=True,
+    obeys_salt=True,
 )

@@ -32,6 +32,9 @@ class EngineProfile(Struct, frozen=True, kw_only=True, eq=False):
     publishes_feed: bool = False  # by itself, with no sidecar
     holds_pins: bool = False  # otherwise a pinned prefix is kept cached by sending it again
     counts_in_header: bool = False  # so a stream gives its cached tokens without `include_usage`
+    takes_stream_usage: bool = False  # known to accept `stream_options.include_usage`
+    obeys_salt: bool = False  # in every release and on every route, so that it need not be checked
+    once_unsalted_paths: tuple[str, ...] = ()  # on which some of its releases drop `cache_salt`
     omits_zero_count: bool = False  # on some routes, a miss has no count of cached tokens
     skips_cache: Callable[[Body], bool] = lambda body: False  # whether it computes this request's whole prompt
     tokenize_body: Callable[[Body], Body] = lambda chat: chat  # what its /tokenize needs to give the served tokens

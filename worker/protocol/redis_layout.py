@@ -32,9 +32,10 @@ class FleetKeys:
     def feed(self, name: str) -> "FeedKeys":
         return FeedKeys(f"{self.prefix}:{{{name}}}")
 
-    def stored_id(self, key: int) -> str:
-        """A hash that names the worker which holds a stored response or a job."""
-        return f"{self.prefix}:stored:{key:016x}"
+    def stored_ids(self, tenant_digest: str) -> tuple[str, str]:
+        """Two hashes, the newer first, that name the worker of each of a tenant's stored responses and jobs."""
+        base = f"{self.prefix}:{{stored:{tenant_digest}}}"
+        return f"{base}:newer", f"{base}:older"
 
 
 class FeedKeys:

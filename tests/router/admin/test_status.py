@@ -145,7 +145,7 @@ def replying(document):
 )
 def test_only_a_recent_rollback_that_nobody_asked_for_needs_attention(reason, at, count):
     history = [Entry(2, "apply", 0, "rolled_back", 1, reason)]
-    report = {"history": history, "file_error": None, "restart_needed": [], "pools": []}
+    report = {"history": history, "file_error": None, "restart_needed": [], "state_problem": None, "pools": []}
     assert len(list(rollout_notices(report, at))) == count
 
 

@@ -44,7 +44,7 @@ async def test_trace_headers_reach_the_worker_with_tracing_off(fleet):
     router, worker = await fleet()
     await router.post(BODY, headers=CONTEXT)
     assert CONTEXT.items() <= dict(worker.received[-1][0].headers).items()
-    assert router.services.journal.watchers == []
+    assert "Tracing" not in repr(router.services.journal.watchers)
 
 
 async def test_spans_follow_the_callers_sampling_and_mark_failures(collector, fleet):

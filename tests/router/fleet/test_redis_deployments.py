@@ -7,7 +7,8 @@ import signal
 import pytest
 from redis.crc import key_slot
 
-from router.fleet.pin_store import FleetPin, PinStore
+from router.fleet.pin_store import PinStore
+from router.replication.state_file import FleetPin
 from router.rollout.store import RolloutStore, Witness
 from tests.support.processes import Router, Worker, wait_for
 from tests.support.publishing import Publisher, agrees, writing

@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 from router.fleet import peers
-from router.fleet.pin_store import FleetPin, PinStore
+from router.fleet.pin_store import PinStore
 from router.placement.sessions import SessionRules
+from router.replication.state_file import FleetPin
 from tests.support.publishing import Publisher, agrees, writing
 from tests.support.stand_in import live_router, until
 from worker.protocol import redis_link

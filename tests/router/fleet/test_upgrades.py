@@ -7,7 +7,8 @@ import msgspec
 import pytest
 from redis.exceptions import RedisError
 
-from router.fleet.pin_store import FleetPin, PinStore
+from router.fleet.pin_store import PinStore
+from router.replication.state_file import FleetPin
 from router.rollout.state import State, start
 from router.rollout.store import RolloutStore, Witness
 from tests.support.publishing import Publisher, agrees, writing

@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from router.config.schema import TenantSpec
+from router.gateway.tenants import Access
 from router.placement.queue import QueueLimits
 from tests.support.fed_stand_in import FedStandIn, hold_streams
 from tests.support.mock_kubernetes import make_certificate
@@ -32,14 +33,15 @@ X, Y = key("key-of-x"), key("key-of-y")
 
 
 def last_body(*workers):
-    [worker] = [each for each in workers if each.received]
-    body = worker.received[-1][1]
-    worker.received.clear()
+    """Of a tenant, and not of the router's check of the salt."""
+    [body] = [body for worker in workers for _, body in worker.received if b'"tenant:' in body]
+    for worker in workers:
+        worker.received.clear()
     return json.loads(body)
 
 
 async def test_only_a_valid_key_gets_in_and_the_worker_gets_its_own(fleet):
-    router, worker = await fleet(tenants=TENANTS, worker_api_key="inner")
+    router, worker = await fleet(access=Access(TENANTS), worker_api_key="inner")
     for headers in ({}, key("key-of-"), key("inner"), {"Authorization": "key-of-x"}, key("ké")):
         assert (await router.post(BODY, headers=headers)).status == 401
     assert [(await router.session.get(router.url + path)).status for path in ("/v1/models", "/health")] == [401, 200]
@@ -48,11 +50,11 @@ async def test_only_a_valid_key_gets_in_and_the_worker_gets_its_own(fleet):
     seen = [
         (request.headers.getall("Authorization"), request.headers.get("x-api-key")) for request, _ in worker.received
     ]
-    assert seen == [(["Bearer inner"], None)] * 2
+    assert len(seen) >= 2 and all(each == (["Bearer inner"], None) for each in seen)
 
 
 async def test_a_tenant_cannot_hit_anothers_prefix_even_with_its_salt(fleet):
-    router, *workers = await fleet(2, tenants=TENANTS, isolate_tenants=True)
+    router, *workers = await fleet(2, access=Access(TENANTS))
 
     async def send(body, headers):
         reply = await router.post(body, headers=headers)
@@ -67,16 +69,18 @@ async def test_a_tenant_cannot_hit_anothers_prefix_even_with_its_salt(fleet):
 
 
 @pytest.mark.parametrize("path", ["/v1/completions/", "/v1/embeddings"])
-@pytest.mark.parametrize("kind", ["text/plain", "multipart/form-data"])
+@pytest.mark.parametrize("kind", ["text/plain", "application/x-www-form-urlencoded"])
 async def test_no_route_or_label_gets_round_the_salt_or_the_right_to_pin(fleet, path, kind):
-    router, worker = await fleet(tenants=TENANTS, isolate_tenants=True)
+    router, worker = await fleet(access=Access(TENANTS))
     await router.post(BODY | {"cache_salt": "tenant:x:"}, path, headers=Y | {"Content-Type": kind})
     assert last_body(worker)["cache_salt"].startswith("tenant:y:")
     assert (await router.post(BODY | {"pin_prefix": 16}, path, headers=Y | {"Content-Type": kind})).status == 403
+    for label in ("multipart/form-data", 'multipart/form-data; boundary="{"'):
+        assert (await router.post(BODY, path, headers=Y | {"Content-Type": label})).status == 400
 
 
 async def test_sessions_and_stored_responses_belong_to_their_tenant(fleet):
-    router, worker = await fleet(tenants=TENANTS, isolate_tenants=True)
+    router, worker = await fleet(access=Access(TENANTS))
     replies = [await router.post(BODY, headers=headers | {"x-session-id": "s"}) for headers in (X, Y, X)]
     assert [reply.headers["x-warmroute-reason"] for reply in replies] == ["cold", "cold", "session"]
 
@@ -92,14 +96,14 @@ async def test_sessions_and_stored_responses_belong_to_their_tenant(fleet):
 
 
 async def test_pinning_is_a_right_of_a_key(fleet):
-    router, _ = await fleet(tenants=TENANTS)
+    router, _ = await fleet(access=Access(TENANTS))
     pinning = BODY | {"pin_prefix": True}
     assert [(await router.post(pinning, headers=each)).status for each in (X, key("pin-of-x"))] == [403, 200]
 
 
 async def test_only_a_gateway_may_name_the_tenant(fleet):
     gateway = TenantSpec("front", api_keys=("key-of-front",), gateway=True)
-    router, worker = await fleet(tenants=(*TENANTS, gateway), tenant_header="X-Tenant", isolate_tenants=True)
+    router, worker = await fleet(access=Access((*TENANTS, gateway), "X-Tenant"))
     salts = []
     for headers in (
         key("key-of-front") | {"x-tenant": "x"},
@@ -115,7 +119,7 @@ async def test_only_a_gateway_may_name_the_tenant(fleet):
 
 async def test_each_tenant_has_its_own_rate_and_concurrency(fleet):
     tenants = (TenantSpec("*", requests_per_s=0.01, burst=2), TenantSpec("solo", max_concurrent=1))
-    router, worker = await fleet(tenants=tenants, tenant_header="t")
+    router, worker = await fleet(access=Access(tenants, "t", isolate=False))
     replies = [await router.post(BODY, headers={"t": name}) for name in "aaab"]
     assert ([reply.status for reply in replies], replies[2].headers["Retry-After"]) == ([200, 200, 429, 200], "100")
     gate = hold_streams(worker)
@@ -129,7 +133,9 @@ async def test_each_tenant_has_its_own_rate_and_concurrency(fleet):
 async def test_a_flooding_tenant_neither_fills_the_queue_nor_keeps_its_front(enter, renderer):
     worker = await enter(FedStandIn(capacity_tokens=2048))
     gate = hold_streams(worker)
-    router = await enter(live_router([worker], renderer, tenant_header="t", queue=QueueLimits(size=6)))
+    router = await enter(
+        live_router([worker], renderer, access=Access(header="t", isolate=False), queue=QueueLimits(size=6))
+    )
     calls = []
     for number, tenant in enumerate("aaaaaaaab"):
         body = {"prompt": tokens(number, 800), "stream": True}

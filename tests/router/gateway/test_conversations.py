@@ -37,6 +37,7 @@ class Reader:
     def __init__(self, renderer):
         self.dialects = {Dialect(renderer, engine): {16} for engine in KNOWN_ENGINES.values()}
         catalog = SimpleNamespace(aliases={"old": "m"}, adapter=lambda *_: None, dialects=lambda _: self.dialects)
+        catalog.require_model = lambda _: None
         self.intake = Intake(SimpleNamespace(catalog=lambda: catalog, ready=lambda _: []), self, self)
         fields = self.intake._fields
 

@@ -1,5 +1,6 @@
 """Stock SGLang."""
 
+from ...rendering.chat import MESSAGES
 from ..profile import EngineProfile, LaunchFlags
 from .cache import CACHE_RULES
 from .chat import CHAT_RULES
@@ -8,6 +9,8 @@ from .requests import skips_cache, tokenize_body
 SGLANG = EngineProfile(
     name="sglang",
     title="SGLang",
+    takes_stream_usage=True,
+    once_unsalted_paths=(MESSAGES,),
     chat=CHAT_RULES,
     cache=CACHE_RULES,
     health_path="/ready",  # its /health generates a token, and takes a second or more

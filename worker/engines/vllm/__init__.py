@@ -1,5 +1,6 @@
 """Stock vLLM."""
 
+from ...rendering.chat import MESSAGES
 from ..profile import EngineProfile, LaunchFlags
 from .cache import CACHE_RULES
 from .chat import CHAT_RULES
@@ -8,6 +9,8 @@ from .requests import skips_cache, tokenize_body
 VLLM = EngineProfile(
     name="vllm",
     title="vLLM",
+    takes_stream_usage=True,
+    once_unsalted_paths=(MESSAGES,),
     chat=CHAT_RULES,
     cache=CACHE_RULES,
     default_url="http://127.0.0.1:8000",

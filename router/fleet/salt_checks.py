@@ -1,0 +1,145 @@
+"""Finds out whether each worker obeys `cache_salt` on a route, before tenants who must be kept apart use it there.
+
+Some engines drop the salt on some routes without a word, and then one tenant's prefix is another's hit.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from typing import Any
+
+from worker.protocol.errors import RequestError
+from worker.rendering.chat import COMPLETIONS, RESPONSES
+
+from ..gateway.usage import Usage
+from ..placement.view import WorkerView
+from .control import CONTROL_FAULTS, Control, RefusedError, describe
+from .fleet import Fleet
+from .member import Member
+
+log = logging.getLogger("warmroute.fleet")
+
+TIMEOUT_S = 120.0
+RETRY_S = 1.0
+STRAGGLER_S = 2.0  # once one worker has passed, the first requests wait this long for the others
+SPARE_WORDS = 64
+_NOT_SERVED = (400, 404, 405, 413, 415, 422, 501)
+_WORDS = "red blue green white black stone river cloud bread horse chair light".split()
+
+
+class SaltChecks:
+    """A worker is checked when a tenant first needs it on a route, and again after it has restarted."""
+
+    def __init__(self, fleet: Fleet, control: Control) -> None:
+        self._fleet = fleet
+        self._control = control
+        self._running: dict[tuple[WorkerView, str], asyncio.Task[None]] = {}
+        self._failed_s: dict[tuple[WorkerView, str], float] = {}
+
+    def close(self) -> None:
+        for task in self._running.values():
+            task.cancel()
+
+    async def prepare(self, model: str | None, path: str) -> None:
+        """Starts the checks that are missing. It waits only while no worker has passed."""
+        workers = self._fleet.candidates(model)
+        if all(path in worker.obeys_salt for worker in workers):
+            return
+        pending = {task for member in self._fleet.ready(model) if (task := self._start(member, path))}
+        waited = False
+        while pending and not any(worker.obeys_salt.get(path) for worker in workers):
+            _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            waited = True
+        if pending and waited:
+            await asyncio.wait(pending, timeout=STRAGGLER_S)
+
+    def _start(self, member: Member, path: str) -> asyncio.Task[None] | None:
+        key = member.view, path
+        if member.profile.obeys_salt:
+            member.view.obeys_salt[path] = True
+        if path in member.view.obeys_salt or time.monotonic() - self._failed_s.get(key, -RETRY_S) < RETRY_S:
+            return None
+        if key not in self._running:
+            self._running[key] = asyncio.create_task(self._check(member, path))
+        return self._running[key]
+
+    async def _check(self, member: Member, path: str) -> None:
+        view = member.view
+        try:
+            obeys = view.obeys_salt[path] = await self._obeys(member, path)
+            self._failed_s.pop((view, path), None)
+            if not obeys:
+                log.warning("worker %s ignores cache_salt on %s, so it gets no tenant's requests there", view.id, path)
+                if any(other.view.obeys_salt.get(path) for other in self._fleet.ready(member.pool.model or None)):
+                    self._fleet.note_fault(member, f"it ignores cache_salt on {path}")
+        except (*CONTROL_FAULTS, RefusedError) as error:
+            problem = f"the check of cache_salt on {path} failed: {describe(error)}"
+            log.warning("worker %s: %s", view.id, problem)
+            if (view, path) in self._failed_s:
+                self._fleet.note_fault(member, problem)
+            members = {each.view for each in self._fleet.members.values()}
+            self._failed_s = {key: at_s for key, at_s in self._failed_s.items() if key[0] in members}
+            self._failed_s[view, path] = time.monotonic()
+        finally:
+            del self._running[view, path]
+
+    async def _obeys(self, member: Member, path: str) -> bool:
+        """Sends one new prompt with two salts. The second must hit no more than the first."""
+        body, salt = _new_request(member, path), secrets.token_hex(8)
+        try:
+            first_tokens = await self._cached_tokens(member, path, body | {"cache_salt": salt})
+            if await self._cached_tokens(member, path, body | {"cache_salt": secrets.token_hex(8)}) > first_tokens:
+                return False
+        except RefusedError as error:
+            if error.status in _NOT_SERVED:
+                return True
+            raise
+        if path not in member.profile.once_unsalted_paths:
+            return True
+        counts_hits = await self._cached_tokens(member, path, body | {"cache_salt": salt}) > first_tokens
+        return counts_hits or await self._knows_the_field(member, path, body)
+
+    async def _knows_the_field(self, member: Member, path: str, body: dict[str, Any]) -> bool:
+        """For an engine that reports no hits. It refuses a salt of the wrong type only if it reads the salt."""
+        try:
+            await self._cached_tokens(member, path, body | {"cache_salt": {"not": "text"}})
+        except RefusedError as error:
+            if error.status in (400, 422):
+                return True
+            raise
+        return False
+
+    async def _cached_tokens(self, member: Member, path: str, body: dict[str, Any]) -> int:
+        usage, url = Usage(), member.url + path
+        usage.read(await self._control.call("POST", url, timeout_s=TIMEOUT_S, body=body, headers=member.view.headers))
+        return usage.cached_tokens or 0
+
+
+def obeying_salt(workers: list[WorkerView], path: str) -> list[WorkerView]:
+    """Those of `workers` that have passed, or the error to answer with."""
+    passed = [worker for worker in workers if worker.obeys_salt.get(path)]
+    if passed:
+        return workers if len(passed) == len(workers) else passed
+    if all(path in worker.obeys_salt for worker in workers):
+        message = (
+            f"the engines ignore cache_salt on {path}, so tenants would share a cache there: use another route, "
+            "or have the operator upgrade the engines or set --no-isolate-tenants"
+        )
+        raise RequestError(message, status=403, code="cannot_isolate")
+    message = f"no worker has yet shown that it keeps tenants' caches apart on {path}"
+    raise RequestError(message, status=503, code="no_worker", headers={"Retry-After": "1"})
+
+
+def _new_request(member: Member, path: str) -> dict[str, Any]:
+    """Long enough for a hit even on an engine that gives up a block or two of each."""
+    holdings = member.view.holdings
+    words = (2 + holdings.usable.dropped_blocks) * holdings.block_size + SPARE_WORDS
+    text = " ".join([secrets.token_hex(8), *(secrets.choice(_WORDS) for _ in range(words))])
+    body: dict[str, Any] = {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
+    if path == COMPLETIONS:
+        body = {"prompt": text, "max_tokens": 1}
+    elif path == RESPONSES:
+        body = {"input": text, "max_output_tokens": 16, "store": False}  # OpenAI's least
+    model = next((name for name in member.models or () if name not in member.adapters), member.pool.model)
+    return body | {"model": model} if model else body

@@ -1,0 +1,102 @@
+"""Which tenants each pin is kept for.
+
+An isolated tenant's prompts have its own salt, so a pin is hit only through a copy with that salt.
+"""
+
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+
+import msgspec
+from msgspec import Struct
+
+from worker.protocol.errors import RequestError
+from worker.protocol.hashing import TOKEN_BYTES
+from worker.protocol.pins import NamedPin
+
+from ..fleet.fleet import Fleet
+from ..fleet.keep_warm import warming_request
+from ..gateway.journal import Record
+from ..gateway.tenants import SALT_PREFIX, Tenants
+from ..placement.job import Job
+
+LATELY_S = 3600.0
+MAX_SENDERS = 64
+LOOSE_END_TOKENS = 4  # a prefix's last tokens can change with what follows them
+
+ReadJob = Callable[[str, Mapping[str, str], bytes], Awaitable[Job]]
+
+
+class _Prefix(Struct):
+    pin: NamedPin
+    dialects: Hashable  # for which it was tokenized
+    starts: tuple[bytes, ...]  # packed tokens, in each of them
+    senders: dict[str, float]  # when each tenant last sent it, the latest last
+
+
+class PinTenants:
+    def __init__(self, fleet: Fleet, tenants: Tenants, read_job: ReadJob) -> None:
+        self._fleet = fleet
+        self._tenants = tenants
+        self._read_job = read_job
+        self._prefixes: dict[str, _Prefix] = {}  # of the pins that follow their senders, by name
+
+    def of(self, pin: NamedPin) -> list[str] | None:
+        """None for a pin that is kept as it is written: tenants share caches, or it has one tenant's salt already."""
+        if not self._tenants.isolated or (pin.cache_salt or "").startswith(SALT_PREFIX):
+            return None
+        if pin.tenants:
+            return list(dict.fromkeys(pin.tenants))
+        if sole_name := self._tenants.sole_name:
+            return [sole_name]
+        prefix, now_s = self._prefixes.get(pin.name), time.monotonic()
+        senders = prefix.senders if prefix else {}
+        return [name for name, sent_s in senders.items() if now_s - sent_s < LATELY_S]
+
+    def follows_senders(self, pin: NamedPin) -> bool:
+        return not pin.tenants and self._tenants.keeps_several_apart and self.of(pin) is not None
+
+    def unknown(self, pin: NamedPin) -> list[str]:
+        """The tenants that it names, and that cannot call this router."""
+        names = self._tenants.names
+        return [name for name in pin.tenants or () if names is not None and name not in names]
+
+    async def follow(self, pins: list[NamedPin]) -> None:
+        """Tokenizes the pins that are new, or whose workers now tokenize otherwise."""
+        prefixes = {}
+        for pin in filter(self.follows_senders, pins):
+            known = self._prefixes.get(pin.name)
+            dialects = frozenset(self._fleet.catalog().dialects(pin.model))
+            if known and (known.pin, known.dialects) == (pin, dialects):
+                prefixes[pin.name] = known
+                continue
+            path, body = warming_request(pin.prefix_body(), pin.model)
+            with contextlib.suppress(RequestError):
+                job = await self._read_job(path, {}, msgspec.json.encode(body))
+                starts = tuple(each.prompts[0][: -LOOSE_END_TOKENS * TOKEN_BYTES] for each in _with_variants(job))
+                prefixes[pin.name] = _Prefix(pin, dialects, starts, known.senders if known else {})
+        self._prefixes = prefixes
+
+    def sent_in(self, job: Job, model: str | None) -> list[str]:
+        """The names of the pins that a request starts with."""
+        if not (self._prefixes and job.prompts):
+            return []
+        prompts = [each.prompts[0] for each in _with_variants(job)]
+        return [
+            name
+            for name, prefix in self._prefixes.items()
+            if (prefix.pin.model is None or model in (None, prefix.pin.model))
+            and any(prompt.startswith(prefix.starts) for prompt in prompts)
+        ]
+
+    def note(self, record: Record) -> None:
+        for name in record.pins if record.outcome == "served" else ():
+            if prefix := self._prefixes.get(name):
+                prefix.senders.pop(record.tenant, None)
+                prefix.senders[record.tenant] = time.monotonic()
+                if len(prefix.senders) > MAX_SENDERS:
+                    del prefix.senders[next(iter(prefix.senders))]
+
+
+def _with_variants(job: Job) -> list[Job]:
+    return [job, *job.variants.values()]
