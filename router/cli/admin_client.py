@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from worker.protocol.errors import SetupError
+from worker.protocol.text_files import TextError, decode_text
 
 TIMEOUT_S = 660.0  # a pin answers once its prefix is computed
 
@@ -40,14 +41,13 @@ def call(args: Namespace, method: str, path: str, body: object = None) -> Any:
 
 
 def read_text(source: str) -> str:
-    """A file, or standard input for `-`, as an editor may have saved it: with a BOM, with CRLF, or as UTF-16."""
+    """A file, or standard input for `-`."""
     try:
-        data = sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
+        return decode_text(sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes())
     except OSError as error:
         raise SetupError(f"cannot read {source}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"{source} is not UTF-8 text: save it as UTF-8") from None
+    except TextError as error:
+        raise error.in_file(source) from None
 
 
 def read_json(source: str) -> Any:

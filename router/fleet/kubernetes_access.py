@@ -9,11 +9,12 @@ from urllib.parse import urlsplit
 
 from worker.protocol.errors import SetupError
 from worker.protocol.http import is_loopback, join_host_port
+from worker.protocol.text_files import TextError, read_text
 
 from ..config.schema import KubernetesSource
 
 SERVICE_ACCOUNT_DIR = "/var/run/secrets/kubernetes.io/serviceaccount"
-MAX_TOKEN_BYTES = 1 << 16
+MAX_TOKEN_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,11 @@ def _pod_api_url() -> str:
 
 def _read_word(path: Path, what: str) -> str:
     try:
-        with path.open("rb") as file:
-            word = file.read(MAX_TOKEN_BYTES).decode("utf-8-sig", errors="replace").strip()
+        word = read_text(path, MAX_TOKEN_BYTES).strip()
     except OSError as error:
         raise SetupError(f"cannot read the {what} in {path}: {error.strerror}") from None
+    except TextError as error:
+        raise error.in_file(path) from None
     if not re.fullmatch(r"[!-~]+", word):
         raise SetupError(f"{path} must hold a {what} and nothing else")
     return word

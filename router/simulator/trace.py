@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from worker.protocol.errors import SetupError
+from worker.protocol.text_files import FILE_MARKS, NOT_TEXT, text_stream
 
 TRACE_VERSION = 1
 USUAL_BLOCK_SIZE = 512
@@ -134,23 +135,23 @@ def _choose_block_size(name: str, low: int, high: int) -> int:
 def _records(path: Path) -> Iterator[tuple[str, TraceRecord]]:
     number = 0
     try:
-        with path.open("rb") as file, _as_text(file) as text:
+        with path.open("rb") as file, text_stream(_unpacked(file)) as text:
             while line := text.readline(MAX_LINE_CHARS + 1):
                 number += 1
-                if line := line.lstrip("\ufeff").strip():
+                line = line.strip(FILE_MARKS).strip()
+                if line:
                     yield f"{path}, line {number}", _parse(f"{path}, line {number}", line)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise SetupError(f"{path} is damaged after line {number}: {error}") from None
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
-        raise SetupError(f"{path} is not UTF-8 or UTF-16 text after line {number}") from None
+        raise SetupError(f"{path}, after line {number}: {NOT_TEXT}") from None
 
 
-def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
-    source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    wide = source.peek(2).startswith((b"\xff\xfe", b"\xfe\xff"))
-    return io.TextIOWrapper(source, encoding="utf-16" if wide else "utf-8")
+def _unpacked(file: io.BufferedReader) -> io.BufferedReader:
+    """By the format's own signature, since a pipe has no name to go by."""
+    return io.BufferedReader(gzip.GzipFile(fileobj=file)) if file.peek(2).startswith(b"\x1f\x8b") else file
 
 
 def _parse(where: str, line: str) -> TraceRecord:

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ..protocol.errors import SetupError
+from ..protocol.text_files import load_text
 
 _T = TypeVar("_T")
 _Count = Annotated[int, Meta(gt=0)]
@@ -84,9 +85,7 @@ class _GenerationFile(Struct):
 
 def read_json(path: Path, schema: type[_T]) -> _T:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=schema)
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from error
+        return msgspec.json.decode(load_text(path), type=schema)
     except msgspec.DecodeError as error:
         raise SetupError(f"{path} is not valid: {error}") from error
 

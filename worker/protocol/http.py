@@ -1,8 +1,10 @@
 """What the router's and the worker's HTTP servers have in common: JSON, errors, request ids and sockets."""
 
 import asyncio
+import codecs
 import errno
 import ipaddress
+import json
 import os
 import re
 import resource
@@ -28,6 +30,8 @@ CACHED_TOKENS = "x-warmroute-cached-tokens"
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _USABLE_ID = re.compile(r"[!-~]{1,128}")
+# Where the JSON starts, by encoding. The router edits bodies as bytes, so it can take only these.
+_JSON_START = {"utf-8": 0, "utf-8-sig": len(codecs.BOM_UTF8)}
 
 
 def request_id(headers: Mapping[str, str]) -> str:
@@ -41,8 +45,12 @@ def _too_deep() -> RequestError:
 
 
 def parse_object(body: bytes, too_deep: Callable[[], RequestError] = _too_deep) -> dict[str, Any]:
+    encoding = json.detect_encoding(body)
+    if encoding not in _JSON_START:
+        message = f"the body is not valid JSON: it looks like {encoding.upper()}, and must be UTF-8"
+        raise RequestError(message, code="invalid_json")
     try:
-        value = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
+        value = msgspec.json.decode(memoryview(body)[_JSON_START[encoding] :])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"the body is not valid JSON: {error}", code="invalid_json") from None
     except RecursionError:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import yaml
 
-from .yaml_text import YamlError, as_yaml
+from .text_files import TextError
+from .yaml_text import as_yaml
 
 MAX_DEPTH = 64
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -46,16 +47,19 @@ class Members:
 Node = Scalar | Items | Members
 
 
-def parse_tree(text: str, max_bytes: int) -> tuple[Node, list[YamlError]]:
+def parse_tree(text: str, max_bytes: int) -> tuple[Node, list[TextError]]:
     """The tree, with merge keys applied, and the faults that did not stop the reading. Raises one that did."""
     builder = _Builder(as_yaml(text), max_bytes)
     try:
         return builder.document(), builder.faults
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text.removesuffix("\n").split("\n")) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, text.index(chr(error.character))) + 1
+        raise TextError(line, f"YAML does not allow the control character U+{error.character:04X}") from None
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> YamlError:
+def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> TextError:
     line, began = (min(mark.line + 1, len(lines)) if mark else 0 for mark in (error.problem_mark, error.context_mark))
     problem = error.problem or "this is not YAML"
     if error.context == "while scanning a simple key":  # the parser notices only at the next line
@@ -67,14 +71,14 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> YamlError:
     hints = [hint for pattern, hint in _SYNTAX_HINTS if re.search(pattern, lines[line - 1][:1000])]
     if odd := next((number for number in range(line, 0, -1) if "\xa0" in lines[number - 1]), None):
         hints.append(f"line {odd} has non-breaking spaces, which YAML does not read as spaces")
-    return YamlError(line, "; ".join([problem, *hints[:1]]))
+    return TextError(line, "; ".join([problem, *hints[:1]]))
 
 
 class _Builder:
     """Aliases share their node, but count as copies: no walk of the tree can cost more than the limits."""
 
     def __init__(self, text: str, max_bytes: int) -> None:
-        self.faults: list[YamlError] = []
+        self.faults: list[TextError] = []
         self._events = yaml.parse(text, _LOADER)
         self._anchors: dict[str, tuple[Node, int, int, int]] = {}  # with its values, characters and height
         self._max_values, self._max_characters = max_bytes // 16, max_bytes * 4
@@ -88,7 +92,7 @@ class _Builder:
                 if isinstance(root, Scalar) and root.null:
                     root = node
                 elif not (isinstance(node, Scalar) and node.null):
-                    raise YamlError(node.line, "a second document starts here, after `---`; the file may hold only one")
+                    raise TextError(node.line, "a second document starts here, after `---`; the file may hold only one")
         return root
 
     def _count(self, line: int, values: int, characters: int, depth: int) -> None:
@@ -96,16 +100,16 @@ class _Builder:
         self._characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
-            raise YamlError(line, f"the file is nested too deeply: the limit is {MAX_DEPTH} levels")
+            raise TextError(line, f"the file is nested too deeply: the limit is {MAX_DEPTH} levels")
         if self._values > self._max_values or self._characters > self._max_characters:
             limits = f"{self._max_values:,} values or {self._max_characters:,} characters"
-            raise YamlError(line, f"with its aliases written out, the file has over {limits}")
+            raise TextError(line, f"with its aliases written out, the file has over {limits}")
 
     def _node(self, event: yaml.NodeEvent, depth: int) -> Node:
         line = event.start_mark.line + 1 if event.start_mark else 0
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise YamlError(line, "this alias names no anchor above it; text that starts with * needs quotes")
+                raise TextError(line, "this alias names no anchor above it; text that starts with * needs quotes")
             node, values, characters, height = self._anchors[event.anchor]
             self._count(line, values, characters, depth + height)
             return node
@@ -114,7 +118,7 @@ class _Builder:
         node = self._written_node(event, line, depth)
         if event.anchor is not None:
             if isinstance(node, Scalar) and node.bare and not node.text:
-                self.faults.append(YamlError(line, "this anchor has no value; text that starts with & needs quotes"))
+                self.faults.append(TextError(line, "this anchor has no value; text that starts with & needs quotes"))
             size = (self._values - values, self._characters - characters, self._deepest - depth)
             self._anchors[event.anchor] = (node, *size)
         self._deepest = max(self._deepest, deepest)
@@ -123,7 +127,7 @@ class _Builder:
     def _written_node(self, event: yaml.NodeEvent, line: int, depth: int) -> Node:
         tag = getattr(event, "tag", None)
         if tag and not _STANDARD_TAG.fullmatch(tag):
-            self.faults.append(YamlError(line, "tags are not supported; text that starts with ! needs quotes"))
+            self.faults.append(TextError(line, "tags are not supported; text that starts with ! needs quotes"))
         if isinstance(event, yaml.ScalarEvent):
             self._count(line, 1, len(event.value), depth)
             return Scalar(line, event.value, not tag.endswith(":str") if tag else not event.style)
@@ -137,12 +141,12 @@ class _Builder:
         members, merged = Members(line), list[Node]()
         for key, value in zip(children[::2], children[1::2], strict=True):
             if not isinstance(key, Scalar):
-                self.faults.append(YamlError(key.line, "a key must be text; text that starts with { needs quotes"))
+                self.faults.append(TextError(key.line, "a key must be text; text that starts with { needs quotes"))
             elif key.bare and key.text == "<<":
                 merged += value.items if isinstance(value, Items) else [value]
             elif key.text in members.values:
                 first = members.key_lines[key.text]
-                self.faults.append(YamlError(key.line, f"the key {key.text[:60]!r} is repeated from line {first}"))
+                self.faults.append(TextError(key.line, f"the key {key.text[:60]!r} is repeated from line {first}"))
             else:
                 members.values[key.text], members.key_lines[key.text] = value, key.line
         for source in merged:
@@ -151,5 +155,5 @@ class _Builder:
                     members.values.setdefault(name, value)
                     members.key_lines.setdefault(name, source.key_lines[name])
             else:
-                self.faults.append(YamlError(line, "`<<` merges only mappings, as in `<<: *defaults`"))
+                self.faults.append(TextError(line, "`<<` merges only mappings, as in `<<: *defaults`"))
         return members

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..protocol.errors import SetupError
+from ..protocol.text_files import load_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -78,22 +79,12 @@ def file_names(folder: Path) -> frozenset[str]:
     return frozenset(names)
 
 
-def read_text(path: Path) -> str:
-    """A file's text, without the BOM and CRLF line ends that some editors add."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise SetupError(f"{path} is not UTF-8: save it as UTF-8") from error
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from error
-
-
 def read_config(path: Path) -> dict[str, Any]:
     """An optional JSON file's object, which is empty when the file is absent."""
     if not path.exists():
         return {}
     try:
-        config = json.loads(read_text(path))
+        config = json.loads(load_text(path))
     except ValueError as error:
         raise SetupError(f"{path} is not valid JSON ({error}): repair it or download it again") from error
     if not isinstance(config, dict):

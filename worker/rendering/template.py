@@ -16,9 +16,10 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..protocol.errors import RequestError, SetupError
+from ..protocol.text_files import load_text
 from .content_loops import content_owners, loops_over_content, members_read
 from .locality import is_local
-from .model_files import read_config, read_text
+from .model_files import read_config
 from .unrenderable import OwnLimitError
 
 _END_MARK = "WARMROUTE_END_OF_FINAL_MESSAGE"
@@ -105,7 +106,7 @@ def read_template_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> 
     if (folder / "chat_template.jinja").exists():
         files = {"default": folder / "chat_template.jinja"} | {name: files[name] for name in files.keys() - {"default"}}
     if files:
-        return {name: read_text(path) for name, path in files.items()}
+        return {name: load_text(path) for name, path in files.items()}
     stored = tokenizer_config.get("chat_template") or read_config(folder / "chat_template.json").get("chat_template")
     try:
         if isinstance(stored, list):
@@ -125,7 +126,7 @@ def read_processor_source(folder: Path) -> str | None:
 def read_chosen_template(setting: str) -> str:
     """The source that `--chat-template` gives: a file's path, or the template itself."""
     if os.path.isfile(path := os.path.expanduser(setting)):
-        return read_text(Path(path))
+        return load_text(Path(path))
     if not any(char in setting for char in "{}\n"):
         raise SetupError(f"there is no chat template at {setting!r}: give a Jinja file's path, or the template itself")
     return setting.replace("\r\n", "\n")

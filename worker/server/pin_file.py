@@ -4,8 +4,8 @@ from pathlib import Path
 
 from ..protocol.errors import RequestError, SetupError
 from ..protocol.pins import NamedPin
+from ..protocol.text_files import TextError, load_text
 from ..protocol.yaml_pins import read_pin
-from ..protocol.yaml_text import YamlError, read_text
 from ..protocol.yaml_tree import Items, Members, Node, Scalar, parse_tree
 
 PIN_FILE_VERSION = 1
@@ -33,12 +33,9 @@ def read_pin_file(path: Path) -> list[NamedPin]:
 
 def _read_document(path: Path) -> Node:
     try:
-        document, faults = parse_tree(read_text(path, MAX_FILE_BYTES), MAX_FILE_BYTES)
+        document, faults = parse_tree(load_text(path, MAX_FILE_BYTES), MAX_FILE_BYTES)
         if faults:
             raise faults[0]
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except YamlError as error:
-        line = f", line {error.line}" if error.line else ""
-        raise SetupError(f"{path}{line}: {error.message}") from None
+    except TextError as error:
+        raise error.in_file(path) from None
     return document
