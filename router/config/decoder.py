@@ -8,12 +8,13 @@ from msgspec import inspect
 
 from worker.protocol.errors import RequestError, SetupError
 from worker.protocol.pins import NamedPin
-from worker.protocol.yaml_pins import BOOLEANS, read_pin
+from worker.protocol.text_values import text_to_bool, text_to_number
+from worker.protocol.yaml_pins import read_pin
 from worker.protocol.yaml_tree import Items, Members, Node, Scalar
 
 from .expansion import Expander
 from .problems import Spot, nearest
-from .scalars import expected, is_number, read_scalar
+from .scalars import expected, read_scalar
 from .schema import FleetFile
 from .spellings import SHORTHANDS, SWITCHES, VERBATIM, is_secret, refine, split_list
 
@@ -82,9 +83,10 @@ class Decoder:
         if self._expander and "${" in text and name not in VERBATIM and not isinstance(node, _Expanded):
             spot.hidden = True
             text = self._expander.expand(text)
-        kind = kinds[0] if is_number(text) else kinds[-1]  # a port is a number or a name
-        if isinstance(kind, inspect.StructType) and kind.cls in SWITCHES:
-            switch = True if node.bare and not node.text else BOOLEANS.get(text.lower())
+        is_number = text_to_number(text) is not None
+        kind = kinds[0] if is_number else kinds[-1]  # a port is a number or a name
+        if isinstance(kind, inspect.StructType) and kind.cls in SWITCHES and not is_number:  # `local: 1` is a count
+            switch = True if node.bare and not node.text else text_to_bool(text)
             if switch is not None:
                 return kind.cls() if switch else None
         if node.null or not text.strip():

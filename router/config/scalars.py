@@ -1,16 +1,11 @@
 """Reads a scalar's text as the type that its field has in the schema."""
 
-import re
-
 from msgspec import inspect
 
 from worker.protocol.errors import SetupError
-from worker.protocol.yaml_pins import BOOLEANS
+from worker.protocol.text_values import text_to_bool, text_to_number
 
 from .problems import Spot, nearest
-
-_NUMBER = re.compile(r"[-+]?([0-9](_?[0-9])*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_SWITCHES = BOOLEANS | {"1": True, "0": False}
 
 
 def read_scalar(text: str, kind: inspect.Type, spot: Spot) -> object:
@@ -18,10 +13,12 @@ def read_scalar(text: str, kind: inspect.Type, spot: Spot) -> object:
     word = text.strip().lower()
     if isinstance(kind, inspect.StrType):
         return _text(text, kind)
-    if isinstance(kind, inspect.BoolType) and word in _SWITCHES:
-        return _SWITCHES[word]
-    if isinstance(kind, inspect.IntType | inspect.FloatType) and is_number(word) and _fits(float(word), kind):
-        return int(float(word)) if isinstance(kind, inspect.IntType) else float(word)
+    switch = text_to_bool(word)
+    if isinstance(kind, inspect.BoolType) and switch is not None:
+        return switch
+    number = text_to_number(word)
+    if isinstance(kind, inspect.IntType | inspect.FloatType) and number is not None and _fits(number, kind):
+        return int(number) if isinstance(kind, inspect.IntType) else number
     hint = ""
     if isinstance(kind, inspect.LiteralType):
         if word.replace("-", "_") in kind.values:
@@ -29,10 +26,6 @@ def read_scalar(text: str, kind: inspect.Type, spot: Spot) -> object:
         if not spot.hidden and (near := nearest(word, map(str, kind.values))):
             hint = f"; did you mean {near!r}?"
     raise SetupError(f"must be {expected(kind)}, not {spot.show(text)}{hint}")
-
-
-def is_number(text: str) -> bool:
-    return len(text) < 40 and _NUMBER.fullmatch(text.strip()) is not None
 
 
 def expected(kind: inspect.Type) -> str:

@@ -3,11 +3,10 @@
 import re
 
 from .pins import NamedPin, parse_pin
+from .text_values import text_to_bool, text_to_number
 from .yaml_tree import Items, Members, Node, Scalar
 
-BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,400})")
-_FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
+_DIGITS = re.compile(r"[-+]?([0-9_]+)")
 _NEVER_TEXT_KEYS = ("replicas", "ttl_s", "add_generation_prompt")  # even in quotes
 _TEXT_KEYS = ("name", "model", "prompt", "cache_salt", "content", "text", "description", "id", "tool_call_id")
 
@@ -36,8 +35,19 @@ def _scalar(node: Scalar, key: str | None) -> object:
         return None
     if not node.bare or key in _TEXT_KEYS:
         return text
-    if text.lower() in (BOOLEANS if key else ("true", "false")):  # in a list, as in `enum: [yes, no]`, they are words
-        return BOOLEANS[text.lower()]
-    if _INTEGER.fullmatch(text):
-        return int(text)
-    return float(text) if len(text) < 400 and _FLOAT.fullmatch(text) else text
+    number = text_to_number(text)
+    if number is not None and text.isascii():
+        return _as_written(text, number)
+    if key is None and text.lower() not in ("true", "false"):  # in a list, as in `enum: [yes, no]`, they are words
+        return text
+    switch = text_to_bool(text)
+    return text if switch is None else switch
+
+
+def _as_written(text: str, number: float) -> object:
+    """A template prints 1 and 1.0 differently, and 007 is a code whose zeros count."""
+    whole = _DIGITS.fullmatch(text)
+    if not whole:
+        return number
+    is_padded = whole[1].startswith("0") and whole[1] != "0"
+    return text if is_padded else int(text)
