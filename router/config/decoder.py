@@ -10,7 +10,7 @@ from worker.protocol.errors import RequestError, SetupError
 from worker.protocol.pins import NamedPin
 from worker.protocol.text_values import text_to_bool, text_to_number
 from worker.protocol.yaml_pins import read_pin
-from worker.protocol.yaml_tree import Items, Members, Node, Scalar
+from worker.protocol.yaml_tree import CURLY_QUOTES_HINT, Items, Members, Node, Scalar, in_curly_quotes
 
 from .expansion import Expander
 from .problems import Spot, nearest
@@ -80,6 +80,7 @@ class Decoder:
 
     def _from_scalar(self, section: type, name: str, kinds: list[inspect.Type], node: Scalar, spot: Spot) -> Any:
         text = node.text
+        _refuse_curly_quotes(node, text)
         if self._expander and "${" in text and name not in VERBATIM and not isinstance(node, _Expanded):
             spot.hidden = True
             text = self._expander.expand(text)
@@ -96,7 +97,10 @@ class Decoder:
         if isinstance(kind, inspect.VarTupleType):
             if isinstance(kind.item_type, inspect.StructType):
                 raise SetupError(f"must be {expected(kind)}")
-            parts: list[Node] = [_Expanded(node.line, part, False) for part in split_list(name, text)]
+            parts: list[Node] = []
+            for part in split_list(name, text):
+                _refuse_curly_quotes(node, part)
+                parts.append(_Expanded(node.line, part, False))
             return self._entries(section, name, kind.item_type, parts, spot)
         value = read_scalar(text if name in VERBATIM else text.strip(), kind, spot)
         return refine(section, name, value, spot, self.folder) if isinstance(value, str) else value
@@ -138,6 +142,11 @@ class Decoder:
                     spot.children[name].broken = True
                 values[name] = () if isinstance(field.type, inspect.VarTupleType) else ""
         return kind.cls(**values)
+
+
+def _refuse_curly_quotes(node: Scalar, text: str) -> None:
+    if node.bare and in_curly_quotes(text):
+        raise SetupError(CURLY_QUOTES_HINT)
 
 
 def _spelled_out(kind: inspect.StructType, text: str, line: int) -> Members:

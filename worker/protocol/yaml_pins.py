@@ -2,9 +2,10 @@
 
 import re
 
+from .errors import RequestError
 from .pins import NamedPin, parse_pin
 from .text_values import text_to_bool, text_to_number
-from .yaml_tree import Items, Members, Node, Scalar
+from .yaml_tree import CURLY_QUOTES_HINT, Items, Members, Node, Scalar, in_curly_quotes
 
 _DIGITS = re.compile(r"[-+]?([0-9_]+)")
 _NEVER_TEXT_KEYS = ("replicas", "ttl_s", "add_generation_prompt")  # even in quotes
@@ -26,6 +27,8 @@ def _data(node: Node, key: str | None) -> object:
         return {name: _data(value, name) for name, value in node.values.items()}
     if isinstance(node, Items):
         return [_data(item, None) for item in node.items]
+    if node.bare and in_curly_quotes(node.text):
+        raise RequestError(f"a value on line {node.line} {CURLY_QUOTES_HINT}")
     return _scalar(node, key)
 
 

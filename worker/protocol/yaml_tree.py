@@ -11,6 +11,20 @@ from .yaml_text import as_yaml
 MAX_DEPTH = 64
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|merge)")
+# A quotation that is the whole text, or that a comma or a comment has cut short. Prose goes on after its first one.
+_CURLY_QUOTED = re.compile(
+    r"""
+    [\u201c\u201d\u201e] (?: [^\u201c\u201d] | \u201c [^\u201c\u201d]*+ \u201d )*+ [\u201c\u201d]?
+    | \u00ab [^\u00bb]*+ \u00bb?
+    | [\u2018\u201a] [^\u2018\u2019]*+
+    | [\u2018\u2019\u201a] [^\u2018]* [\u2018\u2019]  # the closing quote is also the apostrophe
+    """,
+    re.VERBOSE,
+)
+CURLY_QUOTES_HINT = (
+    "is in curly quotes, which YAML does not read as quotes: "
+    "use straight ones, or put straight ones around them if they are part of the text"
+)
 _SYNTAX_HINTS = (
     (r"^ *(- +)*\t", "this line is indented with a tab; YAML allows only spaces"),
     (r"^```", "this line is a Markdown fence, which is not part of the YAML"),
@@ -45,6 +59,11 @@ class Members:
 
 
 Node = Scalar | Items | Members
+
+
+def in_curly_quotes(text: str) -> bool:
+    """Whether a bare text has the quotes that word processors and chat programs put in place of straight ones."""
+    return _CURLY_QUOTED.fullmatch(text) is not None
 
 
 def parse_tree(text: str, max_bytes: int) -> tuple[Node, list[TextError]]:
@@ -142,6 +161,8 @@ class _Builder:
         for key, value in zip(children[::2], children[1::2], strict=True):
             if not isinstance(key, Scalar):
                 self.faults.append(TextError(key.line, "a key must be text; text that starts with { needs quotes"))
+            elif key.bare and in_curly_quotes(key.text):
+                raise TextError(key.line, f"a key {CURLY_QUOTES_HINT}")
             elif key.bare and key.text == "<<":
                 merged += value.items if isinstance(value, Items) else [value]
             elif key.text in members.values:

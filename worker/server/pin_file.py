@@ -6,7 +6,7 @@ from ..protocol.errors import RequestError, SetupError
 from ..protocol.pins import NamedPin
 from ..protocol.text_files import TextError, load_text
 from ..protocol.yaml_pins import read_pin
-from ..protocol.yaml_tree import Items, Members, Node, Scalar, parse_tree
+from ..protocol.yaml_tree import CURLY_QUOTES_HINT, Items, Members, Node, Scalar, in_curly_quotes, parse_tree
 
 PIN_FILE_VERSION = 1
 MAX_FILE_BYTES = 16 << 20
@@ -18,6 +18,8 @@ def read_pin_file(path: Path) -> list[NamedPin]:
     version, entries = members.get("version"), members.get("pins")
     if len(members) != 2 or not isinstance(version, Scalar) or not isinstance(entries, Items):
         raise SetupError(f"{path} must have exactly two keys: `version: {PIN_FILE_VERSION}` and the list `pins`")
+    if in_curly_quotes(version.text):
+        raise SetupError(f"{path}, line {version.line}: the version {CURLY_QUOTES_HINT}")
     if version.text != str(PIN_FILE_VERSION):
         raise SetupError(f"{path} has version {version.text[:20]}; this release reads version {PIN_FILE_VERSION}")
     pins: dict[str, NamedPin] = {}
