@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from .added_tokens import AddedToken
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_HIGH_BYTE_TOKEN = re.compile(r"<0x([89A-Fa-f][0-9A-Fa-f])>")
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -32,7 +32,8 @@ class Tokenizer:
         editable.truncation = None
         self._compiled = editable.compile()
         self._bos_id = self.token_id(bos) if bos else None
-        self._byte_level = _has_byte_level(editable.decoder)
+        self._byte_level = _has_step(editable.decoder, tokenizers.decoders.ByteLevel)
+        self._byte_fallback = _has_step(editable.decoder, tokenizers.decoders.ByteFallback)
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_chars = len(self.decode(self._anchor, skip_special_tokens=False))
         self._bytes_by_token: dict[int, bytes] = {}
@@ -61,25 +62,29 @@ class Tokenizer:
         Some decoders drop the leading space of a text's `first` token.
         """
         if first:
-            return self._exact_bytes(token, self.decode([token], skip_special_tokens=False))
+            return self._spelled_bytes(token) or self.decode([token], skip_special_tokens=False).encode()
         piece = self._bytes_by_token.get(token)
         if piece is None:
-            text = self.decode([*self._anchor, token], skip_special_tokens=False)[self._anchor_chars :]
-            piece = self._bytes_by_token[token] = self._exact_bytes(token, text)
+            piece = self._spelled_bytes(token) or self._text_after_anchor(token).encode()
+            self._bytes_by_token[token] = piece
         return piece
 
-    def _exact_bytes(self, token: int, decoded: str) -> bytes:
-        """Decoders turn part of a character into U+FFFD; the token's spelling still has the bytes."""
-        if "\ufffd" in decoded:
-            spelling = self._compiled.id_to_token(token) or ""
-            if byte := _BYTE_TOKEN.fullmatch(spelling):
-                return bytes.fromhex(byte[1])
-            if self._byte_level and all(letter in _BYTE_OF_LETTER for letter in spelling):
-                return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
-        return decoded.encode()
+    def _text_after_anchor(self, token: int) -> str:
+        return self.decode([*self._anchor, token], skip_special_tokens=False)[self._anchor_chars :]
+
+    def _spelled_bytes(self, token: int) -> bytes | None:
+        """For a token that stands for bytes beyond ASCII. The library decodes only to text, which cannot hold them."""
+        spelling = self._compiled.id_to_token(token) or ""
+        high_byte = _HIGH_BYTE_TOKEN.fullmatch(spelling)
+        if self._byte_fallback and high_byte:
+            return bytes.fromhex(high_byte[1])
+        if self._byte_level and all(letter in _BYTE_OF_LETTER for letter in spelling):
+            spelled = bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
+            return None if spelled.isascii() else spelled
+        return None
 
 
-def _has_byte_level(decoder: tokenizers.decoders.Decoder | None) -> bool:
+def _has_step(decoder: tokenizers.decoders.Decoder | None, kind: type) -> bool:
     if isinstance(decoder, tokenizers.decoders.Sequence):
-        return any(_has_byte_level(decoder[index]) for index in range(len(decoder)))
-    return isinstance(decoder, tokenizers.decoders.ByteLevel)
+        return any(_has_step(decoder[index], kind) for index in range(len(decoder)))
+    return isinstance(decoder, kind)
