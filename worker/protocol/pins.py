@@ -1,6 +1,7 @@
 """A named pin, as operators write it for a worker, for a router or in a file."""
 
 import difflib
+import re
 from typing import Annotated, Any
 
 import msgspec
@@ -11,6 +12,7 @@ from .errors import RequestError
 MAX_NAME_CHARS = 128
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PREFIX_FIELDS = ("messages", "prompt", "tools", "chat_template_kwargs", "cache_salt")
+_FLEET_LABEL = re.compile(r"fleet:.+:[0-9a-f]{12}")  # the name under which a router puts its pin on a worker
 
 
 class NamedPin(Struct, omit_defaults=True):
@@ -62,8 +64,30 @@ def parse_pin(body: object) -> NamedPin:
         raise RequestError(f"a pin's name must be 1 to {MAX_NAME_CHARS} printable characters", param="name")
     if pin.name.startswith("request:"):
         raise RequestError("names that start with `request:` are kept for pins made by `pin_prefix`", param="name")
-    for index, message in enumerate(pin.messages or ()):
-        # A template would render `System` without complaint, and pin a prefix that no request has.
-        if isinstance(message, dict) and message.get("role") not in _ROLES:
-            raise RequestError(f"the role of message {index + 1} must be one of {', '.join(_ROLES)}", param="messages")
+    for number, message in enumerate(pin.messages or (), 1):
+        if not isinstance(message, dict):
+            continue
+        # A template would render `System`, or no content, without complaint, and pin a prefix that no request has.
+        if message.get("role") not in _ROLES:
+            raise RequestError(f"the role of message {number} must be one of {', '.join(_ROLES)}", param="messages")
+        # A router has accepted and stored its pins already, and must be able to renew each of them.
+        if _is_empty(message) and not _FLEET_LABEL.fullmatch(pin.name):
+            raise RequestError(
+                f"the `content` of message {number} is empty or missing: give it text, or remove the message",
+                param="messages",
+            )
     return pin
+
+
+def _is_empty(message: dict[str, Any]) -> bool:
+    if message["role"] == "assistant" and message.get("tool_calls"):
+        return False
+    content = message.get("content")
+    parts = content if isinstance(content, list) else [content]
+    return all(_is_blank(part) for part in parts)
+
+
+def _is_blank(part: object) -> bool:
+    if isinstance(part, dict) and part.get("type", "text") == "text":
+        part = part.get("text")
+    return part is None or (isinstance(part, str) and not part.strip())
