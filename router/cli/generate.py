@@ -1,8 +1,8 @@
 """Write a trace of a generated workload."""
 
-import os
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 from .flags import Parser, keyword, number, whole
@@ -31,9 +31,6 @@ def run(args: Namespace) -> int:
         with writing(args.output), opener(args.output, "wb") as file:
             file.writelines(lines)
         return 0
-    try:
+    with suppress(BrokenPipeError):  # a reader that wants only the start of a trace is no failure
         sys.stdout.buffer.writelines(lines)
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:  # as into `head`; the flush at exit must not fail again
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0

@@ -1,5 +1,8 @@
 """The entry point: picks the subcommand, and turns users' mistakes into one line."""
 
+import os
+import select
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -63,6 +66,37 @@ def build_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """A command that is cut short because its reader has left, as `head` does, ends quietly, as if by SIGPIPE."""
+    try:
+        status = _run(argv)
+    except* BrokenPipeError:
+        if not _reader_has_left():  # the pipe that broke was another
+            raise
+        status = 128 + signal.SIGPIPE
+    finally:
+        _flush_outputs()
+    return status
+
+
+def _reader_has_left() -> bool:
+    """Whether standard output or standard error is a pipe that nothing reads any more."""
+    poll = select.poll()
+    for descriptor in (1, 2):
+        poll.register(descriptor, select.POLLOUT)
+    return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
+
+
+def _flush_outputs() -> None:
+    """What has no reader is discarded, or Python's own flush at exit would fail and report it."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except BrokenPipeError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def _run(argv: Sequence[str] | None) -> int:
     parser = build_parser()
     args = parser.parse_args(argv)
     if args.version:

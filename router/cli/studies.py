@@ -5,7 +5,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -114,11 +114,13 @@ def trace_name(args: Namespace) -> str:
 def show(args: Namespace, study: "Study", document: dict[str, Any], remarks: list[str]) -> None:
     """Prints first, so that a full disk does not cost the figures."""
     if args.json:
-        print(json.dumps(document), flush=True)
+        text = json.dumps(document)
     else:
         heading = f"{'Simulated' if study.simulated else 'Measured'}: {study.trace_name}, {study.setting}"
         lines = [heading, "", *aligned(study.table()), "", *study.notes(), *remarks]
-        print("\n".join(map(printable, lines)), flush=True)
+        text = "\n".join(map(printable, lines))
+    with suppress(BrokenPipeError):  # the report and the exit status are still wanted
+        print(text, flush=True)
     if args.report:
         from ..simulator.report import render
 
