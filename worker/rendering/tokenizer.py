@@ -34,6 +34,7 @@ class Tokenizer:
         self._bos_id = self.token_id(bos) if bos else None
         self._byte_level = _has_step(editable.decoder, tokenizers.decoders.ByteLevel)
         self._byte_fallback = _has_step(editable.decoder, tokenizers.decoders.ByteFallback)
+        self._model_vocab_size = self._compiled.get_vocab_size(with_added_tokens=False)
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_chars = len(self.decode(self._anchor, skip_special_tokens=False))
         self._bytes_by_token: dict[int, bytes] = {}
@@ -78,7 +79,8 @@ class Tokenizer:
         high_byte = _HIGH_BYTE_TOKEN.fullmatch(spelling)
         if self._byte_fallback and high_byte:
             return bytes.fromhex(high_byte[1])
-        if self._byte_level and all(letter in _BYTE_OF_LETTER for letter in spelling):
+        is_added = token >= self._model_vocab_size  # and so spelled as its own text
+        if self._byte_level and not is_added and all(letter in _BYTE_OF_LETTER for letter in spelling):
             spelled = bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
             return None if spelled.isascii() else spelled
         return None

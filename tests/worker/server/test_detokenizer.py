@@ -3,6 +3,7 @@ import random
 import pytest
 
 from tests.fixtures.rendering_tokenizers import sentencepiece
+from worker.rendering.added_tokens import AddedToken
 from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
 from worker.rendering.tokenizer import Tokenizer
 from worker.server.detokenizer import Detokenizer
@@ -44,6 +45,12 @@ def test_any_byte_level_tokens_stream_as_they_decode(smol):
     for _ in range(300):
         tokens = rng.choices(broken, k=10) + smol.encode(".")
         assert stream(Detokenizer(smol), tokens) == smol.decode(tokens)
+
+
+def test_an_added_token_with_accents_streams_as_it_is_written():
+    definition = (fetch_model(DEFAULT_MODEL, weights=False) / "tokenizer.json").read_text()
+    tokenizer = Tokenizer(definition, [AddedToken("ñandú", special=False)])
+    assert stream(Detokenizer(tokenizer), tokenizer.encode("ñandú, é")) == "ñandú, é"
 
 
 def test_a_leading_space_is_kept_only_after_text(pieces):
