@@ -68,14 +68,20 @@ def build_parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> int:
     """A command that is cut short because its reader has left, as `head` does, ends quietly, as if by SIGPIPE."""
     try:
-        status = _run(argv)
-    except* BrokenPipeError:
-        if not _reader_has_left():  # the pipe that broke was another
+        return _run(argv)
+    except (BrokenPipeError, ExceptionGroup) as error:
+        if not (isinstance(_sole_cause(error), BrokenPipeError) and _reader_has_left()):
             raise
-        status = 128 + signal.SIGPIPE
+        return 128 + signal.SIGPIPE
     finally:
         _flush_outputs()
-    return status
+
+
+def _sole_cause(error: BaseException) -> BaseException:
+    """A task group wraps even a single error."""
+    while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
 
 
 def _reader_has_left() -> bool:
@@ -116,9 +122,7 @@ def _run(argv: Sequence[str] | None) -> int:
         print(f"warmroute {args.command}: {printable(error)}", file=sys.stderr)
         return 1
     except (SetupError, ExceptionGroup) as error:
-        cause: BaseException = error
-        while isinstance(cause, ExceptionGroup) and len(cause.exceptions) == 1:
-            cause = cause.exceptions[0]
+        cause = _sole_cause(error)
         if not isinstance(cause, SetupError):
             raise
         print(f"warmroute {args.command}: {cause}", file=sys.stderr)
