@@ -24,7 +24,8 @@ MAX_DAYS = 7
 
 
 def add_study_flags(parser: Parser) -> None:
-    parser.add_argument("trace", metavar="TRACE", help=f"a trace file, or a workload: {', '.join(WORKLOAD_NAMES)}")
+    sources = f"a trace file, - for stdin, or a workload: {', '.join(WORKLOAD_NAMES)}"
+    parser.add_argument("trace", metavar="TRACE", help=sources)
     parser.flag("--speed", "play the trace this many times faster", 1.0, type=number(1e-6))
     limit = f"use only the first N (default: all of a file, or {GENERATED_REQUESTS} of a workload)"
     parser.flag("--requests", limit, type=whole(1), metavar="N")
@@ -40,6 +41,8 @@ def load_trace(args: Namespace) -> "Trace":
 
     if keyword(args.trace) in WORKLOAD_NAMES and (os.path.isdir(args.trace) or not os.path.exists(args.trace)):
         trace = _generated(args)
+    elif args.trace == "-":
+        trace = read_trace(Path("/dev/stdin"), args.trace_block_size)
     elif os.path.exists(args.trace):
         trace = read_trace(Path(args.trace), args.trace_block_size)
     else:

@@ -146,7 +146,7 @@ def _records(path: Path) -> Iterator[tuple[str, TraceRecord]]:
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
-        raise SetupError(f"{path}, after line {number}: {NOT_TEXT}") from None
+        raise SetupError(f"{path}, line {number + 1} or later: {NOT_TEXT}") from None
 
 
 def _unpacked(file: io.BufferedReader) -> io.BufferedReader:
