@@ -43,9 +43,19 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         (CLEAN + "    name: again\n", "line 9: the key 'name' is repeated"),
         (CLEAN + "  - {name: 'no', prompt: x}\n", "pin 2: the name 'no' is already used"),
         (CLEAN.replace("    messages", "\tmessages"), "line 4"),
+        (CLEAN.replace("name: no", "name: “no”"), "pin 1: a value on line 3 is in curly quotes"),
+        (CLEAN.replace("role", "“role”"), "line 5: a key is in curly quotes"),
+        (CLEAN.replace("version: 1", "version: “1”"), "line 1: the version is in curly quotes"),
+        (CLEAN + "      - role: user\n", "pin 1: the `content` of message 2 is empty or missing"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, text, cause):
     (tmp_path / "pins").write_text(text)
     with pytest.raises(SetupError, match=cause):
         read_pin_file(tmp_path / "pins")
+
+
+def test_a_bare_number_keeps_its_type_and_a_code_its_zeros(tmp_path):
+    (tmp_path / "pins").write_text(CLEAN + "    tools: [0, -1, 1_000, 1.0, 1e3, 007, 0x10, 12:30, nan, 1e999]\n")
+    [pin] = read_pin_file(tmp_path / "pins")
+    assert json.dumps(pin.tools) == '[0, -1, 1000, 1.0, 1000.0, "007", "0x10", "12:30", "nan", "1e999"]'
