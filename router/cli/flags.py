@@ -10,11 +10,10 @@ from typing import Any, NoReturn
 
 from worker.net.secrets import check_secret
 from worker.protocol.errors import SetupError
+from worker.protocol.text_values import text_to_bool
 from worker.rendering.model_files import DEFAULT_MODEL
 
 from ..placement.policies import DEFAULT_POLICY, POLICIES
-
-_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 class Parser(argparse.ArgumentParser):
@@ -67,9 +66,10 @@ class Parser(argparse.ArgumentParser):
 
     def _from_text(self, action: argparse.Action, many: bool, variable: str, text: str) -> object:
         if action.nargs == 0:
-            if text.lower() not in _TRUE + _FALSE:
+            switch = text_to_bool(text)
+            if switch is None:
                 self.error(f"{variable} must be true or false, not {text!r}")
-            return text.lower() in _TRUE
+            return switch
         convert = action.type if callable(action.type) else str
         try:
             values = [convert(part) for part in (text.replace(",", " ").split() if many else [text])]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from worker.protocol.errors import SetupError
-from worker.protocol.yaml_text import YamlError, read_text
+from worker.protocol.text_files import TextError, read_text
 
 MAX_VALUE_BYTES = 1 << 20
 MAX_TOTAL_CHARS = 16 << 20
@@ -51,7 +51,7 @@ class Expander:
             value = read_text(path, MAX_VALUE_BYTES).strip()
         except OSError as error:
             raise SetupError(f"cannot read {name!r}: {error.strerror}") from None
-        except YamlError as error:
+        except TextError as error:
             raise SetupError(f"cannot read {name!r}: {error.message}") from None
         if not value:
             raise SetupError(f"the file {name!r} is empty")

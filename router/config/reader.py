@@ -8,7 +8,7 @@ from msgspec import inspect
 from msgspec.structs import replace
 
 from worker.protocol.errors import RequestError
-from worker.protocol.yaml_text import YamlError, read_text
+from worker.protocol.text_files import TextError, read_text
 from worker.protocol.yaml_tree import Members, Node, Scalar, parse_tree
 
 from .decoder import FIELDS, Decoder
@@ -40,7 +40,7 @@ def read_tree(path: Path) -> Members | None:
     """The file's sections, undecoded. None if it cannot be read even as YAML."""
     try:
         tree, _ = parse_tree(read_text(path, MAX_FILE_BYTES), MAX_FILE_BYTES)
-    except (OSError, YamlError):
+    except (OSError, TextError):
         return None
     return tree if isinstance(tree, Members) else None
 
@@ -58,7 +58,7 @@ def read_with_warnings(path: Path, on_read: OnRead | None = None) -> tuple[Fleet
         file = _decode_file(tree, expander_of(path, on_read), Spot(findings, "", tree.line))
     except OSError as error:
         raise UnreadableFileError([Problem(str(path), 0, f"cannot read the file: {error.strerror}")]) from None
-    except YamlError as error:
+    except TextError as error:
         last = [Problem(str(path), error.line, error.message)]
     except TooManyProblemsError:
         last = [Problem(str(path), 0, f"stopped after {MAX_PROBLEMS} errors")]
@@ -82,7 +82,7 @@ def parse_models(document: object) -> tuple[ModelSpec, ...]:
         tree, _ = parse_tree(text, MAX_FILE_BYTES)
         models: tuple[ModelSpec, ...] = Decoder(None).field(*FIELDS["models"], tree, spot) or ()
         check_models(models, spot)
-    except YamlError as error:
+    except TextError as error:
         raise RequestError(f"models: {error.message}", param="models") from None
     except TooManyProblemsError:
         pass
@@ -95,14 +95,14 @@ def parse_models(document: object) -> tuple[ModelSpec, ...]:
 def _decode_file(tree: Node, expander: Expander, spot: Spot) -> FleetFile:
     if not isinstance(tree, Members):
         found = "is empty" if isinstance(tree, Scalar) and tree.null else "is not a mapping"
-        raise YamlError(tree.line, f"the file {found}; it needs `version: {FILE_VERSION}` and the list `models`")
+        raise TextError(tree.line, f"the file {found}; it needs `version: {FILE_VERSION}` and the list `models`")
     decoder, folder = Decoder(expander), expander.folder
     if "version" in tree.values:  # first and alone, since another version's keys would all look like mistakes
         version_spot = Spot(Findings(""), "version", tree.key_lines["version"])
         version = decoder.field(*FIELDS["version"], tree.values["version"], version_spot)
         if version not in (None, FILE_VERSION):
             named = "another version" if version_spot.hidden else f"version {version}"
-            raise YamlError(version_spot.line, f"the file has {named}; this release reads version {FILE_VERSION}")
+            raise TextError(version_spot.line, f"the file has {named}; this release reads version {FILE_VERSION}")
     kind = inspect.type_info(FleetFile)
     assert isinstance(kind, inspect.StructType)
     file: FleetFile = decoder.section(kind, tree, spot)

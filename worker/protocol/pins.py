@@ -12,7 +12,9 @@ from .errors import RequestError
 MAX_NAME_CHARS = 128
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PREFIX_FIELDS = ("messages", "prompt", "tools", "chat_template_kwargs", "cache_salt")
-_FLEET_LABEL = re.compile(r"fleet:.+:[0-9a-f]{12}")  # the name under which a router puts its pin on a worker
+_FLEET_LABEL = re.compile(
+    r"fleet:.+:[0-9a-f]{12}(@[0-9a-f]+)?"
+)  # the name under which a router puts its pin on a worker
 
 
 class NamedPin(Struct, omit_defaults=True):

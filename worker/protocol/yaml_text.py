@@ -3,11 +3,6 @@
 import json
 import re
 
-from .text_files import TextError as YamlError
-from .text_files import read_text
-
-__all__ = ["YamlError", "as_yaml", "read_text"]
-
 _ESCAPE_OR_ODD = re.compile(
     r"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\.|[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]",
 )
