@@ -15,7 +15,7 @@ run: $(VENV)/.runs
 	$(BIN)/warmroute up $(ARGS)
 
 # These tests only compute, so they take the core that the others leave idle while they wait for their servers.
-COMPUTING := $(addprefix tests/,worker/cache worker/engine worker/kernels worker/model router/placement seeds)
+COMPUTING := $(addprefix tests/,worker/cache worker/engine worker/kernels worker/model router/scheduling seeds)
 test: $(VENV)/.tests redis
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)

@@ -17,7 +17,7 @@ import uvloop
 from tests.support.processes import Router
 from tests.support.timed_engine import TimedFleet, Timing
 from tests.support.traffic import tokens
-from worker.protocol.http import allow_many_sockets
+from worker.net.http import allow_many_sockets
 from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
 
 ENGINES, REQUESTS, PROMPT_TOKENS, ROUNDS = 3, 2000, 2100, 3

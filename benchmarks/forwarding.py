@@ -22,7 +22,7 @@ from benchmarks.peers import MISSING_SMG, PEERS, Peer, command_of
 from tests.support.processes import Router
 from tests.support.quick_engine import QuickEngines
 from tests.support.traffic import words
-from worker.protocol.http import allow_many_sockets
+from worker.net.http import allow_many_sockets
 from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
 
 ENGINES, CLIENTS, OPEN_STREAMS = 4, 16, 5000

@@ -18,10 +18,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from router.simulator.results import COLUMNS, pooled_hit_rate
-from router.simulator.simulation import Scenario, Simulation
-from router.simulator.trace import read_trace
-from router.simulator.workloads import generate
+from router.tools.simulator.results import COLUMNS, pooled_hit_rate
+from router.tools.simulator.simulation import Scenario, Simulation
+from router.tools.simulator.trace import read_trace
+from router.tools.simulator.workloads import generate
 from worker.protocol.errors import SetupError
 
 CACHE_TOKENS = Scenario().cache_tokens

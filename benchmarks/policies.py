@@ -4,7 +4,7 @@ import asyncio
 
 import psutil
 
-from router.demo.chats import play, rounds
+from router.tools.demo.chats import play, rounds
 from tests.support.processes import Redis, Router, Worker
 from worker.rendering.model_files import DEFAULT_MODEL
 

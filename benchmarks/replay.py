@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.peers import MISSING_SMG, Peer, command_of
-from router.simulator.trace import USUAL_BLOCK_SIZE, read_trace
+from router.tools.simulator.trace import USUAL_BLOCK_SIZE, read_trace
 from tests.support.processes import WARMROUTE, Router, Worker
 from tests.support.traffic import tokens
 from worker.rendering.model_files import DEFAULT_MODEL

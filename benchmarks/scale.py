@@ -11,11 +11,11 @@ from statistics import median
 
 import psutil
 
-from tests.support.placing import Placing, job
+from tests.support.placing import Placing, tokenized
 from tests.support.processes import Redis, Router, http, wait_for
 from tests.support.quick_engine import BLOCK_SIZE, QuickEngines
+from worker.net.http import allow_many_sockets
 from worker.protocol.feed import Change, decode_message, encode_message
-from worker.protocol.http import allow_many_sockets
 from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
 
 WORKERS, WORKER_BLOCKS, PROMPT_TOKENS, OPENING_TOKENS = 1000, 10_000, 32_000, 2000
@@ -48,7 +48,7 @@ def fill_and_churn(fleet):
             part = slice(number * change_bytes, (number + 1) * change_bytes)
             change = Change(epoch="epoch", seq=step + 1, device=stored[part], gone=gone[part])
             times_s.append(timed(apply, worker, encode_message(change)))
-    blocks = sum(worker.holdings.cached_blocks for worker in fleet.placer.workers)
+    blocks = sum(worker.kv_cache.cached_blocks for worker in fleet.placer.workers)
     assert blocks >= WORKERS * WORKER_BLOCKS
     churn_s = times_s[per_fill * WORKERS :]
     return {
@@ -60,16 +60,16 @@ def fill_and_churn(fleet):
 
 def decide(fleet):
     """Every worker holds the opening and has up to eight requests. Half of the prompts return to a conversation."""
-    opening, times_s = random_tokens(OPENING_TOKENS), []
+    branch_point, times_s = random_tokens(OPENING_TOKENS), []
     for name in fleet.workers:
-        fleet.publish(name, opening)
+        fleet.publish(name, branch_point)
         for _ in range(rng.randrange(9)):
-            fleet.answer(fleet.send(opening + random_tokens(50), only=[name]))
+            fleet.answer(fleet.send(branch_point + random_tokens(50), only=[name]))
     for number in range(200):
-        prompt = opening + random_tokens(PROMPT_TOKENS - OPENING_TOKENS)
+        prompt = branch_point + random_tokens(PROMPT_TOKENS - OPENING_TOKENS)
         if number % 2:
             fleet.publish(rng.choice(list(fleet.workers)), prompt[:-500])
-        (asked := job(prompt)).chains(BLOCK_SIZE)
+        (asked := tokenized(prompt)).chains(BLOCK_SIZE)
         times_s.append(timed(fleet.placer.decide, asked, fleet.placer.workers, fleet.now_s))
     return {"one decision, ms": (1e3 * max(median(times_s[::2]), median(times_s[1::2])), 1)}
 

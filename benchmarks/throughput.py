@@ -26,7 +26,7 @@ from benchmarks.peers import MISSING_SMG, Peer, command_of
 from tests.support.processes import Router
 from tests.support.timed_engine import TimedFleet, Timing
 from tests.support.traffic import words
-from worker.protocol.http import allow_many_sockets
+from worker.net.http import allow_many_sockets
 from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
 
 ENGINES = 3

@@ -2,50 +2,73 @@
 
 import asyncio
 import logging
-import ssl
 from collections.abc import Mapping
 
-from worker.protocol.access import AdminRule
+from msgspec.structs import replace
+
+from worker.net.access import AdminRule
+from worker.net.tls import load_certificate, server_context
 from worker.protocol.errors import SetupError
-from worker.protocol.tls import load_certificate, server_context
 
 from .config.own_settings import differing
+from .config.policy_loading import PolicyLoader
 from .config.schema import Proof
-from .fleet.hot_prefixes import HotPrefixes
-from .gateway.services import Services
-from .gateway.session_names import SessionNames
-from .processes.hub import Hub
+from .dispatch.dispatcher import Dispatcher
+from .fleet.control import Control
+from .prompts.preprocessor import Preprocessor, PromptRules
+from .proxy.front_end import FrontEnd, ProxySettings
+from .replication.aliases import WorkerAliases
 from .replication.state_file import StateFile
 from .rollout.controller import Controller
 from .settings import FIXED_AT_START, RouterSettings, SettingsSource
+from .warmup.hot_prefixes import HotPrefixes
 
 log = logging.getLogger("warmroute.router")
 
+_SECRETS = ("access", "admin_token", "worker_admin_token", "worker_api_key")
+
 
 class LiveSettings:
-    """Keys and tokens follow their files even when the rest cannot, and no reload opens a port unasked."""
+    """Keys and tokens follow their files even when the rest cannot, and no reload opens a port unasked.
+
+    Each part has a `configure` of its own, and this is their only caller.
+    """
 
     def __init__(
         self,
         settings: RouterSettings,
         source: SettingsSource | None,
-        services: Services,
-        controller: Controller,
-        state_file: StateFile,
-        hub: Hub | None,
         admin_host: str,
+        *,
+        front: FrontEnd,
+        preprocessor: Preprocessor,
+        dispatcher: Dispatcher,
+        controller: Controller,
+        control: Control,
+        aliases: WorkerAliases,
+        hot_prefixes: HotPrefixes,
+        policy_loader: PolicyLoader,
+        state_file: StateFile,
+        has_local_workers: bool,
     ) -> None:
         self.settings = self._first = settings
         self.restart_needed: list[str] = []  # the settings that the file has changed in vain
         self.admin_rule = AdminRule(admin_host, settings.admin_token)
-        self.tls: ssl.SSLContext | None = server_context(settings.tls_cert, settings.tls_key)
+        self.admin_tls = server_context(settings.tls_cert, settings.tls_key)
         self._source = source
-        self._services = services
+        # Workers that the router has started itself were given their token then.
+        self._fixed = (*FIXED_AT_START, "worker_admin_token") if has_local_workers else FIXED_AT_START
+        self._front = front
+        self._preprocessor = preprocessor
+        self._dispatcher = dispatcher
         self._controller = controller
+        self._control = control
+        self._aliases = aliases
+        self._hot_prefixes = hot_prefixes
+        self._policy_loader = policy_loader
         self._state_file = state_file
-        self._hub = hub
-        services.tenants.keep_closed(state_file.saved.proof if settings.models else Proof.NONE)
-        self._adopt_secrets(settings)
+        # The most that the fleet file has asked of clients, since it last said `open`.
+        self._least_proof = state_file.saved.proof if settings.models else Proof.NONE
         self._adopt(settings)
 
     @property
@@ -73,39 +96,62 @@ class LiveSettings:
             raise
         self._adopt_secrets(settings)
         await self._save_proof()
+        self._policy_loader.declare(settings.policies)
         await self._controller.check(settings.served_models())
-        self._adopt(settings)
-        if self._hub:
-            self._hub.reload()
+        fixed = {name: getattr(self._first, name) for name in self._fixed}
+        self._adopt(replace(settings, **fixed))
         self._controller.file_changed(settings.served_models())
-        self.restart_needed = [name for name in FIXED_AT_START if getattr(settings, name) != getattr(self._first, name)]
+        self.restart_needed = [name for name, value in fixed.items() if getattr(settings, name) != value]
         if self.restart_needed:
             log.warning("only a restart changes %s", ", ".join(self.restart_needed))
-        if self.tls and self._first.tls_cert:
-            load_certificate(self.tls, self._first.tls_cert, self._first.tls_key)
 
     async def _save_proof(self) -> None:
         if self._first.models:
-            await self._state_file.keep(proof=self._services.tenants.least)
+            await self._state_file.keep(proof=self._least_proof)
 
-    def _adopt_secrets(self, settings: RouterSettings) -> None:
-        tenants = self._services.tenants
-        was_closed = tenants.closed
-        tenants.configure(settings.access)
-        if tenants.closed and not was_closed:
-            log.warning("every request is refused: give a tenant a key, or set access.open to let clients in without")
-        if tenants.guarded:
-            self._controller.share_alias_key()
-        self.admin_rule.set_token(settings.admin_token)
-        self._services.control.set_secrets(settings.worker_admin_token, settings.worker_api_key)
+    def _adopt_secrets(self, other: RouterSettings) -> None:
+        secrets = {name: getattr(other, name) for name in _SECRETS if name not in self._fixed}
+        self._adopt(replace(self.settings, **secrets))
 
     def _adopt(self, settings: RouterSettings) -> None:
-        services, intake = self._services, self._services.intake
-        self.settings = settings
-        intake.names = SessionNames(settings.session_sources, settings.session_cookie)
-        intake.stream_usage = settings.stream_usage
-        intake.resume_streams = settings.resume_streams
-        intake.limits = services.server.limits = services.transport.limits = settings.limits
-        services.placer.sessions.rules = settings.sessions
-        services.waiting.queue.limits = settings.queue
-        services.warmer.hot = (services.warmer.hot or HotPrefixes()) if settings.warming else None
+        access = settings.access
+        self._least_proof = access.file_proof if access.open else max(self._least_proof, access.file_proof)
+        access = replace(access, closed=access.proof < self._least_proof)
+        if access.closed and not self.settings.access.closed:
+            log.warning("every request is refused: give a tenant a key, or set access.open to let clients in without")
+        self.settings = settings = replace(settings, access=access)
+        self.admin_rule.set_token(settings.admin_token)
+        self._control.set_secrets(settings.worker_admin_token, settings.worker_api_key)
+        self._preprocessor.configure(prompt_rules(settings))
+        self._dispatcher.configure(access, settings.limits.max_requests, settings.queue, settings.sessions)
+        self._hot_prefixes.configure(enabled=settings.warming)
+        if self._dispatcher.tenants.guarded:
+            self._aliases.need()
+        # These two come last, since a certificate that cannot be read must hold back nothing else.
+        self._front.configure(proxy_settings(settings))
+        if self.admin_tls and settings.tls_cert:
+            load_certificate(self.admin_tls, settings.tls_cert, settings.tls_key)
+
+
+def prompt_rules(settings: RouterSettings) -> PromptRules:
+    return PromptRules(
+        limits=settings.limits,
+        session_sources=settings.session_sources,
+        session_cookie=settings.session_cookie,
+        stream_usage=settings.stream_usage,
+        resume_streams=settings.resume_streams,
+    )
+
+
+def proxy_settings(settings: RouterSettings) -> ProxySettings:
+    return ProxySettings(
+        access=settings.access,
+        rules=prompt_rules(settings),
+        reply_headers=settings.reply_headers,
+        worker_api_key=settings.worker_api_key,
+        worker_ca=settings.worker_ca,
+        tokenize_budget_s=settings.tokenize_budget_s,
+        tls_cert=settings.tls_cert,
+        tls_key=settings.tls_key,
+        drain_s=settings.drain_s,
+    )

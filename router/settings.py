@@ -8,17 +8,16 @@ from msgspec import Struct
 
 from worker.net.watch import FileWatch
 
+from .config.access import Access
+from .config.limits import Limits
+from .config.policy_names import DEFAULT_POLICY
 from .config.schema import LeaseSource, ModelSpec, PoolSpec, TokenizerMode
-from .fleet.local import LocalWorkers
+from .config.session_sources import DEFAULT_SOURCES
+from .fleet.discovery.local import LocalWorkers
+from .fleet.pools import RendererSource
 from .fleet.route import ANY_MODEL
-from .gateway.limits import Limits
-from .gateway.session_names import DEFAULT_SOURCES
-from .gateway.tenants import Access
-from .placement.policies import DEFAULT_POLICY
-from .placement.queue import QueueLimits
-from .placement.sessions import SessionRules
-from .processes.hub import SpokePlan
-from .processes.spoke import Spoke
+from .scheduling.queue import QueueLimits
+from .scheduling.sessions import SessionRules
 
 # A reload cannot change these.
 FIXED_AT_START = (
@@ -48,6 +47,7 @@ class RouterSettings(Struct, kw_only=True):
     local_pool: PoolSpec | None = None
     redis_url: str | None = None
     policy: str = DEFAULT_POLICY
+    policies: dict[str, str] = {}  # the file's, each as MODULE:CLASS
     fixed_policy: bool = False  # a flag gave it, so it overrides each model's own
     admin_token: str | None = None
     worker_admin_token: str | None = None
@@ -94,10 +94,11 @@ class SettingsSource(Protocol):
         """After `read` has failed: the settings in use, with the keys and tokens that the files give now."""
 
 
-class Surroundings(Struct):
+class RuntimeContext(Struct):
     """What the command that runs a router gives it beyond settings."""
 
     source: SettingsSource | None = None
     local: LocalWorkers | None = None
-    spokes: SpokePlan | None = None  # for a hub
-    spoke: Spoke | None = None
+    renderer_source: RendererSource | None = None  # of --model, for the serving processes to load it too
+    serving_command: list[str] = []  # starts a serving process
+    policies: dict[str, object] = {}  # that a program has given as objects, by name

@@ -13,13 +13,13 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from router.cli.main import COMMANDS, build_parser, main
-from router.gateway.intake import MATCHED_PATHS
-from router.gateway.routes import MODELS, PROBES
+from router.proxy.proxy import MODELS, PROBES
 from tests.support.manual import PAGES, ROOT, blocks, lines
 from tests.support.processes import http
 from tests.support.stand_in import StandIn, live_router
 from tests.support.zmq_engine import Sidecar, ZmqEngine
 from worker.engine.engine import Engine
+from worker.rendering.chat import MATCHED_PATHS
 from worker.server.metrics import EngineMetrics
 from worker.server.pin_file import read_pin_file
 

@@ -9,7 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from ..fleet.control import CONTROL_FAULTS, Control, RefusedError
-from ..gateway.services import Services
+from ..fleet.fleet import Fleet
+from ..telemetry.miss_attribution import MissAttribution
 
 CHECK_S = 1.0
 REST_S = 5.0
@@ -43,16 +44,17 @@ def estimate(readings: list[deque[Reading]]) -> CacheEstimate | None:
 
 
 class Estimator:
-    def __init__(self, services: Services, control: Control) -> None:
+    def __init__(self, fleet: Fleet, misses: MissAttribution, control: Control) -> None:
         self.latest: CacheEstimate | None = None
-        self._services = services
+        self._fleet = fleet
+        self._misses = misses
         self._control = control
 
     async def run(self) -> None:
         """Workers are asked only while the fleet thrashes."""
         readings: dict[str, deque[Reading]] = {}
         while True:
-            thrashing = self._services.journal.ledger.thrashing(time.monotonic())
+            thrashing = self._misses.thrashing(time.monotonic())
             urls, earlier, readings = self._sample() if thrashing else [], readings, {}
             for url, reading in zip(urls, await asyncio.gather(*map(self._read, urls)), strict=True):
                 if reading:
@@ -63,7 +65,7 @@ class Estimator:
             await asyncio.sleep(REST_S if thrashing else CHECK_S)
 
     def _sample(self) -> list[str]:
-        members = self._services.fleet.ready()
+        members = self._fleet.ready()
         urls = list(dict.fromkeys(member.feed_url or member.url for member in members if member.announcement))
         return urls[:: max(1, len(urls) // ASKED_WORKERS)][:ASKED_WORKERS]
 

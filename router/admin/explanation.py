@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..gateway.journal import Placement, Record
-from ..placement.divergence import UNSTABLE_PROMPTS
-from ..placement.ledger import CAUSES, Account, Outlook, account
+from ..telemetry.divergence import UNSTABLE_PROMPTS
+from ..telemetry.miss_attribution import CAUSES, Breakdown, Prediction, break_down
+from ..telemetry.request_log import Placement, Record
 
 REASONS = {
     "cache_match": "it holds the longest cached prefix",
@@ -29,8 +29,8 @@ _CAUSES = {
 
 
 def explain_placement(placement: Placement) -> dict[str, Any]:
-    outlook = placement.outlook
-    expected = account(outlook, None, outlook.predicted_tokens)
+    prediction = placement.prediction
+    expected = break_down(prediction, None, prediction.predicted_tokens)
     lines = _placement_lines(placement, "would go") + _account_lines(placement, expected, "would be")
     return _placement_fields(placement) | {"missed_tokens": expected.missed_tokens, "explanation": lines}
 
@@ -46,7 +46,7 @@ def explain_record(record: Record) -> dict[str, Any]:
     if record.placement:
         fields |= _placement_fields(record.placement)
         lines += _placement_lines(record.placement, "went")
-        if entry := record.account:
+        if entry := record.breakdown:
             fields["prompt_tokens"], fields["missed_tokens"] = entry.prompt_tokens, entry.missed_tokens
             fields["cached_tokens"] = entry.cached_tokens
             lines += _account_lines(record.placement, entry, "were")
@@ -58,11 +58,11 @@ def explain_record(record: Record) -> dict[str, Any]:
 
 def _placement_fields(placement: Placement) -> dict[str, Any]:
     return {
-        "prompt_tokens": placement.outlook.prompt_tokens,
+        "prompt_tokens": placement.prediction.prompt_tokens,
         "chosen": placement.chosen,
         "reason": placement.reason,
-        "predicted_tokens": placement.outlook.predicted_tokens,
-        "best_tokens": placement.outlook.best_tokens,
+        "predicted_tokens": placement.prediction.predicted_tokens,
+        "best_tokens": placement.prediction.best_tokens,
         "rendered": placement.rendered,
         "workers": placement.workers,
         "divergence": placement.divergence,
@@ -70,22 +70,25 @@ def _placement_fields(placement: Placement) -> dict[str, Any]:
 
 
 def _placement_lines(placement: Placement, verb: str) -> list[str]:
-    tokens = placement.outlook.prompt_tokens
-    lines = [f"The prompt of {tokens} tokens {verb} to {placement.chosen}: {REASONS[placement.reason]}."]
+    tokens = placement.prediction.prompt_tokens
+    why = REASONS.get(placement.reason) or f"the policy {placement.reason} chose it"
+    lines = [f"The prompt of {tokens} tokens {verb} to {placement.chosen}: {why}."]
     if not placement.rendered:
         lines.append("The router could not tokenize it, so it matched on text and its counts are estimates.")
-    for offer in sorted(placement.workers, key=lambda offer: offer.cost_s):
-        held = f"{offer.cached_tokens} tokens cached"
-        if offer.host_tokens:
-            held += f", {offer.host_tokens} of them in host memory"
-        if unconfirmed := offer.cached_tokens - offer.confirmed_tokens:
+    for candidate in sorted(placement.workers, key=lambda candidate: candidate.cost_s):
+        held = f"{candidate.cached_tokens} tokens cached"
+        if candidate.host_tokens:
+            held += f", {candidate.host_tokens} of them in host memory"
+        if unconfirmed := candidate.cached_tokens - candidate.confirmed_tokens:
             held += f", {unconfirmed} of them unconfirmed"
-        terms = ", ".join(f"{name} {seconds:.3f}" for name, seconds in offer.terms_s.items())
-        lines.append(f"  {offer.id}: {held}; {offer.in_flight} in flight; cost {offer.cost_s:.3f} s ({terms})")
+        terms = ", ".join(f"{name} {seconds:.3f}" for name, seconds in candidate.terms_s.items())
+        lines.append(
+            f"  {candidate.id}: {held}; {candidate.in_flight} in flight; cost {candidate.cost_s:.3f} s ({terms})"
+        )
     return lines
 
 
-def _account_lines(placement: Placement, entry: Account, verb: str) -> list[str]:
+def _account_lines(placement: Placement, entry: Breakdown, verb: str) -> list[str]:
     missed_tokens = entry.prompt_tokens - entry.cached_tokens
     if entry.missed_tokens.unknown:
         lines = ["Its hit was not reported:"]
@@ -94,7 +97,7 @@ def _account_lines(placement: Placement, entry: Account, verb: str) -> list[str]
     for cause in CAUSES:
         if tokens := getattr(entry.missed_tokens, cause):
             lines.append(f"  {tokens} {_CAUSES[cause].format(size=placement.block_size)}")
-    if unusable_tokens := _unusable_tokens(placement.outlook, entry):
+    if unusable_tokens := _unusable_tokens(placement.prediction, entry):
         lines.append(
             f"The worker held {unusable_tokens} of the missed tokens and could not use them. A hybrid model resumes "
             "only where it kept a window or a state, and speculative decoding may compute a hit's last block again."
@@ -102,16 +105,16 @@ def _account_lines(placement: Placement, entry: Account, verb: str) -> list[str]
     return lines + _advice(placement)
 
 
-def _unusable_tokens(outlook: Outlook, entry: Account) -> int:
-    if entry.missed_tokens.unknown or not (outlook.unsure_tokens or outlook.unusable_tokens):
+def _unusable_tokens(prediction: Prediction, entry: Breakdown) -> int:
+    if entry.missed_tokens.unknown or not (prediction.unsure_tokens or prediction.unusable_tokens):
         return 0
-    held_tokens = outlook.predicted_tokens + outlook.unusable_tokens
+    held_tokens = prediction.predicted_tokens + prediction.unusable_tokens
     return max(0, held_tokens - entry.cached_tokens - entry.missed_tokens.stale)
 
 
 def _advice(placement: Placement) -> list[str]:
     divergence, size = placement.divergence, placement.block_size
-    if placement.outlook.prompt_tokens and placement.skips_cache:
+    if placement.prediction.prompt_tokens and placement.skips_cache:
         return ["It asks for the prompt's logprobs, for which the engine computes the whole prompt and uses no cache."]
     if divergence and divergence.prompts >= UNSTABLE_PROMPTS:
         return [
@@ -129,6 +132,6 @@ def _advice(placement: Placement) -> list[str]:
             f"It shares its first {divergence.position} tokens with a recent prompt. The last "
             f"{divergence.position % size} of those are less than one block of {size}, so they cannot hit."
         ]
-    if placement.rendered and 0 < placement.outlook.prompt_tokens <= size:
+    if placement.rendered and 0 < placement.prediction.prompt_tokens <= size:
         return [f"Its last token aside, the prompt is shorter than one block of {size}, so it can never hit."]
     return []

@@ -6,7 +6,7 @@ from collections import deque
 
 from msgspec import Struct
 
-from ..gateway.journal import Journal
+from ..telemetry.request_log import RequestLog
 
 STEP_S = 2.0
 SMOOTHED_STEPS = 10
@@ -31,9 +31,9 @@ class _Totals(Struct):
 
 
 class History:
-    def __init__(self, journal: Journal, now_s: float) -> None:
+    def __init__(self, log: RequestLog, now_s: float) -> None:
         self.points: deque[Point] = deque(maxlen=KEPT_POINTS)
-        self._journal = journal
+        self._log = log
         self._totals = deque([self._read(now_s)], maxlen=SMOOTHED_STEPS + 1)
         self._waits_s: deque[list[float]] = deque(maxlen=SMOOTHED_STEPS)
 
@@ -44,8 +44,8 @@ class History:
 
     def sample(self, now_s: float, at: float) -> None:
         self._totals.append(self._read(now_s))
-        self._waits_s.append(sorted(self._journal.first_tokens_s))
-        self._journal.first_tokens_s.clear()
+        self._waits_s.append(sorted(self._log.first_tokens_s))
+        self._log.first_tokens_s.clear()
         first, last = self._totals[0], self._totals[-1]
         waits_s = sorted(wait_s for step in self._waits_s for wait_s in step)
         counted_tokens = last.counted_tokens - first.counted_tokens
@@ -62,6 +62,6 @@ class History:
         )
 
     def _read(self, now_s: float) -> _Totals:
-        total = self._journal.ledger.total
+        total = self._log.misses.total
         counted_tokens = total.prompt_tokens - total.missed_tokens.unknown
-        return _Totals(now_s, self._journal.outcomes.total(), counted_tokens, total.cached_tokens)
+        return _Totals(now_s, self._log.outcomes.total(), counted_tokens, total.cached_tokens)

@@ -2,126 +2,154 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from ..fleet.pins import PinKeeper
-from ..gateway.journal import Histogram
-from ..gateway.services import Services
-from ..gateway.vitals import Vitals
-from ..placement.drift import CAUSES as DRIFT_CAUSES
-from ..placement.ledger import CAUSES
+from ..dispatch.dispatcher import Dispatcher
+from ..fleet.fleet import Fleet
+from ..fleet.member import Member
+from ..fleet.readiness import Readiness
+from ..proxy.front_end import FrontEnd
 from ..rollout.controller import Controller
+from ..scheduling.drift import CAUSES as DRIFT_CAUSES
+from ..scheduling.shadow import Shadow
+from ..telemetry.miss_attribution import CAUSES
+from ..telemetry.recorder import Recorder
+from ..telemetry.request_log import Histogram
+from ..warmup.pins import PinKeeper
 from .explanation import REASONS
 
 PREFIX = "warmroute_"
 OUTCOMES = ("served", "refused", "failed", "broken", "cancelled")
 
 
+def _capacity_blocks(member: Member) -> int | None:
+    cache = member.view.kv_cache
+    return (cache.capacity_tokens + cache.host_capacity_tokens) // cache.block_size if cache.capacity_tokens else None
+
+
+def _is_stale(member: Member) -> bool:
+    cache = member.view.kv_cache
+    return bool(member.feed_problem or (cache.index and not cache.current))
+
+
+# Each with its name, its help, and its value for a worker, if that has one.
+_WORKER_GAUGES: tuple[tuple[str, str, Callable[[Member], float | None]], ...] = (
+    ("ready", "1 while the worker takes requests.", lambda each: each.usable),
+    ("breaker_open", "1 while the worker is ejected.", lambda each: each.view.ejected is not None),
+    ("index_exact", "1 while the index follows the worker's feed.", lambda each: each.view.kv_cache.quality == "exact"),
+    ("engine_tokenizes", "1 while the router asks the worker for tokens.", lambda each: each.tokens.source == "engine"),
+    ("index_blocks", "Blocks in the index.", lambda each: each.view.kv_cache.cached_blocks),
+    ("capacity_blocks", "Blocks that the worker's tiers can hold.", _capacity_blocks),
+    ("feed_stale", "1 while the worker has a feed that the router cannot follow.", _is_stale),
+    (
+        "drifting",
+        "1 while the worker's replies contradict its index.",
+        lambda each: bool(each.view.kv_cache.drift.cause),
+    ),
+    ("in_flight", "Requests in flight.", lambda each: each.view.in_flight),
+)
+
+
 class RouterMetrics(Collector):
-    def __init__(self, services: Services, pins: PinKeeper, controller: Controller) -> None:
-        self._controller = controller
-        self._services = services
+    def __init__(
+        self,
+        fleet: Fleet,
+        dispatcher: Dispatcher,
+        front: FrontEnd,
+        readiness: Readiness,
+        pins: PinKeeper,
+        controller: Controller,
+        shadow: Shadow | None,
+        recorder: Recorder | None,
+    ) -> None:
+        self._fleet = fleet
+        self._dispatcher = dispatcher
+        self._front = front
+        self._readiness = readiness
         self._pins = pins
+        self._controller = controller
+        self._shadow = shadow
+        self._recorder = recorder
 
     def collect(self) -> Iterator[Metric]:
-        vitals = self._services.vitals()
-        yield from self._requests(vitals)
+        yield from self._requests()
         yield from self._tokens()
-        yield from self._trials(vitals)
-        yield from self._fleet(vitals)
+        yield from self._trials()
+        yield from self._workers()
+        yield from self._shared()
         yield from self._rollout()
 
-    def _requests(self, vitals: Vitals) -> Iterable[Metric]:
-        services, journal = self._services, self._services.journal
+    def _requests(self) -> Iterable[Metric]:
+        dispatcher, log, front = self._dispatcher, self._dispatcher.log, self._front.stats()
+        placer = dispatcher.placer
+        reasons = dict.fromkeys(REASONS, 0) | log.reasons
+        policy_faults = dict.fromkeys(placer.policies.users, 0) | placer.policies.faults
         return [
-            _counters("requests", "Requests that have ended.", "outcome", {k: journal.outcomes[k] for k in OUTCOMES}),
-            _counters("placements", "Requests placed.", "reason", {k: journal.reasons[k] for k in REASONS}),
-            _counters("unrendered_requests", "Requests matched on text alone.", "path", vitals.unrendered),
-            CounterMetricFamily(PREFIX + "failed_attempts", "Attempts that failed before any byte.", journal.retries),
-            CounterMetricFamily(PREFIX + "denied_retries", "Retries over the budget.", vitals.denied_retries),
-            CounterMetricFamily(PREFIX + "resumed_streams", "Breaks that a stream survived.", journal.resumed),
-            _counters("early_refusals", "Requests refused before their body.", "code", vitals.refusals),
-            GaugeMetricFamily(PREFIX + "held_body_bytes", "Bodies in memory.", vitals.held_bytes),
-            _seconds("time_to_first_token", "From arrival to the first byte of a stream.", journal.first_token),
-            _seconds("time_per_output_token", "A stream's mean time for each later token.", journal.output_token),
-            _seconds("request_duration", "From arrival to the end.", journal.duration),
-            _seconds("queue_wait", "Time held at the router.", journal.held),
-            CounterMetricFamily(PREFIX + "output_tokens", "Tokens generated.", journal.output_tokens),
-            GaugeMetricFamily(PREFIX + "queue_length", "Requests held now.", vitals.queue_length),
-            GaugeMetricFamily(PREFIX + "sessions", "Named sessions remembered.", len(services.placer.sessions)),
-            GaugeMetricFamily(
-                PREFIX + "routers", "Routers that share load, this one too.", services.placer.replicas.routers
-            ),
-            CounterMetricFamily(PREFIX + "replaced_processes", "Those that crashed.", services.replaced_processes),
+            _counters("requests", "Requests that have ended.", "outcome", {k: log.outcomes[k] for k in OUTCOMES}),
+            _counters("placements", "Requests placed.", "reason", reasons),
+            _counters("policy_faults", "Requests on which a user's policy failed.", "policy", policy_faults),
+            _counters("unrendered_requests", "Requests matched on text alone.", "path", log.unrendered),
+            CounterMetricFamily(PREFIX + "failed_attempts", "Attempts that failed before any byte.", log.retries),
+            CounterMetricFamily(PREFIX + "denied_retries", "Retries over the budget.", dispatcher.retries.denied),
+            CounterMetricFamily(PREFIX + "resumed_streams", "Breaks that a stream survived.", log.resumed),
+            _counters("early_refusals", "Requests refused before their body.", "code", front.refusals),
+            GaugeMetricFamily(PREFIX + "held_body_bytes", "Bodies in memory.", front.held_bytes),
+            _seconds("time_to_first_token", "From arrival to the first byte of a stream.", log.first_token),
+            _seconds("time_per_output_token", "A stream's mean time for each later token.", log.output_token),
+            _seconds("request_duration", "From arrival to the end.", log.duration),
+            _seconds("queue_wait", "Time held at the router.", log.held),
+            CounterMetricFamily(PREFIX + "output_tokens", "Tokens generated.", log.output_tokens),
+            GaugeMetricFamily(PREFIX + "queue_length", "Requests held now.", len(dispatcher.queue)),
+            GaugeMetricFamily(PREFIX + "sessions", "Named sessions remembered.", len(placer.sessions)),
+            GaugeMetricFamily(PREFIX + "routers", "Routers that share load, this one too.", len(placer.replicas)),
+            CounterMetricFamily(PREFIX + "replaced_processes", "Those that crashed.", front.replaced_processes),
         ]
 
-    def _trials(self, vitals: Vitals) -> Iterator[Metric]:
-        if vitals.observed:
-            text = "Prompt tokens that cache_aware would have hit."
-            yield CounterMetricFamily(PREFIX + "observed_cache_aware_tokens", text, vitals.observed.cache_aware_tokens)
-        if self._services.recorder:
-            yield CounterMetricFamily(
-                PREFIX + "unrecorded_requests", "Requests left out of the trace.", vitals.unrecorded
-            )
+    def _trials(self) -> Iterator[Metric]:
+        if self._shadow:
+            text, tokens = "Prompt tokens that cache_aware would have hit.", self._shadow.total.cache_aware_tokens
+            yield CounterMetricFamily(PREFIX + "observed_cache_aware_tokens", text, tokens)
+        if self._recorder:
+            text = "Requests left out of the trace."
+            yield CounterMetricFamily(PREFIX + "unrecorded_requests", text, self._recorder.dropped)
 
     def _tokens(self) -> Iterable[Metric]:
-        ledger = self._services.journal.ledger
-        misses = {cause: getattr(ledger.total.missed_tokens, cause) for cause in CAUSES}
+        totals = self._dispatcher.log.misses
+        misses = {cause: getattr(totals.total.missed_tokens, cause) for cause in CAUSES}
         return [
-            CounterMetricFamily(PREFIX + "prompt_tokens", "Prompt tokens served.", ledger.total.prompt_tokens),
-            CounterMetricFamily(PREFIX + "cached_tokens", "Those that workers had cached.", ledger.total.cached_tokens),
-            CounterMetricFamily(PREFIX + "predicted_tokens", "Those expected to be cached.", ledger.predicted_tokens),
+            CounterMetricFamily(PREFIX + "prompt_tokens", "Prompt tokens served.", totals.total.prompt_tokens),
+            CounterMetricFamily(PREFIX + "cached_tokens", "Those that workers had cached.", totals.total.cached_tokens),
+            CounterMetricFamily(PREFIX + "predicted_tokens", "Those expected to be cached.", totals.predicted_tokens),
             _counters("missed_tokens", "The other prompt tokens.", "cause", misses),
-            GaugeMetricFamily(PREFIX + "thrashing", "1 while the fleet thrashes.", ledger.thrashing(time.monotonic())),
+            GaugeMetricFamily(PREFIX + "thrashing", "1 while the fleet thrashes.", totals.thrashing(time.monotonic())),
         ]
 
-    def _fleet(self, vitals: Vitals) -> Iterator[Metric]:
-        fleet = self._services.fleet
-        own, in_flight = vitals.workers, self._services.placer.replicas.in_flight
-        members = {member.view.id: member for member in fleet.members.values() if member.view.id in own}
-        views = {worker_id: member.view for worker_id, member in members.items()}
-        ready = {worker_id: member.usable for worker_id, member in members.items()}
-        exact = {
-            worker_id: view.holdings.quality == "exact" and not own[worker_id].drift_cause
-            for worker_id, view in views.items()
-        }
-        blocks = {worker_id: view.holdings.cached_blocks for worker_id, view in views.items()}
-        yield _gauges("ready", "1 while the worker takes requests.", "worker", ready)
-        aside = {worker_id: each.set_aside is not None for worker_id, each in own.items()}
-        yield _gauges("breaker_open", "1 while the worker is set aside.", "worker", aside)
-        yield _gauges("index_exact", "1 while the index follows the worker's feed.", "worker", exact)
-        asked = {k: member.tokens.source == "engine" or bool(own[k].asked_because) for k, member in members.items()}
-        yield _gauges("engine_tokenizes", "1 while the router asks the worker for tokens.", "worker", asked)
-        yield _gauges("index_blocks", "Blocks in the index.", "worker", blocks)
-        sizes = {worker_id: view.holdings for worker_id, view in views.items() if view.holdings.capacity_tokens}
-        capacities = {k: (v.capacity_tokens + v.host_capacity_tokens) // v.block_size for k, v in sizes.items()}
-        yield _gauges("capacity_blocks", "Blocks that the worker's tiers can hold.", "worker", capacities)
-        stale = {
-            worker_id: bool(member.feed_problem or (member.view.holdings.index and not member.view.holdings.current))
-            for worker_id, member in members.items()
-        }
-        yield _gauges("feed_stale", "1 while the worker has a feed that the router cannot follow.", "worker", stale)
-        drifting = {worker_id: each.drift_cause is not None for worker_id, each in own.items()}
-        yield _gauges("drifting", "1 while the worker's replies contradict its index.", "worker", drifting)
-        yield _gauges("in_flight", "Requests in flight.", "worker", {k: in_flight(view) for k, view in views.items()})
-        checked = {worker_id: each.checked for worker_id, each in own.items()}
+    def _workers(self) -> Iterator[Metric]:
+        members = {member.view.id: member for member in self._fleet.members.values()}
+        for name, text, read in _WORKER_GAUGES:
+            values = {worker_id: read(member) for worker_id, member in members.items()}
+            yield _gauges(name, text, "worker", {key: value for key, value in values.items() if value is not None})
+        drifts = {worker_id: member.view.kv_cache.drift for worker_id, member in members.items()}
+        checked = {worker_id: drift.checked for worker_id, drift in drifts.items()}
         yield _counters("checked_predictions", "Replies compared with the index.", "worker", checked)
         drifted = CounterMetricFamily(PREFIX + "prediction_drift", "Those that disagreed.", labels=["worker", "cause"])
-        for worker_id, each in own.items():
+        for worker_id, drift in drifts.items():
             for cause in DRIFT_CAUSES:
-                drifted.add_metric([worker_id, cause], each.drifted.get(cause, 0))
+                drifted.add_metric([worker_id, cause], drift.counts.get(cause, 0))
         yield drifted
+
+    def _shared(self) -> Iterator[Metric]:
         pins = self._pins.statuses()
         yield _gauges("pin_replicas_wanted", "Workers that should hold it.", "pin", {p.name: p.replicas for p in pins})
         yield _gauges("pin_replicas_actual", "Workers that hold it.", "pin", {p.name: p.actual for p in pins})
         residencies = {pin.name: pin.residency for pin in pins if pin.residency is not None}
         yield _gauges("pin_residency_ratio", "The cached share of a pin that is only kept warm.", "pin", residencies)
-        if fleet.leases:
-            yield GaugeMetricFamily(PREFIX + "redis_up", "1 while Redis answers.", fleet.leases.problem is None)
+        if self._readiness.redis != "off":
+            yield GaugeMetricFamily(PREFIX + "redis_up", "1 while Redis answers.", self._readiness.redis == "ok")
 
     def _rollout(self) -> Iterator[Metric]:
         report = self._controller.report()

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from ..fleet.pins import PinStatus
+from ..warmup.pins import PinStatus
 from .cache_estimate import CacheEstimate
 
 NAMED = 3
@@ -58,6 +58,12 @@ def policy_notices(stats: dict[str, Any]) -> Iterator[Notice]:
             "header unasked. For a plain baseline, start the router with --no-sessions."
         )
         yield Notice("sessions", "warning", f"Sessions overrule {policy}", text)
+
+
+def policy_fault_notices(stats: dict[str, Any]) -> Iterator[Notice]:
+    for policy, faults in stats["policy_faults"].items():
+        text = f"It failed on {faults:,} requests, which cache_aware placed instead. The router's log says how."
+        yield Notice("policy", "warning", f"The policy {policy} has failed", text)
 
 
 def pin_notices(pins: list[PinStatus]) -> Iterator[Notice]:

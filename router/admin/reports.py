@@ -5,46 +5,65 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from ..dispatch.dispatcher import Dispatcher
+from ..fleet.fleet import Fleet
 from ..fleet.member import Member
-from ..gateway.reply_headers import worker_alias
-from ..gateway.services import Services
-from ..gateway.vitals import WorkerVitals
-from ..placement.drift import CAUSES
-from ..placement.prefill import DEFAULT_TOKEN_S
-from ..placement.shadow import Observation
+from ..fleet.readiness import Readiness
+from ..prompts.preprocessor import Preprocessor
+from ..scheduling.drift import CAUSES
+from ..scheduling.prefill import DEFAULT_TOKEN_S
+from ..scheduling.shadow import Observation, Shadow
 
 
-def stats_report(services: Services) -> dict[str, Any]:
-    journal, vitals = services.journal, services.vitals()
-    ledger, leases = journal.ledger, services.fleet.leases
-    return {
-        "prompt_tokens": ledger.total.prompt_tokens,
-        "cached_tokens": ledger.total.cached_tokens,
-        "missed_tokens": ledger.total.missed_tokens,
-        "predicted_tokens": ledger.predicted_tokens,
-        "best_tokens": ledger.best_tokens,
-        "hit_rate": ledger.hit_rate,
-        "thrashing": ledger.thrashing(time.monotonic()),
-        "unstable_prefixes": vitals.unstable,
-        "requests": journal.outcomes,
-        "redis": "off" if leases is None else "down" if leases.problem else "ok",
-        "stream_usage": services.intake.asks_usage(services.fleet.catalog(), None),
-        "unrendered_requests": vitals.unrendered,
-        "queue_length": vitals.queue_length,
-        "sessions": len(services.placer.sessions),
-        "sessions_over_policy": journal.sessions_over_policy,
-        "routers": services.placer.replicas.routers,
-        "observed": _observed_fields(vitals.observed) if vitals.observed else None,
-    }
+class Reports:
+    """`url` is the inference port's."""
 
+    def __init__(
+        self,
+        fleet: Fleet,
+        dispatcher: Dispatcher,
+        preprocessor: Preprocessor,
+        readiness: Readiness,
+        shadow: Shadow | None,
+        url: str,
+    ) -> None:
+        self.url = url
+        self._fleet = fleet
+        self._dispatcher = dispatcher
+        self._preprocessor = preprocessor
+        self._readiness = readiness
+        self._shadow = shadow
 
-def worker_reports(services: Services) -> list[dict[str, Any]]:
-    vitals, replicas = services.vitals().workers, services.placer.replicas
-    return [
-        _worker_fields(member, vitals.get(member.view.id) or WorkerVitals(), replicas.in_flight(member.view))
-        | {"alias": worker_alias(member.view.id, services.alias_key()) if services.tenants.guarded else None}
-        for member in services.fleet.members.values()
-    ]
+    def stats(self) -> dict[str, Any]:
+        dispatcher = self._dispatcher
+        log, misses = dispatcher.log, dispatcher.log.misses
+        return {
+            "prompt_tokens": misses.total.prompt_tokens,
+            "cached_tokens": misses.total.cached_tokens,
+            "missed_tokens": misses.total.missed_tokens,
+            "predicted_tokens": misses.predicted_tokens,
+            "best_tokens": misses.best_tokens,
+            "hit_rate": misses.hit_rate,
+            "thrashing": misses.thrashing(time.monotonic()),
+            "unstable_prefixes": log.divergences.unstable(),
+            "requests": log.outcomes,
+            "redis": self._readiness.redis,
+            "stream_usage": self._preprocessor.asks_usage(self._fleet.catalog(), None),
+            "unrendered_requests": log.unrendered,
+            "queue_length": len(dispatcher.queue),
+            "sessions": len(dispatcher.placer.sessions),
+            "sessions_over_policy": log.sessions_over_policy,
+            "policy_faults": dispatcher.placer.policies.faults,
+            "routers": len(dispatcher.placer.replicas),
+            "observed": _observed_fields(self._shadow.total) if self._shadow else None,
+        }
+
+    def workers(self) -> list[dict[str, Any]]:
+        dispatcher = self._dispatcher
+        return [
+            _worker_fields(member, dispatcher.alias_of(member.view.id) if dispatcher.tenants.guarded else None)
+            for member in self._fleet.members.values()
+        ]
 
 
 def _observed_fields(total: Observation) -> dict[str, Any]:
@@ -56,16 +75,11 @@ def _observed_fields(total: Observation) -> dict[str, Any]:
     }
 
 
-def _worker_fields(member: Member, vitals: WorkerVitals, in_flight: int) -> dict[str, Any]:
-    view, holdings, announced = member.view, member.view.holdings, member.announcement
-    aside = vitals.set_aside and f"its breaker is open: {vitals.set_aside}"
-    drift = vitals.drift_cause and f"its index is set aside, since {CAUSES[vitals.drift_cause]}"
-    rate = round(1 / view.token_s)
-    too_slow = view.rate_at_bound and view.token_s > DEFAULT_TOKEN_S
-    bound = too_slow and f"its learned prefill rate is at its bound, {rate} tokens/s, so its costs may be wrong"
-    problems = [*member.problems, vitals.asked_because, aside, drift, bound]
+def _worker_fields(member: Member, alias: str | None) -> dict[str, Any]:
+    view, cache, announced = member.view, member.view.kv_cache, member.announcement
     return {
         "id": view.id,
+        "alias": alias,
         "url": member.url,
         "model": member.pool.model or next(iter(member.models or ()), None),
         "models": list(member.models or ()),
@@ -75,21 +89,33 @@ def _worker_fields(member: Member, vitals: WorkerVitals, in_flight: int) -> dict
         "rank": member.rank,
         "ranks": member.ranks,
         "state": member.shown_state,
-        "breaker": "open" if vitals.set_aside else "closed",
-        "index": "partial" if vitals.drift_cause and holdings.quality == "exact" else holdings.quality,
-        "tokenizer": "engine" if vitals.asked_because else member.tokens.source,
+        "breaker": "open" if view.ejected else "closed",
+        "index": cache.quality,
+        "tokenizer": member.tokens.source,
         "feed": member.feed_source,
-        "feed_position": [holdings.index.epoch, holdings.index.seq] if holdings.index else None,
-        "in_flight": in_flight,
-        "other_in_flight": view.requests - in_flight,
-        "cached_blocks": holdings.cached_blocks,
-        "host_blocks": holdings.index.host_blocks if holdings.index else 0,
+        "feed_position": [cache.index.epoch, cache.index.seq] if cache.index else None,
+        "in_flight": view.in_flight,
+        "other_in_flight": view.requests - view.in_flight,
+        "cached_blocks": cache.cached_blocks,
+        "host_blocks": cache.index.host_blocks if cache.index else 0,
         "block_size": announced.block_size or None if announced else None,
         "capacity_tokens": announced.capacity_tokens if announced else None,
         "hit_limits": announced.hit_limits if announced else None,
         "load": view.reported if announced else None,
-        "prefill_tokens_per_s": rate,
+        "prefill_tokens_per_s": round(1 / view.token_s),
         "prefill_rate_at_bound": view.rate_at_bound,
-        "drift": {"checked": vitals.checked, "counts": vitals.drifted, "cause": vitals.drift_cause},
-        "problems": [problem for problem in dict.fromkeys(problems) if problem],
+        "drift": {"checked": cache.drift.checked, "counts": dict(cache.drift.counts), "cause": cache.drift.cause},
+        "problems": _problems(member),
     }
+
+
+def _problems(member: Member) -> list[str]:
+    view, problems = member.view, member.problems
+    if view.ejected:
+        problems.append(f"its breaker is open: {view.ejected}")
+    if cause := view.kv_cache.drift.cause:
+        problems.append(f"its index is set aside, since {CAUSES[cause]}")
+    if view.rate_at_bound and view.token_s > DEFAULT_TOKEN_S:
+        rate = round(1 / view.token_s)
+        problems.append(f"its learned prefill rate is at its bound, {rate} tokens/s, so its costs may be wrong")
+    return problems

@@ -4,10 +4,10 @@ from typing import Any
 
 from aiohttp import web
 
-from worker.protocol.access import AdminRule
+from worker.net.access import AdminRule
+from worker.net.fields import required
+from worker.net.http import json_reply, read_object
 from worker.protocol.errors import RequestError
-from worker.protocol.fields import required
-from worker.protocol.http import json_reply, read_object
 
 from ..config.own_settings import ACCESS, OWN_SECTIONS
 from ..config.reader import parse_models
@@ -45,7 +45,7 @@ class RolloutRoutes:
                 "share": share,
                 "workers": len(pool.members),
                 "ready_workers": sum(member.usable for member in pool.members),
-                "problem": pool.flaw or pool.problem,
+                "problem": pool.fatal_error or pool.problem,
             }
             for route in self._fleet.routes.values()
             for pool, share in route.shares.items()

@@ -7,32 +7,44 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from worker.protocol.access import AdminRule
+from worker.net.access import AdminRule
+from worker.net.http import json_reply, metrics_reply, parse_object, read_body, read_object
 from worker.protocol.errors import RequestError
 from worker.protocol.hashing import unpack_tokens
-from worker.protocol.http import json_reply, metrics_reply, parse_object, read_body, read_object
 from worker.protocol.pins import parse_pin
-from worker.rendering.chat import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from worker.rendering.chat import MATCHED_PATHS
 
-from ..fleet.pins import PinKeeper
-from ..gateway.intake import MATCHED_PATHS
-from ..gateway.routes import PROBES, probe
-from ..gateway.services import Services
-from ..gateway.tenants import ANYONE, SALT_PREFIX, Caller
-from ..rollout.controller import Controller
+from ..dispatch.dispatcher import Dispatcher
+from ..fleet.readiness import Readiness
+from ..prompts.preprocessor import Preprocessor
+from ..prompts.traits import likely_path
+from ..proxy.proxy import PROBES
+from ..scheduling.tenants import ANYONE, SALT_PREFIX, Caller
+from ..warmup.pins import PinKeeper
 from .explanation import explain_placement, explain_record
 from .metrics import RouterMetrics
-from .reports import stats_report, worker_reports
+from .reports import Reports
 
 
 class Admin:
-    def __init__(self, services: Services, pins: PinKeeper, controller: Controller, url: str) -> None:
-        self._url = url
-        self._services = services
-        self._intake = services.intake
+    """The routes that report on the fleet, explain placements and manage pins."""
+
+    def __init__(
+        self,
+        reports: Reports,
+        metrics: RouterMetrics,
+        dispatcher: Dispatcher,
+        preprocessor: Preprocessor,
+        readiness: Readiness,
+        pins: PinKeeper,
+    ) -> None:
+        self._reports = reports
+        self._dispatcher = dispatcher
+        self._preprocessor = preprocessor
+        self._readiness = readiness
         self._pins = pins
         self._registry = CollectorRegistry()
-        self._registry.register(RouterMetrics(services, pins, controller))
+        self._registry.register(metrics)
         ProcessCollector(namespace="warmroute", registry=self._registry)
 
     def routes(self, admin: AdminRule) -> list[web.RouteDef]:
@@ -49,46 +61,44 @@ class Admin:
         ]
 
     async def _probe(self, request: web.Request) -> web.Response:
-        return json_reply(probe(self._services, request.path))
+        return json_reply({"status": "ok"} if request.path == "/liveness" else await self._readiness.readiness())
 
     async def _metrics(self, _: web.Request) -> web.Response:
         return metrics_reply(self._registry)
 
     async def _workers(self, _: web.Request) -> web.Response:
-        return json_reply({"workers": worker_reports(self._services)})
+        return json_reply({"workers": self._reports.workers()})
 
     async def _explain(self, request: web.Request) -> web.Response:
-        services, body, only = self._services, await read_body(request), request.query.get("worker")
+        body = await read_body(request)
         fields = await asyncio.to_thread(parse_object, body)
-        path = request.query.get("path") or _likely_path(fields)
+        path = request.query.get("path") or likely_path(fields)
         if path not in MATCHED_PATHS:
             raise RequestError(f"path must be one of {', '.join(MATCHED_PATHS)}", param="path")
         headers = request.headers.copy()
         headers.popall("Content-Encoding", None)  # this port has decoded it
-        tenant = request.query.get("tenant") or services.tenants.sole_name
-        caller = Caller(tenant, may_pin=True, isolated=services.tenants.isolated) if tenant else ANYONE
-        if "tenant" not in request.query and str(fields.get("cache_salt")).startswith(SALT_PREFIX):
-            caller = ANYONE  # the body has a tenant's salt already
-        parsed = await self._intake.inspect(path, headers, body, caller)
-        workers = [worker for worker in services.fleet.candidates(parsed.model) if only in (None, worker.id)]
-        if not workers:
-            raise RequestError(f"no ready worker for this model has the id {only!r}", status=404, param="worker")
-        route = services.fleet.route(parsed.model)
-        workers = services.placer.breakers.admitted(workers, time.monotonic())
-        decision = services.placer.decide(
-            parsed.job, workers, time.monotonic(), steering=route.steering if route else None, price_all=True
-        )
-        report = explain_placement(services.journal.describe(decision, every_worker=True))
-        if only:
-            job = decision.chosen.match.job
-            report["token_ids"] = list(unpack_tokens(job.prompts[0])[: job.true_tokens]) if job.rendered else None
+        caller = self._sender(request.query.get("tenant"), fields)
+        only_id = request.query.get("worker")
+        tokenized = await self._preprocessor.inspect(path, headers, body, caller)
+        decision = self._dispatcher.explain(tokenized, only_id, time.monotonic())
+        report = explain_placement(self._dispatcher.log.describe(decision, every_worker=True))
+        if only_id:
+            seen = decision.chosen.match.request
+            report["token_ids"] = list(unpack_tokens(seen.prompts[0])[: seen.true_tokens]) if seen.rendered else None
         return json_reply(report)
 
+    def _sender(self, named: str | None, fields: dict[str, Any]) -> Caller:
+        """A body that has a tenant's salt already is taken as it is."""
+        tenants = self._dispatcher.tenants
+        has_salt = str(fields.get("cache_salt")).startswith(SALT_PREFIX)
+        tenant = named or (None if has_salt else tenants.sole_name)
+        return Caller(tenant, may_pin=True, isolated=tenants.isolated) if tenant else ANYONE
+
     async def _stats(self, _: web.Request) -> web.Response:
-        return json_reply(stats_report(self._services) | {"url": self._url})
+        return json_reply(self._reports.stats() | {"url": self._reports.url})
 
     async def _request(self, request: web.Request) -> web.Response:
-        request_id, recent = request.match_info["id"], self._services.journal.recent
+        request_id, recent = request.match_info["id"], self._dispatcher.log.recent
         record = recent.get(request_id) or recent.get(request_id.removeprefix("chatcmpl-").removeprefix("cmpl-"))
         if record is None:
             raise RequestError(f"no recent request on this router has the id {request_id!r}", status=404)
@@ -103,9 +113,3 @@ class Admin:
     async def _remove_pin(self, request: web.Request) -> web.Response:
         name = request.match_info["name"]
         return json_reply({"name": name, "removed": await self._pins.remove(name)})
-
-
-def _likely_path(fields: dict[str, Any]) -> str:
-    if "messages" in fields:
-        return MESSAGES if "system" in fields else CHAT
-    return RESPONSES if "input" in fields else COMPLETIONS

@@ -7,33 +7,39 @@ from typing import Any
 
 from aiohttp import web
 
-from worker.protocol.access import AdminRule
+from worker.net.access import AdminRule
+from worker.net.http import json_reply
 from worker.protocol.errors import RequestError
-from worker.protocol.http import json_reply
 
 from ..fleet.control import Control
-from ..fleet.pins import PinKeeper
-from ..gateway.journal import Record
-from ..gateway.services import Services
+from ..fleet.fleet import Fleet
+from ..telemetry.request_log import Record, RequestLog
+from ..warmup.pins import PinKeeper
 from .cache_estimate import Estimator
 from .history import History
-from .notices import cache_notices, pin_notices, policy_notices, rollout_notices, worker_notices
+from .notices import cache_notices, pin_notices, policy_fault_notices, policy_notices, rollout_notices, worker_notices
 from .page import page_reply
-from .reports import stats_report, worker_reports
+from .reports import Reports
 
 SHOWN_REQUESTS = 25
 
 
 class StatusRoutes:
     def __init__(
-        self, services: Services, pins: PinKeeper, control: Control, rollout: Callable[[], dict[str, Any]], url: str
+        self,
+        reports: Reports,
+        log: RequestLog,
+        fleet: Fleet,
+        pins: PinKeeper,
+        control: Control,
+        rollout: Callable[[], dict[str, Any]],
     ) -> None:
-        self.history = History(services.journal, time.monotonic())
-        self.estimator = Estimator(services, control)
-        self._services = services
+        self.history = History(log, time.monotonic())
+        self.estimator = Estimator(fleet, log.misses, control)
+        self._reports = reports
+        self._log = log
         self._pins = pins
         self._rollout = rollout
-        self._url = url
 
     def routes(self, admin: AdminRule) -> list[web.RouteDef]:
         async def show(_: web.Request) -> web.Response:
@@ -53,13 +59,19 @@ class StatusRoutes:
         return [web.get("/", page), web.get("/status", admin.guard(self._status))]
 
     async def _status(self, _: web.Request) -> web.Response:
-        services, estimate, now_s = self._services, self.estimator.latest, time.monotonic()
-        stats, workers = stats_report(services), worker_reports(services)
+        estimate, now_s = self.estimator.latest, time.monotonic()
+        stats, workers = self._reports.stats(), self._reports.workers()
         pins, rollout, at = self._pins.statuses(), self._rollout(), time.time()
-        notices = *worker_notices(workers), *cache_notices(stats, estimate), *policy_notices(stats), *pin_notices(pins)
-        recent = itertools.islice(reversed(services.journal.recent.values()), SHOWN_REQUESTS)
+        notices = (
+            *worker_notices(workers),
+            *cache_notices(stats, estimate),
+            *policy_notices(stats),
+            *policy_fault_notices(stats),
+            *pin_notices(pins),
+        )
+        recent = itertools.islice(reversed(self._log.recent.values()), SHOWN_REQUESTS)
         report = {
-            "url": self._url,
+            "url": self._reports.url,
             "at": at,
             "notices": sorted((*notices, *rollout_notices(rollout, at)), key=lambda notice: notice.level != "fault"),
             "stats": stats,
@@ -74,8 +86,8 @@ class StatusRoutes:
 
 
 def _request_fields(record: Record, now_s: float) -> dict[str, Any]:
-    placement, entry = record.placement, record.account
-    prompt_tokens = entry.prompt_tokens if entry else placement.outlook.prompt_tokens if placement else None
+    placement, entry = record.placement, record.breakdown
+    prompt_tokens = entry.prompt_tokens if entry else placement.prediction.prompt_tokens if placement else None
     return {
         "id": record.id,
         "age_s": now_s - record.arrival_s,

@@ -6,8 +6,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from worker.files.text_files import TextError, decode_text
 from worker.protocol.errors import SetupError
-from worker.protocol.text_files import TextError, decode_text
 
 TIMEOUT_S = 660.0  # a pin answers once its prefix is computed
 

@@ -42,8 +42,8 @@ async def _compare(args: Namespace) -> dict[str, dict[str, Any]]:
     from worker.rendering.model_files import fetch_model
     from worker.rendering.renderer import Renderer
 
-    from ..demo.chats import play, rounds
-    from ..demo.fleet import cold_router, running_workers
+    from ..tools.demo.chats import play, rounds
+    from ..tools.demo.fleet import cold_router, running_workers
 
     folder = fetch_model(args.model, weights=True)
     renderer = Renderer.load(folder, routing=True)

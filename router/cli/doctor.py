@@ -10,7 +10,7 @@ from .admin_client import call, printable
 from .flags import Parser, add_admin_client_flags, number
 
 if TYPE_CHECKING:
-    from ..doctor.findings import Finding
+    from ..tools.doctor.findings import Finding
 
 
 def configure(parser: Parser) -> None:
@@ -25,10 +25,10 @@ def configure(parser: Parser) -> None:
 def run(args: Namespace) -> int:
     import msgspec
 
-    from worker.protocol.http import normalize_url
+    from worker.net.http import normalize_url
 
-    from ..doctor.calls import Access, Calls
-    from ..doctor.examination import examine
+    from ..tools.doctor.calls import Access, Calls
+    from ..tools.doctor.examination import examine
 
     call(args, "GET", "/workers")  # a wrong URL or token gets the same words as in every command
     access = Access(

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from worker.files.yaml_tree import Members
 from worker.net.watch import FileWatch
-from worker.protocol.yaml_tree import Members
 
 from ..config.reader import expander_of, read_fleet_file, read_tree
 from ..config.revocation import with_secrets_of

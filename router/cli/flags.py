@@ -8,12 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from worker.files.text_values import text_to_bool
 from worker.net.secrets import check_secret
 from worker.protocol.errors import SetupError
-from worker.protocol.text_values import text_to_bool
 from worker.rendering.model_files import DEFAULT_MODEL
 
-from ..placement.policies import DEFAULT_POLICY, POLICIES
+from ..config.policy_names import DEFAULT_POLICY, OUR_POLICIES, spelled
 
 
 class Parser(argparse.ArgumentParser):
@@ -53,6 +53,9 @@ class Parser(argparse.ArgumentParser):
             if getattr(namespace, action.dest) is None:
                 setattr(namespace, action.dest, self._from_text(action, many, variable, text) if text else default)
         return namespace, rest
+
+    def defaults(self) -> dict[str, Any]:
+        return {action.dest: default for action, _, default in self._flags}
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
@@ -146,7 +149,8 @@ def add_log_flags(parser: Parser) -> None:
 def add_router_flags(parser: Parser) -> None:
     add_listen_flags(parser, 30000)
     parser.flag("--admin-port", "the port for metrics and admin routes", 29000, type=whole(0, 65535))
-    parser.flag("--policy", f"how to choose a worker (default: {DEFAULT_POLICY})", type=keyword, choices=list(POLICIES))
+    text = f"how to choose a worker: {', '.join(OUR_POLICIES)}, or yours as MODULE:CLASS (default: {DEFAULT_POLICY})"
+    parser.flag("--policy", text, type=spelled)
     text = "who makes the tokens; auto checks the router's against each engine's (default: auto)"
     parser.flag("--tokenizer", text, type=keyword, choices=["auto", "local", "engine"])
     parser.switch("--no-reply-headers", "add no headers to replies")

@@ -22,8 +22,8 @@ def configure(parser: Parser) -> None:
 def run(args: Namespace) -> int:
     import gzip
 
-    from ..simulator.trace import as_lines
-    from ..simulator.workloads import generate
+    from ..tools.simulator.trace import as_lines
+    from ..tools.simulator.workloads import generate
 
     lines = as_lines(generate(args.workload, args.requests, args.seed, args.load))
     if args.output and str(args.output) != "-":

@@ -29,11 +29,11 @@ def run(args: Namespace) -> int:
 
     import uvloop
 
-    from worker.protocol.http import allow_many_sockets, normalize_url, stop_event
+    from worker.net.http import allow_many_sockets, normalize_url, stop_event
 
-    from ..simulator.prompts import Prompts
-    from ..simulator.replay import Endpoint, Replay
-    from ..simulator.results import Study, distinct_tokens, pooled_hit_rate
+    from ..tools.simulator.prompts import Prompts
+    from ..tools.simulator.replay import Endpoint, Replay
+    from ..tools.simulator.results import Study, distinct_tokens, pooled_hit_rate
 
     if args.chat and args.token_ids:
         raise SetupError("a chat message cannot hold token ids: drop --chat or --token-ids")

@@ -6,6 +6,8 @@ import sys
 from argparse import SUPPRESS, Namespace
 from pathlib import Path
 
+from worker.protocol.errors import SetupError
+
 from .flags import Parser, add_router_flags, number, whole
 
 
@@ -25,20 +27,25 @@ def configure(parser: Parser) -> None:
     parser.flag("--shutdown-delay-s", "after SIGTERM, how long to be unready and still serve", 0.0, type=number(0))
     parser.flag("--drain-s", "then, how long running requests may take", 120.0, type=number(0))
     parser.flag("--processes", "how many processes serve the port", 1, type=whole(1, 256), metavar="N")
-    parser.add_argument("--spoke", help=SUPPRESS)
+    parser.add_argument("--serve-on", help=SUPPRESS)
     add_router_flags(parser)
 
 
 def run(args: Namespace) -> int:
     import uvloop
 
-    from worker.protocol.errors import SetupError
-    from worker.protocol.http import stop_event
+    if args.serve_on:
+        uvloop.run(_serve_for_supervisor(args.serve_on))
+    else:
+        uvloop.run(_route(args))
+    return 0
 
-    from ..fleet.pools import load_renderer
-    from ..processes.hub import SpokePlan
-    from ..processes.spoke import Spoke
-    from ..service import running_router
+
+async def _route(args: Namespace) -> None:
+    from worker.net.http import stop_event
+
+    from ..app import running_router
+    from ..fleet.pools import RendererSource, load_renderer
     from .router_setup import addresses, open_ports, prepare_process, read_settings
 
     if args.config and (args.worker_urls or args.feed_port):
@@ -47,28 +54,28 @@ def run(args: Namespace) -> int:
         raise SetupError("name the workers with --worker-urls or --config, or give --redis-url to find their leases")
     if (args.revision or args.chat_template) and not args.model:
         raise SetupError("--revision and --chat-template need --model, for its tokenizer")
-    settings, surroundings = read_settings(args, args.config)
-    spoke_id, *descriptors = (args.spoke or "").split(",")
-    inherited = [socket.socket(fileno=int(number)) for number in descriptors]
-    sock, admin_sock = (inherited[0], None) if inherited else open_ports(settings)
-    if settings.processes > 1 and not inherited:
-        variables = {"WARMROUTE_RECORD_KEY": settings.record_key or "", "WARMROUTE_STATE_DIR": str(settings.state_dir)}
-        command = [sys.executable, "-P", "-m", "router.cli", *sys.argv[1:]]
-        surroundings.spokes = SpokePlan(settings.processes, command, variables)
-    renderer = load_renderer(args.model, args.revision, args.chat_template) if args.model else None
+    settings, context = read_settings(args, args.config)
+    sock, admin_sock = open_ports(settings)
+    logs = f"--log-level={args.log_level}", f"--log-format={args.log_format}"
+    context.serving_command = [sys.executable, "-P", "-m", "router.cli", "router", *logs, "--serve-on"]
+    context.renderer_source = RendererSource(args.model, args.revision, args.chat_template) if args.model else None
+    renderer = load_renderer(context.renderer_source) if context.renderer_source else None
+    stop = stop_event()
+    prepare_process(context)
+    async with running_router(settings, renderer, sock, admin_sock, context):
+        logging.getLogger("warmroute.router").info("routing at %s, admin at %s", *addresses(settings, sock, admin_sock))
+        await stop.wait()
 
-    async def serve() -> None:
-        stop = stop_event()
-        prepare_process(surroundings)
-        if inherited:
-            logging.disable(logging.NOTSET if args.log_level == "debug" else logging.INFO)  # the hub says all that
-            reload = surroundings.source.watch.asked.set if surroundings.source else lambda: None
-            surroundings.spoke = Spoke(spoke_id, inherited[1], stop.set, reload)
-        async with running_router(settings, renderer, sock, admin_sock, surroundings):
-            if admin_sock:
-                urls = addresses(settings, sock, admin_sock)
-                logging.getLogger("warmroute.router").info("routing at %s, admin at %s", *urls)
-            await stop.wait()
 
-    uvloop.run(serve())
-    return 0
+async def _serve_for_supervisor(descriptors: str) -> None:
+    """`descriptors` are those of the inference port and of the link to the supervisor."""
+    from worker.net.http import stop_event
+
+    from ..processes.serving import ServingProcess
+    from ..settings import RuntimeContext
+    from .router_setup import prepare_process
+
+    sock, link_sock = (socket.socket(fileno=int(number)) for number in descriptors.split(","))
+    stop = stop_event()
+    prepare_process(RuntimeContext())
+    await ServingProcess().run(sock, link_sock, stop)

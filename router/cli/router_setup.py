@@ -10,40 +10,53 @@ import signal
 import socket
 import sys
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from worker.net.http import allow_many_sockets, base_url, is_loopback, listen, normalize_url
 from worker.net.secrets import check_secret
 from worker.protocol.errors import SetupError
-from worker.protocol.http import allow_many_sockets, base_url, is_loopback, listen, normalize_url
 
+from ..config.access import Access
+from ..config.limits import Limits
 from ..config.own_settings import setting_digests
+from ..config.policy_names import DEFAULT_POLICY, spelled
 from ..config.schema import AccessSection, FleetFile, Proof, TenantSpec
-from ..gateway.limits import Limits
-from ..gateway.session_names import DEFAULT_SOURCES
-from ..gateway.tenants import Access
-from ..placement.policies import DEFAULT_POLICY
-from ..placement.queue import QueueLimits
-from ..placement.sessions import SessionRules
+from ..config.session_sources import DEFAULT_SOURCES
 from ..replication.state_folder import default_folder, state_home
 from ..replication.trace_key import trace_key
-from ..settings import RouterSettings, Surroundings
+from ..scheduling.queue import QueueLimits
+from ..scheduling.sessions import SessionRules
+from ..settings import RouterSettings, RuntimeContext
+from . import router
 from .file_source import FileSource
+from .flags import Parser
 
 THREAD_TURN_S = 0.001  # how long a thread that reads a large prompt may keep the event loop waiting
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, KEPT_FREE_BYTES = -1, -3, 16 << 20
 YOUNG_OBJECTS = 20_000  # between two collections; requests leave next to no cycles
 
 
-def read_settings(args: Namespace, path: Path | None) -> tuple[RouterSettings, Surroundings]:
+def read_settings(args: Namespace, path: Path | None) -> tuple[RouterSettings, RuntimeContext]:
     source = FileSource(path, functools.partial(_settings, args, path))
     settings = source.read()
     asks_isolation = args.isolate_tenants or (source.file and source.file.access.isolate_tenants)
     if asks_isolation and settings.access.isolate and not (settings.access.proof or settings.access.file_proof):
         raise SetupError("isolating tenants needs a way to tell them apart: give --api-keys or --tenant-header")
-    return settings, Surroundings(source if path or settings.tls_cert else None)
+    return settings, RuntimeContext(source if path or settings.tls_cert else None)
+
+
+def settings_without_flags(given: Mapping[str, Any], path: Path | None) -> tuple[RouterSettings, RuntimeContext]:
+    """For a router in a program. `given` has values by their flags' names, and no variable is read."""
+    parser = Parser()
+    router.configure(parser)
+    values = parser.defaults() | dict(given)
+    values["no_stream_usage"] = True  # the program reads its own replies, so nothing could take the usage out again
+    values["policy"] = values["policy"] and spelled(values["policy"])
+    return read_settings(Namespace(**values, given={*given, "resume_streams"}), path)
 
 
 def open_ports(settings: RouterSettings) -> tuple[socket.socket, socket.socket]:
@@ -64,7 +77,7 @@ def addresses(settings: RouterSettings, sock: socket.socket, admin_sock: socket.
     return base_url(sock, settings.tls_cert), base_url(admin_sock, admin_tls)
 
 
-def prepare_process(surroundings: Surroundings) -> None:
+def prepare_process(context: RuntimeContext) -> None:
     """Call it on the event loop, once everything large has been loaded."""
     allow_many_sockets()  # each stream takes two
     with contextlib.suppress(AttributeError):  # glibc's; by default it unmaps each large body, to fault it in again
@@ -73,8 +86,8 @@ def prepare_process(surroundings: Surroundings) -> None:
     sys.setswitchinterval(THREAD_TURN_S)
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
-    if surroundings.source:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, surroundings.source.watch.asked.set)
+    if context.source:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, context.source.watch.asked.set)
 
 
 def _settings(args: Namespace, path: Path | None, file: FleetFile | None) -> RouterSettings:
@@ -86,6 +99,7 @@ def _settings(args: Namespace, path: Path | None, file: FleetFile | None) -> Rou
     values |= {
         "fleet_file": path,
         "models": file.models if file else None,
+        "policies": file.policies if file else {},
         "digests": setting_digests(file) if file else {},
         "stream_usage": _switched(args, "stream_usage", file.workers.stream_usage if file else None),
         "fixed_policy": bool(args.policy or args.observe),

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from worker.protocol.errors import SetupError
 
-from ..placement.policies import POLICIES
+from ..config.policy_names import OUR_POLICIES, spelled
 from . import studies
 from .flags import Parser, keyword, number, whole
 
 if TYPE_CHECKING:
-    from ..simulator.simulation import Scenario
-    from ..simulator.trace import Trace
+    from ..tools.simulator.simulation import Scenario
+    from ..tools.simulator.trace import Trace
 
 MAX_WORKERS, MAX_ROUTERS, MAX_CACHE_TOKENS = 1024, 64, 10**12
 MAX_POOL_BLOCKS = 20_000_000  # our worker's pool makes each of its blocks at the start
@@ -25,7 +25,11 @@ def configure(parser: Parser) -> None:
     tokens: dict[str, Any] = {"type": whole(0, MAX_CACHE_TOKENS), "metavar": "N"}
     rate: dict[str, Any] = {"type": number(1), "metavar": "RATE"}
     studies.add_study_flags(parser)
-    repeated("--policy", "repeat it for several (default: all)", type=keyword, choices=list(POLICIES))
+    repeated(
+        "--policy",
+        f"{', '.join(OUR_POLICIES)}, or yours as MODULE:CLASS; repeat it for several (default: all)",
+        type=spelled,
+    )
     parser.flag("--workers", "how many at the start", 8, type=whole(1, MAX_WORKERS), metavar="N")
     parser.flag("--cache-tokens", "each worker's cache", 430_080, **tokens)
     parser.flag("--host-cache-tokens", "each worker's host tier; needs --engine warmroute", 0, **tokens)
@@ -49,16 +53,18 @@ def configure(parser: Parser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from ..simulator.results import Study, distinct_tokens, pooled_hit_rate
-    from ..simulator.simulation import Simulation
+    from ..tools.simulator.results import Study, distinct_tokens, pooled_hit_rate
+    from ..tools.simulator.simulation import Simulation, user_policies
 
     scenario = _scenario(args)
     _check_fleet(scenario)
     studies.check_report_path(args)
+    for policy in args.policy:
+        user_policies(policy)  # so that a mistake shows before the trace is read
     trace = studies.load_trace(args)
     _check_fit(scenario, trace)
     runs = {}
-    for policy in dict.fromkeys(args.policy or POLICIES):
+    for policy in dict.fromkeys(args.policy or OUR_POLICIES):
         with studies.progress(policy, len(trace.requests)) as advance:
             runs[policy] = Simulation(trace, scenario, policy).run(advance).result()
     size = trace.block_size
@@ -88,8 +94,8 @@ def _resize(text: str) -> tuple[float, int]:
 
 
 def _scenario(args: Namespace) -> "Scenario":
-    from ..simulator.engine import Timing
-    from ..simulator.simulation import Scenario
+    from ..tools.simulator.engine import Timing
+    from ..tools.simulator.simulation import Scenario
 
     if args.engine == "stock" and args.host_cache_tokens:
         raise SetupError("the stock engine has no host tier: add --engine warmroute, or drop --host-cache-tokens")

@@ -15,8 +15,8 @@ from .admin_client import printable
 from .flags import Parser, keyword, number, whole
 
 if TYPE_CHECKING:
-    from ..simulator.results import Study
-    from ..simulator.trace import Trace
+    from ..tools.simulator.results import Study
+    from ..tools.simulator.trace import Trace
 
 WORKLOAD_NAMES = ("chat", "agent", "documents", "no_reuse")
 GENERATED_REQUESTS, MAX_GENERATED_REQUESTS = 5000, 1_000_000
@@ -37,7 +37,7 @@ def add_study_flags(parser: Parser) -> None:
 
 
 def load_trace(args: Namespace) -> "Trace":
-    from ..simulator.trace import Trace, read_trace, shrink
+    from ..tools.simulator.trace import Trace, read_trace, shrink
 
     if keyword(args.trace) in WORKLOAD_NAMES and (os.path.isdir(args.trace) or not os.path.exists(args.trace)):
         trace = _generated(args)
@@ -58,8 +58,8 @@ def load_trace(args: Namespace) -> "Trace":
 
 def _generated(args: Namespace) -> "Trace":
     """Passes through records, so that it runs exactly as the file from `warmroute generate` does."""
-    from ..simulator.trace import as_records, assemble
-    from ..simulator.workloads import generate
+    from ..tools.simulator.trace import as_records, assemble
+    from ..tools.simulator.workloads import generate
 
     if args.trace_block_size:
         raise SetupError(f"--trace-block-size describes a file, and {args.trace} is a generated workload")
@@ -125,7 +125,7 @@ def show(args: Namespace, study: "Study", document: dict[str, Any], remarks: lis
     with suppress(BrokenPipeError):  # the report and the exit status are still wanted
         print(text, flush=True)
     if args.report:
-        from ..simulator.report import render
+        from ..tools.simulator.report import render
 
         with writing(args.report):
             args.report.write_text(render(study), encoding="utf-8", errors="replace")

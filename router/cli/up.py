@@ -39,18 +39,18 @@ def run(args: Namespace) -> int:
 
     import uvloop
 
+    from worker.net.http import stop_event
     from worker.protocol.errors import SetupError
-    from worker.protocol.http import stop_event
     from worker.rendering.model_files import fetch_model
 
+    from ..app import running_router
     from ..config.schema import LocalSource, PoolSpec
-    from ..fleet.local import LocalWorkers
-    from ..service import running_router
+    from ..fleet.discovery.local import LocalWorkers
     from .router_setup import addresses, open_ports, prepare_process, read_settings
 
     if args.file and args.given & {"workers", "model"}:
         raise SetupError("a fleet file names its own models and workers: leave out --model and --workers")
-    settings, surroundings = read_settings(args, args.file)
+    settings, context = read_settings(args, args.file)
     sock, admin_sock = open_ports(settings)
     if not args.file:
         settings.local_pool = PoolSpec(source=args.model, local=LocalSource(workers=args.workers))
@@ -61,17 +61,17 @@ def run(args: Namespace) -> int:
     flags = [f"--{name.replace('_', '-')}={getattr(args, name)}" for name in _WORKER_FLAGS if name in args.given]
     flags += [f"--fleet={settings.fleet}"] if settings.fleet else []
     secrets = {"WARMROUTE_REDIS_URL": settings.redis_url, "WARMROUTE_ADMIN_TOKEN": settings.worker_admin_token}
-    surroundings.local = LocalWorkers(flags, {name: value for name, value in secrets.items() if value})
+    context.local = LocalWorkers(flags, {name: value for name, value in secrets.items() if value})
 
     async def serve() -> None:
         stop = stop_event()
-        prepare_process(surroundings)
+        prepare_process(context)
         print(f"Starting {args.file or f'{args.workers} worker(s) with {args.model}'} ...", flush=True)
-        async with running_router(settings, None, sock, admin_sock, surroundings) as services:
-            while not (stop.is_set() or _has_started(services.fleet)):  # noqa: ASYNC110
+        async with running_router(settings, None, sock, admin_sock, context) as (app, _):
+            while not (stop.is_set() or _has_started(app.fleet)):  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
             if not stop.is_set():
-                model = next(iter(services.fleet.routes)) or args.model
+                model = next(iter(app.fleet.routes)) or args.model
                 print(_welcome(model, *addresses(settings, sock, admin_sock)), flush=True)
             await stop.wait()
 
@@ -83,12 +83,19 @@ def _has_started(fleet: "Fleet") -> bool:
     from worker.protocol.errors import SetupError
 
     # A pool that the file has replaced since the last run may be the one that could not start.
-    leaving = {leg.pool for route in fleet.routes.values() for leg in route.stage.legs if leg.before and not leg.after}
-    pools = [(pool, pool.spec.local.workers) for pool in fleet.pools.running if pool.spec.local]
+    leaving = {
+        transition.pool
+        for route in fleet.routes.values()
+        for transition in route.plan.transitions
+        if transition.before and not transition.after
+    }
+    pools = [
+        (pool, pool.spec.local.workers) for route in fleet.routes.values() for pool in route.shares if pool.spec.local
+    ]
     pools = [(pool, workers) for pool, workers in pools if pool.spec not in leaving]
     for pool, _ in pools:
-        if pool.flaw:
-            raise SetupError(pool.flaw)
+        if pool.fatal_error:
+            raise SetupError(pool.fatal_error)
     return all(sum(member.state == "ready" for member in pool.members) >= workers for pool, workers in pools)
 
 

@@ -51,9 +51,9 @@ def run(args: Namespace) -> int:
     import uvloop
 
     from worker.engine.engine import Engine
+    from worker.net.http import listen, normalize_url
+    from worker.net.tls import server_context
     from worker.protocol.errors import SetupError
-    from worker.protocol.http import listen, normalize_url
-    from worker.protocol.tls import server_context
     from worker.rendering.model_files import fetch_model
     from worker.rendering.renderer import Renderer
     from worker.server.main import WorkerSettings, serve_worker

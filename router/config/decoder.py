@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec import inspect
 
+from worker.files.text_values import text_to_bool, text_to_number
+from worker.files.yaml_pins import read_pin
+from worker.files.yaml_tree import CURLY_QUOTES_HINT, Items, Members, Node, Scalar, in_curly_quotes
 from worker.protocol.errors import RequestError, SetupError
 from worker.protocol.pins import NamedPin
-from worker.protocol.text_values import text_to_bool, text_to_number
-from worker.protocol.yaml_pins import read_pin
-from worker.protocol.yaml_tree import CURLY_QUOTES_HINT, Items, Members, Node, Scalar, in_curly_quotes
 
 from .expansion import Expander
 from .problems import Spot, nearest
@@ -69,6 +69,8 @@ class Decoder:
                 return self._from_scalar(section, name, kinds, node, spot)
             if isinstance(node, Members) and isinstance(kinds[0], inspect.StructType):
                 return self.section(kinds[0], node, spot)
+            if isinstance(node, Members) and isinstance(kinds[0], inspect.DictType):
+                return self._mapping(section, name, kinds[0].value_type, node, spot)
             if isinstance(node, Items) and isinstance(kinds[0], inspect.VarTupleType):
                 return self._entries(section, name, kinds[0].item_type, node.items, spot)
             found = "a list" if isinstance(node, Items) else "a mapping"
@@ -117,6 +119,17 @@ class Decoder:
                 child.report("this entry is empty")
             spot.broken |= child.broken
         return tuple(entries)
+
+    def _mapping(self, section: type, name: str, kind: inspect.Type, node: Members, spot: Spot) -> dict[str, Any]:
+        values = {}
+        for key, member in node.values.items():
+            child = spot.children[key] = spot.child(key, node.key_lines[key])
+            value = self._value(section, name, kind, member, child)
+            if value is not None:
+                values[key] = value
+            elif not child.broken:
+                child.report("needs a value")
+        return values
 
     def section(self, kind: inspect.StructType, node: Members, spot: Spot) -> Any:
         fields = {field.name: field for field in kind.fields}

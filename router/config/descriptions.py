@@ -7,7 +7,7 @@ _MODEL = {
     "revision": "The hub revision of the source.",
     "chat_template": "The template that the engines were given: a file, or its text.",
     "tokenizer": "Who makes the tokens: local, engine, or auto, which checks ours against the engine's. Default: auto.",
-    "policy": "How to choose a worker. Default: cache_aware.",
+    "policy": "How to choose a worker: the name of one of warmroute's policies, or of yours. Default: cache_aware.",
     "pools": "The groups of workers that serve the model.",
     "pins": "Prefixes to keep cached.",
     "rollout": "How traffic moves to new pools.",
@@ -115,6 +115,7 @@ _TOP = {
     "limits.first_token_timeout_s": "Seconds until a stream's first token. Default: 300.",
     "limits.reply_timeout_s": "Seconds until a reply that is not streamed. Default: 3600.",
     "limits.stall_timeout_s": "Seconds that a reply may pause once it has begun. Default: 120.",
+    "policies": "Your own policies, each as NAME: MODULE:CLASS. A model's `policy` may then be such a name.",
     "models": "The models that the fleet serves.",
 }
 _GROUPS = {"": _TOP, "models.": _MODEL, "models.pools.": _POOL, "models.pins.": _PIN, "models.rollout.": _ROLLOUT}

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from worker.files.text_files import TextError, read_text
 from worker.protocol.errors import SetupError
-from worker.protocol.text_files import TextError, read_text
 
 MAX_VALUE_BYTES = 1 << 20
 MAX_TOTAL_CHARS = 16 << 20

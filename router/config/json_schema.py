@@ -9,6 +9,7 @@ from worker.protocol.pins import NamedPin
 
 from .decoder import choices
 from .descriptions import DESCRIPTIONS
+from .policy_names import OUR_POLICIES
 from .schema import FILE_VERSION, FleetFile
 from .spellings import SHORTHANDS, SWITCHES
 
@@ -49,6 +50,8 @@ def _section(kind: inspect.StructType, prefix: str) -> Schema:
 
 
 def _value(kind: inspect.Type, path: str) -> Schema:
+    if path == "models.policy":
+        return {"anyOf": [{"enum": list(OUR_POLICIES)}, _REFERENCE, {"type": "string"}]}
     forms = [form for choice in choices(kind) for form in _forms(choice, path)]
     return forms[0] if len(forms) == 1 else {"anyOf": forms}
 
@@ -65,6 +68,8 @@ def _forms(kind: inspect.Type, path: str) -> list[Schema]:
         return (
             [entries] if isinstance(kind.item_type, inspect.StructType) else [entries, {"type": ["string", "number"]}]
         )
+    if isinstance(kind, inspect.DictType):
+        return [{"type": "object", "additionalProperties": _value(kind.value_type, path)}]
     if isinstance(kind, inspect.IntType | inspect.FloatType):
         bounds = {word: getattr(kind, name) for name, word in _BOUNDS.items() if getattr(kind, name) is not None}
         return [{"type": "integer" if isinstance(kind, inspect.IntType) else "number", **bounds}, _REFERENCE]

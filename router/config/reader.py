@@ -7,9 +7,9 @@ from pathlib import Path
 from msgspec import inspect
 from msgspec.structs import replace
 
+from worker.files.text_files import TextError, read_text
+from worker.files.yaml_tree import Members, Node, Scalar, parse_tree
 from worker.protocol.errors import RequestError
-from worker.protocol.text_files import TextError, read_text
-from worker.protocol.yaml_tree import Members, Node, Scalar, parse_tree
 
 from .decoder import FIELDS, Decoder
 from .expansion import Expander, OnRead

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from worker.files.yaml_tree import Items, Members, Node
 from worker.protocol.errors import SetupError
-from worker.protocol.yaml_tree import Items, Members, Node
 
 from .decoder import FIELDS, Decoder
 from .expansion import Expander

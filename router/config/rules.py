@@ -8,9 +8,11 @@ from typing import TypeVar
 from worker.net.secrets import check_secret
 from worker.protocol.errors import SetupError
 
-from ..gateway.session_names import DEFAULT_SOURCES, SessionNames
-from .problems import Spot
+from .policy_loading import installed_names
+from .policy_names import CLASS_PATH, OUR_POLICIES, POLICY_NAME
+from .problems import Spot, nearest
 from .schema import AccessSection, FleetFile, ModelSpec, PoolSpec
+from .session_sources import DEFAULT_SOURCES, cookie_to_set
 from .worker_args import check_worker_args
 
 T = TypeVar("T")
@@ -38,15 +40,34 @@ def check_settings(file: FleetFile, spot: Spot) -> None:
     sessions = spot.at("sessions")
     if file.sessions.sources == () and not sessions.broken:
         sessions.at("sources").report("needs at least one source; leave it out for the defaults")
-    elif not sessions.broken:
+    elif file.sessions.cookie and not sessions.broken:
         try:
-            SessionNames(file.sessions.sources or DEFAULT_SOURCES, bool(file.sessions.cookie))
+            cookie_to_set(file.sessions.sources or DEFAULT_SOURCES)
         except SetupError as error:
             sessions.at("cookie").report(str(error))
+    _check_policies(file, spot)
     for model, model_spot in _each(file.models, spot.at("models")):
         for pool, pool_spot in _each(model.pools, model_spot.at("pools")):
             if pool.leases is not None and file.redis.url is None:
                 pool_spot.at("leases").warn("leases need Redis: set redis.url, or give the router --redis-url")
+
+
+def _check_policies(file: FleetFile, spot: Spot) -> None:
+    """No code is imported."""
+    for name, path in file.policies.items():
+        at = spot.at("policies").at(name)
+        if name in OUR_POLICIES or not POLICY_NAME.fullmatch(name):
+            at.report("needs another name: of letters, digits, _, . and -, and not one of warmroute's own")
+        elif not CLASS_PATH.fullmatch(path):
+            at.report("must be MODULE:CLASS, like my_policies:Cheapest")
+    for model, model_spot in _each(file.models, spot.at("models")):
+        at = model_spot.at("policy")
+        if model.policy in (None, *OUR_POLICIES, *file.policies) or at.broken or model.policy in installed_names():
+            continue
+        known = [*OUR_POLICIES, *file.policies, *installed_names()]
+        near = None if at.hidden else nearest(str(model.policy), known)
+        hint = f"; did you mean {near!r}?" if near else ""
+        at.report(f"must be one of {', '.join(known)}, not {at.show(model.policy)}{hint}")
 
 
 def check_access(access: AccessSection, spot: Spot) -> None:

@@ -2,8 +2,8 @@
 
 from msgspec import inspect
 
+from worker.files.text_values import text_to_bool, text_to_number
 from worker.protocol.errors import SetupError
-from worker.protocol.text_values import text_to_bool, text_to_number
 
 from .problems import Spot, nearest
 
@@ -41,6 +41,8 @@ def expected(kind: inspect.Type) -> str:
         return "one of " + ", ".join(map(str, kind.values))
     if isinstance(kind, inspect.StructType):
         return "a mapping with keys such as " + ", ".join(field.name for field in kind.fields[:3])
+    if isinstance(kind, inspect.DictType):
+        return "a mapping of names to values"
     if isinstance(kind, inspect.VarTupleType):
         return "a list, with `- ` before each entry"
     return "true or false" if isinstance(kind, inspect.BoolType) else "text"

@@ -17,7 +17,6 @@ Timeout = Annotated[float, Meta(gt=0, le=1e9)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1, le=1 << 40)]
 Scheme = Literal["http", "https"]
-Policy = Literal["cache_aware", "longest_match", "least_load", "round_robin", "consistent_hash"]
 TokenizerMode = Literal["auto", "local", "engine"]
 
 
@@ -96,7 +95,7 @@ class ModelSpec(Section, frozen=True, kw_only=True):
     revision: str | None = None
     chat_template: str | None = None
     tokenizer: TokenizerMode | None = None
-    policy: Policy | None = None
+    policy: str | None = None
     pools: tuple[PoolSpec, ...]
     pins: tuple[NamedPin, ...] = ()
     rollout: RolloutSpec = RolloutSpec()
@@ -186,4 +185,5 @@ class FleetFile(Section, frozen=True, kw_only=True):
     access: AccessSection = AccessSection()
     sessions: SessionsSection = SessionsSection()
     limits: LimitsSection = LimitsSection()
+    policies: dict[str, str] = {}
     models: tuple[ModelSpec, ...]

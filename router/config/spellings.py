@@ -6,12 +6,13 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
+from worker.net.http import normalize_url
 from worker.protocol.errors import SetupError
-from worker.protocol.http import normalize_url
 
-from ..gateway.session_names import SessionNames
+from .policy_names import POLICY_NAME, spelled
 from .problems import Spot
 from .schema import DnsSource, KubernetesSource, LeaseSource, LocalSource, RedisSection
+from .session_sources import parse_sources
 
 # A scalar in place of one of these sections gives these fields; two are separated by a colon.
 SHORTHANDS: dict[type, tuple[str, ...]] = {
@@ -80,11 +81,18 @@ def _redis_url(text: str, spot: Spot) -> str:
 
 def _session_source(text: str, spot: Spot) -> str:
     try:
-        SessionNames([text])
+        parse_sources([text])
     except SetupError:
         raise SetupError(f"must be header:NAME, body:NAME or cookie:NAME, not {spot.show(text)}") from None
     kind, _, name = text.partition(":")
     return f"{kind.lower()}:{name.strip()}"
+
+
+def _policy_name(text: str, spot: Spot) -> str:
+    """A revision may come over the network, so it can name a policy but never code."""
+    if not POLICY_NAME.fullmatch(text):
+        raise SetupError(f"must be a policy's name, not {spot.show(text)}; name a MODULE:CLASS under `policies`")
+    return spelled(text)
 
 
 def _host_name(text: str, spot: Spot) -> str:
@@ -108,6 +116,7 @@ _FORMS: dict[tuple[str, str], Callable[[str, Spot], str]] = {
     ("KubernetesSource", "service"): _kubernetes_name,
     ("KubernetesSource", "namespace"): _kubernetes_name,
     ("KubernetesSource", "port"): _kubernetes_name,
+    ("ModelSpec", "policy"): _policy_name,
     ("DnsSource", "name"): _host_name,
     ("RedisSection", "url"): _redis_url,
     ("SessionsSection", "sources"): _session_source,

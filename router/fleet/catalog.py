@@ -1,38 +1,39 @@
-"""What reading a request needs to know of the fleet. A snapshot, so that any thread may use it."""
+"""What reading a request needs to know of the fleet. It is a snapshot, so any thread or process may use it."""
 
 from collections.abc import Iterable
+
+from msgspec import Struct
 
 from worker.engines import UNKNOWN
 from worker.protocol.errors import RequestError
 
-from .pool import Dialect
+from .member import Member
+from .pool import TokenizationProfile
 from .route import Route
 
-Dialects = dict[Dialect, set[int]]  # with the block sizes in use
+
+class Address(Struct, frozen=True):
+    worker_id: str
+    url: str
 
 
-class Catalog:
-    def __init__(self, routes: Iterable[Route]) -> None:
-        self.names: set[str] = set()
-        self.aliases: dict[str, str] = {}
-        self._by_model: dict[str | None, Dialects] = {}
-        self._adapters: dict[str, str] = {}  # with the route of each
-        self.choices: list[str] = []  # the models to name in a request, unless it makes no difference
-        routes = list(routes)
-        if len(routes) > 1:
-            self.choices = sorted(route.name for route in routes)
-        elif routes and not routes[0].name:
-            self.choices = _distinct_models(routes[0])
-        for route in routes:
-            self.aliases |= dict.fromkeys(route.stage.spec.aliases, route.name)
-            self.names.update((route.name, *route.stage.spec.aliases) if route.name else ())
-            for member in sorted(route.members, key=lambda each: (each.tokens.source == "none", not each.usable)):
-                self._adapters |= dict.fromkeys(member.adapters, route.name)
-                served = [route.name, *member.adapters] if route.name else list(member.models or ())
-                self.names.update(served)
-                for model in (None, *served):
-                    sizes = self._by_model.setdefault(model, {}).setdefault(member.dialect, set())
-                    sizes.add(member.view.holdings.block_size)
+class Group(Struct):
+    """The workers of one model that tokenize alike."""
+
+    block_sizes: set[int] = set()
+    tokenizers: list[Address] = []  # the ready ones whose /tokenize may get clients' prompts
+    can_continue: bool = True  # whether each ready one is known to go on from an unfinished message
+
+
+Groups = dict[TokenizationProfile, Group]
+
+
+class Catalog(Struct):
+    names: set[str] = set()
+    aliases: dict[str, str] = {}
+    choices: list[str] = []  # the models to name in a request, unless it makes no difference
+    adapters: dict[str, str] = {}  # with the route of each
+    by_model: dict[str | None, Groups] = {}
 
     def require_model(self, model: str | None) -> None:
         """Engines take a request without a model, and whichever was free would answer with its own."""
@@ -41,17 +42,50 @@ class Catalog:
             raise RequestError(message, code="model_required", param="model")
 
     def route_name(self, model: str) -> str:
-        return self._adapters.get(self.adapter(model, None) or "", model)
+        return self.adapters.get(self.adapter(model, None) or "", model)
 
-    def dialects(self, model: str | None) -> Dialects:
+    def groups(self, model: str | None) -> Groups:
         """Never empty."""
-        return self._by_model.get(model) or self._by_model.get(None) or {Dialect(None, UNKNOWN): set()}
+        found = (
+            self.by_model.get(model) or self.by_model.get((model or "").partition(":")[0]) or self.by_model.get(None)
+        )
+        return found or {TokenizationProfile(None, UNKNOWN): Group(can_continue=False)}
 
     def adapter(self, model: str | None, lora_path: object) -> str | None:
         """vLLM serves an adapter as a model. SGLang also takes `base:adapter`, or the field `lora_path`."""
         if isinstance(lora_path, str) and lora_path:
             return lora_path
-        return next((name for name in (model, (model or "").partition(":")[2]) if name in self._adapters), None)
+        return next((name for name in (model, (model or "").partition(":")[2]) if name in self.adapters), None)
+
+
+def catalog_of(all_routes: Iterable[Route]) -> Catalog:
+    catalog, routes = Catalog(), list(all_routes)
+    if len(routes) > 1:
+        catalog.choices = sorted(route.name for route in routes)
+    elif routes and not routes[0].name:
+        catalog.choices = _distinct_models(routes[0])
+    for route in routes:
+        aliases = route.plan.spec.aliases
+        catalog.aliases |= dict.fromkeys(aliases, route.name)
+        catalog.names.update((route.name, *aliases) if route.name else ())
+        # A request's first tokenization is its default, so the best comes first.
+        for member in sorted(route.members, key=lambda each: (each.tokens.source == "none", not each.usable)):
+            catalog.adapters |= dict.fromkeys(member.adapters, route.name)
+            served = [route.name, *member.adapters] if route.name else list(member.models or ())
+            catalog.names.update(served)
+            for model in (None, *served):
+                _add(catalog.by_model.setdefault(model, {}).setdefault(member.tokenization, Group()), member)
+    return catalog
+
+
+def _add(group: Group, member: Member) -> None:
+    group.block_sizes.add(member.view.kv_cache.block_size)
+    if not member.usable:
+        return
+    if member.may_be_asked:
+        group.tokenizers.append(Address(member.view.id, member.url))
+    if not (member.engine and member.tokens.source == "local" and member.view.kv_cache.comparable):
+        group.can_continue = False
 
 
 def _distinct_models(route: Route) -> list[str]:

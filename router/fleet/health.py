@@ -10,9 +10,9 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
+from worker.net.http import normalize_url
 from worker.protocol.errors import SetupError
 from worker.protocol.feed import Health
-from worker.protocol.http import normalize_url
 
 from .control import CONTROL_FAULTS, Control, RefusedError, describe
 from .member import Member
@@ -58,7 +58,7 @@ class HealthCheck:
     async def run(self) -> None:
         member = self._member
         while True:
-            member.view.holdings.drift.settle(time.monotonic())
+            member.view.kv_cache.drift.settle(time.monotonic())
             try:
                 await self._check()
                 self._failures = self._silences = 0
@@ -76,7 +76,7 @@ class HealthCheck:
 
     async def _check(self) -> None:
         member = self._member
-        before = member.view.id, member.models, member.dialect
+        before = member.view.id, member.models, member.tokenization
         health = await self._ask_worker()
         if health and health.engine_url and member.url == member.address:
             self._adopt_engine(health.engine_url)
@@ -97,8 +97,8 @@ class HealthCheck:
             member.health_problem, member.view.counts_hits = None, False
             await self._warm(member)
             member.state, member.has_served = "ready", True
-            log.info("worker %s is ready (%s index)", member.view.id, member.view.holdings.quality)
-        elif before == (member.view.id, member.models, member.dialect):
+            log.info("worker %s is ready (%s index)", member.view.id, member.view.kv_cache.quality)
+        elif before == (member.view.id, member.models, member.tokenization):
             return
         self._on_change()
 
@@ -126,7 +126,7 @@ class HealthCheck:
             health = _parse(await self._control.call("GET", f"{feed_url}/health", timeout_s=SIDECAR_TIMEOUT_S))
         except (*CONTROL_FAULTS, RefusedError) as error:
             member.positions.clear()
-            if not member.view.holdings.current:
+            if not member.view.kv_cache.current:
                 member.feed_problem = f"cannot reach its sidecar at {feed_url}: {describe(error)}"
             return
         member.note_position(next((each for each in health.feeds if each.rank == member.rank), health.feed))
@@ -146,7 +146,7 @@ class HealthCheck:
         except (ValueError, RecursionError):
             member.models = None
         if any(member.adapters.get(name, False) != weights for name, weights in adapters.items()):
-            member.view.holdings.forget_sent()
+            member.view.kv_cache.forget_sent()
 
     async def _probe_tokens(self) -> None:
         """When the worker joins or returns, and whenever its process or the router's tokenizer may have changed."""
@@ -173,7 +173,7 @@ class HealthCheck:
     async def _wait_for_index(self) -> None:
         """Gives the feed a moment, so that a worker's first requests are already placed exactly."""
         member, until_s = self._member, time.monotonic() + FIRST_INDEX_WAIT_S
-        while member.positions and not (member.view.holdings.current or time.monotonic() > until_s):  # noqa: ASYNC110
+        while member.positions and not (member.view.kv_cache.current or time.monotonic() > until_s):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
 
 

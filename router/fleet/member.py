@@ -7,19 +7,17 @@ from typing import Any, Literal
 from yarl import URL
 
 from worker.engines import KNOWN_ENGINES, EngineProfile, profile_of
+from worker.net.http import join_host_port
 from worker.protocol.feed import Announcement, FeedPosition
-from worker.protocol.http import join_host_port
 
-from ..placement.view import WorkerView
-from .endpoints import Presence
-from .pool import Dialect, Pool
+from ..scheduling.worker_view import RANK_HEADER, WorkerView
+from .discovery.endpoints import Presence
+from .pool import Pool, TokenizationProfile
 from .token_source import Facts, TokenSource, Verdict, choose_source
 
 log = logging.getLogger("warmroute.fleet")
 
 State = Literal["starting", "warming", "ready", "down"]
-
-RANK_HEADER = "X-data-parallel-rank"
 
 
 class Member:
@@ -39,8 +37,7 @@ class Member:
         self.positions: deque[FeedPosition] = deque(maxlen=3)  # from the latest health checks, oldest first
         self.feed_source: str | None = None  # "redis" or "http"
         self.verdict: Verdict | None = None
-        self.tokens = TokenSource("none", Dialect(None, self.profile))
-        self.late_tokens = 0  # calls to its /tokenize, in a row, that failed or missed the budget
+        self.tokens = TokenSource("none", TokenizationProfile(None, self.profile))
         self.health_problem: str | None = None
         self.feed_problem: str | None = None
         self.coverage_problem: str | None = None
@@ -80,8 +77,8 @@ class Member:
         return profile_of(self.engine)
 
     @property
-    def dialect(self) -> Dialect:
-        return self.tokens.dialect
+    def tokenization(self) -> TokenizationProfile:
+        return self.tokens.tokenization
 
     @property
     def may_be_asked(self) -> bool:
@@ -119,6 +116,7 @@ class Member:
         name = known.id if known else join_host_port(URL(self.url).host or "", URL(self.url).port or 80)
         self.view.id = f"{name}/{self.rank}" if self.ranks > 1 else name
         self.view.headers = {RANK_HEADER: str(self.rank)} if self.ranks > 1 else {}
+        self.view.omits_zero_count = self.profile.omits_zero_count
         if feed_port := self.pool.spec.feed_port:
             self.feed_url = str(URL(self.address).with_port(feed_port).origin())
         self._choose_tokens()
@@ -134,15 +132,15 @@ class Member:
         tokens = choose_source(Facts(pool.tokenizer, pool.renderer, self.profile, self.verdict, mismatch, has_feed))
         if tokens.problem and tokens.problem != self.tokens.problem:
             log.warning("worker %s: %s", self.view.id, tokens.problem)
-        self.tokens, self.view.dialect = tokens, tokens.dialect
-        self.view.holdings.comparable = tokens.source == "engine" or (tokens.source == "local" and not mismatch)
+        self.tokens, self.view.tokenization = tokens, tokens.tokenization
+        self.view.kv_cache.comparable = tokens.source == "engine" or (tokens.source == "local" and not mismatch)
 
     def note_position(self, position: FeedPosition | None) -> None:
         """A new epoch is a new process, whose cache may hold anything. Its feed may have said so first."""
         if self.positions and (position is None or position.epoch != self.positions[-1].epoch):
             self.positions.clear()
-            index = self.view.holdings.index
+            index = self.view.kv_cache.index
             if not (position and index and index.epoch == position.epoch):
-                self.view.holdings.forget()
+                self.view.kv_cache.forget()
         if position:
             self.positions.append(position)

@@ -7,7 +7,7 @@ from worker.engines import EngineProfile
 from worker.rendering.renderer import Renderer
 
 from ..config.schema import PoolSpec, TokenizerMode
-from .endpoints import Presence
+from .discovery.endpoints import Presence
 
 if TYPE_CHECKING:
     from .member import Member
@@ -23,7 +23,7 @@ class Pool:
         self.members: list[Member] = []
         self.searched = not (spec.dns or spec.kubernetes)  # whether it has had its first answer
         self.problem: str | None = None  # in finding its workers
-        self.flaw: str | None = None  # that only another revision can mend
+        self.fatal_error: str | None = None  # that only another revision can mend
         self._on_change = on_change
 
     def report(self, endpoints: Mapping[str, Presence] | None, problem: str | None) -> None:
@@ -33,7 +33,7 @@ class Pool:
             self._on_change()
 
 
-class Dialect(NamedTuple):
+class TokenizationProfile(NamedTuple):
     """Workers with equal dialects make the same tokens of a request.
 
     `asked` names a group of workers whose /tokenize makes the tokens, in place of a `renderer`.

@@ -4,21 +4,29 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 
+from msgspec import Struct
+
 from worker.protocol.errors import SetupError
 from worker.rendering.model_files import NoTokenizerError, fetch_model
 from worker.rendering.renderer import Renderer
 
 from ..config.schema import ModelSpec, PoolSpec, TokenizerMode
-from ..rollout.legs import continues
-from .dns import watch_dns
-from .endpoints import Presence
-from .kubernetes import watch_kubernetes
-from .local import LocalWorkers
+from .discovery.dns import watch_dns
+from .discovery.endpoints import Presence
+from .discovery.kubernetes import watch_kubernetes
+from .discovery.local import LocalWorkers
 from .pool import Pool
+from .transitions import continues
 
 log = logging.getLogger("warmroute.fleet")
 
-_Tokenizing = tuple[str | None, str | None, str | None]
+
+class RendererSource(Struct, frozen=True):
+    """All that it takes to load a tokenizer and a chat template."""
+
+    model: str
+    revision: str | None = None
+    chat_template: str | None = None
 
 
 class Pools:
@@ -39,7 +47,7 @@ class Pools:
         self._default_renderer = default_renderer
         self._has_redis = has_redis
         self._local = local
-        self._renderers: dict[_Tokenizing, Renderer | None] = {}
+        self._renderers: dict[RendererSource, Renderer | None] = {}
 
     async def prepare(self, specs: Iterable[PoolSpec]) -> None:
         """Loads their tokenizers, or raises SetupError."""
@@ -48,12 +56,10 @@ class Pools:
                 raise SetupError(f"pool {spec.name} has local workers, which only `warmroute up` starts")
             if spec.leases is not None and not self._has_redis:
                 raise SetupError(f"pool {spec.name} finds its workers by their leases, which needs redis.url")
-            if spec.source and _tokenizing(spec) not in self._renderers:
-                self._renderers[_tokenizing(spec)] = await asyncio.to_thread(
-                    load_renderer, spec.source, spec.revision, spec.chat_template
-                )
+            if spec.source and _source_of(spec) not in self._renderers:
+                self._renderers[_source_of(spec)] = await asyncio.to_thread(load_renderer, _source_of(spec))
 
-    async def flaws(self, specs: Iterable[PoolSpec]) -> dict[PoolSpec, str]:
+    async def fatal_errors(self, specs: Iterable[PoolSpec]) -> dict[PoolSpec, str]:
         """Another router has accepted these, so this one does what it can with them."""
         found = {}
         for spec in specs:
@@ -67,7 +73,7 @@ class Pools:
         """The running pool that `spec` continues, or else a new one."""
         free = (pool for pool in self.running if pool.model == model.name and pool not in taken)
         pool = next((pool for pool in free if continues(pool.spec, spec)), None) or Pool(model.name, spec, on_change)
-        renderer = self._renderers.get(_tokenizing(spec)) if spec.source else self._default_renderer
+        renderer = self._renderers.get(_source_of(spec)) if spec.source else self._default_renderer
         pool.tokenizer = self._tokenizer or model.tokenizer or "auto"
         if renderer is None and pool.tokenizer != "engine" and pool not in self.running:
             unless = ", unless a worker has a feed and a /tokenize" if pool.tokenizer == "auto" else ""
@@ -76,6 +82,10 @@ class Pools:
         if spec.urls is not None:
             pool.endpoints = dict.fromkeys(spec.urls, Presence.READY)
         return pool
+
+    def source_of(self, renderer: Renderer) -> RendererSource | None:
+        """None for the default one."""
+        return next((source for source, each in self._renderers.items() if each is renderer), None)
 
     def close(self, tasks: asyncio.TaskGroup) -> None:
         if self._local:
@@ -98,14 +108,15 @@ class Pools:
         return tasks.create_task(self._local.run(pool)) if pool.spec.local and self._local else None
 
 
-def _tokenizing(spec: PoolSpec) -> _Tokenizing:
-    return spec.source, spec.revision, spec.chat_template
+def _source_of(spec: PoolSpec) -> RendererSource:
+    return RendererSource(str(spec.source), spec.revision, spec.chat_template)
 
 
-def load_renderer(source: str, revision: str | None, chat_template: str | None) -> Renderer | None:
+def load_renderer(source: RendererSource) -> Renderer | None:
     """None for a model whose tokenizer only an engine can load."""
     try:
-        return Renderer.load(fetch_model(source, weights=False, revision=revision), chat_template, routing=True)
+        folder = fetch_model(source.model, weights=False, revision=source.revision)
+        return Renderer.load(folder, source.chat_template, routing=True)
     except NoTokenizerError as error:
         log.warning("%s", error)
         return None

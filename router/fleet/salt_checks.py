@@ -9,11 +9,10 @@ import secrets
 import time
 from typing import Any
 
-from worker.protocol.errors import RequestError
+from worker.protocol.stream_events import Usage
 from worker.rendering.chat import COMPLETIONS, RESPONSES
 
-from ..gateway.usage import Usage
-from ..placement.view import WorkerView
+from ..scheduling.worker_view import WorkerView
 from .control import CONTROL_FAULTS, Control, RefusedError, describe
 from .fleet import Fleet
 from .member import Member
@@ -116,25 +115,10 @@ class SaltChecks:
         return usage.cached_tokens or 0
 
 
-def obeying_salt(workers: list[WorkerView], path: str) -> list[WorkerView]:
-    """Those of `workers` that have passed, or the error to answer with."""
-    passed = [worker for worker in workers if worker.obeys_salt.get(path)]
-    if passed:
-        return workers if len(passed) == len(workers) else passed
-    if all(path in worker.obeys_salt for worker in workers):
-        message = (
-            f"the engines ignore cache_salt on {path}, so tenants would share a cache there: use another route, "
-            "or have the operator upgrade the engines or set --no-isolate-tenants"
-        )
-        raise RequestError(message, status=403, code="cannot_isolate")
-    message = f"no worker has yet shown that it keeps tenants' caches apart on {path}"
-    raise RequestError(message, status=503, code="no_worker", headers={"Retry-After": "1"})
-
-
 def _new_request(member: Member, path: str) -> dict[str, Any]:
     """Long enough for a hit even on an engine that gives up a block or two of each."""
-    holdings = member.view.holdings
-    words = (2 + holdings.usable.dropped_blocks) * holdings.block_size + SPARE_WORDS
+    kv_cache = member.view.kv_cache
+    words = (2 + kv_cache.usable.dropped_blocks) * kv_cache.block_size + SPARE_WORDS
     text = " ".join([secrets.token_hex(8), *(secrets.choice(_WORDS) for _ in range(words))])
     body: dict[str, Any] = {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
     if path == COMPLETIONS:

@@ -71,10 +71,10 @@ def read_tokens(reply: bytes) -> list[int]:
 
 
 async def ask_tokens(
-    control: Control, member: Member, body: object, timeout_s: float, headers: Mapping[str, str] | None = None
+    control: Control, url: str, body: object, timeout_s: float, headers: Mapping[str, str] | None = None
 ) -> bytes:
     """Packed. Raises what `Control.call` does, or `NoTokensError`."""
-    reply = await control.call("POST", f"{member.url}/tokenize", timeout_s=timeout_s, body=body, headers=headers)
+    reply = await control.call("POST", f"{url}/tokenize", timeout_s=timeout_s, body=body, headers=headers)
     return pack_tokens(read_tokens(reply))
 
 
@@ -92,12 +92,12 @@ async def probe_tokens(control: Control, member: Member) -> Verdict:
 
     async def ask_chat(chat: dict[str, Any]) -> bytes | None:
         try:
-            return await ask_tokens(control, member, engine.tokenize_body(chat) | named, TIMEOUT_S)
+            return await ask_tokens(control, member.url, engine.tokenize_body(chat) | named, TIMEOUT_S)
         except (RefusedError, NoTokensError):
             return None  # the worker serves no such chat, so nothing can be mispredicted
 
     try:
-        text = await ask_tokens(control, member, {"prompt": TEXT} | named, TIMEOUT_S)
+        text = await ask_tokens(control, member.url, {"prompt": TEXT} | named, TIMEOUT_S)
     except NoTokensError as error:
         return Verdict(unusable=str(error))
     except RefusedError as error:

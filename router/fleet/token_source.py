@@ -8,7 +8,7 @@ from worker.engines import EngineProfile
 from worker.rendering.renderer import Renderer
 
 from ..config.schema import TokenizerMode
-from .pool import Dialect
+from .pool import TokenizationProfile
 
 Source = Literal["local", "engine", "none"]
 
@@ -26,7 +26,7 @@ class Verdict(Struct, frozen=True):
 
 class TokenSource(Struct, frozen=True):
     source: Source
-    dialect: Dialect
+    tokenization: TokenizationProfile
     problem: str | None = None
 
 
@@ -43,10 +43,10 @@ class Facts(Struct, frozen=True):
 
 def choose_source(facts: Facts) -> TokenSource:
     renderer, verdict = facts.renderer, facts.verdict
-    own = Dialect(renderer, facts.engine)
+    own = TokenizationProfile(renderer, facts.engine)
     if verdict is None or verdict.unusable or facts.mode == "local":
         return _without_engine(facts)
-    asked = Dialect(None, facts.engine, verdict.answers)
+    asked = TokenizationProfile(None, facts.engine, verdict.answers)
     if facts.mode == "engine":
         return TokenSource("engine", asked)
     if renderer is None:
@@ -61,7 +61,7 @@ def choose_source(facts: Facts) -> TokenSource:
 
 def _without_engine(facts: Facts) -> TokenSource:
     renderer, verdict = facts.renderer, facts.verdict
-    own, text = Dialect(renderer, facts.engine), Dialect(None, facts.engine)
+    own, text = TokenizationProfile(renderer, facts.engine), TokenizationProfile(None, facts.engine)
     cannot_ask = verdict.unusable if verdict and facts.mode != "local" else None
     if renderer is None:
         wanted = cannot_ask and (facts.mode == "engine" or facts.has_feed)

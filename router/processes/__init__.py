@@ -1,1 +1,1 @@
-"""One router as several processes: a hub that keeps the books, and spokes that serve."""
+"""One router as several processes: serving processes do HTTP and tokenize, and their supervisor has the dispatcher."""

@@ -1,81 +1,67 @@
-"""What a hub and its spokes tell each other, over a pair of local sockets."""
+"""Carries messages over a pair of local sockets. All that one turn of the event loop sends goes as one write."""
 
 import asyncio
-import contextlib
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, cast
 
 import msgspec
-from msgspec import Struct
 
-from worker.protocol.hashing import unpack_hashes
+MAX_BACKLOG_BYTES = 1 << 30
+_SIZE_BYTES = 4
 
-from ..config.schema import Proof
-from ..gateway.journal import Record
-from ..gateway.usage import Usage
-from ..gateway.vitals import Vitals
-from ..placement.placer import Placer
-from ..placement.replicas import Report
-from ..placement.sessions import Binding
-from ..replication.state_file import FleetPin
-from ..rollout.state import State
-from ..rollout.store import Witness
-
-MAX_BACKLOG_BYTES = 64 << 20
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
 
 
-class News(Struct):
-    """What every process needs for placing. The hub passes it on."""
+class Link(asyncio.Protocol, Generic[Sent, Received]):
+    """`receive` gets each message in order. `lost` is set once either end has gone."""
 
-    reports: list[Report] = []
-    bindings: list[Binding] = []
-    sent: list[tuple[str, bytes]] = []  # packed hashes that went to a worker whose feed cannot speak for them
+    def __init__(self, received: Any, receive: Callable[[Received], None]) -> None:
+        self.lost = asyncio.Event()
+        self._decoder = msgspec.msgpack.Decoder(list[received])
+        self._receive = receive
+        self._loop = asyncio.get_running_loop()
+        self._outgoing: list[Sent] = []
+        self._incoming = bytearray()
+        self._transport: asyncio.Transport
 
-    def tell(self, placer: Placer, now_s: float) -> None:
-        for report in self.reports:
-            placer.replicas.hear(report, now_s)
-        for binding in self.bindings:
-            placer.sessions.merge(binding, now_s)
-        for worker_id, packed in self.sent:
-            if worker := placer.replicas.workers.get(worker_id):
-                worker.holdings.add_sent(unpack_hashes(packed))
+    async def connect(self, sock: socket.socket) -> None:
+        await self._loop.create_unix_connection(lambda: self, sock=sock)
 
-
-class Message(Struct):
-    news: News | None = None
-    records: list[tuple[Record, Usage]] = []  # these three go to the hub
-    vitals: Vitals | None = None
-    witness: Witness | None = None
-    state: State | None = None  # and the rest come from it
-    pins: dict[str, FleetPin] | None = None
-    least_proof: Proof = Proof.NONE  # for a new process, which has not seen what the fleet file asked for before
-    reload: bool = False
-
-
-_decoder = msgspec.msgpack.Decoder(Message)
-
-
-class Link:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
-
-    @classmethod
-    async def over(cls, sock: socket.socket) -> "Link":
-        return cls(*await asyncio.open_unix_connection(sock=sock))
-
-    def send(self, message: Message) -> None:
-        """Never waits. A peer that has stopped reading is cut off, and so replaced."""
-        if self._writer.transport.get_write_buffer_size() > MAX_BACKLOG_BYTES:
-            self._writer.transport.abort()
-        elif not self._writer.is_closing():
-            data = msgspec.msgpack.encode(message)
-            self._writer.writelines((len(data).to_bytes(4), data))
-
-    async def messages(self) -> AsyncIterator[Message]:
-        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
-            while True:
-                size_bytes = int.from_bytes(await self._reader.readexactly(4))
-                yield _decoder.decode(await self._reader.readexactly(size_bytes))
+    def send(self, message: Sent) -> None:
+        """Never waits. The message must not change afterwards."""
+        if not self._outgoing:
+            self._loop.call_soon(self._flush)
+        self._outgoing.append(message)
 
     def close(self) -> None:
-        self._writer.close()
+        self._flush()
+        self._transport.close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.lost.set()
+
+    def data_received(self, data: bytes) -> None:
+        incoming = self._incoming
+        incoming += data
+        while len(incoming) >= _SIZE_BYTES:
+            end = _SIZE_BYTES + int.from_bytes(incoming[:_SIZE_BYTES])
+            if len(incoming) < end:
+                return
+            messages = self._decoder.decode(incoming[_SIZE_BYTES:end])
+            del incoming[:end]
+            for message in messages:
+                self._receive(message)
+
+    def _flush(self) -> None:
+        """A peer that has stopped reading is cut off, and so replaced."""
+        messages, self._outgoing = self._outgoing, []
+        if self._transport.get_write_buffer_size() > MAX_BACKLOG_BYTES:
+            self._transport.abort()
+        elif messages and not self._transport.is_closing():
+            data = msgspec.msgpack.encode(messages)
+            self._transport.writelines((len(data).to_bytes(_SIZE_BYTES), data))

@@ -11,8 +11,8 @@ from worker.net.timeouts import running_timeout
 from worker.protocol.hashing import TOKEN_BYTES
 from worker.rendering.renderer import Prompt
 
+from ..fleet.catalog import Address
 from ..fleet.control import CONTROL_FAULTS, Control, RefusedError, describe
-from ..fleet.member import Member
 from ..fleet.token_probes import NoTokensError, ask_tokens
 from .answers import Answers
 from .queries import Query
@@ -22,6 +22,7 @@ log = logging.getLogger("warmroute.gateway")
 TIMEOUT_S = 10.0  # an answer that misses the budget still serves the conversation's next turn
 MISSES_TO_STOP_WAITING = 2
 MAX_CALLS_PER_WORKER = 32
+KEPT_WORKERS = 16_384
 _UNKNOWN_TOKEN = b"\xff" * TOKEN_BYTES
 
 
@@ -33,17 +34,19 @@ class EngineTokenizer:
         self._budget_s = budget_s
         self._answers = Answers()
         self._calls: dict[bytes, asyncio.Task[bytes | None]] = {}
-        self._open_calls: Counter[Member] = Counter()
+        self._open_calls: Counter[Address] = Counter()
+        self._turn = 0
+        self.misses: Counter[Address] = Counter()  # calls in a row that failed or missed the budget
 
     async def prompts(
-        self, queries: list[Query], members: list[Member], credentials: Mapping[str, str]
+        self, queries: list[Query], workers: list[Address], credentials: Mapping[str, str]
     ) -> list[Prompt] | None:
-        """`members` tokenize alike. With no answer in time, a conversation gets the tokens of its previous turn."""
+        """`workers` tokenize alike. With no answer in time, a conversation gets the tokens of its previous turn."""
         found = [self._answers.fresh(query.keys[-1], time.monotonic()) for query in queries]
-        if None in found and members and self._budget_s:
-            member = min(members, key=lambda each: (each.late_tokens > 0, self._open_calls[each], each.view.requests))
+        if None in found and workers and self._budget_s:
+            worker = self._least_busy(workers)
             lacking = [query for query, tokens in zip(queries, found, strict=True) if tokens is None]
-            await self._wait(member, [self._call(member, query, credentials) for query in lacking])
+            await self._wait(worker, [self._call(worker, query, credentials) for query in lacking])
             found = [self._answers.fresh(query.keys[-1], time.monotonic()) for query in queries]
         if all(found):
             return [Prompt(tokens) for tokens in found if tokens] or None
@@ -54,49 +57,56 @@ class EngineTokenizer:
         for call in self._calls.values():
             call.cancel()
 
-    async def _wait(self, member: Member, calls: list[asyncio.Task[bytes | None] | None]) -> None:
+    def _least_busy(self, workers: list[Address]) -> Address:
+        """Equals take turns."""
+        self._turn = (self._turn + 1) % len(workers)
+        in_turn = workers[self._turn :] + workers[: self._turn]
+        return min(in_turn, key=lambda each: (each in self.misses, self._open_calls[each]))
+
+    async def _wait(self, worker: Address, calls: list[asyncio.Task[bytes | None] | None]) -> None:
         started = [call for call in calls if call]
-        if not started or member.late_tokens >= MISSES_TO_STOP_WAITING:
+        if not started or self.misses[worker] >= MISSES_TO_STOP_WAITING:
             return
         with contextlib.suppress(TimeoutError):
             async with running_timeout(self._budget_s):
                 await asyncio.wait(started)
                 return
-        _note_miss(member, f"it takes over the --tokenize-budget-s of {self._budget_s:g}")
+        self._note_miss(worker, f"it takes over the --tokenize-budget-s of {self._budget_s:g}")
 
-    def _call(self, member: Member, query: Query, credentials: Mapping[str, str]) -> asyncio.Task[bytes | None] | None:
+    def _call(self, worker: Address, query: Query, credentials: Mapping[str, str]) -> asyncio.Task[bytes | None] | None:
         """Equal prompts share one call."""
         key = query.keys[-1]
-        if key not in self._calls and self._open_calls[member] < MAX_CALLS_PER_WORKER:
-            self._open_calls[member] += 1
-            self._calls[key] = asyncio.create_task(self._ask(member, query, credentials))
+        if key not in self._calls and self._open_calls[worker] < MAX_CALLS_PER_WORKER:
+            self._open_calls[worker] += 1
+            self._calls[key] = asyncio.create_task(self._ask(worker, query, credentials))
         return self._calls.get(key)
 
-    async def _ask(self, member: Member, query: Query, credentials: Mapping[str, str]) -> bytes | None:
+    async def _ask(self, worker: Address, query: Query, credentials: Mapping[str, str]) -> bytes | None:
         started_s = time.monotonic()
         try:
-            tokens = await ask_tokens(self._control, member, query.body, TIMEOUT_S, credentials)
+            tokens = await ask_tokens(self._control, worker.url, query.body, TIMEOUT_S, credentials)
         except (*CONTROL_FAULTS, RefusedError, NoTokensError) as error:
             # A refusal may quote the prompt, and a 400 is the request's own fault.
             if not isinstance(error, RefusedError):
-                _note_miss(member, describe(error))
+                self._note_miss(worker, describe(error))
             elif error.status not in (400, 422):
-                _note_miss(member, f"it answers {error.status}")
+                self._note_miss(worker, f"it answers {error.status}")
             return None
         finally:
             del self._calls[query.keys[-1]]
-            self._open_calls -= Counter([member])
+            self._open_calls -= Counter([worker])
         if time.monotonic() - started_s <= self._budget_s:
-            member.late_tokens = 0
+            self.misses.pop(worker, None)
         self._answers.remember(query.keys[-1], tokens, time.monotonic())
         return tokens
 
-
-def _note_miss(member: Member, reason: str) -> None:
-    member.late_tokens += 1
-    if member.late_tokens == MISSES_TO_STOP_WAITING:
-        effect = "requests are matched on their earlier turns or their text until it answers in time"
-        log.warning("/tokenize on %s fails (%s), so %s", member.view.id, reason, effect)
+    def _note_miss(self, worker: Address, reason: str) -> None:
+        if len(self.misses) >= KEPT_WORKERS:
+            del self.misses[next(iter(self.misses))]
+        self.misses[worker] += 1
+        if self.misses[worker] == MISSES_TO_STOP_WAITING:
+            effect = "requests are matched on their earlier turns or their text until it answers in time"
+            log.warning("/tokenize on %s fails (%s), so %s", worker.worker_id, reason, effect)
 
 
 def _continued(earlier: bytes, query: Query) -> Prompt:

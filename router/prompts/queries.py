@@ -12,7 +12,7 @@ from worker.rendering.chat import COMPLETIONS
 from worker.rendering.media import mark_media
 from worker.rendering.renderer import Prompt
 
-from ..fleet.pool import Dialect
+from ..fleet.pool import TokenizationProfile
 
 MAX_BATCH_PROMPTS = 16
 # Every other field is passed on, since any of them may change the prompt on some engine.
@@ -31,12 +31,12 @@ class Query(Struct):
     keys: list[bytes]  # of the prompt up to each of its messages; the last is that of the whole
 
 
-def queries(path: str, fields: dict[str, Any], dialect: Dialect, scope: str) -> list[Query]:
+def queries(path: str, fields: dict[str, Any], tokenization: TokenizationProfile, scope: str) -> list[Query]:
     """Empty for a request that `/tokenize` cannot answer for. Keys hold only within one `scope`."""
     try:
-        served = _completions(fields) if path == COMPLETIONS else _chats(path, fields, dialect)
-        bodies = map(dialect.engine.tokenize_body, served)
-        seed = msgspec.json.encode([scope, fields.get("cache_salt"), dialect.engine.name, str(dialect.asked)])
+        served = _completions(fields) if path == COMPLETIONS else _chats(path, fields, tokenization)
+        bodies = map(tokenization.engine.tokenize_body, served)
+        seed = msgspec.json.encode([scope, fields.get("cache_salt"), tokenization.engine.name, str(tokenization.asked)])
         return [Query(msgspec.Raw(msgspec.json.encode(body)), _keys(body, seed)) for body in bodies]
     except (RequestError, UnicodeEncodeError):
         return []
@@ -63,8 +63,8 @@ def _completions(fields: dict[str, Any]) -> list[dict[str, Any]]:
     return [common | {"prompt": text} for text in texts]
 
 
-def _chats(path: str, fields: dict[str, Any], dialect: Dialect) -> list[dict[str, Any]]:
-    chat = dialect.engine.chat.chat_body(path, fields, dialect.renderer)
+def _chats(path: str, fields: dict[str, Any], tokenization: TokenizationProfile) -> list[dict[str, Any]]:
+    chat = tokenization.engine.chat.chat_body(path, fields, tokenization.renderer)
     if mark_media(chat) or not chat["messages"] or _is_cut(fields):  # an engine would download media, only to count it
         return []
     chat = chat | {"model": fields.get("model")}

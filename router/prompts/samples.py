@@ -3,30 +3,32 @@
 import asyncio
 import time
 from collections.abc import Mapping
-from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from worker.net.http import parse_object
+from worker.protocol.errors import RequestError
 from worker.protocol.hashing import TOKEN_BYTES, unpack_tokens
 
 from ..fleet.control import CONTROL_FAULTS, Control, RefusedError
 from ..fleet.fleet import Fleet
 from ..fleet.member import Member
 from ..fleet.token_probes import NoTokensError, ask_tokens, describe_difference
-from ..placement.job import Job
-from ..placement.view import WorkerView
+from ..scheduling.request import TokenizedRequest
+from ..scheduling.worker_view import WorkerView
 from .engine_tokens import TIMEOUT_S
 from .queries import queries
 
 INTERVAL_S = 5.0
+MAX_TOKENS = 32_768  # the body of a sample is parsed on the event loop
 BURST = 16  # at the start, and after a reply that counted other tokens than the router
 BURST_INTERVAL_S = 60.0
 
 
 class TokenSample(Struct):
     path: str
-    fields: dict[str, Any]
+    body: bytes
     credentials: Mapping[str, str]
 
 
@@ -40,21 +42,23 @@ class TokenSampler:
         self._next_burst_s = 0.0
         self._checks: set[asyncio.Task[None]] = set()
 
-    def wants(self, now_s: float) -> bool:
-        if now_s < self._due_s:
+    def wants(self, request: TokenizedRequest, now_s: float) -> bool:
+        if now_s < self._due_s or not (request.exact and len(request.prompts) == 1) or request.tokens > MAX_TOKENS:
             return False
         self._due_s = max(self._due_s, now_s - INTERVAL_S * (BURST - 1)) + INTERVAL_S
         return True
 
-    def note_reply(self, sample: TokenSample | None, worker: WorkerView, job: Job, prompt_tokens: int | None) -> None:
-        """`job` is the request as `worker` is taken to tokenize it, and `prompt_tokens` the count in its reply."""
-        if not (job.exact and len(job.prompts) == 1):
+    def note_reply(
+        self, sample: TokenSample | None, worker: WorkerView, tokenized: TokenizedRequest, prompt_tokens: int | None
+    ) -> None:
+        """`tokenized` is what `worker` is taken to make of the request, and `prompt_tokens` its reply's count."""
+        if not (tokenized.exact and len(tokenized.prompts) == 1):
             return
         if sample is None:
-            if prompt_tokens not in (None, job.tokens) and time.monotonic() >= self._next_burst_s:
+            if prompt_tokens not in (None, tokenized.tokens) and time.monotonic() >= self._next_burst_s:
                 self._due_s, self._next_burst_s = -INTERVAL_S * BURST, time.monotonic() + BURST_INTERVAL_S
         elif (member := self._fleet.member_of(worker)) and member.may_be_asked and member.tokens.source == "local":
-            check = asyncio.create_task(self._check(sample, member, job.prompts[0], prompt_tokens))
+            check = asyncio.create_task(self._check(sample, member, tokenized.prompts[0], prompt_tokens))
             self._checks.add(check)
             check.add_done_callback(self._checks.discard)
 
@@ -63,11 +67,15 @@ class TokenSampler:
             check.cancel()
 
     async def _check(self, sample: TokenSample, member: Member, ours: bytes, prompt_tokens: int | None) -> None:
-        verdict, asked = member.verdict, queries(sample.path, sample.fields, member.dialect, "")
+        try:
+            asked = queries(sample.path, parse_object(sample.body), member.tokenization, "")
+        except RequestError:  # it is compressed
+            return
+        verdict = member.verdict
         if not (verdict and asked):
             return
         try:
-            theirs = await ask_tokens(self._control, member, asked[0].body, TIMEOUT_S, sample.credentials)
+            theirs = await ask_tokens(self._control, member.url, asked[0].body, TIMEOUT_S, sample.credentials)
         except (*CONTROL_FAULTS, RefusedError, NoTokensError):
             return
         # /tokenize can be wrong too, and the reply's own count outranks it.

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from xxhash import xxh3_64_intdigest
 
+from worker.net.redis_link import RedisLink, script
 from worker.protocol.errors import SetupError
-from worker.protocol.redis_link import RedisLink, script
 from worker.protocol.versioned import decode_versioned
 
 from ..config.schema import ModelSpec, PoolSpec
-from ..placement.replicas import HEARTBEAT_S, REPLICAS_VERSION, Report
-from ..rollout.state import STATE_VERSION, Models, State
+from ..scheduling.replicas import HEARTBEAT_S, REPLICAS_VERSION, Report
+from .revisions import STATE_VERSION, Models, State
 from .state_file import SavedPins, StateFile
 from .state_folder import path_digest
 
@@ -103,7 +103,7 @@ class Membership:
             entry = dict(zip(fields[::2], fields[1::2], strict=True))
             with contextlib.suppress(ValueError):
                 reports.append(decode_versioned(entry.get(b"report", b""), Report, REPLICAS_VERSION))
-        return [report for report in reports if report.complete and "/" not in report.router_id]
+        return [report for report in reports if report.complete]
 
 
 def source_digests(models: Models) -> list[int]:

@@ -20,7 +20,7 @@ from worker.protocol.pins import NamedPin
 from worker.protocol.versioned import decode_versioned
 
 from ..config.schema import Proof
-from ..rollout.state import State
+from .revisions import State
 from .state_folder import make_private, write_atomically
 
 log = logging.getLogger("warmroute.state")

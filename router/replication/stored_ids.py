@@ -18,8 +18,8 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from worker.net.redis_link import REDIS_FAULTS, Command, RedisLink, script
 from worker.protocol.errors import RequestError
-from worker.protocol.redis_link import REDIS_FAULTS, Command, RedisLink, script
 
 from .state_folder import make_private
 

@@ -6,7 +6,6 @@ The live router with the lowest id leads. Two that both believe so do no harm: o
 import asyncio
 import contextlib
 import logging
-import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
@@ -14,41 +13,50 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from worker.net.redis_link import REDIS_FAULTS
 from worker.protocol.errors import RequestError, SetupError
-from worker.protocol.redis_link import REDIS_FAULTS
 
+from ..config.policy_loading import PolicyLoader
+from ..config.policy_names import DEFAULT_POLICY
 from ..config.schema import ModelSpec
 from ..fleet.control import describe
-from ..fleet.fleet import Fleet
-from ..fleet.route import Stage
-from ..placement.replicas import Replicas
-from . import state as states
-from .gates import Tally, Verdict, judge, total
-from .legs import legs, pools_of
+from ..fleet.route import ModelPlan
+from ..fleet.runner import FleetRunner
+from ..fleet.transitions import pools_of, transitions
+from ..replication import revisions as states
+from ..replication.revision_store import CanaryReport, CanaryStep, RolloutStore
+from ..replication.revisions import Models, Revision, State
+from ..scheduling.canary import CanaryMetrics, total
+from ..scheduling.replicas import Replicas
+from .gates import Verdict, judge
 from .plan import changes
-from .state import Models, Revision, State
-from .store import Evidence, RolloutStore, Witness
 
 log = logging.getLogger("warmroute.rollout")
 
 INTERVAL_S = 0.25
-WITNESS_LAPSE_S = 3.0
+CANARY_LAPSE_S = 3.0
 
 
 class Controller:
     """Without a fleet file it has one fixed model, and only drains workers."""
 
     def __init__(
-        self, fleet: Fleet, store: RolloutStore, replicas: Replicas, models: Models, file_path: str | None
+        self,
+        runner: FleetRunner,
+        store: RolloutStore,
+        replicas: Replicas,
+        models: Models,
+        file_path: str | None,
+        policies: PolicyLoader,
     ) -> None:
         """`file_path` is a digest of the fleet file's path, if `models` come from one."""
         from_file = file_path is not None
         self._file_path = file_path
-        self._alias_key = secrets.token_hex(16)  # until the fleet has one
-        self._needs_alias_key = False
         self._started_at = time.time()
         self.problem: str | None = None
-        self._fleet = fleet
+        self._runner = runner
+        self._fleet = runner.fleet
+        self._policies = policies
         self._store = store
         self._replicas = replicas
         self._from_file = from_file
@@ -58,7 +66,6 @@ class Controller:
         self._shown: State | None = None
         self._verdicts: dict[str, Verdict] = {}
         self._leader: str | None = None
-        self._spokes: dict[str, Witness] = {}  # what this router's other processes have seen
         self._lock = asyncio.Lock()
 
     async def start(self) -> None:
@@ -77,8 +84,6 @@ class Controller:
             try:
                 await self._store.refresh()
                 await self._submit_file()
-                if self._needs_alias_key and self._store.state.alias_key is None:
-                    await self._store.change(self._with_alias_key)
                 await self._show()
                 await self._lead()
                 self.problem = None
@@ -90,25 +95,15 @@ class Controller:
                 await self._guard_alone()
             await self._show()
 
-    def alias_key(self) -> str:
-        """The key of the names by which tenants know workers."""
-        return self._store.state.alias_key or self._alias_key
-
-    def share_alias_key(self) -> None:
-        """From the next tick on, the fleet's routers agree on one."""
-        self._needs_alias_key = True
-
     def file_changed(self, models: Models) -> None:
         if models != self._file:
             self._file, self._file_edited, self._file_settled = models, True, False
 
-    def note_spoke(self, spoke_id: str, witness: Witness) -> None:
-        self._spokes = {name: each for name, each in self._spokes.items() if each.revision >= witness.revision}
-        self._spokes[spoke_id] = witness
-
     async def check(self, models: Models) -> None:
         """Raises SetupError for models that this router could not serve."""
-        await self._fleet.pools.prepare(pool for model in models for pool in pools_of(model))
+        for model in models:
+            self._policies.load(model.policy or DEFAULT_POLICY)
+        await self._runner.pools.prepare(pool for model in models for pool in pools_of(model))
 
     def plan(self, models: Models) -> dict[str, Any]:
         stable, rollout = self._stable(), self._store.state.rollout
@@ -188,7 +183,7 @@ class Controller:
 
         def submit(state: State) -> State:
             digest = states.digest(self._file)
-            known = state.file_digests[-1:] if self._file_edited or self._replicas.routers == 1 else state.file_digests
+            known = state.file_digests[-1:] if self._file_edited or len(self._replicas) == 1 else state.file_digests
             self._file_settled = digest in known or not state.rollout
             if digest in known or state.rollout:
                 return state
@@ -201,9 +196,6 @@ class Controller:
                 self._file_settled = False
                 raise
 
-    def _with_alias_key(self, state: State) -> State:
-        return replace(state, alias_key=state.alias_key or self._alias_key)
-
     async def _show(self) -> None:
         """Makes the fleet what the state says."""
         state = self._store.state
@@ -213,21 +205,29 @@ class Controller:
             entry = state.history[-1]
             words = f"revision {entry.revision} is {entry.outcome.replace('_', ' ')}"
             log.log(logging.WARNING if entry.reason else logging.INFO, "%s", f"{words}: {entry.reason or entry.origin}")
-        await self._fleet.configure(self._stages(state), set(state.drained))
+        plans = self._plans(state)
+        for plan in plans:
+            try:
+                self._policies.load(plan.spec.policy or DEFAULT_POLICY)
+            except SetupError as error:  # another router has accepted it
+                log.error("the model %s is placed by %s here: %s", plan.spec.name, DEFAULT_POLICY, error)
+        await self._runner.configure(plans, set(state.drained))
         self._shown, self._verdicts = state, self._verdicts if state.rollout else {}
 
-    def _stages(self, state: State) -> list[Stage]:
+    def _plans(self, state: State) -> list[ModelPlan]:
         stable, rollout = (self._stable(), state.rollout) if self._from_file else (Revision(0, self._file), None)
-        stages = {model.name: Stage(model, legs(None, model), self._pin_ends(stable)) for model in stable.models}
+        plans = {
+            model.name: ModelPlan(model, transitions(None, model), self._pin_ends(stable)) for model in stable.models
+        }
         if rollout is None:
-            return list(stages.values())
+            return list(plans.values())
         pin_ends = self._pin_ends(rollout.target)
         for model in rollout.target.models:
-            stage = stages[model.name] = Stage(model, legs(stable.model(model.name), model), pin_ends)
+            plan = plans[model.name] = ModelPlan(model, transitions(stable.model(model.name), model), pin_ends)
             if progress := rollout.progress.get(model.name):
-                stage.percent, stage.step = rollout.percent(model), (rollout.target.number, progress.step)
-                stage.forcing_in_s = progress.since + rollout.rules(model).step_s / 2 - time.time()
-        return list(stages.values())
+                plan.percent, plan.step = rollout.percent(model), (rollout.target.number, progress.step)
+                plan.forcing_in_s = progress.since + rollout.rules(model).step_s / 2 - time.time()
+        return list(plans.values())
 
     def _pin_ends(self, revision: Revision) -> dict[str, float]:
         began_at = {entry.revision: entry.started_at for entry in self._store.state.history}
@@ -240,10 +240,10 @@ class Controller:
         state = self._store.state
         if not (state.rollout and self._from_file):
             return
-        witnesses = await self._store.witnesses(self._replicas.id, self._witness())
-        live = [name for name, each in witnesses.items() if time.time() - each.at < WITNESS_LAPSE_S]
+        canaries = await self._store.canaries(self._replicas.id, self._canary())
+        live = [name for name, each in canaries.items() if time.time() - each.at < CANARY_LAPSE_S]
         self._leader = min(live, default=None)  # none, if this router stood still while it asked
-        for model, verdict in self._judge(list(witnesses.values())):
+        for model, verdict in self._judge(list(canaries.values())):
             if self._leader == self._replicas.id and verdict.action != "wait":
                 await self._store.change(partial(_obey, judged=state, model=model, verdict=verdict))
                 return
@@ -251,36 +251,31 @@ class Controller:
     async def _guard_alone(self) -> None:
         """Without Redis a rollout stands still, but a failing one is still stopped."""
         state = self._store.state
-        for model, verdict in self._judge([self._witness()]) if state.rollout and self._from_file else ():
+        for model, verdict in self._judge([self._canary()]) if state.rollout and self._from_file else ():
             if verdict.action == "roll_back":
                 await self._store.change_alone(_obey(state, state, model, verdict))
                 return
 
-    def _witness(self) -> Witness:
+    def _canary(self) -> CanaryReport:
         rollout = self._store.state.rollout
         assert rollout is not None
         routes = [route for name in rollout.progress if (route := self._fleet.routes.get(name))]
-        seen = [route for route in routes if route.stage.step and route.stage.step[0] == rollout.target.number]
-        models = {route.name: Evidence(route.stage.step[1], route.new, route.old) for route in seen if route.stage.step}
-        for witness in self._spokes.values():
-            for name in witness.models.keys() & models.keys() if witness.revision == rollout.target.number else ():
-                ours, theirs = models[name], witness.models[name]
-                new = total((ours.new, theirs.new)) if theirs.step == ours.step else ours.new
-                models[name] = Evidence(ours.step, new, total((ours.old, theirs.old)))
-        return Witness(rollout.target.number, time.time(), models)
+        seen = [route for route in routes if route.plan.step and route.plan.step[0] == rollout.target.number]
+        models = {route.name: CanaryStep(route.plan.step[1], route.new, route.old) for route in seen if route.plan.step}
+        return CanaryReport(rollout.target.number, time.time(), models)
 
-    def _judge(self, witnesses: list[Witness]) -> list[tuple[ModelSpec, Verdict]]:
+    def _judge(self, canaries: list[CanaryReport]) -> list[tuple[ModelSpec, Verdict]]:
         rollout, found = self._store.state.rollout, []
         for model in rollout.target.models if rollout else ():
             route = self._fleet.routes.get(model.name)
             if not (rollout and route and (progress := rollout.progress.get(model.name))) or model.name in rollout.done:
                 continue
-            seen = [each.models[model.name] for each in witnesses if model.name in each.models]
+            seen = [each.models[model.name] for each in canaries if model.name in each.models]
             new = total(each.new for each in seen if each.step == progress.step)
             rules, old = rollout.rules(model), total(each.old for each in seen)
-            new.faults += route.flaws()
+            new.faults += route.fatal_errors()
             if not rollout.gated:
-                new = Tally(samples=rules.gates.min_samples)
+                new = CanaryMetrics(samples=rules.gates.min_samples)
             verdict = self._verdicts[model.name] = judge(rules, progress, route.readiness(), new, old, time.time())
             found.append((model, verdict))
         return found

@@ -5,76 +5,20 @@ Each kind of request is therefore compared with the same kind.
 """
 
 import math
-from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from ..config.schema import RolloutSpec
-from .state import Progress
+from ..replication.revisions import Progress
+from ..scheduling.canary import CanaryMetrics, PoolReadiness, Sums
 
 MIN_KIND_SAMPLES = 3
 EARLY_ERRORS = 3  # with this many, a step need not run to its end to fail
-TTFT_FLOOR_S = 0.05  # added to every time, so that jitter of milliseconds is no ratio
-BASELINE_SAMPLES = 2000
 _NO_COUNTS = (
     "report no cached tokens: `warmroute doctor` names the engine's flag, `--stream-usage` asks other engines for "
     "them, and `max_hit_rate_drop: 1` does without this gate"
 )
-
-
-class Sums(Struct, array_like=True):
-    requests: float = 0
-    log_ttft: float = 0
-    prompt_tokens: float = 0  # of the replies with a count of cached ones
-    cached_tokens: float = 0
-    uncounted: float = 0  # the requests that had none
-
-    @property
-    def counted(self) -> float:
-        return self.requests - self.uncounted if self.prompt_tokens else 0
-
-
-class Tally(Struct):
-    samples: float = 0
-    errors: float = 0
-    kinds: dict[str, Sums] = {}
-    faults: list[str] = []  # what went wrong with whole workers
-
-    def count_error(self) -> None:
-        self.samples += 1
-        self.errors += 1
-
-    def count(self, kind: str | None, ttft_s: float, prompt_tokens: int | None, cached_tokens: int | None) -> None:
-        self.samples += 1
-        if kind:
-            sums = self.kinds.setdefault(kind, Sums())
-            sums.requests += 1
-            sums.log_ttft += math.log(ttft_s + TTFT_FLOOR_S)
-            if prompt_tokens and cached_tokens is not None:
-                sums.prompt_tokens += prompt_tokens
-                sums.cached_tokens += cached_tokens
-            else:
-                sums.uncounted += 1
-
-    def fade(self) -> None:
-        """Keeps a baseline recent."""
-        if self.samples > BASELINE_SAMPLES:
-            self.samples, self.errors = self.samples / 2, self.errors / 2
-            self.kinds = {kind: Sums(*(value / 2 for value in astuple(sums))) for kind, sums in self.kinds.items()}
-
-
-def total(tallies: Iterable[Tally]) -> Tally:
-    summed = Tally()
-    for tally in tallies:
-        summed.samples += tally.samples
-        summed.errors += tally.errors
-        summed.faults += tally.faults
-        for kind, sums in tally.kinds.items():
-            so_far = astuple(summed.kinds.get(kind, Sums()))
-            summed.kinds[kind] = Sums(*(a + b for a, b in zip(so_far, astuple(sums), strict=True)))
-    return summed
 
 
 class Gate(Struct):
@@ -88,13 +32,6 @@ class Gate(Struct):
         return self.value is not None and self.value > self.limit
 
 
-class Readiness(Struct):
-    ready: int  # workers of the new pools
-    wanted: int
-    bearable_percent: float
-    old_ready: int
-
-
 class Verdict(Struct):
     action: Literal["wait", "advance", "finish", "roll_back"]
     message: str
@@ -102,7 +39,9 @@ class Verdict(Struct):
     gates: dict[str, Gate] = {}
 
 
-def judge(rules: RolloutSpec, progress: Progress, readiness: Readiness, new: Tally, old: Tally, now: float) -> Verdict:
+def judge(
+    rules: RolloutSpec, progress: Progress, readiness: PoolReadiness, new: CanaryMetrics, old: CanaryMetrics, now: float
+) -> Verdict:
     limits, elapsed_s, samples = rules.gates, now - progress.since, round(new.samples)
     gates = {
         "error_rate": Gate(_error_rise(new, old), limits.max_error_rate),
@@ -137,7 +76,7 @@ def judge(rules: RolloutSpec, progress: Progress, readiness: Readiness, new: Tal
     return verdict("advance", "the gates hold")
 
 
-def _uncounted_side(new: Tally, old: Tally, min_samples: int) -> str | None:
+def _uncounted_side(new: CanaryMetrics, old: CanaryMetrics, min_samples: int) -> str | None:
     """Which pools, if either, have served enough to compare but told too little of their hits."""
     pairs = _pairs(new, old, min_samples)
     for side, name in enumerate(("new", "old")):
@@ -146,25 +85,25 @@ def _uncounted_side(new: Tally, old: Tally, min_samples: int) -> str | None:
     return "new" if pairs and min_samples and _hit_rate_drop(new, old, min_samples) is None else None
 
 
-def _error_rise(new: Tally, old: Tally) -> float | None:
+def _error_rise(new: CanaryMetrics, old: CanaryMetrics) -> float | None:
     return new.errors / new.samples - old.errors / max(1.0, old.samples) if new.samples else None
 
 
-def _pairs(new: Tally, old: Tally, min_samples: int) -> list[tuple[Sums, Sums]]:
+def _pairs(new: CanaryMetrics, old: CanaryMetrics, min_samples: int) -> list[tuple[Sums, Sums]]:
     """The kinds that both have, if those are enough to mean something."""
     pairs = [(sums, old.kinds[kind]) for kind, sums in new.kinds.items() if kind in old.kinds]
     pairs = [(ours, theirs) for ours, theirs in pairs if theirs.requests >= MIN_KIND_SAMPLES]
     return pairs if all(sum(pair[side].requests for pair in pairs) >= min_samples / 2 for side in (0, 1)) else []
 
 
-def _ttft_ratio(new: Tally, old: Tally, min_samples: int) -> float | None:
+def _ttft_ratio(new: CanaryMetrics, old: CanaryMetrics, min_samples: int) -> float | None:
     """Of geometric means, which one very long prompt cannot sway."""
     pairs = _pairs(new, old, min_samples)
     excess = sum(ours.log_ttft - ours.requests * theirs.log_ttft / theirs.requests for ours, theirs in pairs)
     return math.exp(excess / sum(ours.requests for ours, _ in pairs)) if pairs else None
 
 
-def _hit_rate_drop(new: Tally, old: Tally, min_samples: int) -> float | None:
+def _hit_rate_drop(new: CanaryMetrics, old: CanaryMetrics, min_samples: int) -> float | None:
     pairs = [
         (ours, theirs) for ours, theirs in _pairs(new, old, min_samples) if ours.prompt_tokens * theirs.prompt_tokens
     ]

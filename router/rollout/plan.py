@@ -3,8 +3,8 @@
 from msgspec.structs import asdict
 
 from ..config.schema import ModelSpec, PoolSpec, Section
-from .legs import continues, legs, pools_of
-from .state import Models
+from ..fleet.transitions import continues, pools_of, transitions
+from ..replication.revisions import Models
 
 
 def changes(old: Models, new: Models) -> list[str]:
@@ -19,22 +19,27 @@ def changes(old: Models, new: Models) -> list[str]:
 
 def _model_changes(old: ModelSpec, new: ModelSpec) -> list[str]:
     lines = _setting_changes(old, new, "pools", "pins", "source", "revision", "chat_template")
-    moves, kept = legs(old, new), pools_of(new)
-    for leg in moves:
-        earlier = next((pool for pool in pools_of(old) if continues(pool, leg.pool)), None)
-        if leg.pool not in kept:
-            lines.append(f"remove {_pool_words(leg.pool)}, which has {leg.before:.0%} of the traffic")
+    moves, kept = transitions(old, new), pools_of(new)
+    for transition in moves:
+        earlier = next((pool for pool in pools_of(old) if continues(pool, transition.pool)), None)
+        if transition.pool not in kept:
+            lines.append(f"remove {_pool_words(transition.pool)}, which has {transition.before:.0%} of the traffic")
         elif earlier is None:
-            lines.append(f"add {_pool_words(leg.pool)}, for {leg.after:.0%} of the traffic")
+            lines.append(f"add {_pool_words(transition.pool)}, for {transition.after:.0%} of the traffic")
         else:
-            lines += [f"pool {leg.pool.name}: {line}" for line in _setting_changes(earlier, leg.pool, "weight")]
-            if leg.role != "kept":
-                lines.append(f"pool {leg.pool.name}: from {leg.before:.0%} to {leg.after:.0%} of the traffic")
+            lines += [
+                f"pool {transition.pool.name}: {line}" for line in _setting_changes(earlier, transition.pool, "weight")
+            ]
+            if transition.role != "kept":
+                lines.append(
+                    f"pool {transition.pool.name}: from {transition.before:.0%} to "
+                    f"{transition.after:.0%} of the traffic"
+                )
     old_pins, new_pins = ({pin.name: pin for pin in model.pins} for model in (old, new))
     for name in old_pins | new_pins:
         if old_pins.get(name) != new_pins.get(name):
             lines.append(f"{'add' if name not in old_pins else 'change' if name in new_pins else 'remove'} pin {name}")
-    if any(leg.role != "kept" for leg in moves):
+    if any(transition.role != "kept" for transition in moves):
         steps = ", ".join(f"{step:g}%" for step in new.rollout.steps)
         lines.append(f"move the traffic in steps of {steps}, each for {new.rollout.step_s:g} s or more")
     return lines

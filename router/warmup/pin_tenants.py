@@ -5,7 +5,7 @@ An isolated tenant's prompts have its own salt, so a pin is hit only through a c
 
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections.abc import Hashable
 
 import msgspec
 from msgspec import Struct
@@ -15,30 +15,28 @@ from worker.protocol.hashing import TOKEN_BYTES
 from worker.protocol.pins import NamedPin
 
 from ..fleet.fleet import Fleet
-from ..fleet.keep_warm import warming_request
-from ..gateway.journal import Record
-from ..gateway.tenants import SALT_PREFIX, Tenants
-from ..placement.job import Job
+from ..prompts.preprocessor import Preprocessor
+from ..scheduling.request import TokenizedRequest
+from ..scheduling.tenants import SALT_PREFIX, Tenants
+from .keep_warm import warming_request
 
 LATELY_S = 3600.0
 MAX_SENDERS = 64
 LOOSE_END_TOKENS = 4  # a prefix's last tokens can change with what follows them
 
-ReadJob = Callable[[str, Mapping[str, str], bytes], Awaitable[Job]]
-
 
 class _Prefix(Struct):
     pin: NamedPin
-    dialects: Hashable  # for which it was tokenized
+    tokenizations: Hashable  # for which it was tokenized
     starts: tuple[bytes, ...]  # packed tokens, in each of them
     senders: dict[str, float]  # when each tenant last sent it, the latest last
 
 
 class PinTenants:
-    def __init__(self, fleet: Fleet, tenants: Tenants, read_job: ReadJob) -> None:
+    def __init__(self, fleet: Fleet, tenants: Tenants, preprocessor: Preprocessor) -> None:
         self._fleet = fleet
         self._tenants = tenants
-        self._read_job = read_job
+        self._preprocessor = preprocessor
         self._prefixes: dict[str, _Prefix] = {}  # of the pins that follow their senders, by name
 
     def of(self, pin: NamedPin) -> list[str] | None:
@@ -66,37 +64,30 @@ class PinTenants:
         prefixes = {}
         for pin in filter(self.follows_senders, pins):
             known = self._prefixes.get(pin.name)
-            dialects = frozenset(self._fleet.catalog().dialects(pin.model))
-            if known and (known.pin, known.dialects) == (pin, dialects):
+            tokenizations = frozenset(self._fleet.catalog().groups(pin.model))
+            if known and (known.pin, known.tokenizations) == (pin, tokenizations):
                 prefixes[pin.name] = known
                 continue
             path, body = warming_request(pin.prefix_body(), pin.model)
             with contextlib.suppress(RequestError):
-                job = await self._read_job(path, {}, msgspec.json.encode(body))
-                starts = tuple(each.prompts[0][: -LOOSE_END_TOKENS * TOKEN_BYTES] for each in _with_variants(job))
-                prefixes[pin.name] = _Prefix(pin, dialects, starts, known.senders if known else {})
+                tokenized = await self._preprocessor.inspect(path, {}, msgspec.json.encode(body))
+                starts = tuple(each.prompts[0][: -LOOSE_END_TOKENS * TOKEN_BYTES] for each in _with_variants(tokenized))
+                prefixes[pin.name] = _Prefix(pin, tokenizations, starts, known.senders if known else {})
         self._prefixes = prefixes
 
-    def sent_in(self, job: Job, model: str | None) -> list[str]:
-        """The names of the pins that a request starts with."""
-        if not (self._prefixes and job.prompts):
-            return []
-        prompts = [each.prompts[0] for each in _with_variants(job)]
-        return [
-            name
-            for name, prefix in self._prefixes.items()
-            if (prefix.pin.model is None or model in (None, prefix.pin.model))
-            and any(prompt.startswith(prefix.starts) for prompt in prompts)
-        ]
-
-    def note(self, record: Record) -> None:
-        for name in record.pins if record.outcome == "served" else ():
-            if prefix := self._prefixes.get(name):
-                prefix.senders.pop(record.tenant, None)
-                prefix.senders[record.tenant] = time.monotonic()
+    def note_sent(self, request: TokenizedRequest, tenant: str, now_s: float) -> None:
+        """A worker has computed this prompt of the tenant's."""
+        if not (self._prefixes and request.prompts):
+            return
+        prompts = [each.prompts[0] for each in _with_variants(request)]
+        for prefix in self._prefixes.values():
+            same_model = prefix.pin.model is None or request.traits.model in (None, prefix.pin.model)
+            if same_model and any(prompt.startswith(prefix.starts) for prompt in prompts):
+                prefix.senders.pop(tenant, None)
+                prefix.senders[tenant] = now_s
                 if len(prefix.senders) > MAX_SENDERS:
                     del prefix.senders[next(iter(prefix.senders))]
 
 
-def _with_variants(job: Job) -> list[Job]:
-    return [job, *job.variants.values()]
+def _with_variants(tokenized: TokenizedRequest) -> list[TokenizedRequest]:
+    return [tokenized, *tokenized.variants.values()]

@@ -10,7 +10,7 @@ from tests.support.quick_engine import QuickEngines
 from tests.support.traffic import words
 from tests.support.watched_fleet import WatchedFleet
 from tests.support.zmq_engine import ZmqEngine
-from worker.protocol.http import allow_many_sockets
+from worker.net.http import allow_many_sockets
 
 pytestmark = pytest.mark.browser
 

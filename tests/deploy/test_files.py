@@ -10,7 +10,7 @@ import yaml
 
 from router.cli.main import build_parser
 from tests.support.stand_in import StandIn, live_router
-from worker.protocol.http import MAX_BODY_BYTES
+from worker.net.http import MAX_BODY_BYTES
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

@@ -20,7 +20,7 @@ class Processes:
         self.router, self._session = router, session
 
     @property
-    def spokes(self):
+    def serving(self):
         return sorted(psutil.Process(self.router.process.pid).children(), key=lambda each: each.pid)
 
     async def post(self, body, **headers):
@@ -30,7 +30,7 @@ class Processes:
 
     async def through(self, number, body, **headers):
         """A stopped process accepts nothing, so the other takes the request."""
-        other = self.spokes[1 - number]
+        other = self.serving[1 - number]
         other.suspend()
         try:
             await until(lambda: other.status() == psutil.STATUS_STOPPED)
@@ -61,7 +61,7 @@ async def two():
         async def start(*flags):
             router = stack.enter_context(Router("--processes", 2, *flags))
             await asyncio.to_thread(router.ready)
-            await until(lambda: len(Processes(router, session).spokes) == 2)
+            await until(lambda: len(Processes(router, session).serving) == 2)
             return Processes(router, session)
 
         yield start, workers
@@ -93,11 +93,11 @@ async def test_they_share_sessions_prefixes_load_and_statistics(two, request, sh
             await until(lambda: sum(worker["other_in_flight"] for worker in other.workers().values()) == 6)
             assert (other.get("/stats")["sessions"], other.get("/stats")["routers"]) == (1, 2)
     fleet.router.signal(signal.SIGTERM)
-    spokes = fleet.spokes
+    serving = fleet.serving
     await fleet.shows("/readiness", lambda reply: "error" in reply)
     gate.set()
     assert [reply.status for reply in await asyncio.gather(*streams)] == [200] * 6
-    assert await asyncio.to_thread(fleet.router.process.wait, 30) == 0 and not any(s.is_running() for s in spokes)
+    assert await asyncio.to_thread(fleet.router.process.wait, 30) == 0 and not any(s.is_running() for s in serving)
 
 
 async def test_a_crashed_process_is_replaced_and_orphans_end(two):
@@ -105,15 +105,15 @@ async def test_a_crashed_process_is_replaced_and_orphans_end(two):
     fleet = await start("--worker-urls", workers[0].url)
     await fleet.through(0, {"prompt": "a"}, **{"x-session-id": "s"})
     await fleet.shows("/stats", lambda stats: stats["unrendered_requests"])
-    victim, survivor = fleet.spokes
+    victim, survivor = fleet.serving
     victim.kill()
-    await until(lambda: len(fleet.spokes) == 2 and victim not in fleet.spokes)
-    reply = await fleet.through(1 - fleet.spokes.index(survivor), {"prompt": "b"}, **{"x-session-id": "s"})
+    await until(lambda: len(fleet.serving) == 2 and victim not in fleet.serving)
+    reply = await fleet.through(1 - fleet.serving.index(survivor), {"prompt": "b"}, **{"x-session-id": "s"})
     assert reply.headers["x-warmroute-reason"] == "session"
     await fleet.shows("/stats", lambda stats: stats["unrendered_requests"] == {"/v1/completions": 2})
-    spokes = fleet.spokes
+    serving = fleet.serving
     fleet.router.kill()
-    await until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in spokes))
+    await until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in serving))
 
 
 async def test_a_rollout_is_judged_on_what_the_processes_see(two, tmp_path):

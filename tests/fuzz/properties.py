@@ -15,15 +15,16 @@ import msgspec
 from router.config.expansion import Expander
 from router.config.reader import FleetFileError, read_fleet_file
 from router.config.schema import FleetFile
-from router.gateway.transcript import Transcript
-from router.gateway.usage import EventCutter, StreamScanner, Usage, UsageHider
-from router.placement.index import ON_DEVICE, ON_HOST, BlockIndex
-from router.simulator.trace import as_lines, read_trace
+from router.proxy.transcript import Transcript
+from router.proxy.usage_hider import UsageHider
+from router.scheduling.index import ON_DEVICE, ON_HOST, BlockIndex
+from router.tools.simulator.trace import as_lines, read_trace
 from tests.fuzz.mutation import BATCH_GAP
 from tests.support.placing import Placing
 from worker.protocol.errors import SetupError
 from worker.protocol.feed import Change, FeedError, Snapshot, Status, decode_message, encode_message
 from worker.protocol.hashing import unpack_hashes
+from worker.protocol.stream_events import EventCutter, StreamScanner, Usage
 from worker.sidecar.events import BatchError, Removed, Stored, decode_batch
 from worker.sidecar.mirror import Mirror, MirrorRules
 
@@ -112,22 +113,22 @@ def feed(data):
         try:
             message = decode_message(line)
             assert message is None or decode_message(encode_message(message)) == message
-            index, seq = view.holdings.index, view.holdings.index.seq
+            index, seq = view.kv_cache.index, view.kv_cache.index.seq
             if isinstance(message, Status):
                 view.note_report(message.load, 0.0)
-                view.holdings.block_size = message.worker.block_size or 16
-                view.holdings.capacity_tokens = message.worker.capacity_tokens
-                view.holdings.host_capacity_tokens = message.worker.host_capacity_tokens
+                view.kv_cache.block_size = message.worker.block_size or 16
+                view.kv_cache.capacity_tokens = message.worker.capacity_tokens
+                view.kv_cache.host_capacity_tokens = message.worker.host_capacity_tokens
                 placing.placer.set_workers(list(placing.workers.values()))
-                flight = placing.send(range(40), only="A")
-                view.has_room(placing.decide(range(50)).chosen.match.job, 1)
-                placing.answer(flight)
-                placing.finish(flight)
+                active = placing.send(range(40), only="A")
+                view.has_room(placing.decide(range(50)).chosen.match.request, 1)
+                placing.answer(active)
+                placing.finish(active)
                 continue
             if isinstance(message, Snapshot):
                 index, expected = BlockIndex(message.epoch, message.seq), {}
                 index.place(message.device, message.host)
-                view.holdings.install(index, 0.0)
+                view.kv_cache.install(index, 0.0)
             elif isinstance(message, Change):
                 placing.placer.apply(view, message, 0.0)
         except FeedError:

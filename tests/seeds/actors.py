@@ -5,21 +5,25 @@ import contextlib
 import secrets
 import time
 
+from router.config.policy_loading import PolicyLoader
+from router.fleet.feeds.leases import Leases
 from router.fleet.fleet import Fleet
-from router.fleet.leases import Leases
-from router.fleet.peers import Peers
-from router.fleet.pin_store import PinStore
 from router.fleet.pools import Pools
-from router.placement.index import ON_DEVICE, ON_HOST
-from router.placement.placer import Counts, Placer
+from router.fleet.runner import FleetRunner
+from router.replication.peers import Peers
+from router.replication.pin_store import PinStore
+from router.replication.revision_store import RolloutStore
 from router.rollout.controller import Controller
-from router.rollout.store import RolloutStore
+from router.scheduling.index import ON_DEVICE, ON_HOST
+from router.scheduling.placer import Placer
+from router.scheduling.replicas import Replicas
 from tests.seeds.network import Control
-from tests.support.placing import job
+from tests.support.placing import tokenized
+from worker.net.redis_link import REDIS_FAULTS
 from worker.protocol.errors import RequestError
 from worker.protocol.feed import Announcement, Load, Tier
 from worker.protocol.hashing import block_hashes
-from worker.protocol.redis_link import REDIS_FAULTS
+from worker.protocol.stream_events import Usage
 from worker.publisher.feed import Feed
 from worker.publisher.redis_writer import RedisWriter
 
@@ -72,11 +76,19 @@ class Worker:
         self._history[self.feed.log.epoch, self.feed.log.seq] = self.cache
 
 
+def unwarmed_runner(fleet, placer, network, leases, pools, tasks):
+    async def warm(_):
+        pass
+
+    return FleetRunner(fleet, placer, Control(network), leases, pools, tasks, warm, abandon=lambda _: None)
+
+
 class Router:
     def __init__(self, network, models):
         self.leases = Leases(REDIS_URL)
         self.link = self.leases.redis
-        self.placer = Placer("cache_aware", secrets.token_hex(8))
+        self._load_changed = asyncio.Event()
+        self.placer = Placer("cache_aware", Replicas(secrets.token_hex(8), self._load_changed.set))
         self.store, self.pins = RolloutStore(self.link), PinStore(self.link)
         self.serving = False
         self._network, self._models = network, models
@@ -84,11 +96,14 @@ class Router:
     async def run(self):
         async with asyncio.TaskGroup() as self.tasks:
             pools = Pools(Tokenizer(), None, True, None)
-            fleet = self.fleet = Fleet(self.placer, Control(self._network), self.leases, pools, self.tasks)
-            self.controller = Controller(fleet, self.store, self.placer.replicas, self._models, "file")
+            self.fleet = Fleet(self.placer)
+            runner = self.runner = unwarmed_runner(
+                self.fleet, self.placer, self._network, self.leases, pools, self.tasks
+            )
+            self.controller = Controller(runner, self.store, self.placer.replicas, self._models, "file", PolicyLoader())
             await self.controller.start()
-            peers = Peers(self.placer, self.leases, lambda: None)
-            self.tasks.create_task(self.leases.run(fleet.follow_leases))
+            peers = Peers(self.placer, self.leases, self._load_changed, lambda: None)
+            self.tasks.create_task(self.leases.run(runner.follow_leases))
             self.tasks.create_task(peers.run())
             self.tasks.create_task(self.controller.run())
             self.serving = True
@@ -110,16 +125,16 @@ class Router:
     async def request(self, prompt, session):
         network, placer, now = self._network, self.placer, time.monotonic
         workers, route = self.fleet.candidates("m"), self.fleet.route("m")
-        decision = placer.decide(job(prompt, session=session), workers, now(), steering=route.steering)
-        flight, counts = placer.dispatch(decision, now()), Counts()
-        tally = route.new if route.role_of(flight.worker) == "new" else route.old
+        decision = placer.decide(tokenized(prompt, session=session), workers, now(), split=route.split)
+        active, counts = placer.dispatch(decision, now()), Usage()
+        tally = route.new if route.role_of(active.worker) == "new" else route.old
         await asyncio.sleep(network.rng.uniform(0, 0.1))
-        if (worker := network.workers.get(flight.worker.url)) and not network.mishap():
-            counts = Counts(len(prompt), worker.serve(prompt), 2)
-            placer.first_token(flight, now())
+        if (worker := network.workers.get(active.worker.url)) and not network.mishap():
+            counts = Usage(len(prompt), worker.serve(prompt), 2)
+            placer.first_token(active, now())
             tally.count(None, 0.0, None, None)
             network.counts["served"] += 1
             await asyncio.sleep(network.rng.uniform(0, 0.3))
         else:
             tally.count_error()
-        placer.finish(flight, counts, now())
+        placer.finish(active, counts, now())

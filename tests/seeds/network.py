@@ -8,8 +8,8 @@ import msgspec
 from redis.exceptions import OutOfMemoryError, ResponseError
 
 from tests.seeds.redis_model import RedisModel
+from worker.net.redis_link import TIMEOUT_S, RedisLink
 from worker.protocol.feed import Change, FeedPosition, Health, encode_message
-from worker.protocol.redis_link import TIMEOUT_S, RedisLink
 
 MISHAPS = ("lost", "reply_lost", "cut", "late", "repeated", "slow")
 READS = ("XREAD", "HGET", "HMGET", "HGETALL", "SMEMBERS", "SSCAN")

@@ -3,22 +3,24 @@
 import asyncio
 import random
 
+from router.config.policy_loading import PolicyLoader
 from router.fleet.fleet import Fleet
-from router.fleet.pin_store import PinStore
 from router.fleet.pools import Pools
-from router.placement.placer import Placer
+from router.replication.pin_store import PinStore
+from router.replication.revision_store import RolloutStore
+from router.replication.revisions import State, start
 from router.replication.state_file import FleetPin
 from router.rollout.controller import Controller
-from router.rollout.state import State, start
-from router.rollout.store import RolloutStore
-from tests.seeds.network import Control, Network
+from router.scheduling.placer import Placer
+from tests.seeds.actors import unwarmed_runner
+from tests.seeds.network import Network
 from tests.seeds.world import BLUE, GREEN
 from tests.support.publishing import Publisher, agrees
 from tests.support.stand_in import live_router
+from worker.net.redis_link import RedisLink
 from worker.protocol.feed import Change, encode_message
 from worker.protocol.pins import NamedPin
 from worker.protocol.redis_layout import FleetKeys
-from worker.protocol.redis_link import RedisLink
 
 
 async def test_redis_may_fail_just_after_a_router_has_read_of_a_new_rollout():
@@ -29,12 +31,13 @@ async def test_redis_may_fail_just_after_a_router_has_read_of_a_new_rollout():
         raise TimeoutError
 
     async with asyncio.TaskGroup() as tasks:
-        fleet = Fleet(placer, Control(Network(random.Random(0))), None, Pools(None, None, True, None), tasks)
-        controller = Controller(fleet, store, placer.replicas, BLUE, "file")
+        network, pools = Network(random.Random(0)), Pools(None, None, True, None)
+        runner = unwarmed_runner(Fleet(placer), placer, network, None, pools, tasks)
+        controller = Controller(runner, store, placer.replicas, BLUE, "file", PolicyLoader())
         await controller.start()
         store.refresh = read_and_fail
         await controller.tick()
-        fleet.close()
+        runner.close()
     assert controller.report()["redis_problem"] == "no answer in time"
 
 

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from router.placement.index import BlockIndex
+from router.scheduling.index import BlockIndex
 from tests.seeds.network import MISHAPS
 from tests.seeds.run import run_seed
 from tests.seeds.world import FAULTS, ORDERS

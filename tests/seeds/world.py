@@ -11,7 +11,7 @@ from router.replication.state_file import FleetPin
 from tests.seeds.actors import Router, Worker
 from tests.seeds.clock import run_virtually
 from tests.seeds.network import Link, Network
-from tests.support.placing import job
+from tests.support.placing import tokenized
 from tests.support.rollouts import models
 from worker.protocol.pins import NamedPin
 from worker.protocol.redis_layout import FleetKeys
@@ -31,9 +31,9 @@ SMALL_LIMITS = {  # so that a short run meets them
     "worker.publisher.log.SNAPSHOT_PAGE_BLOCKS": 4,
     "worker.publisher.redis_writer.KEPT_CHANGES": 5,
     "worker.publisher.redis_writer.CHANGES_PER_WRITE": 3,
-    "router.fleet.redis_feed.READ_CHANGES": 2,
-    "router.fleet.redis_feed.LOADS_AT_ONCE": 1,
-    "router.fleet.redis_feed.TURN_BYTES": 500,
+    "router.fleet.feeds.redis_feed.READ_CHANGES": 2,
+    "router.fleet.feeds.redis_feed.LOADS_AT_ONCE": 1,
+    "router.fleet.feeds.redis_feed.TURN_BYTES": 500,
 }
 
 
@@ -48,7 +48,7 @@ class World:
 
     def run(self):
         link = partial(Link, self.network)
-        patches = {"router.fleet.leases.RedisLink": link, "worker.publisher.redis_writer.RedisLink": link}
+        patches = {"router.fleet.feeds.leases.RedisLink": link, "worker.publisher.redis_writer.RedisLink": link}
         patches["secrets.token_hex"] = lambda _: f"{self.rng.getrandbits(64):016x}"
         run_virtually(self._main, SMALL_LIMITS | patches)
 
@@ -105,7 +105,7 @@ class World:
         for router in self.routers.values():
             for view in router.placer.workers:
                 assert view.in_flight >= 0 and view.requests >= 0
-                if (index := view.holdings.index) and (cache := self.history.get((index.epoch, index.seq))) is not None:
+                if (index := view.kv_cache.index) and (cache := self.history.get((index.epoch, index.seq))) is not None:
                     assert dict(index.tiers.items()) == cache, f"the index of {view.id} is wrong at {index.seq}"
 
     def _send_request(self):
@@ -188,7 +188,7 @@ class World:
     def _wrong_indexes(self):
         for router in self.routers.values():
             for view in router.placer.workers:
-                index, worker = view.holdings.index, self.network.workers.get(view.url)
+                index, worker = view.kv_cache.index, self.network.workers.get(view.url)
                 if worker and (
                     not index or (index.epoch, dict(index.tiers.items())) != (worker.feed.log.epoch, worker.cache)
                 ):
@@ -201,10 +201,10 @@ class World:
         if len(router.placer.replicas) != 2:
             yield "a router counts a dead peer, or misses a live one"
         for member in router.fleet.members.values():
-            view, holdings = member.view, member.view.holdings
-            if (member.state, member.feed_source, holdings.current) != ("ready", "redis", True):
+            view, kv_cache = member.view, member.view.kv_cache
+            if (member.state, member.feed_source, kv_cache.current) != ("ready", "redis", True):
                 yield f"{view.id} is {member.state}, with its feed from {member.feed_source}"
-            holdings.match(job([]), time.monotonic())  # which lets claims lapse
+            kv_cache.match(tokenized([]), time.monotonic())  # which lets claims lapse
             counters = (
                 view.in_flight,
                 view.requests,
@@ -212,5 +212,5 @@ class World:
                 view.step_work,
                 view.queued_s(time.monotonic()),
             )
-            if any((*counters, view._kv.private_tokens, view._kv.marks, holdings._claims, holdings._claimed)):
+            if any((*counters, view._kv.private_tokens, view._kv.marks, kv_cache._claims, kv_cache._claimed)):
                 yield f"a counter of {view.id} is not zero"

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 
-from router.placement.index import ON_DEVICE, ON_HOST
+from router.scheduling.index import ON_DEVICE, ON_HOST
 from tests.support.fed_stand_in import FedStandIn
 from tests.support.stand_in import until
 from worker.protocol.feed import Tier
@@ -49,8 +49,8 @@ async def writing(url, feed):
 
 async def agrees(router, worker, source):
     def check():
-        member = router.services.fleet.members.get(worker.url)
+        member = router.app.fleet.members.get(worker.url)
         following = member and (member.state, member.feed_source) == ("ready", source)
-        return following and worker.equals(member.view.holdings.index)
+        return following and worker.equals(member.view.kv_cache.index)
 
     await until(check)

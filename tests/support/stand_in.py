@@ -10,9 +10,9 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from router.service import running_router
+from router.app import running_router
 from router.settings import RouterSettings
-from worker.protocol.http import base_url
+from worker.net.http import base_url
 
 USAGE = {"prompt_tokens": 100, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 0}}
 
@@ -99,8 +99,9 @@ class StandIn:
 
 
 class LiveRouter:
-    def __init__(self, url, admin_url, services, session):
-        self.url, self.admin_url, self.services, self.session = url, admin_url, services, session
+    def __init__(self, url, admin_url, parts, session):
+        self.url, self.admin_url, self.session = url, admin_url, session
+        self.app, self.proxy = parts
 
     async def post(self, body, path="/v1/completions", **options):
         """Sends bytes as they are and anything else as JSON, and reads the whole reply."""
@@ -135,8 +136,8 @@ async def live_router(workers, renderer, **settings):
     started, stop = asyncio.Future(), asyncio.Event()
 
     async def serve():
-        async with running_router(settings, renderer, sock, admin_sock) as services:
-            started.set_result(services)
+        async with running_router(settings, renderer, sock, admin_sock) as parts:
+            started.set_result(parts)
             await stop.wait()
 
     task = asyncio.create_task(serve())

@@ -19,7 +19,7 @@ from tests.support.batching import BLOCK_SIZE, Batcher, Sequence
 from tests.support.kv_events import Publisher, pack_batch
 from tests.support.processes import WARMROUTE, Process, free_port, http, wait_for
 from tests.support.zmq_engine import free_ports, smollm2_tokenizer
-from worker.protocol.http import allow_many_sockets
+from worker.net.http import allow_many_sockets
 
 CHUNK_TOKENS = 32  # a stream sends its first token at once, and then so many in each event
 MAX_CATCH_UP_S = 0.1  # a step that began late is shortened, so that a busy host does not slow the "GPU"

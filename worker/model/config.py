@@ -6,8 +6,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from ..files.text_files import load_text
 from ..protocol.errors import SetupError
-from ..protocol.text_files import load_text
 
 _T = TypeVar("_T")
 _Count = Annotated[int, Meta(gt=0)]

@@ -7,9 +7,9 @@ import time
 
 from msgspec import Struct
 
+from ..net.redis_link import REDIS_FAULTS, Command, RedisLink, expiring, script
 from ..protocol.feed import encode_message
 from ..protocol.redis_layout import feed_name
-from ..protocol.redis_link import REDIS_FAULTS, Command, RedisLink, expiring, script
 from . import redis_scripts
 from .feed import GATHER_S, HEARTBEAT_S, Feed
 from .log import KEPT_CHANGES, Entry

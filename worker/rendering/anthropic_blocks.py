@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ..protocol.fields import objects, optional, required
+from ..net.fields import objects, optional, required
 from .unrenderable import unknown_kind
 
 Block = dict[str, Any]

@@ -11,6 +11,7 @@ if TYPE_CHECKING:  # Jinja is slow to import, and every command imports the engi
     from .template import ChatTemplate
 
 CHAT, COMPLETIONS, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"
+MATCHED_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)  # the routes whose prompts a router matches
 
 Message = dict[str, Any]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from ..protocol.fields import required
+from ..net.fields import required
 from .unrenderable import not_renderable
 
 _KIND_BY_PART_TYPE = {

@@ -7,8 +7,8 @@ import json
 from operator import itemgetter
 from typing import Any
 
+from ..net.fields import expect, optional, required
 from ..protocol.errors import RequestError
-from ..protocol.fields import expect, optional, required
 from .chat import Message
 from .media import Mark
 from .unrenderable import OwnLimitError

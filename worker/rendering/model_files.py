@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ..files.text_files import load_text
 from ..protocol.errors import SetupError
-from ..protocol.text_files import load_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
+from ..net.fields import expect, required
 from ..protocol.errors import RequestError
-from ..protocol.fields import expect, required
 from ..protocol.hashing import TOKEN_BYTES, pack_tokens, unpack_tokens
 from .chat import CHAT, COMPLETIONS, ChatModel
 from .chunk_cache import ChunkCache, Salt

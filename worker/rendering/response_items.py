@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ..protocol.fields import objects, optional, required
+from ..net.fields import objects, optional, required
 from .chat import Message
 from .unrenderable import not_renderable
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ..protocol.fields import expect, optional
+from ..net.fields import expect, optional
 from .chat import CHAT, Chat, ChatModel, without_nulls
 from .messages import template_messages, template_variables
 from .model_folder import ModelFolder

@@ -15,8 +15,8 @@ from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from ..files.text_files import load_text
 from ..protocol.errors import RequestError, SetupError
-from ..protocol.text_files import load_text
 from .content_loops import content_owners, loops_over_content, members_read
 from .locality import is_local
 from .model_files import read_config

@@ -5,9 +5,9 @@ import hmac
 
 from aiohttp import web
 
-from ..protocol.access import api_key_in
+from ..net.access import api_key_in
+from ..net.http import Handler
 from ..protocol.errors import RequestError
-from ..protocol.http import Handler
 
 
 class KeyRule:

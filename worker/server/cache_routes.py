@@ -5,9 +5,9 @@ import asyncio
 from aiohttp import web
 
 from ..engine.engine import PromptBlocks
-from ..protocol.access import AdminRule
+from ..net.access import AdminRule
+from ..net.http import json_reply, page_limit, read_object
 from ..protocol.errors import RequestError
-from ..protocol.http import json_reply, page_limit, read_object
 from .options import parse_options
 from .served import ServedModel
 

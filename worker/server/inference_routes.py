@@ -8,8 +8,8 @@ from array import array
 from aiohttp import web
 
 from ..engine.request import Request
+from ..net.http import json_reply, read_object, request_id
 from ..protocol.errors import RequestError
-from ..protocol.http import json_reply, read_object, request_id
 from .api_key import KeyRule
 from .generation import Decoding, Generation
 from .options import Options, parse_options, refuse_unsupported, tool_names

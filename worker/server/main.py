@@ -14,10 +14,10 @@ from prometheus_client import CollectorRegistry
 from yarl import URL
 
 from ..engine.engine import Engine
-from ..protocol.access import AdminRule
+from ..net.access import AdminRule
+from ..net.http import join_host_port, json_reply, metrics_reply, new_app, serving, stop_event
 from ..protocol.errors import RequestError, SetupError
 from ..protocol.feed import Announcement, Load
-from ..protocol.http import join_host_port, json_reply, metrics_reply, new_app, serving, stop_event
 from ..protocol.pins import NamedPin
 from ..publisher.events_route import serve_events
 from ..publisher.feed import Feed

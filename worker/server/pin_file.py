@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from ..files.text_files import TextError, load_text
+from ..files.yaml_pins import read_pin
+from ..files.yaml_tree import CURLY_QUOTES_HINT, Items, Members, Node, Scalar, in_curly_quotes, parse_tree
 from ..protocol.errors import RequestError, SetupError
 from ..protocol.pins import NamedPin
-from ..protocol.text_files import TextError, load_text
-from ..protocol.yaml_pins import read_pin
-from ..protocol.yaml_tree import CURLY_QUOTES_HINT, Items, Members, Node, Scalar, in_curly_quotes, parse_tree
 
 PIN_FILE_VERSION = 1
 MAX_FILE_BYTES = 16 << 20

@@ -9,10 +9,10 @@ from aiohttp import web
 from ..cache.pins import Pin, PinSpec
 from ..engine.plan import Sampling
 from ..engine.request import Request
-from ..protocol.access import AdminRule
+from ..net.access import AdminRule
+from ..net.http import json_reply, read_object
 from ..protocol.errors import RequestError
 from ..protocol.hashing import format_hash
-from ..protocol.http import json_reply, read_object
 from ..protocol.pins import NamedPin, PinReport, parse_pin
 from .generation import Decoding, Generation
 from .served import ServedModel

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from ..net.http import CACHED_TOKENS, REQUEST_ID
 from ..protocol.hashing import format_hash
-from ..protocol.http import CACHED_TOKENS, REQUEST_ID
 from .generation import Generation, Piece
 from .logprobs import chat_logprobs, completion_logprobs
 from .options import Options, StreamOptions

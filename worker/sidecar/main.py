@@ -7,8 +7,8 @@ import socket
 import aiohttp
 from yarl import URL
 
+from ..net.http import join_host_port, serving, stop_event
 from ..protocol.feed import Announcement
-from ..protocol.http import join_host_port, serving, stop_event
 from ..rendering.model_files import NoTokenizerError, fetch_model
 from ..rendering.renderer import Renderer
 from .engine_watch import EngineWatch

@@ -9,12 +9,12 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
-from ..protocol.access import AdminRule
+from ..net.access import AdminRule
+from ..net.fields import optional
+from ..net.http import json_reply, metrics_reply, new_app, page_limit, query_number, read_object
 from ..protocol.errors import RequestError
 from ..protocol.feed import FeedPosition, Health, checkpoint_hash
-from ..protocol.fields import optional
 from ..protocol.hashing import TOKEN_BYTES, chain_root, format_hash, hash_chain, hittable_blocks, pack_tokens
-from ..protocol.http import json_reply, metrics_reply, new_app, page_limit, query_number, read_object
 from ..publisher.events_route import serve_events
 from ..rendering.renderer import Prompt, Renderer
 from .rank import Rank

@@ -19,26 +19,26 @@ from router.admin.cache_estimate import CacheEstimate, estimate
 from router.admin.history import KEPT_POINTS, SMOOTHED_STEPS, STEP_S, History
 from router.admin.notices import rollout_notices
 from router.cli.main import main
-from router.gateway.journal import Journal, Placement, Record
-from router.gateway.usage import Usage
-from router.placement.ledger import Outlook
-from router.placement.placer import Placer
-from router.rollout.state import BY_OPERATOR, Entry
+from router.replication.revisions import BY_OPERATOR, Entry
+from router.scheduling.placer import Placer
+from router.telemetry.miss_attribution import Prediction
+from router.telemetry.request_log import Placement, Record, RequestLog
 from tests.support.fed_stand_in import FedStandIn
 from tests.support.processes import WARMROUTE
 from tests.support.stand_in import live_router, open_stream, sse, until
+from worker.protocol.stream_events import Usage
 
 ROOT = Path(__file__).parents[3]
 NAME = "[red]w\x1b[2J"
 
 
-def book(journal, *, cached_tokens=0, evicted_tokens=0, first_byte_s=0.1, now_s=0.0, **fields):
-    placement = Placement("w", "cold", "cache_aware", True, 16, Outlook(100, 0, 0, evicted_tokens, 96), [], None)
+def book(log, *, cached_tokens=0, evicted_tokens=0, first_byte_s=0.1, now_s=0.0, **fields):
+    placement = Placement("w", "cold", "cache_aware", True, 16, Prediction(100, 0, 0, evicted_tokens, 96), [], None)
     fields = {"streamed": True, "outcome": "served", "duration_s": first_byte_s + 1} | fields
     record = Record("id", "/v1/completions", "m", now_s, placement=placement, first_byte_s=first_byte_s, **fields)
     usage = Usage()
     usage.prompt_tokens, usage.cached_tokens = 100, cached_tokens
-    journal.book(record, usage)
+    log.add(record, usage)
 
 
 async def status(router, capsys, *flags):
@@ -47,10 +47,10 @@ async def status(router, capsys, *flags):
 
 
 def test_a_point_covers_the_recent_steps_and_a_pause_is_a_gap():
-    history = History(journal := Journal(Placer("cache_aware", "r")), 0.0)
+    history = History(log := RequestLog(Placer("cache_aware")), 0.0)
     for number in range(10):
-        book(journal, cached_tokens=80 if number % 2 else None, first_byte_s=float(number))
-    book(journal, cached_tokens=20, first_byte_s=99.0, streamed=False)
+        book(log, cached_tokens=80 if number % 2 else None, first_byte_s=float(number))
+    book(log, cached_tokens=20, first_byte_s=99.0, streamed=False)
     for step in range(1, SMOOTHED_STEPS + 2):
         history.sample(step * STEP_S, 1000 + step)
     first, *_, last, idle = history.points
@@ -63,11 +63,11 @@ def test_a_point_covers_the_recent_steps_and_a_pause_is_a_gap():
 
 
 def test_time_per_output_token_counts_only_whole_streams():
-    journal = Journal(Placer("cache_aware", "r"))
-    book(journal, output_tokens=21)
+    log = RequestLog(Placer("cache_aware"))
+    book(log, output_tokens=21)
     for fields in ({"streamed": False}, {"outcome": "cancelled"}, {"resumed": 1}, {"output_tokens": 1}):
-        book(journal, **{"output_tokens": 5} | fields)
-    assert (sum(journal.output_token.counts), journal.output_token.total_s) == (1, pytest.approx(0.05))
+        book(log, **{"output_tokens": 5} | fields)
+    assert (sum(log.output_token.counts), log.output_token.total_s) == (1, pytest.approx(0.05))
 
 
 async def test_a_stream_reaches_the_histograms_and_the_recent_requests(fleet):
@@ -80,7 +80,7 @@ async def test_a_stream_reaches_the_histograms_and_the_recent_requests(fleet):
 
     worker.answer = answer
     reply = await router.post({"model": "m", "prompt": "one two", "stream": True})
-    await until(lambda: router.services.journal.outcomes)
+    await until(lambda: router.app.log.outcomes)
     metrics = await router.admin("/metrics")
     for name in ("time_to_first_token", "time_per_output_token"):
         assert f'warmroute_{name}_seconds_bucket{{le="+Inf"}} 1.0' in metrics
@@ -117,9 +117,9 @@ async def test_thrash_comes_with_the_workers_estimate_weighted_by_their_traffic(
         stats["estimated_hit_rate"] = dict.fromkeys(("1.5x", "2x", "4x"), larger)
         worker.app.router.add_get("/cache/stats", replying(stats))
     router = await enter(live_router([await enter(worker) for worker in workers], renderer))
-    await until(lambda: all(member.announcement for member in router.services.fleet.members.values()))
+    await until(lambda: all(member.announcement for member in router.app.fleet.members.values()))
     assert (await router.admin("/status"))["notices"] == []
-    book(router.services.journal, evicted_tokens=64, now_s=asyncio.get_running_loop().time())
+    book(router.app.log, evicted_tokens=64, now_s=asyncio.get_running_loop().time())
 
     async def estimated():
         return (report := await router.admin("/status"))["cache_estimate"] and report
@@ -154,7 +154,7 @@ async def test_status_in_a_pipe_is_plain_text_with_the_down_worker_first(enter, 
     well, ill = await enter(FedStandIn(name=NAME)), await enter(FedStandIn(name="zed"))
     router = await enter(live_router([well, ill], renderer))
     await ill.stop()
-    await until(lambda: any(member.state == "down" for member in router.services.fleet.members.values()))
+    await until(lambda: any(member.state == "down" for member in router.app.fleet.members.values()))
     reply = await router.post({"model": "m", "prompt": "one two"})
     text = await status(router, capsys)
     assert text.isascii() and "\x1b" not in text

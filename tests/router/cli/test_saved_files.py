@@ -10,8 +10,8 @@ from router.cli import pin
 from router.cli.main import main
 from router.config.reader import read_fleet_file
 from router.config.schema import KubernetesSource
-from router.fleet.kubernetes_access import find_access
-from router.simulator.trace import read_trace
+from router.fleet.discovery.kubernetes_access import find_access
+from router.tools.simulator.trace import read_trace
 from tests.support.processes import WARMROUTE, Router, free_port, wait_for
 from worker.model.config import read_json
 from worker.rendering.model_files import read_config

@@ -11,8 +11,8 @@ import pytest
 
 from router.cli.main import main
 from router.cli.studies import WORKLOAD_NAMES
-from router.placement.policies import POLICIES
-from router.simulator.workloads import WORKLOADS
+from router.config.policy_names import OUR_POLICIES
+from router.tools.simulator.workloads import WORKLOADS
 from tests.support.processes import WARMROUTE
 
 FIGURES = ["hit_rate", "ttft_mean_s", "ttft_p50_s", "ttft_p90_s", "ttft_p99_s", "latency_mean_s", "completed", "failed"]
@@ -37,7 +37,7 @@ def cli(capsys, tmp_path, monkeypatch):
 def test_json_has_every_policy_and_nothing_else_is_printed(cli):
     status, out, errors = cli("simulate chat --requests 40 --json")
     document = json.loads(out)
-    assert (status, errors, list(document["policies"])) == (0, "", list(POLICIES))
+    assert (status, errors, list(document["policies"])) == (0, "", list(OUR_POLICIES))
     assert 0 < document["pooled_hit_rate"] <= document["unlimited_hit_rate"]
     for figures in document["policies"].values():
         assert (list(figures)[:8], figures["completed"], figures["failed"]) == (FIGURES, 40, 0)
@@ -145,7 +145,7 @@ def test_a_terminal_sees_progress_beside_clean_json():
 def test_help_loads_no_simulator():
     script = "import sys; from router.cli.main import build_parser; build_parser(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"router.simulator", "aiohttp", "rich"} & set(modules)
+    assert not {"router.tools.simulator", "aiohttp", "rich"} & set(modules)
     assert list(WORKLOAD_NAMES) == list(WORKLOADS)
 
 

@@ -3,7 +3,7 @@ import pytest
 from router.config.schema import PoolSpec
 from router.fleet.member import Member
 from router.fleet.pool import Pool
-from router.placement.index import BlockIndex
+from router.scheduling.index import BlockIndex
 from worker.protocol.feed import FeedPosition
 
 
@@ -11,6 +11,6 @@ from worker.protocol.feed import FeedPosition
 def test_a_health_check_with_a_new_epoch_drops_only_an_older_index(indexed, kept):
     member = Member("http://127.0.0.1:1", Pool("m", PoolSpec(), lambda: None))
     member.note_position(FeedPosition("w", "old", 0))
-    member.view.holdings.install(BlockIndex(indexed, 0), 0.0)
+    member.view.kv_cache.install(BlockIndex(indexed, 0), 0.0)
     member.note_position(FeedPosition("w", "new", 0))
-    assert (member.view.holdings.index is not None) == kept
+    assert (member.view.kv_cache.index is not None) == kept

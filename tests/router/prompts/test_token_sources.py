@@ -117,7 +117,7 @@ async def test_a_difference_that_only_live_requests_show_is_found_unless_the_rep
     engine.answer, hit = answer, engine.cache(body)
     router = await enter(live_router([engine], renderer))
     assert await predicted(router, body) == 0
-    await until(lambda: "walnut" in str(engine.asked[-1]) and not router.services.intake.sampler._checks)
+    await until(lambda: "walnut" in str(engine.asked[-1]) and not router.app.sampler._checks)
     worker = await described(router)
     if reply_agrees_with == "router":
         assert (worker["tokenizer"], worker["problems"]) == ("local", [])
@@ -164,14 +164,15 @@ async def test_a_slow_engine_costs_a_conversation_only_its_newest_turn_and_is_wa
     hit = engine.cache({"messages": messages})
     router = await enter(live_router([engine], None, tokenize_budget_s=0.3))
     await predicted(router, {"messages": messages})
-    engine.hangs, member = True, router.services.fleet.members[engine.url]
+    engine.hangs, member = True, router.app.fleet.members[engine.url]
     for number in range(3):
         later = [{"role": "assistant", "content": words(number, 50)}, QUESTION]
         assert hit <= await predicted(router, {"messages": messages + later}) <= hit + 16
-    assert (member.late_tokens, (await router.admin("/stats"))["unrendered_requests"]) == (2, {})
+    misses = router.app.preprocessor._tokenizer.misses
+    assert (misses.total(), (await router.admin("/stats"))["unrendered_requests"]) == (2, {})
     engine.hangs = False
     await predicted(router, {"messages": [{"role": "user", "content": "Hi"}]})
-    await until(lambda: not member.late_tokens)
+    await until(lambda: not misses)
 
 
 async def test_a_tokenize_that_fails_is_named_once_and_its_words_stay_out_of_the_log(enter, renderer, caplog):

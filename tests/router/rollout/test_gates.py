@@ -1,14 +1,15 @@
 import pytest
 
 from router.config.schema import RolloutSpec
-from router.rollout.gates import Readiness, Tally, judge, total
-from router.rollout.state import Progress
+from router.replication.revisions import Progress
+from router.rollout.gates import judge
+from router.scheduling.canary import CanaryMetrics, PoolReadiness, total
 
-READY = Readiness(ready=2, wanted=2, bearable_percent=100, old_ready=2)
+READY = PoolReadiness(ready=2, wanted=2, bearable_percent=100, old_ready=2)
 
 
 def tally(first=0, returning=0, errors=0, slowdown=1, returning_hit=900):
-    counted = Tally()
+    counted = CanaryMetrics()
     for _ in range(first):
         counted.count("first", 1.0 * slowdown, 1000, 100)
     for _ in range(returning):
@@ -35,7 +36,7 @@ def verdict(new, old=None, now=61, step=1, readiness=READY):
         (tally(10, 20, errors=3), 1, "roll_back: the gate error_rate"),
         (tally(10, 20, slowdown=2), 61, "roll_back: the gate ttft_ratio"),
         (tally(10, 20, returning_hit=0), 61, "roll_back: the gate hit_rate_drop"),
-        (Tally(faults=["its warm-up failed"]), 1, "roll_back: its warm-up failed"),
+        (CanaryMetrics(faults=["its warm-up failed"]), 1, "roll_back: its warm-up failed"),
     ],
 )
 def test_gates(new, now, expected):
@@ -51,7 +52,7 @@ def test_routers_pool_their_samples():
 
 
 def test_a_step_needs_the_workers_to_carry_it():
-    few = Readiness(ready=1, wanted=4, bearable_percent=25, old_ready=4)
-    assert verdict(Tally(), step=0, readiness=few).startswith("advance")
+    few = PoolReadiness(ready=1, wanted=4, bearable_percent=25, old_ready=4)
+    assert verdict(CanaryMetrics(), step=0, readiness=few).startswith("advance")
     assert verdict(tally(10, 20), readiness=few) == "wait: 1 of 4 new workers are ready, too few for 50%"
     assert verdict(tally(10, 20), readiness=few, now=1000).startswith("roll_back: after 900 s")

@@ -148,7 +148,7 @@ async def test_a_new_worker_gets_pins_and_hot_prefixes_before_users(router_of, b
     await share_a_system_prompt(router)
     assert ((await states(router))[green.id], len(green.received)) == ("warming", 1)
     computed.set()
-    await until(lambda: router.services.fleet.members[green.url].usable)
+    await until(lambda: router.app.fleet.members[green.url].usable)
     pinned, *hot = [json.loads(body) for _, body in green.received[: 1 + warming]]
     assert (pinned["prompt"], pinned["max_tokens"]) == (words("terms", 60), 1)
     assert [(body["messages"][0]["content"], body["cache_salt"]) for body in hot] == [

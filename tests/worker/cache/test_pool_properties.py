@@ -16,7 +16,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from router.placement.index import ON_DEVICE, ON_HOST, BlockIndex
+from router.scheduling.index import ON_DEVICE, ON_HOST, BlockIndex
 from tests.support.checked_runner import expected_output
 from tests.support.stepper import Stepper, output
 from worker.cache.eviction import EVICTION_RULES

@@ -2,8 +2,8 @@ import tracemalloc
 
 import pytest
 
+from worker.net.http import parse_object
 from worker.protocol.errors import RequestError
-from worker.protocol.http import parse_object
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

@@ -1,8 +1,8 @@
 import msgspec
 import pytest
 
-from router.fleet.pin_store import PIN_VERSION, FleetPin
-from router.fleet.pins import _label
+from router.replication.pin_store import PIN_VERSION, FleetPin
+from router.warmup.pins import _label
 from worker.protocol.errors import RequestError
 from worker.protocol.pins import parse_pin
 from worker.protocol.versioned import decode_versioned

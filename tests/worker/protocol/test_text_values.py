@@ -1,6 +1,6 @@
 import pytest
 
-from worker.protocol.text_values import text_to_bool, text_to_number
+from worker.files.text_values import text_to_bool, text_to_number
 
 
 @pytest.mark.parametrize(

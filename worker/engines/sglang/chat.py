@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ...protocol.fields import objects
+from ...net.fields import objects
 from ...rendering.chat import CHAT, MESSAGES, RESPONSES, Chat, ChatModel
 from ...rendering.model_folder import ModelFolder
 from ...rendering.rules import ChatRules

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from ...protocol.fields import objects, optional, required
+from ...net.fields import objects, optional, required
 from ...rendering.anthropic_blocks import Block, block_texts, content_part, result_parts, tool_call, tool_function
 from ...rendering.chat import Message, without_nulls
 from ...rendering.unrenderable import not_renderable, unknown_kind

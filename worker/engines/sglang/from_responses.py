@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...protocol.fields import objects, optional, required
+from ...net.fields import objects, optional, required
 from ...rendering.chat import Message
 from ...rendering.response_items import (
     CALLS,

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from ...net.fields import expect, objects, optional, required
 from ...protocol.errors import RequestError
-from ...protocol.fields import expect, objects, optional, required
 from ...rendering.chat import Message, without_nulls
 from ...rendering.media import Mark
 from ...rendering.unrenderable import not_renderable, unknown_kind

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ...protocol.fields import optional
+from ...net.fields import optional
 from ...rendering.model_folder import ModelFolder
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ...net.fields import objects, optional, required
 from ...protocol.errors import RequestError
-from ...protocol.fields import objects, optional, required
 from ...rendering.anthropic_blocks import Block, block_texts, content_part, result_parts, tool_call, tool_function
 from ...rendering.chat import Message, without_nulls
 from ...rendering.messages import BILLING_HEADER

@@ -1,0 +1,256 @@
+"""Builds a router's parts, hands each what it needs, and runs them."""
+
+import asyncio
+import contextlib
+import secrets
+import socket
+from collections.abc import AsyncIterator, Coroutine
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from worker.net.http import base_url, is_loopback, new_app, serving
+from worker.net.tls import client_context
+from worker.rendering.renderer import Renderer
+
+from .admin.metrics import RouterMetrics
+from .admin.reports import Reports
+from .admin.rollout_routes import RolloutRoutes
+from .admin.routes import Admin
+from .admin.status import StatusRoutes
+from .config.policy_loading import PolicyLoader
+from .dispatch import observers
+from .dispatch.attempt import Observer
+from .dispatch.dispatcher import Dispatcher
+from .dispatch.live import LiveDispatcher
+from .dispatch.owners import Owners
+from .fleet.control import Control
+from .fleet.feeds.leases import Leases
+from .fleet.fleet import Fleet
+from .fleet.pools import Pools, RendererSource
+from .fleet.readiness import Readiness
+from .fleet.runner import FleetRunner
+from .fleet.salt_checks import SaltChecks
+from .processes.supervisor import Supervisor
+from .prompts.engine_tokens import EngineTokenizer
+from .prompts.preprocessor import Preprocessor
+from .prompts.samples import TokenSampler
+from .proxy.front_end import FrontEnd
+from .proxy.proxy import Proxy
+from .reloading import LiveSettings, prompt_rules, proxy_settings
+from .replication.aliases import WorkerAliases
+from .replication.membership import Membership, source_digests
+from .replication.peers import Peers
+from .replication.pin_store import PinStore
+from .replication.revision_store import RolloutStore
+from .replication.state_file import StateFile
+from .replication.state_folder import path_digest
+from .replication.stored_ids import StoredIds
+from .rollout.controller import Controller
+from .scheduling.placer import Placer
+from .scheduling.policies import Policies
+from .scheduling.replicas import Replicas
+from .scheduling.shadow import Shadow
+from .scheduling.tenants import Tenants
+from .settings import RouterSettings, RuntimeContext
+from .telemetry.recorder import Recorder
+from .telemetry.request_log import RequestLog
+from .telemetry.watchers import watching
+from .warmup.hot_prefixes import HotPrefixes
+from .warmup.pin_tenants import PinTenants
+from .warmup.pins import PinKeeper
+from .warmup.warming import Warmer
+
+
+class App:
+    """A router's parts, built from the bottom layer up. No part is given the `App` itself.
+
+    What has to be closed or stopped goes on `stack`.
+    """
+
+    def __init__(
+        self,
+        settings: RouterSettings,
+        renderer: Renderer | None,
+        context: RuntimeContext,
+        stack: contextlib.AsyncExitStack,
+        port: int = 0,
+    ) -> None:
+        self.settings = settings
+        self.context = context
+        self._stack = stack
+        self._load_changed = asyncio.Event()
+        self._build_state(port)
+        self._build_fleet(renderer)
+        self._build_prompts()
+        self._build_dispatcher()
+
+    async def start(self, front: FrontEnd, admin_host: str = "127.0.0.1") -> None:
+        """Returns once the fleet has been heard from, or has had a few seconds for that."""
+        settings, leases = self.settings, self.leases
+        self._tasks = await self._stack.enter_async_context(asyncio.TaskGroup())
+        self.runner = FleetRunner(
+            self.fleet, self.placer, self.control, leases, self.pools, self._tasks, self.warmer.warm, front.abandon
+        )
+        self._stack.callback(self.runner.close)
+        file_path = path_digest(settings.fleet_file or Path()) if settings.models else None
+        self.controller = Controller(
+            self.runner, self.revisions, self.placer.replicas, settings.served_models(), file_path, self.policy_loader
+        )
+        self.live = LiveSettings(
+            settings,
+            self.context.source,
+            admin_host,
+            front=front,
+            preprocessor=self.preprocessor,
+            dispatcher=self.dispatcher.core,
+            controller=self.controller,
+            control=self.control,
+            aliases=self.aliases,
+            hot_prefixes=self.hot_prefixes,
+            policy_loader=self.policy_loader,
+            state_file=self.state_file,
+            has_local_workers=self.context.local is not None,
+        )
+        self.run(self.stored_ids.run())
+        await self.controller.start()
+        sessions_read = None
+        if leases:
+            peers = Peers(self.placer, leases, self._load_changed, self.dispatcher.timer.changed, self._sources)
+            sessions_read = peers.caught_up
+            self.run(leases.run(self.runner.follow_leases))
+            self.run(peers.run())
+        await self.runner.settle(sessions_read)
+        await self.controller.tick()
+        await self.aliases.share()
+        for work in (self.controller.run(), self.aliases.run(), self.pins.follow_senders(), self.pins.run()):
+            self.run(work)
+        self.run(self.live.run())
+
+    def run(self, work: Coroutine[Any, Any, None]) -> None:
+        """Until the router stops. If it fails, the router stops."""
+        self._stack.callback(self._tasks.create_task(work).cancel)
+
+    def _build_state(self, port: int) -> None:
+        settings, stack = self.settings, self._stack
+        self.state_file = StateFile(settings.state_dir, port)
+        stack.callback(self.state_file.release)
+        self.leases = Leases(settings.redis_url, settings.fleet) if settings.redis_url else None
+        redis = self.leases.redis if self.leases else None
+        join = None
+        if redis:
+            stack.push_async_callback(redis.aclose)
+            models, named = settings.served_models(), settings.fleet is not None
+            join = Membership(redis, self.state_file, models, settings.fleet_file, named=named).check
+        self.revisions = RolloutStore(redis, self.state_file, join)
+        self.pin_store = PinStore(redis, self.state_file, join)
+        self.aliases = WorkerAliases(self.revisions)
+        self.stored_ids = StoredIds(settings.state_dir, redis)
+        stack.push_async_callback(self.stored_ids.close)
+
+    def _build_fleet(self, renderer: Renderer | None) -> None:
+        settings = self.settings
+        folders = [settings.fleet_file.absolute().parent] if settings.fleet_file else []
+        self.policy_loader = PolicyLoader([*folders, Path.cwd()], self.context.policies)
+        self.policy_loader.declare(settings.policies)
+        self.policy_loader.load_from_flag(settings.policy)
+        replicas = Replicas(secrets.token_hex(8), self._load_changed.set)
+        policies = Policies(self.policy_loader.loaded)
+        self.placer = Placer(settings.policy, replicas, settings.sessions, policies, fixed=settings.fixed_policy)
+        self.fleet = Fleet(self.placer)
+        self.readiness = Readiness(self.fleet, self.leases)
+        self.pools = Pools(renderer, settings.tokenizer, self.leases is not None, self.context.local)
+        worker_tls, may_tokenize = client_context(settings.worker_ca), settings.tokenize_budget_s > 0
+        self.control = Control(settings.worker_admin_token, settings.worker_api_key, worker_tls, may_tokenize)
+        self._stack.push_async_callback(self.control.close)
+
+    def _build_prompts(self) -> None:
+        tokenizer = EngineTokenizer(self.control, self.settings.tokenize_budget_s)
+        self._stack.callback(tokenizer.close)
+        self.preprocessor = Preprocessor(self.fleet.catalog, tokenizer, prompt_rules(self.settings))
+        self.tenants = Tenants()
+        self.pin_tenants = PinTenants(self.fleet, self.tenants, self.preprocessor)
+        self.pins = PinKeeper(
+            self.fleet, self.control, self.pin_store, self.pin_tenants, lambda: self.readiness.redis == "down"
+        )
+        self.hot_prefixes = HotPrefixes()
+        self.warmer = Warmer(self.fleet, self.control, self.preprocessor, self.pins.prefixes, self.hot_prefixes)
+
+    def _build_dispatcher(self) -> None:
+        settings, stack = self.settings, self._stack
+        self.sampler = TokenSampler(self.fleet, self.control)
+        stack.callback(self.sampler.close)
+        learners: list[Observer] = [
+            observers.HotPrefixWatch(self.hot_prefixes),
+            observers.TokenSampling(self.sampler),
+            observers.PinSenderWatch(self.pin_tenants),
+        ]
+        self.shadow = Shadow(settings.sessions) if settings.observe else None
+        if self.shadow:
+            learners.append(observers.ShadowPlacement(self.shadow))
+        self.recorder = None
+        if settings.record_trace:
+            self.recorder = Recorder(settings.record_trace, settings.record_key or secrets.token_hex(32))
+            stack.callback(self.recorder.close)
+            learners.append(observers.TraceRecording(self.recorder))
+        self.log = RequestLog(self.placer, stack.enter_context(watching(settings.otlp_endpoint)))
+        salt_checks = SaltChecks(self.fleet, self.control)
+        stack.callback(salt_checks.close)
+        core = Dispatcher(self.fleet, self.placer, self.tenants, self.log, learners, self.aliases.of)
+        self.dispatcher = LiveDispatcher(core, Owners(self.placer, self.stored_ids), salt_checks)
+
+    def _sources(self) -> list[int]:
+        return source_digests(tuple(route.plan.spec for route in self.fleet.routes.values()))
+
+
+@contextlib.asynccontextmanager
+async def running_router(
+    settings: RouterSettings,
+    renderer: Renderer | None,
+    sock: socket.socket,
+    admin_sock: socket.socket | None,
+    context: RuntimeContext | None = None,
+) -> AsyncIterator[tuple[App, FrontEnd]]:
+    """Serves until the block ends, and then lets running requests finish."""
+    async with contextlib.AsyncExitStack() as stack:
+        app = App(settings, renderer, context or RuntimeContext(), stack, sock.getsockname()[1])
+        front = _front_end(app)
+        admin_host = (admin_sock or sock).getsockname()[0]
+        await app.start(front, admin_host)
+        if admin_sock:
+            admin = _admin_app(app, front, base_url(sock, settings.tls_cert))
+            tls = None if is_loopback(admin_host) else app.live.admin_tls
+            await stack.enter_async_context(serving(admin, admin_sock, 1.0, tls))
+        await stack.enter_async_context(front.serving(sock))
+        yield app, front
+        app.readiness.stop()
+        app.state_file.release()
+        await asyncio.sleep(app.live.settings.shutdown_delay_s)
+
+
+def _front_end(app: App) -> FrontEnd:
+    settings, context = proxy_settings(app.settings), app.context
+    if app.settings.processes == 1:
+        return Proxy(settings, app.dispatcher, app.readiness, app.preprocessor)
+
+    def source_of(renderer: Renderer) -> RendererSource | None:
+        return app.pools.source_of(renderer) or context.renderer_source
+
+    count, command = app.settings.processes, context.serving_command
+    return Supervisor(count, command, settings, app.dispatcher, app.readiness, app.fleet.catalog, source_of)
+
+
+def _admin_app(app: App, front: FrontEnd, url: str) -> web.Application:
+    """`url` is the inference port's."""
+    core = app.dispatcher.core
+    reports = Reports(app.fleet, core, app.preprocessor, app.readiness, app.shadow, url)
+    metrics = RouterMetrics(app.fleet, core, front, app.readiness, app.pins, app.controller, app.shadow, app.recorder)
+    rollout = RolloutRoutes(app.controller, app.fleet, app.live, app.state_file)
+    status = StatusRoutes(reports, app.log, app.fleet, app.pins, app.control, rollout.report)
+    admin = new_app()
+    for part in (Admin(reports, metrics, core, app.preprocessor, app.readiness, app.pins), rollout, status):
+        admin.add_routes(part.routes(app.live.admin_rule))
+    app.run(status.history.run())
+    app.run(status.estimator.run())
+    return admin

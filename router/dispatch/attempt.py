@@ -1,0 +1,138 @@
+"""One try at a request. It holds the request's load on a worker, and takes the facts that its caller reports."""
+
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from ..fleet.route import Route
+from ..scheduling.queue import Placed
+from ..scheduling.request import TokenizedRequest
+from ..scheduling.tenants import Caller
+from ..telemetry.request_log import Record
+from .contract import Facts, Leg
+
+if TYPE_CHECKING:
+    from .dispatcher import Dispatcher
+
+log = logging.getLogger("warmroute.gateway")
+
+
+class Observer:
+    """Learns from attempts, and changes nothing about them. A subclass overrides what it needs."""
+
+    def began(self, attempt: "Attempt", now_s: float) -> bool:
+        """True to be shown the request's body."""
+        return False
+
+    def saw_body(self, attempt: "Attempt", body: bytes, credentials: Mapping[str, str], now_s: float) -> None:
+        pass
+
+    def prefill_done(self, attempt: "Attempt", now_s: float) -> None:
+        pass
+
+    def ended(self, attempt: "Attempt", facts: Facts, now_s: float) -> None:
+        pass
+
+
+class Attempt:
+    """`tokenized` is the request as it came, and `active.request` the same as this worker tokenizes it."""
+
+    __slots__ = (
+        "_body_readers",
+        "_dispatcher",
+        "_siblings",
+        "active",
+        "caller",
+        "decision",
+        "facts",
+        "is_first",
+        "judged",
+        "legs",
+        "record",
+        "route",
+        "sample",
+        "tokenized",
+        "worker",
+    )
+
+    def __init__(
+        self,
+        dispatcher: "Dispatcher",
+        placed: Placed,
+        tokenized: TokenizedRequest,
+        caller: Caller,
+        record: Record,
+        route: Route | None,
+        siblings: list["Attempt"],
+    ) -> None:
+        """`siblings` is the request's own list of attempts, which this one is about to join."""
+        self.decision = decision = placed.decision
+        self.active = placed.active
+        self.worker = worker = placed.active.worker
+        self.sample = placed.sample
+        self.tokenized = tokenized
+        self.caller = caller
+        self.record = record
+        self.route = route
+        self.is_first = not siblings
+        self.facts: Facts | None = None  # once it has ended
+        self.judged = False
+        shown_id = dispatcher.alias_of(worker.id) if caller.tenant else worker.id
+        predicted_tokens = decision.chosen.match.tokens
+        self.legs: tuple[Leg, ...] = (
+            Leg(
+                "both",
+                worker.id,
+                shown_id,
+                worker.url,
+                worker.headers,
+                decision.reason,
+                predicted_tokens,
+                worker.tokenization,
+            ),
+        )
+        self._dispatcher = dispatcher
+        self._siblings = siblings
+        self._body_readers: list[Observer] = []
+
+    @property
+    def wants_body(self) -> bool:
+        return bool(self._body_readers)
+
+    @property
+    def was_served(self) -> bool:
+        return self.active.first_token_s is not None
+
+    def begin(self, now_s: float) -> None:
+        dispatcher = self._dispatcher
+        self.record.placement = dispatcher.log.describe(self.decision, remember=self.is_first)
+        self._body_readers = [observer for observer in dispatcher.observers if observer.began(self, now_s)]
+
+    def show_body(self, body: bytes, credentials: Mapping[str, str], now_s: float) -> None:
+        for observer in self._body_readers:
+            observer.saw_body(self, body, credentials, now_s)
+
+    def prefill_done(self, now_s: float) -> None:
+        dispatcher = self._dispatcher
+        dispatcher.placer.first_token(self.active, now_s)
+        if not self.is_first:
+            dispatcher.verdicts.judge_predecessors(self._siblings, now_s)
+        for observer in dispatcher.observers:
+            observer.prefill_done(self, now_s)
+
+    def output(self, now_s: float) -> None:
+        if self.record.first_byte_s is None:
+            self.record.first_byte_s = now_s - self.record.arrival_s
+
+    def end(self, facts: Facts, now_s: float) -> None:
+        dispatcher, usage = self._dispatcher, facts.usage
+        self.facts = facts
+        self.record.output_tokens = usage.output_tokens
+        if problem := facts.problem:
+            extra = {"request_id": self.record.id}
+            log.warning("request %s failed on %s: %s", self.record.id, self.worker.id, problem, extra=extra)
+        usage.cached_tokens = self.worker.read_cached_count(usage.prompt_tokens, usage.cached_tokens)
+        dispatcher.placer.finish(self.active, usage, now_s)
+        dispatcher.verdicts.judge_attempt(self, facts, now_s)
+        for observer in dispatcher.observers:
+            observer.ended(self, facts, now_s)

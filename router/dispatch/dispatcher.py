@@ -1,0 +1,86 @@
+"""The dispatcher's core. It is synchronous and is told the time, so the simulator runs the life cycle that ships."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from worker.protocol.errors import RequestError
+
+from ..config.access import Access
+from ..fleet.route import Route
+from ..scheduling.placer import Decision, Placer
+from ..scheduling.queue import HoldQueue, QueueLimits
+from ..scheduling.request import TokenizedRequest
+from ..scheduling.retries import RetryBudget
+from ..scheduling.sessions import SessionRules
+from ..scheduling.tenants import Tenants
+from ..scheduling.worker_view import WorkerView
+from ..telemetry.request_log import Record, RequestLog
+from .attempt import Observer
+from .contract import Arrival, Ending
+from .request import Request
+from .verdicts import FaultReports, Verdicts
+
+
+class Workers(FaultReports, Protocol):
+    """The fleet, as far as the dispatcher needs it: a live one, or the simulator's."""
+
+    def candidates(self, model: str | None) -> list[WorkerView]:
+        """Those that may take a request for `model`. Raises RequestError if there are none."""
+
+    def route(self, model: str | None) -> Route | None: ...
+
+    def is_unready(self, worker_id: str) -> bool:
+        """Whether it belongs to the fleet, and takes no requests now."""
+
+
+class Dispatcher:
+    """Opens requests. Each `Request` then gives its attempts, and is closed once."""
+
+    def __init__(
+        self,
+        workers: Workers,
+        placer: Placer,
+        tenants: Tenants,
+        log: RequestLog,
+        observers: Sequence[Observer] = (),
+        alias_of: Callable[[str], str] = str,
+    ) -> None:
+        """`alias_of` gives the name by which tenants know a worker."""
+        self.queue = HoldQueue(placer, QueueLimits(), tenants.running)
+        self.retries = RetryBudget()
+        self.workers = workers
+        self.placer = placer
+        self.tenants = tenants
+        self.log = log
+        self.observers = observers
+        self.alias_of = alias_of
+        self.verdicts = Verdicts(placer, workers)
+
+    def configure(self, access: Access, max_requests: int, queue: QueueLimits, sessions: SessionRules) -> None:
+        self.tenants.configure(access, max_requests)
+        self.queue.configure(queue)
+        self.placer.sessions.configure(sessions)
+
+    def open(self, arrival: Arrival, now_s: float) -> Request:
+        """Raises RequestError for a request that is over a limit, and has then logged it."""
+        tenant = arrival.caller.tenant
+        record = Record(arrival.id, arrival.path, None, arrival.arrival_s, tenant, arrival.traceparent)
+        self.log.open(record)
+        try:
+            self.tenants.enter(tenant, now_s)
+        except RequestError as error:
+            record.outcome = Ending.of_status(error.status).outcome
+            record.status = error.status
+            self.log.close(record, None, now_s)
+            raise
+        return Request(self, arrival.caller, record)
+
+    def explain(self, tokenized: TokenizedRequest, only_id: str | None, now_s: float) -> Decision:
+        """Where a request would go now, with every worker scored. It reserves nothing."""
+        model = tokenized.traits.model
+        workers = [worker for worker in self.workers.candidates(model) if only_id in (None, worker.id)]
+        if not workers:
+            raise RequestError(f"no ready worker for this model has the id {only_id!r}", status=404, param="worker")
+        route = self.workers.route(model)
+        workers = self.placer.breakers.admitted(workers, now_s)
+        return self.placer.decide(tokenized, workers, now_s, split=route.split if route else None, score_all=True)

@@ -1,0 +1,119 @@
+"""The dispatcher on an event loop: it reads the clock, and waits where the core would call back."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from worker.protocol.errors import RequestError
+from worker.rendering.chat import MATCHED_PATHS
+
+from ..fleet.salt_checks import SaltChecks
+from ..scheduling.request import NO_USE, StoredId, TokenizedRequest
+from .attempt import Attempt
+from .contract import Arrival, Ending, Facts
+from .dispatcher import Dispatcher
+from .owners import Owners
+from .queue_timer import QueueTimer
+from .request import Request
+from .restrictions import Restrictions
+
+
+class LiveDispatcher:
+    """Implements `Dispatching`. A router has one, however many processes serve its port."""
+
+    def __init__(self, core: Dispatcher, owners: Owners, salt_checks: SaltChecks) -> None:
+        self.core = core
+        self.owners = owners
+        self.salt_checks = salt_checks
+        self.timer = QueueTimer(core.queue)
+
+    async def open(self, arrival: Arrival) -> "LiveRequest":
+        return self.open_now(arrival)
+
+    def open_now(self, arrival: Arrival) -> "LiveRequest":
+        return LiveRequest(self, self.core.open(arrival, time.monotonic()))
+
+
+class LiveRequest:
+    """Implements `OpenRequest`."""
+
+    __slots__ = ("_core", "_dispatcher", "_is_new", "_outcome", "_settled")
+
+    def __init__(self, dispatcher: LiveDispatcher, core: Request) -> None:
+        self._dispatcher = dispatcher
+        self._core = core
+        self._is_new = True
+        self._outcome: Attempt | RequestError | None = None
+        self._settled: asyncio.Future[None] | None = None
+
+    async def next(self, tokenized: TokenizedRequest) -> "LiveAttempt":
+        if self._is_new and (tokenized.traits.stored != NO_USE or self._core.caller.isolated):
+            await self._keep_tenants_apart(tokenized)
+        self._is_new = False
+        now_s = time.monotonic()
+        self._core.next(tokenized, self._settle, now_s)
+        if self._outcome is None:
+            self._settled = asyncio.get_running_loop().create_future()
+            self._dispatcher.timer.held(now_s)
+            await self._settled
+        outcome = self._outcome
+        self._outcome = self._settled = None
+        if isinstance(outcome, Attempt):
+            return LiveAttempt(self._dispatcher, outcome)
+        assert outcome is not None
+        raise outcome
+
+    def close(self, ending: Ending) -> None:
+        self._core.close(ending, time.monotonic())
+        self._dispatcher.timer.changed()
+
+    def _settle(self, outcome: Attempt | RequestError) -> None:
+        self._outcome = outcome
+        if self._settled and not self._settled.done():
+            self._settled.set_result(None)
+
+    async def _keep_tenants_apart(self, tokenized: TokenizedRequest) -> None:
+        dispatcher, request, traits = self._dispatcher, self._core, tokenized.traits
+        request.describe(tokenized)
+        home_id = await dispatcher.owners.home_of(traits.stored, request.caller)
+        if not request.caller.tenant:
+            if traits.stored.named and home_id is None:  # a guess at its worker must not stick
+                tokenized.set_traits(replace(traits, session=None, strict=False))
+            return
+        request.restrictions = Restrictions(home_id)
+        path = request.record.path.rstrip("/")
+        if path in MATCHED_PATHS and dispatcher.core.tenants.keeps_several_apart:
+            request.restrictions.salted_path = path
+            await dispatcher.salt_checks.prepare(traits.model, path)
+
+
+class LiveAttempt:
+    """Implements `OpenAttempt`."""
+
+    __slots__ = ("_core", "_dispatcher", "legs", "wants_body")
+
+    def __init__(self, dispatcher: LiveDispatcher, core: Attempt) -> None:
+        self.legs = core.legs
+        self.wants_body = core.wants_body
+        self._dispatcher = dispatcher
+        self._core = core
+
+    def show_body(self, body: bytes, credentials: Mapping[str, str]) -> None:
+        self._core.show_body(body, credentials, time.monotonic())
+
+    def prefill_done(self) -> None:
+        self._core.prefill_done(time.monotonic())
+        self._dispatcher.timer.changed()
+
+    def output(self) -> None:
+        self._core.output(time.monotonic())
+
+    def stored(self, ids: list[StoredId]) -> None:
+        core = self._core
+        self._dispatcher.owners.note(core.tokenized.traits.stored, core.caller, core.worker, ids)
+
+    def end(self, facts: Facts) -> None:
+        self._core.end(facts, time.monotonic())
+        self._dispatcher.timer.changed()

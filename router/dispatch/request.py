@@ -1,0 +1,166 @@
+"""One request, from its arrival to its end, over as many workers as it takes. Retries are decided here."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from worker.protocol.errors import RequestError
+
+from ..fleet.route import Route
+from ..scheduling.queue import Placed, QueueEntry
+from ..scheduling.request import TokenizedRequest
+from ..scheduling.tenants import Caller
+from ..scheduling.worker_view import RANK_HEADER, WorkerView
+from ..telemetry.request_log import Record
+from .attempt import Attempt
+from .contract import Breakage, Ending, Facts, NoRetryError
+from .restrictions import Restrictions
+
+if TYPE_CHECKING:
+    from .dispatcher import Dispatcher
+
+MAX_ATTEMPTS = 3
+RETRIED_STATUSES = (500, 502, 503, 504)
+
+Settle = Callable[[Attempt | RequestError], None]
+
+
+class Request:
+    """`next` gives its attempts one after another, and `close` ends it."""
+
+    __slots__ = (
+        "_attempts",
+        "_dispatcher",
+        "_entry",
+        "_reached",
+        "_route",
+        "caller",
+        "record",
+        "restrictions",
+    )
+
+    def __init__(self, dispatcher: "Dispatcher", caller: Caller, record: Record) -> None:
+        self.caller = caller
+        self.record = record
+        self.restrictions: Restrictions | None = None
+        self._dispatcher = dispatcher
+        self._route: Route | None = None
+        self._attempts: list[Attempt] = []
+        self._reached = 0  # how many of the failed attempts got as far as their worker
+        self._entry: QueueEntry | None = None  # while it is in the queue
+
+    def describe(self, tokenized: TokenizedRequest) -> None:
+        """Notes what the body said, so that the log has it even if the request is refused."""
+        traits, record = tokenized.traits, self.record
+        record.model = traits.model and traits.model[:256]
+        record.streamed = traits.streamed
+        record.rendered = tokenized.rendered
+        record.names_session = traits.session is not None and not traits.strict
+
+    def next(self, tokenized: TokenizedRequest, settle: Settle, now_s: float) -> None:
+        """Calls `settle` once, now or from the queue: with an attempt whose load is reserved, or the final error."""
+        dispatcher = self._dispatcher
+        if not self._attempts:
+            self.describe(tokenized)
+            self._route = dispatcher.workers.route(tokenized.traits.model)
+            dispatcher.retries.earn()
+        elif refusal := self._refuse_retry(tokenized, now_s):
+            settle(refusal)
+            return
+        self._entry = QueueEntry(
+            tokenized,
+            tokenized.traits.priority,
+            partial(self._candidates, tokenized),
+            partial(self._leave_queue, settle),
+            self._route.split if self._route else None,
+        )
+        dispatcher.queue.submit(self._entry, now_s)
+
+    def close(self, ending: Ending, now_s: float) -> None:
+        dispatcher, record = self._dispatcher, self.record
+        if self._entry:
+            record.held_s += now_s - self._entry.arrival_s
+            dispatcher.queue.withdraw(self._entry)
+            self._entry = None
+        last = self._attempts[-1] if self._attempts else None
+        if last and last.facts is None:
+            last.end(Facts(), now_s)
+        dispatcher.verdicts.judge_request(self._attempts, now_s)
+        dispatcher.tenants.leave(self.caller.tenant)
+        record.outcome = ending.outcome
+        record.status = ending.status
+        record.resumed = ending.resumed
+        dispatcher.log.close(record, last.facts.usage if last and last.facts else None, now_s)
+        self._attempts.clear()  # each refers to this list, and the collector is slow to find cycles
+
+    def _leave_queue(self, settle: Settle, outcome: Placed | RequestError, now_s: float) -> None:
+        assert self._entry is not None
+        self.record.held_s += now_s - self._entry.arrival_s
+        tokenized = self._entry.request
+        self._entry = None
+        if isinstance(outcome, RequestError):
+            settle(outcome)
+            return
+        attempt = Attempt(self._dispatcher, outcome, tokenized, self.caller, self.record, self._route, self._attempts)
+        self._attempts.append(attempt)
+        attempt.begin(now_s)
+        settle(attempt)
+
+    def _refuse_retry(self, tokenized: TokenizedRequest, now_s: float) -> NoRetryError | None:
+        """The final error, unless the request may go to another worker after its last attempt."""
+        last = self._attempts[-1]
+        assert last.facts is not None, "the last attempt must have ended"
+        breakage = last.facts.breakage
+        may_retry = (breakage or last.facts.status in RETRIED_STATUSES) and self._take_retry(tokenized, breakage, now_s)
+        if may_retry or breakage:
+            self.record.failed_on.append(last.worker.id)
+        return None if may_retry else _final_error(len(self._attempts), breakage, tokenized)
+
+    def _take_retry(self, tokenized: TokenizedRequest, breakage: Breakage | None, now_s: float) -> bool:
+        if breakage and breakage.unreachable:  # it has added no load and started nothing, so this costs nothing
+            return True
+        self._reached += 1
+        if tokenized.traits.stored.starts_job or self._reached >= MAX_ATTEMPTS:
+            return False
+        try:
+            has_other_worker = bool(self._untried(tokenized))
+        except RequestError:
+            return False
+        return has_other_worker and self._dispatcher.retries.spend(now_s)
+
+    def _candidates(self, tokenized: TokenizedRequest, now_s: float) -> list[WorkerView]:
+        """The queue asks for these each time that it considers the request."""
+        workers = self._untried(tokenized)
+        if not workers:
+            raise _final_error(len(self._attempts), None, tokenized)
+        if rank := tokenized.traits.rank:
+            workers = [each for each in workers if each.headers.get(RANK_HEADER, rank) == rank] or workers
+        return self._dispatcher.placer.breakers.admitted(workers, now_s)
+
+    def _untried(self, tokenized: TokenizedRequest) -> list[WorkerView]:
+        fleet, route = self._dispatcher.workers, self._route
+        workers = fleet.candidates(tokenized.traits.model)
+        if self.restrictions:
+            workers = self.restrictions.allowed(workers, fleet.is_unready)
+        if not self._attempts:
+            return workers
+        tried = [attempt.worker for attempt in self._attempts]
+        workers = [worker for worker in workers if worker not in tried]
+        if route and route.role_of(tried[-1]) == "new":  # what fails there is retried on the proven pools
+            return [worker for worker in workers if route.role_of(worker) != "new"] or workers
+        return workers
+
+
+def _final_error(workers: int, breakage: Breakage | None, tokenized: TokenizedRequest) -> NoRetryError:
+    """A client is not told the workers' addresses."""
+    message = f"the request failed on {workers} worker(s)"
+    if breakage is None:
+        return NoRetryError(message, status=502, code="worker_failed")
+    if breakage.timed_out:
+        error = NoRetryError(f"{message}; on the last, it timed out", status=504, code="worker_timeout")
+    else:
+        summary = "it was unreachable" if breakage.unreachable else "it broke off"
+        error = NoRetryError(f"{message}; on the last, {summary}", status=502, code="worker_failed")
+    if tokenized.traits.stored.starts_job:
+        error.message += "; the job may have started, so it was not sent again"
+    return error

@@ -1,0 +1,44 @@
+"""The workers that one tenant's request is kept to."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from worker.protocol.errors import RequestError
+
+from ..scheduling.worker_view import WorkerView
+
+
+class Restrictions(Struct):
+    home_id: str | None = None  # has what the request names. Another worker's of that id might not be the tenant's
+    salted_path: str | None = None  # on which the worker must obey the tenant's salt
+
+    def allowed(self, workers: list[WorkerView], is_unready: Callable[[str], bool]) -> list[WorkerView]:
+        """Never empty: it raises the error to answer with instead."""
+        if self.home_id:
+            workers = [worker for worker in workers if worker.id == self.home_id]
+            if not workers:
+                raise _no_home(is_unready(self.home_id))
+        return _obeying_salt(workers, self.salted_path) if self.salted_path else workers
+
+
+def _no_home(may_return: bool) -> RequestError:
+    if may_return:
+        message = "the worker that has stored this is not taking requests now"
+        return RequestError(message, status=503, code="no_worker", headers={"Retry-After": "1"})
+    message = "no worker of this model has anything stored with that id any more"
+    return RequestError(message, status=404, code="not_found")
+
+
+def _obeying_salt(workers: list[WorkerView], path: str) -> list[WorkerView]:
+    passed = [worker for worker in workers if worker.obeys_salt.get(path)]
+    if passed:
+        return workers if len(passed) == len(workers) else passed
+    if all(path in worker.obeys_salt for worker in workers):
+        message = (
+            f"the engines ignore cache_salt on {path}, so tenants would share a cache there: use another route, "
+            "or have the operator upgrade the engines or set --no-isolate-tenants"
+        )
+        raise RequestError(message, status=403, code="cannot_isolate")
+    message = f"no worker has yet shown that it keeps tenants' caches apart on {path}"
+    raise RequestError(message, status=503, code="no_worker", headers={"Retry-After": "1"})

@@ -1,0 +1,1 @@
+"""The ways of finding a pool's workers: DNS, Kubernetes, and processes on this machine."""

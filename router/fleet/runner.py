@@ -1,0 +1,158 @@
+"""Keeps the fleet current: it runs the pools that find workers, and a health check and a feed for each worker."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from worker.protocol.feed import MAX_RANKS
+
+from ..scheduling.placer import Placer
+from .control import Control
+from .discovery.endpoints import Presence
+from .feeds.follower import Follower
+from .feeds.leases import Leases
+from .fleet import Fleet
+from .health import HealthCheck
+from .member import Member
+from .pool import Pool
+from .pools import Pools
+from .route import ModelPlan, Route
+
+log = logging.getLogger("warmroute.fleet")
+
+SETTLE_S = 3.0
+
+
+class FleetRunner:
+    """Its tasks run in `tasks`: a bug in any of them ends the router, rather than leaving it blind.
+
+    `warm` is awaited before a worker gets users. `abandon` gives up on the requests to a URL.
+    """
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        placer: Placer,
+        control: Control,
+        leases: Leases | None,
+        pools: Pools,
+        tasks: asyncio.TaskGroup,
+        warm: Callable[[Member], Awaitable[None]],
+        abandon: Callable[[str], None],
+    ) -> None:
+        self.fleet = fleet
+        self.pools = pools
+        self._placer = placer
+        self._control = control
+        self._leases = leases
+        self._group = tasks
+        self._warm = warm
+        self._abandon = abandon
+        self._tasks: dict[Member, list[asyncio.Task[None]]] = {}
+
+    async def configure(self, plans: list[ModelPlan], drained: set[str]) -> None:
+        errors = await self.pools.fatal_errors(each.pool for plan in plans for each in plan.transitions)
+        routes: dict[str, Route] = {}
+        taken: list[Pool] = []
+        for plan in plans:
+            route = routes[plan.spec.name] = self.fleet.routes.get(plan.spec.name) or Route(plan)
+            for transition in plan.transitions:
+                pool = self.pools.take(plan.spec, transition.pool, taken, self._reconcile)
+                pool.fatal_error = errors.get(transition.pool) or (pool.fatal_error if transition.pool.local else None)
+                taken.append(pool)
+            route.configure(plan, taken[-len(plan.transitions) :])
+        self.fleet.set_routes(routes, drained)
+        self.pools.keep(taken, self._group)
+        self.follow_leases()
+        self._reconcile()
+
+    def close(self) -> None:
+        self.pools.close(self._group)
+        for tasks in self._tasks.values():
+            for task in tasks:
+                task.cancel()
+
+    @property
+    def has_settled(self) -> bool:
+        """Whether Redis, each way of finding workers and each worker has answered or failed once."""
+        if self._leases and not self._leases.polled.is_set():
+            return False
+        searched = all(pool.searched for pool in self.pools.running)
+        return searched and all(member.probed for member in self.fleet.members.values())
+
+    async def settle(self, sessions_read: asyncio.Event | None) -> None:
+        """Waits briefly for that, so that the first requests find workers."""
+        until_s = time.monotonic() + SETTLE_S
+        while time.monotonic() < until_s:
+            await asyncio.sleep(0.02)
+            if self.has_settled and (sessions_read is None or sessions_read.is_set()):
+                return
+
+    def follow_leases(self) -> None:
+        """A lease admits a worker. It leaves when its lease and its health are both gone."""
+        for pool in list(self.pools.running):
+            source = pool.spec.leases
+            if self._leases and source is not None:
+                workers = (lease.worker for lease in self._leases.by_name.values())
+                leased = [worker.url for worker in workers if worker.id.startswith(source.id_prefix)]
+                alive = [member.address for member in pool.members if member.state != "down"]
+                pool.report(dict.fromkeys(sorted(leased + alive), Presence.READY), None)
+
+    def _reconcile(self) -> None:
+        """Makes the members those that the pools have found."""
+        wanted: dict[str, Pool] = {}
+        for pool in self.pools.running:
+            wanted |= {address: pool for address in pool.endpoints if address not in wanted}
+        for member in list(self.fleet.members.values()):
+            if member.address in wanted:
+                member.pool = wanted[member.address]
+                member.describe_view()
+            else:
+                self._remove(member)
+        for address, pool in wanted.items():
+            if address not in self.fleet.members:
+                self._add(Member(address, pool))
+        self.fleet.regroup()
+
+    def _add(self, member: Member) -> None:
+        self.fleet.members[_key(member.address, member.rank)] = member
+        on_change = partial(self._note_change, member)
+        health = HealthCheck(member, self._control, on_change, self._warm_up, self.fleet.mark_down, self._give_up)
+        follower = Follower(member, self._placer, self._control, self._leases, on_change)
+        self._tasks[member] = [self._group.create_task(health.run()), self._group.create_task(follower.run())]
+
+    def _remove(self, member: Member) -> None:
+        """Its running requests go on."""
+        log.info("worker %s has left", member.view.id)
+        del self.fleet.members[_key(member.address, member.rank)]
+        for task in self._tasks.pop(member):
+            task.cancel()
+
+    def _give_up(self, member: Member) -> None:
+        """Only where another worker could take over: a silent one may yet finish."""
+        if any(member in route.members and route.candidates(None) for route in self.fleet.routes.values()):
+            self._abandon(member.url)
+
+    async def _warm_up(self, member: Member) -> None:
+        self.fleet.regroup_soon()
+        await self._warm(member)
+
+    def _note_change(self, member: Member) -> None:
+        """Rank 0 says how many ranks there are."""
+        members = self.fleet.members
+        if member.rank == 0:
+            ranks = min(member.ranks, MAX_RANKS)
+            for rank in range(1, ranks):
+                if _key(member.address, rank) not in members:
+                    self._add(Member(member.address, member.pool, rank))
+            while surplus := members.get(_key(member.address, ranks)):
+                self._remove(surplus)
+                ranks += 1
+        member.describe_view()
+        self.fleet.regroup_soon()
+
+
+def _key(address: str, rank: int) -> str:
+    return f"{address}#{rank}" if rank else address

@@ -1,0 +1,59 @@
+"""What becomes of each pool between two revisions of a model."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..config.schema import ModelSpec, PoolSpec
+from ..scheduling.traffic_split import Role
+
+
+class PoolTransition(Struct, frozen=True):
+    """One pool's share of the traffic before and after. The spec has the model's tokenizer filled in."""
+
+    pool: PoolSpec
+    before: float
+    after: float
+
+    @property
+    def role(self) -> Role:
+        return "kept" if abs(self.after - self.before) < 1e-9 else "new" if self.after > self.before else "old"
+
+    def share(self, progress: float) -> float:
+        return self.before + (self.after - self.before) * progress
+
+
+def pools_of(model: ModelSpec) -> dict[PoolSpec, float]:
+    total = sum(pool.weight for pool in model.pools)
+    return {_inherit(pool, model): pool.weight / total for pool in model.pools}
+
+
+def transitions(old: ModelSpec | None, new: ModelSpec) -> list[PoolTransition]:
+    """The new revision's pools come first."""
+    before = pools_of(old or new)
+    found = []
+    for pool, share in pools_of(new).items():
+        earlier = next((each for each in before if continues(each, pool)), None)
+        found.append(PoolTransition(pool, before.pop(earlier) if earlier else 0.0, share))
+    return found + [PoolTransition(pool, share, 0.0) for pool, share in before.items()]
+
+
+def continues(old: PoolSpec, new: PoolSpec) -> bool:
+    """Whether it is the same pool, perhaps with more or fewer workers. Otherwise the one replaces the other."""
+    if old.name != new.name:
+        return False
+    if old.urls is not None and new.urls is not None:
+        return not set(old.urls).isdisjoint(new.urls) or not (old.urls or new.urls)
+    if old.local and new.local:
+        started_with = [(p.source, p.revision, p.chat_template, p.local and p.local.args) for p in (old, new)]
+        return started_with[0] == started_with[1]
+    found_by = [(pool.leases, pool.dns, pool.kubernetes) for pool in (old, new)]
+    return found_by[0] == found_by[1] and any(each is not None for each in found_by[0])
+
+
+def _inherit(pool: PoolSpec, model: ModelSpec) -> PoolSpec:
+    return replace(
+        pool,
+        source=pool.source or model.source,
+        revision=pool.revision or (None if pool.source else model.revision),
+        chat_template=pool.chat_template or model.chat_template,
+    )

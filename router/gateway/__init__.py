@@ -1,1 +1,0 @@
-"""The request path: accept, forward, relay."""

@@ -1,0 +1,131 @@
+"""The supervisor's end of the link to one serving process: it makes that process's calls on the dispatcher."""
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from worker.protocol.errors import RequestError
+
+from ..dispatch.contract import Ending
+from ..dispatch.live import LiveAttempt, LiveDispatcher, LiveRequest
+from ..proxy.front_end import FleetStatus, ProxyStats
+from . import messages
+from .link import Link
+from .messages import ToServing, ToSupervisor
+from .tokenizations import Tokenizations
+
+log = logging.getLogger("warmroute.router")
+
+
+class _Call(Struct):
+    """One request of the serving process."""
+
+    request: LiveRequest
+    waiting: asyncio.Task[None] | None = None  # for its next attempt
+    attempt: LiveAttempt | None = None
+
+
+class ServedLink:
+    def __init__(self, dispatcher: LiveDispatcher, status: FleetStatus, tokenizations: Tokenizations) -> None:
+        self.stats = ProxyStats()
+        self.heard_s: float | None = None  # since it began to serve
+        self._link: Link[ToServing, ToSupervisor] = Link(ToSupervisor, self._receive)
+        self._dispatcher = dispatcher
+        self._status = status
+        self._tokenizations = tokenizations
+        self._calls: dict[int, _Call] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def connect(self, sock: socket.socket) -> None:
+        await self._link.connect(sock)
+
+    async def wait_lost(self) -> None:
+        await self._link.lost.wait()
+
+    def send(self, message: ToServing) -> None:
+        self._link.send(message)
+
+    def close(self) -> None:
+        """The requests that the process had open went with it."""
+        for number in list(self._calls):
+            self._close(number, Ending())
+        self._link.close()
+
+    def _receive(self, message: ToSupervisor) -> None:
+        match message:
+            case messages.Open():
+                self._open(message)
+            case messages.Ask():
+                self._start(self._answer(message))
+            case messages.Heartbeat():
+                self.stats = message.stats
+                self.heard_s = time.monotonic()
+            case messages.Close():
+                self._close(message.number, message.ending)
+            case _:
+                if call := self._calls.get(message.number):  # if not, it was refused
+                    self._go_on(call, message)
+
+    def _go_on(self, call: _Call, message: ToSupervisor) -> None:
+        if isinstance(message, messages.Next):
+            call.waiting = self._start(self._next(call, message))
+            return
+        assert call.attempt is not None
+        match message:
+            case messages.PrefillDone():
+                call.attempt.prefill_done()
+            case messages.Output():
+                call.attempt.output()
+            case messages.End():
+                call.attempt.end(message.facts)
+            case messages.ShowBody():
+                call.attempt.show_body(message.body, message.credentials)
+            case messages.Stored():
+                call.attempt.stored(message.ids)
+
+    def _open(self, message: messages.Open) -> None:
+        try:
+            self._calls[message.number] = _Call(self._dispatcher.open_now(message.arrival))
+        except RequestError as error:
+            self.send(messages.Refused.of(message.number, error))
+        else:
+            if message.confirm:
+                self.send(messages.Opened(message.number))
+
+    async def _next(self, call: _Call, message: messages.Next) -> None:
+        try:
+            attempt = call.attempt = await call.request.next(self._tokenizations.unpack_request(message.variants))
+        except RequestError as error:
+            self.send(messages.Refused.of(message.number, error))
+        except Exception:
+            log.exception("a request met a fault in the router")
+            self.send(messages.Refused.of(message.number, RequestError("a fault in the router", status=500)))
+        else:
+            legs = [replace(leg, tokenization=self._tokenizations.number_of(leg.tokenization)) for leg in attempt.legs]
+            self.send(messages.Attempted(message.number, legs, attempt.wants_body))
+        call.waiting = None
+
+    def _close(self, number: int, ending: Ending) -> None:
+        if call := self._calls.pop(number, None):
+            if call.waiting:
+                call.waiting.cancel()
+            call.request.close(ending)
+
+    async def _answer(self, message: messages.Ask) -> None:
+        try:
+            ask = self._status.readiness if message.question == "readiness" else self._status.model_cards
+            self.send(messages.Answer(message.number, await ask()))
+        except RequestError as error:
+            self.send(messages.Refused.of(message.number, error))
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

@@ -1,0 +1,105 @@
+"""Which requests make or use something that an engine stores, such as a response or a video job. Pure.
+
+A route that is not known to be stateless is taken to store, so a new engine's jobs are kept apart from the start.
+"""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from worker.protocol.errors import RequestError
+from worker.protocol.stream_events import EventCutter
+
+from ..scheduling.request import NO_USE, StoredId, StoredUse
+
+RESPONSES, FILES, CONVERSATIONS = "responses", "files", "conversations"
+_STATELESS = frozenset(
+    "chat completions messages embeddings rerank score classify pooling tokenize detokenize moderations audio "
+    "decisions".split()
+)
+# Their lists have every client's items, and a POST below them names an item.
+_COLLECTIONS = frozenset(
+    "responses conversations files uploads batches videos images meshes vector_stores threads assistants "
+    "containers".split()
+)
+_ACTIONS = frozenset("generations edits variations sync".split())
+_STATELESS_ACTIONS = frozenset("input_tokens compact render".split())
+_SHARED_READS = (["audio", "voices"], ["actions", "metadata"])
+_ID_FIELDS = {"previous_response_id": RESPONSES, "conversation": CONVERSATIONS, "input_file_id": FILES}
+_CHOSEN_ID_FIELDS = ("request_id", "rid", "id")
+
+
+def stored_use(method: str, path: str, fields: dict[str, Any]) -> StoredUse:
+    segments = path.strip("/").split("/")[1:]
+    collection, item = segments[0].lower(), next(iter(segments[1:]), None)
+    if method != "POST":
+        if item is None or segments in _SHARED_READS:
+            return StoredUse(lists=collection in _COLLECTIONS and method in ("GET", "HEAD"))
+        return StoredUse(collection, (StoredId(collection, item),))
+    if collection in _STATELESS:
+        return NO_USE
+    named = _named_in_body(fields)
+    if item in _STATELESS_ACTIONS:
+        return StoredUse(named=named)
+    if item is not None and item not in _ACTIONS and collection in _COLLECTIONS:
+        named = (StoredId(collection, item), *named)
+    if collection != RESPONSES:
+        return StoredUse(collection, named, creates=True, starts_job=True)
+    in_background = fields.get("background") not in (None, False)
+    creates = item is None and (in_background or fields.get("store") is not False)
+    return StoredUse(collection if creates else "", named, creates, starts_job=in_background)
+
+
+def refuse_chosen_id(fields: dict[str, Any]) -> None:
+    """An engine stores the result under an id that its client chose, over anyone else's of that id."""
+    for name in _CHOSEN_ID_FIELDS:
+        if fields.get(name) is not None:
+            message = f"`{name}` would name the stored result for every tenant: leave it out, and use the reply's `id`"
+            raise RequestError(message, code="unsupported_parameter", param=name)
+
+
+def _named_in_body(fields: dict[str, Any]) -> tuple[StoredId, ...]:
+    named = []
+    for name, collection in _ID_FIELDS.items():
+        value = fields.get(name)
+        value = value.get("id") if isinstance(value, dict) else value
+        if value not in (None, ""):
+            named.append(StoredId(collection, str(value)))
+    return tuple(named)
+
+
+class _Item(Struct):
+    id: Any = None
+
+
+class _Document(_Item):
+    response: _Item | str | None = None
+    output_file_id: Any = None
+    error_file_id: Any = None
+
+
+def ids_in(document: bytes, collection: str) -> list[StoredId]:
+    """Those that one JSON reply or event gives its client."""
+    try:
+        found = msgspec.json.decode(document, type=_Document)
+    except (ValueError, RecursionError):
+        return []
+    item = found.response if isinstance(found.response, _Item) else found
+    pairs = (collection, item.id), (FILES, found.output_file_id), (FILES, found.error_file_id)
+    return [StoredId(kind, value) for kind, value in pairs if isinstance(value, str)]
+
+
+class IdScanner:
+    """Finds the id in the first events of a stream."""
+
+    def __init__(self, collection: str) -> None:
+        self._collection = collection
+        self._cutter = EventCutter()
+
+    def feed(self, chunk: bytes) -> list[StoredId]:
+        lines = self._cutter.feed(chunk).splitlines() if chunk else []
+        for line in lines:
+            if line.startswith(b"data:") and (found := ids_in(line.removeprefix(b"data:"), self._collection)):
+                return found
+        return []

@@ -1,0 +1,180 @@
+"""Carries one client request to the workers that the dispatcher names, and their reply back."""
+
+from worker.net.http import REQUEST_ID
+from worker.protocol.errors import RequestError
+from worker.protocol.stream_events import Usage
+
+from ..dispatch.contract import Arrival, Breakage, Ending, Facts, Leg, NoRetryError, OpenAttempt, OpenRequest
+from ..prompts.preprocessor import Prepared, Preprocessor, credentials_of
+from .continuation import Continuation
+from .front_end import ProxySettings
+from .http.connection import HttpRequest
+from .http.headers import Headers, end_to_end
+from .http.transport import Reply, Transport, UpstreamError
+from .relay import Relay
+from .reply_headers import describe_placement, hide_placement, redirect_to_router
+from .worker_headers import worker_headers
+
+NO_RETRY = {"x-should-retry": "false"}  # the makers' SDKs obey it
+
+
+class Exchange:
+    """It reports facts about each attempt, and leaves it to the dispatcher whether there is another."""
+
+    def __init__(
+        self,
+        request: HttpRequest,
+        arrival: Arrival,
+        settings: ProxySettings,
+        preprocessor: Preprocessor,
+        transport: Transport,
+    ) -> None:
+        self.ending = Ending()
+        self._request = request
+        self._arrival = arrival
+        self._settings = settings
+        self._preprocessor = preprocessor
+        self._transport = transport
+        self._relay = Relay(request)
+        self._continuation: Continuation | None = None
+        self._server_error: tuple[Reply, Leg] | None = None  # passed on if the request is not retried
+        self._prepared: Prepared
+
+    async def run(self, opened: OpenRequest) -> None:
+        """Raises RequestError if no worker's reply has reached the client whole."""
+        request = self._request
+        prepared = self._prepared = await self._preprocessor.prepare(
+            request.method, request.path, request.headers, request.body, self._arrival.caller
+        )
+        request.hold(len(prepared.edited_body or b""))
+        if prepared.resumable:
+            self._continuation = Continuation(self._preprocessor, request, prepared)
+        self._relay.edit_stream(prepared.hides_usage, self._continuation.transcript if self._continuation else None)
+        try:
+            while self.ending.outcome == "cancelled":
+                await self._try_next(opened)
+        finally:
+            self._drop_server_error()
+
+    def break_off(self, error: RequestError) -> bool:
+        """Ends a reply that has begun, so that it cannot look whole. False if none has."""
+        if not self._relay.begun:
+            return False
+        self.ending.outcome = "broken"
+        self._relay.break_off(error)
+        return True
+
+    async def _try_next(self, opened: OpenRequest) -> None:
+        try:
+            attempt = await opened.next(self._prepared.request)
+        except NoRetryError as error:
+            await self._give_up(error)
+            return
+        self._drop_server_error()
+        facts = Facts()
+        try:
+            await self._attempt(attempt, facts)
+        except UpstreamError as error:
+            facts.breakage = Breakage(str(error), error.unreachable, error.timed_out)
+            self.ending.outcome = "cancelled"
+        finally:
+            attempt.end(facts)
+        if self._relay.begun and self.ending.outcome == "cancelled":
+            await self._resume(attempt.legs[-1])
+
+    async def _attempt(self, attempt: OpenAttempt, facts: Facts) -> None:
+        """Fills in `facts` as it goes, so that they are right if the client leaves."""
+        [leg] = attempt.legs
+        reply = await self._send(attempt, leg)
+        facts.status = reply.status
+        if reply.status >= 500:
+            self._server_error = reply, leg
+            return
+        try:
+            if self._relay.begun and (reply.status != 200 or reply.content_type != "text/event-stream"):
+                raise _broken()
+            succeeded = reply.status < 300
+            if succeeded:
+                attempt.prefill_done()
+                attempt.output()
+            await self._deliver(reply, leg, facts.usage, attempt if succeeded else None)
+        finally:
+            facts.usage.output_tokens = facts.usage.output_tokens or self._relay.events
+            facts.paced = not reply.was_paused
+            reply.close()
+
+    async def _send(self, attempt: OpenAttempt, leg: Leg) -> Reply:
+        request, prepared, limits = self._request, self._prepared, self._transport.limits
+        traits = prepared.request.traits
+        body = prepared.edited_body or request.body
+        if attempt.wants_body:
+            attempt.show_body(body, credentials_of(request.headers, self._arrival.caller))
+        headers = worker_headers(request.headers, self._arrival, prepared, leg, self._settings.worker_api_key)
+        timeout_s = limits.first_token_timeout_s if traits.streamed else limits.reply_timeout_s
+        return await self._transport.send(
+            leg.url, request.method, request.target, headers, body, timeout_s, once=traits.stored.starts_job
+        )
+
+    async def _deliver(self, reply: Reply, leg: Leg, usage: Usage, successful: OpenAttempt | None) -> None:
+        relay, collection = self._relay, self._prepared.request.traits.stored.collection
+        self.ending.status = reply.status
+        if not self._continuation:
+            self._request.drop_body()
+            self._prepared.edited_body = None
+        on_ids = successful.stored if successful and collection else None
+        try:
+            await relay.deliver(reply, self._reply_headers(reply, leg), usage, collection, on_ids)
+        finally:
+            if relay.complete or reply.ended:
+                self.ending.outcome = Ending.of_status(reply.status).outcome
+
+    async def _give_up(self, error: NoRetryError) -> None:
+        """The client gets the last worker's own error, if there was one."""
+        if self._relay.begun:
+            raise _broken()
+        if self._server_error is None:
+            if self._prepared.request.traits.stored.starts_job:
+                error.headers |= NO_RETRY
+            raise error
+        try:
+            await self._deliver(*self._server_error, Usage(), None)
+        except UpstreamError:
+            raise _broken() from None
+
+    async def _resume(self, broken_leg: Leg) -> None:
+        """After a stream has broken: makes the rest of it the request, or ends it if nothing is missing."""
+        if self._server_error:  # the rest has been worked out already, and this worker would not take it
+            return
+        if not (self._continuation and self._relay.transcript and self._continuation.possible):
+            raise _broken()
+        rest = await self._continuation.rest(broken_leg)
+        self.ending.resumed += 1
+        if isinstance(rest, Prepared):
+            self._prepared = rest
+        else:
+            self._relay.finish(rest)
+            self.ending.outcome = "served"
+
+    def _drop_server_error(self) -> None:
+        if self._server_error:
+            self._server_error[0].close()
+            self._server_error = None
+
+    def _reply_headers(self, reply: Reply, leg: Leg) -> Headers:
+        headers, prepared = end_to_end(reply.headers), self._prepared
+        redirect_to_router(headers, leg.url)
+        if reply.status >= 300:
+            hide_placement(headers)
+        elif self._settings.reply_headers:
+            describe_placement(headers, leg)
+        if self._settings.reply_headers:
+            headers[REQUEST_ID] = self._arrival.id
+        if reply.status >= 500 and prepared.request.traits.stored.starts_job:
+            headers.update(NO_RETRY)
+        if prepared.set_cookie:
+            headers.add("Set-Cookie", prepared.set_cookie)
+        return headers
+
+
+def _broken() -> RequestError:
+    return RequestError("the worker broke off its reply", status=502, code="worker_failed")

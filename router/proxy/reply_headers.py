@@ -1,0 +1,51 @@
+"""The headers of a worker's reply, as its client may see them."""
+
+import functools
+import string
+from urllib.parse import quote
+
+from yarl import URL
+
+from worker.net.http import CACHED_TOKENS
+
+from ..dispatch.contract import Leg
+from .http.headers import Headers
+
+WORKER, REASON, PREDICTED_TOKENS = "x-warmroute-worker", "x-warmroute-reason", "x-warmroute-predicted-tokens"
+_HEADER_SAFE = string.punctuation + " "
+
+
+def describe_placement(headers: Headers, leg: Leg) -> None:
+    headers[WORKER] = _as_header(leg.shown_id)
+    headers[REASON] = _as_header(leg.reason)
+    headers[PREDICTED_TOKENS] = str(leg.predicted_tokens)
+
+
+def hide_placement(headers: Headers) -> None:
+    """A client that an engine refuses may be a stranger, and could test guesses at a prompt by the predicted hit."""
+    for name in (WORKER, REASON, PREDICTED_TOKENS, CACHED_TOKENS):
+        headers.popall(name, None)
+
+
+def redirect_to_router(headers: Headers, worker_url: str) -> None:
+    """An engine's redirect to itself would lead its client around the router's keys and limits."""
+    for name in ("Location", "Content-Location"):
+        if name in headers:
+            headers[name] = _relative(headers[name], URL(worker_url))
+
+
+def _relative(location: str, worker: URL) -> str:
+    try:
+        target = URL(location, encoded=True)
+        if target.is_absolute() and target.host != worker.host:
+            return location
+    except ValueError:
+        return "/"
+    if not target.is_absolute() and not location.startswith("/"):
+        return location
+    return "/" + target.raw_path_qs.removeprefix(worker.raw_path.rstrip("/")).lstrip("/")
+
+
+@functools.lru_cache(maxsize=16_384)
+def _as_header(text: str) -> str:
+    return quote(text, safe=_HEADER_SAFE)

@@ -1,0 +1,61 @@
+"""Undoes what the router's asking for usage has changed in a stream."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from worker.protocol.stream_events import EVENT, USAGE_MARK, EventCutter
+
+_FINISHED = re.compile(rb'"finish_reason": ?"')
+_FINGERPRINT = "system_fingerprint"
+
+
+class UsageHider:
+    """Gives a client the stream that it would have had, if the router had not asked for usage.
+
+    The event that holds only usage is taken out. vLLM moves its `system_fingerprint` to that event from the one that
+    finishes the reply, so the finishing event is held until the next, and gets it back.
+    """
+
+    def __init__(self) -> None:
+        self._cutter = EventCutter()
+        self._finishing = b""
+
+    def feed(self, chunk: bytes) -> bytes:
+        """An empty chunk is the end."""
+        events = self._cutter.feed(chunk)
+        if self._finishing or USAGE_MARK in events or _FINISHED.search(events):
+            events = b"".join(map(self._pass, EVENT.findall(events)))
+        return events if chunk else events + self.release()
+
+    def release(self) -> bytes:
+        """The event that is held, if there is one."""
+        held, self._finishing = self._finishing, b""
+        return held
+
+    def _pass(self, event: bytes) -> bytes:
+        fields = _only_usage(event) if USAGE_MARK in event else None
+        held = self.release()
+        if fields is not None:
+            return _with_fingerprint(held, fields.get(_FINGERPRINT))
+        if _FINISHED.search(event) and _FINGERPRINT.encode() not in event:
+            self._finishing = event
+            return held
+        return held + event
+
+
+def _only_usage(event: bytes) -> dict[str, Any] | None:
+    try:
+        fields = msgspec.json.decode(event.strip().removeprefix(b"data:"), type=dict[str, Any])
+    except (ValueError, RecursionError):
+        return None
+    has_more = fields.get("choices") or fields.get("sglext") or fields.get("error")
+    return fields if fields.get("usage") and not has_more else None
+
+
+def _with_fingerprint(event: bytes, fingerprint: object) -> bytes:
+    members, brace, end = event.rpartition(b"}")
+    if fingerprint is None or not brace:
+        return event
+    return members + b"," + msgspec.json.encode({_FINGERPRINT: fingerprint})[1:] + end

@@ -1,0 +1,82 @@
+"""The cost of sending a request to each worker, in seconds."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from .kv_cache import APPROXIMATE_CAPACITY_TOKENS, Match
+from .worker_view import DECODE_STEPS, WorkerView
+
+# A second of prefill also delays every request behind it, and is done again elsewhere when its blocks are evicted.
+PREFILL_WEIGHT = 16.0
+EVICTION_WEIGHT = 8.0
+FAN_OUT_DECODE_STEPS = 40  # further ones for a prompt that many share, which any worker serves as well
+ROOM_WORK = 185_000  # the wait for KV to come free, as tokens of prefill: about five seconds on an H100
+
+
+class Candidate(Struct):
+    """What one worker holds of a request, and what sending it there would cost."""
+
+    worker: WorkerView
+    match: Match
+    requests: int  # in flight there, from every sender
+    queue_s: float  # waiting: for the prefill that is ahead of it, and for KV
+    prefill_s: float  # this request's own, weighted up
+    decode_s: float
+    eviction_s: float
+    cost_s: float  # their sum
+
+    # With `cost_s`, these three are what `warmroute.Candidate` promises a user's policy.
+
+    @property
+    def id(self) -> str:
+        return self.worker.id
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.match.tokens
+
+    @property
+    def in_flight(self) -> int:
+        return self.requests
+
+    @property
+    def own_s(self) -> float:
+        """The request's prefill as a clock would show it."""
+        return self.match.work * self.worker.token_s
+
+
+class ScoringContext(Struct):
+    """What a price depends on, beyond the request and the workers."""
+
+    now_s: float
+    unshared: float  # scales the work that a worker has beyond the least that any has
+    output_tokens: int  # expected
+    held_s: Mapping[WorkerView, float]  # the prefill of the requests that are held for each worker, ahead of this one
+
+
+def score(workers: Sequence[WorkerView], matches: list[Match], context: ScoringContext) -> list[Candidate]:
+    now_s = context.now_s
+    least_work = min(match.work for match in matches)
+    turnovers = [_turnover(worker, now_s) for worker in workers]
+    mean_turnover = sum(turnovers) / len(turnovers)
+    decode_steps = DECODE_STEPS + FAN_OUT_DECODE_STEPS * (1 - context.unshared)
+    candidates = []
+    for worker, match, turnover in zip(workers, matches, turnovers, strict=True):
+        token_s = worker.token_s
+        work_s = token_s * (least_work + context.unshared * (match.work - least_work))
+        pressure = turnover / (turnover + mean_turnover) if turnover else 0.0
+        queue_s = worker.queued_s(now_s) + context.held_s.get(worker, 0.0)
+        if not worker.has_room(match.request, context.output_tokens):
+            queue_s += token_s * ROOM_WORK
+        prefill_s, eviction_s = PREFILL_WEIGHT * work_s, EVICTION_WEIGHT * work_s * pressure
+        decode_s = decode_steps * token_s * worker.step_work
+        cost_s = queue_s + prefill_s + decode_s + eviction_s
+        candidates.append(Candidate(worker, match, worker.requests, queue_s, prefill_s, decode_s, eviction_s, cost_s))
+    return candidates
+
+
+def _turnover(worker: WorkerView, now_s: float) -> float:
+    kv_cache = worker.kv_cache
+    capacity_tokens = kv_cache.capacity_tokens + kv_cache.host_capacity_tokens
+    return kv_cache.inflow_tokens(now_s) / (capacity_tokens or APPROXIMATE_CAPACITY_TOKENS)

@@ -1,0 +1,226 @@
+"""Chooses a worker for each request, and follows the request until it ends."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from worker.protocol.feed import Change, Load
+from worker.protocol.hashing import unpack_hashes
+from worker.protocol.stream_events import Usage
+
+from ..config.policy_names import DEFAULT_POLICY, OUR_POLICIES
+from .breakers import Breakers
+from .cost import Candidate, ScoringContext, score
+from .index import EvictedHashes, leading
+from .policies import MATCHING_POLICIES, Policies
+from .prefill import MIN_SAMPLE_TOKENS, PrefillFit, counted_prefill, prefill_work
+from .replicas import Replicas
+from .request import TokenizedRequest
+from .sessions import SessionRules, Sessions
+from .shared_prefixes import SharedPrefixes, last_matched
+from .shortlist import SMALL_FLEET, shortlist
+from .traffic_split import TrafficSplit
+from .worker_view import InFlightRequest, WorkerView
+
+AVERAGED_REQUESTS = 64
+FIRST_TOKENS_PREFERRED_S = 60.0
+# A session leaves a worker that costs more than this many times the cheapest, and this much on top.
+SESSION_COST_RATIO, SESSION_COST_S = 2.0, 5.0
+
+
+class Decision(Struct):
+    """Where a request would go, and all that was weighed."""
+
+    chosen: Candidate
+    reason: str
+    candidates: list[Candidate]
+    allowed: list[Candidate]  # those that may take the request, after its session and the pools' shares
+    best: Candidate  # the longest match
+    policy: str
+    home: Candidate | None  # holds the request's session, or its conversation so far
+    branch_point: int  # the hash at which that match ends, if conversations part there; or else 0
+
+
+class Placer:
+    """Scores the workers for a request and asks a policy to choose. It reserves the load, and learns from the end.
+
+    With `fixed`, `policy` overrides each model's own.
+    """
+
+    def __init__(
+        self,
+        policy: str,
+        replicas: Replicas | None = None,
+        rules: SessionRules | None = None,
+        policies: Policies | None = None,
+        *,
+        fixed: bool = False,
+    ) -> None:
+        self.policy = policy
+        self.policies = policies or Policies()
+        self._fixed = fixed
+        self.workers: list[WorkerView] = []
+        self.sessions = Sessions(rules or SessionRules())
+        self.replicas = Replicas("") if replicas is None else replicas
+        self.breakers = Breakers()
+        self.capacity_tokens = 0
+        self._shared_prefixes = SharedPrefixes()
+        self._evicted = EvictedHashes()
+        self._fit = PrefillFit()
+        self._mean_output_tokens = 0.0
+        self._averaged_requests = 0
+        self._stale_rates = 0  # in a large fleet, one sample moves the others' rates too little to visit them all
+        self._fleet_blocks = 0
+
+    def set_workers(self, workers: list[WorkerView]) -> None:
+        """Called whenever a worker joins, leaves, or announces its name or size."""
+        self.workers = workers
+        sizes = [(w.kv_cache.capacity_tokens + w.kv_cache.host_capacity_tokens, w.kv_cache.block_size) for w in workers]
+        self.capacity_tokens = sum(tokens for tokens, _ in sizes)
+        self._fleet_blocks = sum(tokens // block_size for tokens, block_size in sizes)
+        self.replicas.set_workers(workers)
+        self.breakers.keep(workers)
+        self._update_rates()
+
+    def apply(self, worker: WorkerView, change: Change, now_s: float) -> None:
+        if worker.kv_cache.apply(change, now_s) and change.gone and not change.reset:
+            self._evicted.add(unpack_hashes(change.gone), self._fleet_blocks)
+
+    def note_report(self, worker: WorkerView, load: Load, now_s: float) -> None:
+        """A stream's own first token is the better sample, since it comes with the prompt's position."""
+        sample = counted_prefill(worker.reported, load)
+        worker.note_report(load, now_s)
+        if sample and now_s - worker.sampled_s > FIRST_TOKENS_PREFERRED_S:
+            self._learn(worker, *sample)
+
+    def expected_output_tokens(self, request: TokenizedRequest) -> int:
+        return round(min(self._mean_output_tokens, request.traits.max_tokens))
+
+    def decide(
+        self,
+        request: TokenizedRequest,
+        workers: Sequence[WorkerView],
+        now_s: float,
+        held_s: Mapping[WorkerView, float] | None = None,
+        split: TrafficSplit | None = None,
+        *,
+        score_all: bool = False,
+    ) -> Decision:
+        """Where the request would go now. Changes nothing that a later decision depends on."""
+        policy = split.policy if split and split.policy and not self._fixed else self.policy
+        pools = split.by_pool(workers) if split else (workers,)
+        home_id = self.sessions.home(request.traits.session, now_s)
+        if len(workers) > SMALL_FLEET and policy == DEFAULT_POLICY and request.prompts and not score_all:
+            workers = [worker for pool in pools for worker in shortlist(request, pool, home_id, held_s or {}, now_s)]
+        matches = [worker.match(request, now_s) for worker in workers]
+        matched_tokens = [match.tokens for match in matches]
+        longest = matched_tokens.index(max(matched_tokens))
+        size = workers[longest].kv_cache.block_size
+        share = self._shared_prefixes.share(matches[longest].request, size, matches[longest].tokens, now_s)
+        candidates = score(
+            workers, matches, ScoringContext(now_s, share, self.expected_output_tokens(request), held_s or {})
+        )
+        best = candidates[longest]
+        session = self._session_home(request, candidates, home_id) if home_id else None
+        home = session or (split.history(candidates, best) if split and share == 1 else None)
+        allowed = candidates
+        if split and not (session and (self.sessions.rules.strict or request.traits.strict)):
+            allowed = split.narrow(request, candidates, home, now_s)
+        if session and any(candidate is session for candidate in allowed):
+            chosen, reason, allowed = session, "session", [session]
+        else:
+            chosen, policy = self.policies.choose(policy, request, allowed)
+            steered = max(candidate.match.tokens for candidate in allowed) < best.match.tokens
+            reason = "pool_share" if steered and policy in MATCHING_POLICIES else _reason(chosen, best, policy)
+        branch_point = last_matched(best.match.request, size, best.match.tokens) if share < 1 else 0
+        return Decision(chosen, reason, candidates, allowed, best, policy, home, branch_point)
+
+    def dispatch(self, decision: Decision, now_s: float) -> InFlightRequest:
+        """Reserves the request's load on the chosen worker."""
+        best = decision.best
+        worker = decision.chosen.worker
+        request = decision.chosen.match.request
+        self._shared_prefixes.record(best.match.request, best.worker.kv_cache.block_size, best.match.tokens, now_s)
+        if request.traits.session is not None:
+            self.sessions.bind(request.traits.session, worker.id, now_s)
+        self.policies.turn += 1
+        worker.last_turn = self.policies.turn
+        self.replicas.note_change(worker)
+        active = worker.begin(decision.chosen.match, self.expected_output_tokens(request), now_s)
+        self.breakers.begin(active)
+        return active
+
+    def first_token(self, active: InFlightRequest, now_s: float) -> None:
+        active.worker.first_token(active, now_s)
+        self.replicas.note_change(active.worker)
+
+    def finish(self, active: InFlightRequest, usage: Usage, now_s: float) -> None:
+        """Frees the request's load, and learns from its timing if the worker served it."""
+        request, worker = active.request, active.worker
+        cached_tokens, output_tokens = usage.cached_tokens, usage.output_tokens
+        worker.end(active, now_s)
+        if active.promise:
+            worker.kv_cache.check(request, active.promise, usage.prompt_tokens, cached_tokens, now_s)
+        self.replicas.note_change(worker)
+        if output_tokens and request.prompts:
+            self._averaged_requests = min(self._averaged_requests + 1, AVERAGED_REQUESTS)
+            self._mean_output_tokens += (
+                output_tokens / len(request.prompts) - self._mean_output_tokens
+            ) / self._averaged_requests
+        if active.first_token_s is None or not (active.alone and request.traits.streamed and request.exact):
+            return
+        cached_tokens = active.match.tokens if cached_tokens is None else cached_tokens
+        if request.tokens - cached_tokens >= MIN_SAMPLE_TOKENS:
+            worker.sampled_s = now_s
+            self._learn(worker, prefill_work(cached_tokens, request.tokens), active.first_token_s - active.sent_s)
+
+    def once_cached_tokens(self, decision: Decision) -> int:
+        """The longest match that the fleet would have, had it evicted nothing lately."""
+        request, size = decision.best.match.request, decision.best.worker.kv_cache.block_size
+        total = 0
+        for chain in request.chains(size):
+            held_tokens = decision.best.match.tokens + decision.best.match.unusable_tokens
+            start = held_tokens // size if len(request.prompts) == 1 else 0
+            total += size * leading(chain.hashes, self._evicted, start, chain.hittable)
+        return total
+
+    def _session_home(self, request: TokenizedRequest, candidates: list[Candidate], home_id: str) -> Candidate | None:
+        home = next((candidate for candidate in candidates if candidate.worker.id == home_id), None)
+        if home is None or self.sessions.rules.strict or request.traits.strict:
+            return home
+        bearable_s = SESSION_COST_RATIO * min(candidate.cost_s for candidate in candidates) + SESSION_COST_S
+        return home if home.cost_s <= bearable_s else None
+
+    def _learn(self, worker: WorkerView, work: float, seconds: float) -> None:
+        for fit in (worker.fit, self._fit):
+            fit.observe(work, seconds)
+        worker.token_s, worker.rate_at_bound = worker.fit.beside(self._fit.line())
+        self._stale_rates += SMALL_FLEET
+        if self._stale_rates >= len(self.workers):
+            self._update_rates()
+
+    def _update_rates(self) -> None:
+        self._stale_rates, line = 0, self._fit.line()
+        for worker in self.workers:
+            worker.token_s, worker.rate_at_bound = worker.fit.beside(line)
+
+
+def redirected(decision: Decision, candidate: Candidate) -> Decision:
+    """The same decision, for another of its allowed workers."""
+    return replace(decision, chosen=candidate, reason=_reason(candidate, decision.best, decision.policy))
+
+
+def _reason(chosen: Candidate, best: Candidate, policy: str) -> str:
+    if not chosen.match.request.prompts and policy in OUR_POLICIES:
+        return "least_load"
+    if policy not in MATCHING_POLICIES:
+        return policy
+    if chosen.match.tokens < best.match.tokens:
+        return "load"
+    if not chosen.match.tokens:
+        return "cold"
+    if chosen.match.confirmed_tokens == chosen.match.tokens:
+        return "cache_match"
+    exact = chosen.match.request.exact and chosen.worker.kv_cache.quality == "exact"
+    return "pending_match" if exact else "approximate_match"

@@ -1,0 +1,90 @@
+"""What routers tell each other of their load. Whoever carries the reports owns the I/O."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from .peer_load import Share
+from .worker_view import WorkerView
+
+REPLICAS_VERSION = 1
+HEARTBEAT_S = 1.0
+LAPSE_S = 3.5
+
+
+class Report(Struct):
+    router_id: str
+    shares: dict[str, Share]  # by worker id
+    complete: bool  # whether the workers that it leaves out have none of this router's load
+    version: int = REPLICAS_VERSION
+    sources: list[int] = []  # in a complete one: digests of where the router finds its workers
+
+
+class Replicas:
+    """This router's view of the others. `on_change` is called when it has something to tell them."""
+
+    def __init__(self, router_id: str, on_change: Callable[[], None] = lambda: None) -> None:
+        self.id = router_id
+        self.index_among_routers = 0  # its place among the routers, in an order that they all agree on
+        self._on_change = on_change
+        self._changed: dict[WorkerView, None] = {}  # since the last report
+        self.workers: dict[str, WorkerView] = {}
+        self._heard_s: dict[str, float] = {}
+        self._reserved_s: dict[WorkerView, float] = {}
+        self._complete_due_s = 0.0
+
+    def __len__(self) -> int:
+        """The routers that share load, this one included."""
+        return 1 + len(self._heard_s)
+
+    def set_workers(self, workers: list[WorkerView]) -> None:
+        self.workers = {worker.id: worker for worker in workers}
+        self._changed = {worker: None for worker in workers if worker in self._changed}
+
+    def note_change(self, worker: WorkerView) -> None:
+        if self._heard_s:
+            self._changed[worker] = None
+        self._on_change()
+
+    def note_reserved(self, reserved_s: dict[WorkerView, float]) -> None:
+        for worker, _ in reserved_s.items() ^ self._reserved_s.items():
+            self.note_change(worker)
+        self._reserved_s = dict(reserved_s)
+
+    def report(self, now_s: float) -> Report | None:
+        """What peers have not heard yet, and everything once a second."""
+        self.lapse(now_s)
+        complete = now_s >= self._complete_due_s
+        if complete:
+            self._complete_due_s = now_s + HEARTBEAT_S
+        busy = (worker for worker in self.workers.values() if worker.in_flight or worker in self._reserved_s)
+        shares = {worker.id: self._share(worker, now_s) for worker in (busy if complete else self._changed)}
+        self._changed.clear()
+        return Report(self.id, shares, complete) if complete or shares else None
+
+    def apply(self, report: Report, now_s: float) -> None:
+        if report.router_id == self.id:
+            return
+        is_new = report.router_id not in self._heard_s
+        self._heard_s[report.router_id] = now_s
+        if is_new:
+            self._complete_due_s = now_s  # so that it learns of this router at once
+            self._note_index()
+        for worker_id in self.workers if report.complete else report.shares:
+            if worker := self.workers.get(worker_id):
+                worker.note_peer(report.router_id, report.shares.get(worker_id), now_s)
+
+    def _share(self, worker: WorkerView, now_s: float) -> Share:
+        share = worker.share(now_s)
+        share.overdue_s = now_s - self._reserved_s.get(worker, now_s)
+        return share
+
+    def lapse(self, now_s: float) -> None:
+        for router_id in [each for each, heard_s in self._heard_s.items() if now_s - heard_s > LAPSE_S]:
+            del self._heard_s[router_id]
+            for worker in self.workers.values():
+                worker.note_peer(router_id, None, now_s)
+            self._note_index()
+
+    def _note_index(self) -> None:
+        self.index_among_routers = sum(router_id < self.id for router_id in self._heard_s)

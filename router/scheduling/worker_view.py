@@ -1,0 +1,247 @@
+"""One worker as placement sees it, and one request in flight to it."""
+
+import math
+from collections.abc import Hashable
+
+from xxhash import xxh3_64_intdigest
+
+from worker.protocol.feed import Load
+from worker.protocol.hashing import pack_hashes
+
+from .headroom import Headroom
+from .kv_cache import KvCacheState, Match
+from .kv_use import KvInUse, KvReservation, mark_blocks, reservation
+from .peer_load import OtherSenders, Share, remaining_s
+from .prefill import DEFAULT_TOKEN_S, PrefillFit
+from .request import TokenizedRequest
+
+REPORT_LAG_S = 2.0  # how old a worker's report of its load may be
+DECODE_STEPS = 20  # how many steps of a worker's decode load count against it
+CONTEXT_TOKEN_WORK = 1 / 628  # reading one token of context in a decode step, as a share of computing a token
+TURN_S = 1e-12  # so that of two equally busy workers, the one that has waited longer comes first
+_UNKNOWN_SENDERS = ""
+RANK_HEADER = "X-data-parallel-rank"
+
+
+class InFlightRequest:
+    """A request's load on one worker, from when it is sent until it ends."""
+
+    __slots__ = (
+        "alone",
+        "claims",
+        "first_token_s",
+        "match",
+        "promise",
+        "request",
+        "reservation",
+        "sent_s",
+        "work_mark",
+        "worker",
+    )
+
+    def __init__(self, worker: "WorkerView", match: Match, reservation: KvReservation, now_s: float) -> None:
+        self.request = match.request
+        self.worker = worker
+        self.match = match
+        self.promise = worker.kv_cache.promise(match)
+        self.claims = worker.kv_cache.claim(match.request)
+        self.reservation = reservation
+        self.sent_s = now_s
+        self.work_mark = 0.0  # its worker's `total_work`, less what was still queued, when it was sent
+        self.first_token_s: float | None = None
+        self.alone = False  # no other prefill overlapped it, so its time shows the worker's speed
+
+
+class WorkerView:
+    """One worker as scheduling sees it: its cache, its load from every sender, and its speed."""
+
+    def __init__(self, worker_id: str, url: str = "") -> None:
+        self.id = worker_id
+        self.url = url
+        self.headers: dict[str, str] = {}  # that steer a request to it
+        self.tokenization: Hashable = None
+        self.kv_cache = KvCacheState()
+        self.fit = PrefillFit()
+        self.token_s = DEFAULT_TOKEN_S
+        self.rate_at_bound = False
+        self.sampled_s = -math.inf  # when a first token last taught its rate
+        self.step_s: float | None = None  # between two output tokens, lately
+        self.answered_s = -math.inf
+        self.omits_zero_count = False  # whether its engine leaves a count of zero cached tokens out of some replies
+        self.counts_hits = False  # whether any of its replies has given a count of cached tokens
+        self.obeys_salt: dict[str, bool] = {}  # by path, where it has been checked
+        self.ejected: str | None = None  # why its breaker is open
+        self.reported = Load()
+        self.headroom = Headroom()
+        self._kv, self._own_kv = KvInUse(), KvInUse()
+        self.others = OtherSenders(self._kv)
+        self.last_turn = 0  # the number of the last request that was sent here
+        self.in_flight = 0
+        self.context_tokens = 0
+        self.requests = 0  # from every sender, as are the next two
+        self.step_work = 0.0  # of one decode step
+        self.busy_s = 0.0  # roughly the part of its price that no prompt changes
+        self._prefilling: dict[InFlightRequest, None] = {}
+        self._queued_work = 0.0
+        self._streamed_work = 0.0  # the part of it whose end the router will see
+        self._sent_work = 0.0  # of every request in flight
+        self.total_work = 0.0  # of every request ever sent
+        self._head_started_s = 0.0
+        self._peaks = [0, 0]  # the most requests that routers had here, in this period and the one before
+        self._period_s = 0.0
+
+    def rank(self, key: int) -> int:
+        """Rendezvous hashing: each key orders the workers, alike on every router and whoever joins or leaves."""
+        return xxh3_64_intdigest(self.id.encode(), key)
+
+    def match(self, request: TokenizedRequest, now_s: float) -> Match:
+        return self.kv_cache.match(request.variants.get(self.tokenization, request), now_s)
+
+    def share(self, now_s: float) -> Share:
+        kv = self._own_kv
+        return Share(
+            self.in_flight, self.context_tokens, self._own_queued_s(now_s), kv.private_tokens, pack_hashes(kv.marks)
+        )
+
+    def queued_s(self, now_s: float) -> float:
+        """The prefill that a new request would wait for."""
+        queued_s = self._own_queued_s(now_s) if self._prefilling else 0.0
+        if others_s := self.others.total.queued_s:
+            queued_s += remaining_s(others_s, now_s - self.others.at_s)
+        return queued_s
+
+    def read_cached_count(self, prompt_tokens: int | None, cached_tokens: int | None) -> int | None:
+        """On an engine that leaves out a count of zero, none means a miss, once it has shown that it counts."""
+        if cached_tokens is not None:
+            self.counts_hits = True
+        elif prompt_tokens and self.counts_hits and self.omits_zero_count:
+            return 0
+        return cached_tokens
+
+    def has_room(self, request: TokenizedRequest, output_tokens: int) -> bool:
+        """Whether the request's KV fits now. It always does on an idle worker, or one of unknown size."""
+        if not self.kv_cache.capacity_tokens or not self.requests:
+            return True
+        usable_tokens = self.kv_cache.capacity_tokens - self.reported.pinned_tokens
+        room = usable_tokens - self.headroom.kv_share * self._estimated_kv_tokens()
+        if room > request.tokens + len(request.prompts) * (output_tokens + self.kv_cache.block_size):
+            return True
+        wanted = self._reservation(request, output_tokens)
+        return self._mark_tokens() * self._kv.new_marks(wanted) + wanted.private_tokens <= room
+
+    def has_short_queue(self, now_s: float) -> bool:
+        """Whether a request would start soon. Prefill that the router can only guess to be unfinished is left out."""
+        if not self.headroom.allows_requests(self.requests, self._sent_work / max(1, self.in_flight)):
+            return False
+        seen_work = self._streamed_work + self.others.total.queued_s / self.token_s
+        if self.headroom.allows_backlog(min(seen_work, self.queued_s(now_s) / self.token_s), len(self._prefilling)):
+            return True
+        self.headroom.note_backlog_hold(len(self._prefilling))
+        return False
+
+    def note_peer(self, router_id: str, share: Share | None, now_s: float) -> None:
+        self.others.note(router_id, share, now_s)
+        self._sum_load()
+        self._note_peak()
+
+    def note_report(self, load: Load, now_s: float) -> None:
+        """Requests beyond the most that routers have lately had here came by another way."""
+        is_new, self.reported = load is not self.reported, load
+        if now_s - self._period_s >= REPORT_LAG_S:
+            self._peaks, self._period_s = [0, self._peaks[0]], now_s
+        self._note_peak()
+        reported = load.running + load.waiting
+        unknown = reported - max(self._peaks)
+        used_tokens = max(0, self.kv_cache.capacity_tokens - load.free_tokens - load.pinned_tokens)
+        share = None
+        if unknown > 0:
+            tokens = (used_tokens + load.waiting_tokens) * unknown // reported
+            share = Share(unknown, tokens, load.waiting_tokens * self.token_s * unknown / reported, tokens)
+        self.others.note(_UNKNOWN_SENDERS, share, now_s)
+        self._sum_load()
+        if is_new:
+            self.headroom.note_report(load, used_tokens, self._estimated_kv_tokens(), self.requests)
+
+    def begin(self, match: Match, output_tokens: int, now_s: float) -> InFlightRequest:
+        request = match.request
+        active = InFlightRequest(self, match, self._reservation(request, output_tokens), now_s)
+        self._pass_unseen_prefills(now_s)
+        if self._prefilling:
+            next(iter(self._prefilling)).alone = False
+        else:
+            active.alone = not (self.reported.waiting or self.others.total.queued_s)
+            self._head_started_s = now_s
+        active.work_mark = self.total_work - self._queued_work
+        self.total_work += match.work
+        self._prefilling[active] = None
+        self._queued_work += match.work
+        if request.traits.streamed:
+            self._streamed_work += match.work
+        self._kv.add(active.reservation)
+        self._own_kv.add(active.reservation)
+        self._sent_work += match.work
+        self.in_flight += 1
+        self.context_tokens += request.tokens
+        self._sum_load()
+        self._note_peak()
+        return active
+
+    def first_token(self, active: InFlightRequest, now_s: float) -> None:
+        active.first_token_s = self.answered_s = now_s
+        self._end_prefill(active, now_s)
+        self._sum_load()
+        self.kv_cache.computed(active.request, active.claims, now_s)
+
+    def end(self, active: InFlightRequest, now_s: float) -> None:
+        if active.first_token_s is None:
+            self._end_prefill(active, now_s)
+            self.kv_cache.withdraw(active.claims)
+        self._kv.remove(active.reservation)
+        self._own_kv.remove(active.reservation)
+        self._sent_work -= active.match.work
+        self.in_flight -= 1
+        self.context_tokens -= active.request.tokens
+        self._sum_load()
+
+    def _sum_load(self) -> None:
+        others = self.others.total
+        self.requests = self.in_flight + others.in_flight
+        self.step_work = self.requests + CONTEXT_TOKEN_WORK * (self.context_tokens + others.context_tokens)
+        work = self._queued_work + DECODE_STEPS * self.step_work
+        self.busy_s = self.token_s * work + others.queued_s + TURN_S * self.last_turn
+
+    def _mark_tokens(self) -> int:
+        size = self.kv_cache.block_size
+        return size * mark_blocks(size, self.kv_cache.capacity_tokens)
+
+    def _estimated_kv_tokens(self) -> int:
+        """It counts each request's whole expected output, which an engine allocates only as it is generated."""
+        return self._kv.private_tokens + self._mark_tokens() * len(self._kv.marks)
+
+    def _reservation(self, request: TokenizedRequest, output_tokens: int) -> KvReservation:
+        size = self.kv_cache.block_size
+        return reservation(request.chains(size), size, self.kv_cache.capacity_tokens, output_tokens)
+
+    def _note_peak(self) -> None:
+        self._peaks[0] = max(self._peaks[0], self.requests - self.others.in_flight_of(_UNKNOWN_SENDERS))
+
+    def _own_queued_s(self, now_s: float) -> float:
+        self._pass_unseen_prefills(now_s)
+        return remaining_s(self._queued_work * self.token_s, now_s - self._head_started_s)
+
+    def _pass_unseen_prefills(self, now_s: float) -> None:
+        """A whole reply shows no first token, so its prefill is taken to end on time."""
+        while self._prefilling and not (head := next(iter(self._prefilling))).request.traits.streamed:
+            due_s = self._head_started_s + head.match.work * self.token_s
+            if due_s > now_s:
+                return
+            self._end_prefill(head, due_s)
+
+    def _end_prefill(self, active: InFlightRequest, now_s: float) -> None:
+        if active in self._prefilling:
+            if active is next(iter(self._prefilling)):
+                self._head_started_s = now_s
+            del self._prefilling[active]
+            self._queued_work = self._queued_work - active.match.work if self._prefilling else 0.0
+            if active.request.traits.streamed:
+                self._streamed_work -= active.match.work

@@ -1,0 +1,196 @@
+"""What happened to requests: the recent ones singly, and all of them in the ledger and the counters."""
+
+import logging
+from bisect import bisect_left
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from worker.protocol.stream_events import Usage
+
+from ..scheduling.cost import Candidate
+from ..scheduling.placer import Decision, Placer
+from ..scheduling.policies import BASELINE_POLICIES
+from .divergence import Divergence, Divergences
+from .miss_attribution import Breakdown, MissAttribution, Prediction, break_down
+
+log = logging.getLogger("warmroute.gateway")
+
+KEPT_REQUESTS = 4096
+KEPT_CANDIDATES = 16
+KEPT_FIRST_TOKENS = 1024
+SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+OUTPUT_TOKEN_BUCKETS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
+
+Outcome = Literal["running", "served", "refused", "failed", "broken", "cancelled"]
+
+
+class Histogram:
+    """Prometheus's own takes two locks and scans its buckets, several times for each request."""
+
+    def __init__(self, bounds_s: tuple[float, ...]) -> None:
+        self.bounds_s = bounds_s
+        self.counts = [0] * (len(bounds_s) + 1)
+        self.total_s = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(self.bounds_s, seconds)] += 1
+        self.total_s += seconds
+
+
+class CandidateRecord(Struct):
+    id: str
+    cached_tokens: int
+    confirmed_tokens: int
+    host_tokens: int
+    cost_s: float
+    terms_s: dict[str, float]
+    index: str
+    in_flight: int
+
+    @classmethod
+    def of(cls, candidate: Candidate) -> "CandidateRecord":
+        match, worker = candidate.match, candidate.worker
+        terms_s = {
+            "queue": candidate.queue_s,
+            "prefill": candidate.prefill_s,
+            "decode": candidate.decode_s,
+            "eviction": candidate.eviction_s,
+        }
+        tokens = match.tokens, match.confirmed_tokens, match.host_tokens
+        return cls(worker.id, *tokens, candidate.cost_s, terms_s, worker.kv_cache.quality, candidate.requests)
+
+
+class Placement(Struct):
+    """A decision, without any reference to the prompt or to live state."""
+
+    chosen: str
+    reason: str
+    policy: str
+    rendered: bool
+    block_size: int
+    prediction: Prediction
+    workers: list[CandidateRecord]
+    divergence: Divergence | None
+    skips_cache: bool = False
+
+
+class Record(Struct):
+    """What is kept of one request: times, counts and its placement, and nothing of its prompt."""
+
+    id: str
+    path: str
+    model: str | None
+    arrival_s: float
+    tenant: str = ""
+    traceparent: str = ""
+    streamed: bool = False
+    names_session: bool = False  # and not a stored response, which must go where it is
+    rendered: bool = True  # false if it could only be matched on its text
+    placement: Placement | None = None
+    failed_on: list[str] = []
+    resumed: int = 0  # how often its stream went on after a break
+    outcome: Outcome = "running"
+    status: int | None = None
+    held_s: float = 0.0  # in the router's queue
+    first_byte_s: float | None = None  # since arrival, as is `duration_s`
+    duration_s: float | None = None
+    output_tokens: int | None = None
+    breakdown: Breakdown | None = None
+
+
+class RequestLog:
+    """`watchers` are told of each record once it has ended. With `compares_prompts`, it looks for near misses."""
+
+    def __init__(
+        self, placer: Placer, watchers: Sequence[Callable[[Record], None]] = (), *, compares_prompts: bool = True
+    ) -> None:
+        self.watchers = watchers
+        self.unrendered: Counter[str] = Counter()  # requests that could only be matched on their text, by path
+        self._compares_prompts = compares_prompts
+        self.misses = MissAttribution()
+        self.divergences = Divergences()
+        self.recent: OrderedDict[str, Record] = OrderedDict()
+        self.outcomes: Counter[str] = Counter()
+        self.reasons: Counter[str] = Counter()
+        self.sessions_over_policy: Counter[str] = Counter()  # requests that a session placed, by baseline policy
+        self.retries = self.resumed = 0
+        self.first_token, self.duration, self.held = (Histogram(SECONDS_BUCKETS) for _ in range(3))
+        self.output_token = Histogram(OUTPUT_TOKEN_BUCKETS)
+        self.output_tokens = 0
+        self.first_tokens_s: deque[float] = deque(maxlen=KEPT_FIRST_TOKENS)  # until the history takes them
+        self._placer = placer
+
+    def open(self, record: Record) -> None:
+        self.recent.pop(record.id, None)
+        self.recent[record.id] = record
+        if len(self.recent) > KEPT_REQUESTS:
+            self.recent.popitem(last=False)
+
+    def describe(self, decision: Decision, *, remember: bool = False, every_worker: bool = False) -> Placement:
+        """With `remember`, later prompts are compared with this one."""
+        candidates, best = decision.candidates, decision.best
+        if len(candidates) > KEPT_CANDIDATES and not every_worker:
+            shown = [
+                decision.chosen,
+                decision.best,
+                *sorted(candidates, key=lambda candidate: candidate.cost_s)[:KEPT_CANDIDATES],
+            ]
+            candidates = list({id(candidate): candidate for candidate in shown}.values())[:KEPT_CANDIDATES]
+        compare = self.divergences.record if remember else self.divergences.inspect
+        divergence = None
+        if self._compares_prompts:
+            divergence = compare(best.match.request, best.worker.kv_cache.block_size, best.match.tokens)
+        return Placement(
+            chosen=decision.chosen.worker.id,
+            reason=decision.reason,
+            policy=decision.policy,
+            rendered=decision.chosen.match.request.rendered,
+            block_size=decision.chosen.worker.kv_cache.block_size,
+            prediction=Prediction.of(decision, self._placer.once_cached_tokens(decision)),
+            workers=[CandidateRecord.of(candidate) for candidate in candidates],
+            divergence=divergence,
+            skips_cache=decision.chosen.match.request.traits.skips_cache,
+        )
+
+    def close(self, record: Record, usage: Usage | None, now_s: float) -> None:
+        record.duration_s = now_s - record.arrival_s
+        self._count(record, usage or Usage())
+        for watcher in self.watchers:
+            watcher(record)
+
+    def _note_session(self, policy: str) -> None:
+        if policy not in self.sessions_over_policy:
+            log.warning("requests name sessions, which overrule %s; for a plain baseline, add --no-sessions", policy)
+        self.sessions_over_policy[policy] += 1
+
+    def _count(self, record: Record, usage: Usage) -> None:
+        assert record.duration_s is not None
+        self.outcomes[record.outcome] += 1
+        self.retries += len(record.failed_on)
+        self.resumed += record.resumed
+        if not record.rendered:
+            self.unrendered[record.path] += 1
+        placement = record.placement
+        if placement is None:
+            return
+        self.reasons[placement.reason] += 1
+        if placement.reason == "session" and placement.policy in BASELINE_POLICIES and record.names_session:
+            self._note_session(placement.policy)
+        self.held.observe(record.held_s)
+        if record.first_byte_s is None or not placement.prediction.prompt_tokens:
+            return
+        self.duration.observe(record.duration_s)
+        output_tokens = record.output_tokens or 0
+        self.output_tokens += output_tokens
+        if record.streamed:
+            self.first_token.observe(record.first_byte_s)
+            self.first_tokens_s.append(record.first_byte_s)
+            if output_tokens > 1 and record.outcome == "served" and not record.resumed:
+                self.output_token.observe((record.duration_s - record.first_byte_s) / (output_tokens - 1))
+        record.breakdown = break_down(placement.prediction, usage.prompt_tokens, usage.cached_tokens)
+        self.misses.add(
+            placement.prediction, record.breakdown, self._placer.capacity_tokens, record.arrival_s + record.duration_s
+        )

@@ -1,0 +1,123 @@
+"""What the simulated engines share: how long a step takes, and the loop that takes steps."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from worker.protocol.feed import Load, Moves
+
+from ...scheduling.request import TokenizedRequest
+from .clock import Clock
+
+STEP_TOKENS = 8192
+
+
+class Timing(Struct, frozen=True):
+    """The defaults are estimates for an 8B model on an H100, from its FLOPs and bytes."""
+
+    step_s: float = 7e-3
+    token_s: float = 27e-6  # for each token computed
+    pair_s: float = 1.16e-9  # for each query and key in prefill
+    context_s: float = 43e-9  # for each token of context that decode reads
+    restore_s: float = 2.7e-6  # for each token copied from the host tier
+
+    def at_rates(self, prefill_tokens_per_s: float | None, decode_tokens_per_s: float | None) -> "Timing":
+        """Scaled to a short prompt's prefill rate, and to one short stream's decode rate."""
+        compute = 1 / (prefill_tokens_per_s * self.token_s) if prefill_tokens_per_s else 1.0
+        memory = 1.0
+        if decode_tokens_per_s:
+            memory = max(1 / decode_tokens_per_s - compute * self.token_s, 0.01 / decode_tokens_per_s) / self.step_s
+        return Timing(
+            self.step_s * memory,
+            self.token_s * compute,
+            self.pair_s * compute,
+            self.context_s * memory,
+            self.restore_s * memory,
+        )
+
+    def reshaped(self, attention: float, context: float, restore: float) -> "Timing":
+        """Changes the ratios between the terms, which the router's cost model takes as fixed."""
+        return Timing(
+            self.step_s, self.token_s, self.pair_s * attention, self.context_s * context, self.restore_s * restore
+        )
+
+    def slowed(self, factor: float) -> "Timing":
+        return Timing(*(seconds * factor for seconds in astuple(self)))
+
+    def prefill_s(self, start: int, end: int) -> float:
+        return (end - start) * (self.token_s + self.pair_s * (start + end) / 2)
+
+    def decode_s(self, requests: int, context_tokens: int) -> float:
+        return requests * self.token_s + context_tokens * self.context_s
+
+
+class Visit(Protocol):
+    """One request's stay on an engine."""
+
+    request: TokenizedRequest
+    output_tokens: int
+
+    def first_token(self, cached_tokens: int) -> None: ...
+
+    def end(self) -> None: ...
+
+    def refuse(self) -> None: ...
+
+
+class Publisher(Protocol):
+    def __call__(self, moves: Moves) -> None: ...
+
+
+class SimulatedEngine(ABC):
+    """Identical decode steps are taken together, and cut short when a request arrives."""
+
+    def __init__(self, clock: Clock, timing: Timing, publish: Publisher) -> None:
+        self.busy_s = 0.0
+        self._clock = clock
+        self._timing = timing
+        self._publish = publish
+        self._stepping = False
+        self._started_s = self._step_s = 0.0
+        self._repeats = self._run_number = 0
+
+    def receive(self, visit: Visit) -> None:
+        self._enqueue(visit)
+        if not self._stepping:
+            self._stepping = True
+            self._clock.after(0, self._start)
+        elif self._repeats > 1:
+            self._end_after(min(self._repeats, math.floor((self._clock.now_s - self._started_s) / self._step_s) + 1))
+
+    @abstractmethod
+    def load(self) -> Load: ...
+
+    @abstractmethod
+    def _enqueue(self, visit: Visit) -> None: ...
+
+    @abstractmethod
+    def _plan(self) -> tuple[float, int] | None:
+        """The next step's length and how many times it can repeat unchanged, or None when there is no work."""
+
+    @abstractmethod
+    def _commit(self, repeats: int) -> None: ...
+
+    def _start(self) -> None:
+        planned = self._plan()
+        self._stepping = planned is not None
+        if planned:
+            self._started_s, self._step_s = self._clock.now_s, planned[0]
+            self._end_after(planned[1])
+
+    def _end_after(self, repeats: int) -> None:
+        self._repeats, self._run_number = repeats, self._run_number + 1
+        self._clock.at(self._started_s + repeats * self._step_s, self._finish, self._run_number)
+
+    def _finish(self, run_number: int) -> None:
+        if run_number == self._run_number:
+            repeats, self._repeats = self._repeats, 0
+            self.busy_s += repeats * self._step_s
+            self._commit(repeats)
+            self._start()

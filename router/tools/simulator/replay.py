@@ -1,0 +1,203 @@
+"""Sends a trace to a live endpoint in an open loop: each request leaves on time, however slow the replies are."""
+
+import asyncio
+import io
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from worker.protocol.errors import SetupError
+from worker.protocol.stream_events import MAX_LINE_BYTES, Usage
+
+from .prompts import Prompts
+from .results import Run, Served
+from .trace import Trace
+
+WORKER_HEADER = "x-warmroute-worker"
+UNNAMED_WORKER = "unnamed"
+LISTING_TIMEOUT_S = 10.0
+KEEPALIVE_S = 2.0  # shorter than servers', so that no request is sent on a connection as it closes
+MESSAGE_BYTES = 300
+
+
+class Endpoint(Struct, frozen=True):
+    url: str
+    model: str | None = None
+    api_key: str = ""
+    chat: bool = False
+    token_ids: bool = False
+    ignore_eos: bool = True
+    timeout_s: float = 600.0
+
+
+class _Choice(Struct):
+    delta: dict[str, Any] | None = None
+    finish_reason: str | None = None
+
+    @property
+    def has_token(self) -> bool:
+        """A chat stream may open with a role, before any token is computed."""
+        return self.delta is None or bool(self.finish_reason) or any(v for k, v in self.delta.items() if k != "role")
+
+
+class _Event(Struct):
+    choices: list[_Choice] | None = None
+    usage: Any = None
+    error: Any = None
+
+
+class _Model(Struct):
+    id: str
+
+
+class _Listing(Struct):
+    data: list[_Model]
+
+
+class ReplyError(Exception):
+    """Its arguments are a cause to count it under, and a message."""
+
+
+class Replay:
+    def __init__(self, trace: Trace, prompts: Prompts, endpoint: Endpoint, speed: float) -> None:
+        self.lag_s = 0.0  # the latest that a request left
+        self.first_errors: dict[str, str] = {}
+        self._trace = trace
+        self._prompts = prompts
+        self._endpoint = endpoint
+        self._speed = speed
+        self._served: list[Served] = []
+        self._failures: Counter[str] = Counter()
+
+    async def run(self, stop: asyncio.Event, on_end: Callable[[], None] = lambda: None) -> None:
+        """When `stop` is set, it keeps what has ended and gives up the rest."""
+        playing, stopping = asyncio.create_task(self._play(on_end)), asyncio.create_task(stop.wait())
+        await asyncio.wait([playing, stopping], return_when=asyncio.FIRST_COMPLETED)
+        playing.cancel()
+        stopping.cancel()
+        await asyncio.wait([playing])
+        if not playing.cancelled():
+            playing.result()
+        elif left := len(self._trace.requests) - len(self._served) - self._failures.total():
+            self._failures["interrupted"] = left
+
+    def result(self) -> Run:
+        return Run(self._served, dict(self._failures), sorted({each.worker_id for each in self._served}), None)
+
+    async def _play(self, on_end: Callable[[], None]) -> None:
+        endpoint = self._endpoint
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_S),
+            timeout=aiohttp.ClientTimeout(total=endpoint.timeout_s),
+            headers={"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {},
+            cookie_jar=aiohttp.DummyCookieJar(),  # a session cookie would tie the whole trace to one worker
+        ) as session:
+            model = await self._model(session)
+            async with asyncio.TaskGroup() as tasks:
+                start_s = time.monotonic()
+                for index, request in enumerate(self._trace.requests):
+                    body, arrival_s = self._body(index, model), request.arrival_s / self._speed
+                    await asyncio.sleep(start_s + arrival_s - time.monotonic())
+                    now_s = time.monotonic()
+                    self.lag_s = max(self.lag_s, now_s - start_s - arrival_s)
+                    due_s = min(now_s, start_s + arrival_s)  # a timer may fire a little early
+                    tasks.create_task(self._call(session, index, body, due_s)).add_done_callback(lambda _: on_end())
+
+    async def _model(self, session: aiohttp.ClientSession) -> str:
+        """Also finds out, before the run, whether anything answers."""
+        url, timeout = self._endpoint.url, aiohttp.ClientTimeout(total=LISTING_TIMEOUT_S)
+        try:
+            async with session.get(f"{url}/v1/models", timeout=timeout, allow_redirects=False) as reply:
+                if reply.status == 401:
+                    raise SetupError(f"{url} answers 401: check --api-key")
+                names = [model.id for model in msgspec.json.decode(await reply.read(), type=_Listing).data]
+        except (aiohttp.ClientError, TimeoutError) as error:
+            reason = " ".join(str(error).split()) or "no answer"
+            raise SetupError(f"cannot reach {url} ({reason}): start a server there, or set --url") from None
+        except (ValueError, RecursionError):
+            names = []
+        if not self._endpoint.model and len(set(names)) != 1:
+            raise SetupError(f"{url} lists {', '.join(map(repr, names[:8])) or 'no models'}: name one with --model")
+        return self._endpoint.model or names[0]
+
+    def _body(self, index: int, model: str) -> bytes:
+        endpoint, request = self._endpoint, self._trace.requests[index]
+        prompt = (self._prompts.token_ids if endpoint.token_ids else self._prompts.text)(request, index)
+        body: dict[str, object] = {"model": model, "max_tokens": request.output_tokens, "temperature": 0}
+        body |= {"messages": [{"role": "user", "content": prompt}]} if endpoint.chat else {"prompt": prompt}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        return msgspec.json.encode(body | {"ignore_eos": True} if endpoint.ignore_eos else body)
+
+    async def _call(self, session: aiohttp.ClientSession, index: int, body: bytes, due_s: float) -> None:
+        request = self._trace.requests[index]
+        url = self._endpoint.url + ("/v1/chat/completions" if self._endpoint.chat else "/v1/completions")
+        payload = aiohttp.BytesIOPayload(io.BytesIO(body), content_type="application/json", disposition=None)
+        try:
+            async with session.post(url, data=payload, allow_redirects=False) as reply:
+                first_token_s, usage = await read_stream(reply)
+        except ReplyError as error:
+            self._fail(*error.args)
+        except TimeoutError:
+            self._fail("timeout", f"not finished within {self._endpoint.timeout_s:g} s")
+        except aiohttp.ClientConnectorError as error:
+            self._fail("no_connection", str(error))
+        except aiohttp.ClientError as error:
+            self._fail("broken_stream", str(error))
+        else:
+            times_s = request.arrival_s / self._speed, first_token_s - due_s, time.monotonic() - due_s
+            prompt_tokens = usage.prompt_tokens or request.prompt_tokens
+            cached_tokens = usage.cached_tokens and min(usage.cached_tokens, prompt_tokens)
+            worker_id = reply.headers.get(WORKER_HEADER, UNNAMED_WORKER)
+            self._served.append(Served(*times_s, prompt_tokens, cached_tokens, worker_id))
+
+    def _fail(self, cause: str, message: str) -> None:
+        self._failures[cause] += 1
+        self.first_errors.setdefault(cause, message)
+
+
+async def read_stream(reply: aiohttp.ClientResponse) -> tuple[float, Usage]:
+    """When the first token came, and the counts."""
+    if reply.status != 200:
+        raise ReplyError(f"http_{reply.status}", _excerpt(await reply.content.read(MESSAGE_BYTES)) or "no body")
+    usage, first_token_s, finished = Usage(), None, False
+    async for data in _events(reply.content):
+        if data == b"[DONE]":
+            finished = True
+            continue
+        try:
+            event = msgspec.json.decode(data, type=_Event)
+        except (ValueError, RecursionError):
+            raise ReplyError("bad_reply", "an event is not OpenAI's JSON") from None
+        if event.error:
+            raise ReplyError("error_event", _excerpt(data))
+        for choice in event.choices or ():
+            finished = finished or bool(choice.finish_reason)
+            if first_token_s is None and choice.has_token:
+                first_token_s = time.monotonic()
+        if event.usage:
+            usage.read(data)
+    if first_token_s is None:
+        raise ReplyError("bad_reply", f"a reply of type {reply.content_type} streamed no token")
+    if not finished:
+        raise ReplyError("broken_stream", "the stream ended with neither a finish reason nor [DONE]")
+    return first_token_s, usage
+
+
+async def _events(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    rest = b""
+    async for chunk in content.iter_any():
+        *lines, rest = (rest + chunk).split(b"\n")
+        if len(rest) > MAX_LINE_BYTES:
+            raise ReplyError("bad_reply", f"a line is over the limit of {MAX_LINE_BYTES} bytes")
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[5:].strip()):
+                yield data
+
+
+def _excerpt(data: bytes) -> str:
+    return data[:MESSAGE_BYTES].decode(errors="replace").strip()

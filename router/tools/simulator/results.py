@@ -1,0 +1,134 @@
+"""The figures of a run, simulated or live."""
+
+from collections import Counter, OrderedDict
+from statistics import fmean
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from ...telemetry.miss_attribution import Misses
+from .trace import Trace
+
+COLUMNS = {
+    "hit_rate": "hit rate",
+    "ttft_mean_s": "mean TTFT",
+    "ttft_p50_s": "p50",
+    "ttft_p90_s": "p90",
+    "ttft_p99_s": "p99",
+    "latency_mean_s": "mean latency",
+    "completed": "completed",
+    "failed": "failed",
+}
+
+
+class Served(Struct):
+    """One completed request. `ttft_s` and `latency_s` run from its arrival, so time held at a router counts."""
+
+    arrival_s: float
+    ttft_s: float
+    latency_s: float
+    prompt_tokens: int
+    cached_tokens: int | None
+    worker_id: str
+
+
+class Run(Struct):
+    served: list[Served]
+    failures: dict[str, int]  # by cause
+    worker_ids: list[str]
+    missed_tokens: Misses | None  # only a router knows why a token missed
+
+    def requests_by_worker(self) -> dict[str, int]:
+        return dict.fromkeys(self.worker_ids, 0) | Counter(each.worker_id for each in self.served)
+
+    def document(self) -> dict[str, Any]:
+        """What `--json` prints of it."""
+        return figures(self.served, len(self.served) + sum(self.failures.values())) | {
+            "failures": self.failures,
+            "unknown_hits": sum(each.cached_tokens is None for each in self.served),
+            "prompt_tokens": sum(each.prompt_tokens for each in self.served),
+            "cached_tokens": sum(each.cached_tokens or 0 for each in self.served),
+            "missed_tokens": asdict(self.missed_tokens) if self.missed_tokens else None,
+            "requests_by_worker": self.requests_by_worker(),
+        }
+
+
+class Study(Struct):
+    """Runs of one trace, to be shown side by side."""
+
+    trace_name: str
+    trace: Trace
+    setting: str  # in words
+    runs: dict[str, Run]
+    fleet_cache_tokens: int | None  # of every tier; None when the runs were live
+
+    @property
+    def simulated(self) -> bool:
+        return self.fleet_cache_tokens is not None
+
+    def table(self) -> list[list[str]]:
+        """A heading, and then a row for each run."""
+        rows = [["policy" if self.simulated else "endpoint", *COLUMNS.values()]]
+        for name, run in self.runs.items():
+            document = run.document()
+            rows.append([name, *(_cell(key, document[key]) for key in COLUMNS)])
+        return rows
+
+    def notes(self) -> list[str]:
+        """What the table's figures leave out."""
+        notes = []
+        for name, run in self.runs.items():
+            if run.failures:
+                causes = ", ".join(f"{count} {cause}" for cause, count in run.failures.items())
+                notes.append(f"{name}: the figures leave out requests that failed: {causes}.")
+            if unknown := sum(each.cached_tokens is None for each in run.served):
+                notes.append(f"{name}: the hit rate leaves out {unknown} replies with no count of cached tokens.")
+        return notes
+
+
+def _cell(key: str, value: float | None) -> str:
+    if value is None:
+        return "unknown"
+    return f"{value:.3f} s" if key.endswith("_s") else f"{value:.1%}" if key == "hit_rate" else f"{value:,}"
+
+
+def percentile(ordered: list[float], percent: int) -> float:
+    return ordered[min(len(ordered) - 1, len(ordered) * percent // 100)]
+
+
+def hit_rate(served: list[Served]) -> float | None:
+    """Over the requests whose worker gave a count."""
+    prompt_tokens = sum(each.prompt_tokens for each in served if each.cached_tokens is not None)
+    return sum(each.cached_tokens or 0 for each in served) / prompt_tokens if prompt_tokens else None
+
+
+def figures(served: list[Served], requests: int) -> dict[str, Any]:
+    waits_s = sorted(each.ttft_s for each in served)
+    return {
+        "hit_rate": hit_rate(served),
+        "ttft_mean_s": fmean(waits_s) if served else None,
+        **{f"ttft_p{percent}_s": percentile(waits_s, percent) if served else None for percent in (50, 90, 99)},
+        "latency_mean_s": fmean(each.latency_s for each in served) if served else None,
+        "completed": len(served),
+        "failed": requests - len(served),
+    }
+
+
+def distinct_tokens(trace: Trace) -> int:
+    """The size of a cache that would never evict."""
+    return len({block for request in trace.requests for block in request.blocks}) * trace.block_size
+
+
+def pooled_hit_rate(trace: Trace, cache_tokens: int) -> float:
+    """The hit rate of one LRU cache of that size, with no load to balance."""
+    cache: OrderedDict[int, None] = OrderedDict()
+    hit_blocks = 0
+    for request in trace.requests:
+        hit_blocks += next((n for n, block in enumerate(request.blocks) if block not in cache), len(request.blocks))
+        for block in reversed(request.blocks):
+            cache[block] = None
+            cache.move_to_end(block)
+        for _ in range(len(cache) - cache_tokens // trace.block_size):
+            cache.popitem(last=False)
+    return hit_blocks * trace.block_size / sum(request.prompt_tokens for request in trace.requests)

@@ -1,0 +1,243 @@
+"""One policy on one trace: routers, workers and the messages between them.
+
+A router here learns only what a live one does: the feed, load reports, its peers' reports, first tokens and ends.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from worker.protocol.errors import RequestError
+from worker.protocol.feed import Announcement, Change, Load, Moves
+from worker.protocol.hashing import TOKEN_BYTES, chain_root
+from worker.protocol.stream_events import Usage
+from worker.publisher.log import FeedLog
+
+from ...config.policy_loading import PolicyLoader
+from ...dispatch.attempt import Attempt
+from ...dispatch.contract import Arrival, Ending, Facts
+from ...scheduling.index import BlockIndex
+from ...scheduling.placer import Placer
+from ...scheduling.policies import Policies
+from ...scheduling.replicas import Replicas, Report
+from ...scheduling.request import TokenizedRequest, Traits
+from ...scheduling.worker_view import WorkerView
+from ...telemetry.miss_attribution import Misses
+from .clock import Clock
+from .engine import SimulatedEngine, Timing
+from .own_engine import OwnEngine
+from .results import Run, Served
+from .routers import SimulatedRouter
+from .stock_engine import StockEngine
+from .trace import Trace, TraceRequest
+
+REPORT_INTERVAL_S = 1.0
+OPENING_BLOCKS = 2  # how much of a prompt names its conversation, for `consistent_hash`
+
+
+class Scenario(Struct, frozen=True, kw_only=True):
+    workers: int = 8
+    cache_tokens: int = 430_080
+    host_cache_tokens: int = 0
+    engine: str = "stock"
+    eviction: str = "adaptive"
+    timing: Timing = Timing()
+    slowdowns: tuple[float, ...] = ()  # of the first workers; the others have 1
+    own_cache_tokens: tuple[int, ...] = ()  # of the first workers; the others have `cache_tokens`
+    speed: float = 1.0
+    streamed: bool = True  # if not, the router sees nothing of a reply until its end
+    routers: int = 1
+    feed_delay_s: float = 0.0
+    peer_delay_s: float = 0.01
+    resizes: tuple[tuple[float, int], ...] = ()  # when, and how many workers join or (below 0) drain
+    seed: int = 0
+
+    def cache_tokens_of(self, number: int) -> int:
+        return self.own_cache_tokens[number] if number < len(self.own_cache_tokens) else self.cache_tokens
+
+
+class _Call:
+    """One request's client: it takes the request to the worker that the dispatcher names, and reports back."""
+
+    def __init__(
+        self, simulation: "Simulation", router: SimulatedRouter, request: TokenizedRequest, output_tokens: int
+    ) -> None:
+        self.request = request
+        self.output_tokens = output_tokens
+        self._simulation = simulation
+        self._clock = simulation.clock
+        self._router = router
+        self._arrival_s = simulation.clock.now_s
+        self._opened = router.dispatcher.open(Arrival("", "", self._arrival_s), self._arrival_s)
+        self._cached_tokens = 0
+        self._first_token_s = 0.0
+        self._attempt: Attempt
+
+    def start(self) -> None:
+        self._opened.next(self.request, self._settle, self._clock.now_s)
+        self._router.settle()
+
+    def first_token(self, cached_tokens: int) -> None:
+        self._cached_tokens = cached_tokens
+        self._first_token_s = self._clock.now_s
+        if self.request.traits.streamed:
+            self._show_first_token()
+
+    def end(self) -> None:
+        if not self.request.traits.streamed:
+            self._show_first_token()
+        ttft_s = self._first_token_s - self._arrival_s
+        total_s = self._clock.now_s - self._arrival_s
+        worker_id = self._attempt.worker.id
+        served = Served(self._arrival_s, ttft_s, total_s, self.request.tokens, self._cached_tokens, worker_id)
+        self._simulation.served.append(served)
+        self._finish(200, Usage(self.request.tokens, self._cached_tokens, self.output_tokens))
+
+    def refuse(self) -> None:
+        self._simulation.failures["too_large_for_cache"] += 1
+        self._finish(400, Usage())
+
+    def _settle(self, outcome: Attempt | RequestError) -> None:
+        if isinstance(outcome, RequestError):
+            self._simulation.failures[outcome.code or "refused"] += 1
+            self._close(outcome.status)
+            return
+        self._attempt = outcome
+        self._simulation.engines[outcome.worker.id].receive(self)
+        # Only its hashes are read from here on, and an overloaded fleet queues gigabytes of tokens.
+        self.request.prompts = [b""]
+
+    def _show_first_token(self) -> None:
+        self._attempt.prefill_done(self._clock.now_s)
+        self._attempt.output(self._clock.now_s)
+        self._clock.after(0, self._router.changed)
+
+    def _finish(self, status: int, usage: Usage) -> None:
+        self._attempt.end(Facts(status, usage=usage), self._clock.now_s)
+        self._clock.after(0, self._router.changed)
+        self._close(status)
+
+    def _close(self, status: int) -> None:
+        self._opened.close(Ending.of_status(status), self._clock.now_s)
+        self._simulation.count_end()
+
+
+def user_policies(policy: str) -> dict[str, Any]:
+    """A new instance, unless `policy` is one of ours. Raises SetupError."""
+    loader = PolicyLoader([Path.cwd()])
+    loader.load_from_flag(policy)
+    return loader.loaded
+
+
+class Simulation:
+    """Plays a trace through routers and simulated engines, on a clock of its own."""
+
+    def __init__(self, trace: Trace, scenario: Scenario, policy: str) -> None:
+        self.scenario = scenario
+        self.clock = Clock()
+        self.engines: dict[str, SimulatedEngine] = {}
+        self.served: list[Served] = []
+        self.failures: Counter[str] = Counter()
+        self._trace = trace
+        self._random = random.Random(scenario.seed)
+        self._ended = 0
+        self._on_end: Callable[[], None] = lambda: None
+        self.routers = [self._new_router(number, policy) for number in range(scenario.routers)]
+
+    def run(self, on_end: Callable[[], None] = lambda: None) -> "Simulation":
+        self._on_end = on_end
+        self._resize(self.scenario.workers)
+        for time_s, count in self.scenario.resizes:
+            self.clock.at(time_s, self._resize, count)
+        self.clock.at(-REPORT_INTERVAL_S, self._report)
+        self.clock.at(0, self._arrive, 0)
+        self.clock.run(until=lambda: self._ended == len(self._trace.requests))
+        return self
+
+    def result(self) -> Run:
+        misses = [astuple(router.dispatcher.log.misses.total.missed_tokens) for router in self.routers]
+        return Run(self.served, dict(self.failures), list(self.engines), Misses(*map(sum, zip(*misses, strict=True))))
+
+    def count_end(self) -> None:
+        self._ended += 1
+        self._on_end()
+
+    def _arrive(self, index: int) -> None:
+        requests = self._trace.requests
+        if index + 1 < len(requests):
+            self.clock.at(requests[index + 1].arrival_s / self.scenario.speed, self._arrive, index + 1)
+        router = self._random.choice(self.routers)
+        _Call(self, router, self._tokenized(requests[index], index), requests[index].output_tokens).start()
+
+    def _new_router(self, number: int, policy: str) -> SimulatedRouter:
+        policies = Policies(user_policies(policy), self._random.getrandbits(64))
+        placer = Placer(policy, Replicas(f"router-{number}"), policies=policies)
+        return SimulatedRouter(self.clock, placer, self._share if self.scenario.routers > 1 else None)
+
+    def _share(self, sender: SimulatedRouter, report: Report) -> None:
+        for peer in self.routers:
+            if peer is not sender:
+                self.clock.after(self.scenario.peer_delay_s, peer.hear, report)
+
+    def _tokenized(self, request: TraceRequest, index: int) -> TokenizedRequest:
+        """Each block is its number, repeated. The partial last one is the request's own."""
+        size = self._trace.block_size
+        parts = [block.to_bytes(TOKEN_BYTES, "little") * size for block in request.blocks]
+        parts.append((1 << 31 | index).to_bytes(TOKEN_BYTES, "little") * (request.prompt_tokens % size))
+        opening = request.blocks[:OPENING_BLOCKS]
+        traits = Traits(streamed=self.scenario.streamed, conversation=opening[-1] if len(opening) > 1 else None)
+        return TokenizedRequest([b"".join(parts)], chain_root(), traits)
+
+    def _resize(self, count: int) -> None:
+        """A worker that leaves takes nothing new, and finishes what it has."""
+        for _ in range(count):
+            self._add_worker(f"worker-{len(self.engines)}")
+        for router in self.routers:
+            for _ in range(-count):
+                router.views.popitem()
+            router.placer.set_workers(list(router.views.values()))
+
+    def _add_worker(self, worker_id: str) -> None:
+        scenario, size = self.scenario, self._trace.block_size
+        number = len(self.engines)
+        cache_tokens = scenario.cache_tokens_of(number)
+        timing = scenario.timing.slowed(scenario.slowdowns[number] if number < len(scenario.slowdowns) else 1.0)
+        worker = Announcement(worker_id, "", (), size, cache_tokens, scenario.host_cache_tokens)
+        publish = partial(self._publish, FeedLog(worker, ""))
+        if scenario.engine == "stock":
+            self.engines[worker_id] = StockEngine(self.clock, timing, publish, size, cache_tokens)
+        else:
+            self.engines[worker_id] = OwnEngine(self.clock, timing, publish, worker, scenario.eviction)
+        for router in self.routers:
+            kv_cache = router.views.setdefault(worker_id, WorkerView(worker_id)).kv_cache
+            kv_cache.block_size, kv_cache.capacity_tokens = size, cache_tokens // size * size
+            kv_cache.host_capacity_tokens = scenario.host_cache_tokens
+            kv_cache.install(BlockIndex("", 0), self.clock.now_s)
+
+    def _publish(self, log: FeedLog, moves: Moves) -> None:
+        seq = log.seq
+        log.record(moves)
+        for entry in log.since(seq) or ():
+            self.clock.after(self.scenario.feed_delay_s, self._apply, log.worker.id, entry.change)
+
+    def _apply(self, worker_id: str, change: Change) -> None:
+        for router in self.routers:
+            if view := router.views.get(worker_id):
+                router.placer.apply(view, change, self.clock.now_s)
+
+    def _report(self) -> None:
+        loads = {worker_id: engine.load() for worker_id, engine in self.engines.items()}
+        self.clock.after(self.scenario.feed_delay_s, self._note_reports, loads)
+        self.clock.after(REPORT_INTERVAL_S, self._report)
+
+    def _note_reports(self, loads: dict[str, Load]) -> None:
+        for router in self.routers:
+            for worker_id, view in router.views.items():
+                router.placer.note_report(view, loads.get(worker_id, Load()), self.clock.now_s)
+            router.changed()

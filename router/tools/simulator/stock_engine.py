@@ -1,0 +1,132 @@
+"""A model of a stock engine: continuous batching, chunked prefill, first come first served, and an LRU cache.
+
+It reserves a request's whole KV at admission, and so never preempts.
+"""
+
+from collections import OrderedDict, deque
+
+from worker.protocol.feed import Load, Moves, Tier
+
+from .clock import Clock
+from .engine import STEP_TOKENS, Publisher, SimulatedEngine, Timing, Visit
+
+
+class _Sequence:
+    __slots__ = (
+        "cached_tokens",
+        "hashes",
+        "left_tokens",
+        "own_blocks",
+        "position",
+        "prefill_s",
+        "prompt_tokens",
+        "visit",
+    )
+
+    def __init__(self, visit: Visit, block_size: int) -> None:
+        self.visit = visit
+        self.hashes = visit.request.chains(block_size)[0].hashes
+        self.prompt_tokens = visit.request.tokens
+        self.left_tokens = visit.output_tokens
+        self.own_blocks = -(-(self.prompt_tokens + self.left_tokens) // block_size) - len(self.hashes)
+        self.cached_tokens = self.position = 0
+        self.prefill_s = 0.0
+
+
+class StockEngine(SimulatedEngine):
+    def __init__(self, clock: Clock, timing: Timing, publish: Publisher, block_size: int, cache_tokens: int) -> None:
+        super().__init__(clock, timing, publish)
+        self._block_size = block_size
+        self._free_blocks = cache_tokens // block_size  # those of idle blocks included
+        self._references: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._waiting: deque[_Sequence] = deque()
+        self._waiting_tokens = 0
+        self._prefilling: deque[_Sequence] = deque()
+        self._decoding: list[_Sequence] = []
+        self._prefills = self._prefill_tokens = 0  # as in vLLM, a request is counted when it ends
+        self._prefill_s = 0.0
+
+    def load(self) -> Load:
+        return Load(
+            waiting=len(self._waiting),
+            running=len(self._prefilling) + len(self._decoding),
+            free_tokens=max(0, self._free_blocks) * self._block_size,
+            waiting_tokens=self._waiting_tokens,
+            prefills=self._prefills,
+            prefill_tokens=self._prefill_tokens,
+            prefill_s=self._prefill_s,
+        )
+
+    def _enqueue(self, visit: Visit) -> None:
+        self._waiting.append(_Sequence(visit, self._block_size))
+        self._waiting_tokens += visit.request.tokens
+
+    def _plan(self) -> tuple[float, int] | None:
+        context_tokens = sum(sequence.prompt_tokens for sequence in self._decoding)
+        seconds = self._timing.step_s + self._timing.decode_s(len(self._decoding), context_tokens)
+        budget, index = STEP_TOKENS - len(self._decoding), 0
+        while budget > 0 and (index < len(self._prefilling) or self._admit()):
+            sequence = self._prefilling[index]
+            end = min(sequence.prompt_tokens, sequence.position + budget)
+            seconds += self._timing.prefill_s(sequence.position, end)
+            budget -= end - sequence.position
+            sequence.position = end
+            index += 1
+        for sequence in self._prefilling:
+            sequence.prefill_s += seconds
+        if index:
+            return seconds, 1
+        return (seconds, min(sequence.left_tokens for sequence in self._decoding)) if self._decoding else None
+
+    def _commit(self, repeats: int) -> None:
+        for sequence in self._decoding:
+            sequence.left_tokens -= repeats
+        while self._prefilling and self._prefilling[0].position == self._prefilling[0].prompt_tokens:
+            sequence = self._prefilling.popleft()
+            sequence.left_tokens -= 1
+            self._decoding.append(sequence)
+            sequence.visit.first_token(sequence.cached_tokens)
+        for sequence in [each for each in self._decoding if not each.left_tokens]:
+            self._decoding.remove(sequence)
+            self._release(sequence)
+            sequence.visit.end()
+
+    def _admit(self) -> bool:
+        """A request too large for the cache still runs, alone."""
+        if not self._waiting:
+            return False
+        sequence = self._waiting[0]
+        unused = [block_hash for block_hash in sequence.hashes if block_hash not in self._references]
+        if len(unused) + sequence.own_blocks > self._free_blocks and (self._prefilling or self._decoding):
+            return False
+        self._free_blocks -= len(unused) + sequence.own_blocks
+        moves: Moves = {}
+        for block_hash in unused:
+            if block_hash in self._idle:
+                del self._idle[block_hash]
+            else:
+                moves[block_hash] = Tier.DEVICE
+        hit_tokens = (len(sequence.hashes) - len(moves)) * self._block_size
+        sequence.cached_tokens = sequence.position = min(hit_tokens, sequence.prompt_tokens - 1)
+        for block_hash in sequence.hashes:
+            self._references[block_hash] = self._references.get(block_hash, 0) + 1
+        while len(self._idle) > max(0, self._free_blocks):
+            moves[self._idle.popitem(last=False)[0]] = None
+        if moves:
+            self._publish(moves)
+        self._waiting_tokens -= sequence.prompt_tokens
+        self._prefilling.append(self._waiting.popleft())
+        return True
+
+    def _release(self, sequence: _Sequence) -> None:
+        self._prefills += 1
+        self._prefill_tokens += sequence.prompt_tokens - sequence.cached_tokens
+        self._prefill_s += sequence.prefill_s
+        self._free_blocks += sequence.own_blocks
+        for block_hash in reversed(sequence.hashes):
+            if count := self._references.pop(block_hash) - 1:
+                self._references[block_hash] = count
+            else:
+                self._idle[block_hash] = None
+                self._free_blocks += 1

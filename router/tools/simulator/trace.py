@@ -1,0 +1,155 @@
+"""Reads, writes and shrinks traces in Mooncake's format: JSON Lines, plain or gzipped, of any block size."""
+
+import gzip
+import io
+import math
+import zlib
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from worker.files.text_files import FILE_MARKS, NOT_TEXT, text_stream
+from worker.protocol.errors import SetupError
+
+from ...telemetry.trace_format import MAX_TOKENS, TRACE_VERSION, TraceRecord
+
+USUAL_BLOCK_SIZE = 512
+MAX_LINE_CHARS = 16 << 20
+
+
+class TraceRequest(Struct):
+    arrival_s: float
+    prompt_tokens: int
+    output_tokens: int
+    blocks: "array[int]"  # the full ones, each as a small number
+
+
+class Trace(Struct):
+    block_size: int
+    requests: list[TraceRequest]  # by arrival, the first at 0
+
+
+def read_trace(path: Path, block_size: int | None = None) -> Trace:
+    """Without `block_size`, it is the records' own, or else the one that their lengths and ids imply."""
+    return assemble(str(path), _records(path), block_size)
+
+
+def assemble(name: str, records: Iterable[tuple[str, TraceRecord]], block_size: int | None = None) -> Trace:
+    """Each record comes with its place, for messages."""
+    numbers: dict[int | str, int] = {}
+    requests: list[TraceRequest] = []
+    low, high = (block_size, block_size) if block_size else (1, MAX_TOKENS)
+    for where, record in records:
+        least, most = _block_sizes(record)
+        if least > high or most < low or least > most:
+            expected = record.block_size if least > most else low if low == high else f"{low} to {high}"
+            raise SetupError(
+                f"{where}: {len(record.hash_ids)} hash_ids for {record.input_length} tokens do not fit "
+                f"the trace's block size, {expected}"
+            )
+        low, high = max(low, least), min(high, most)
+        blocks = array("I", [numbers.setdefault(each, len(numbers)) for each in record.hash_ids])
+        requests.append(
+            TraceRequest(record.timestamp / 1000, record.input_length, max(1, record.output_length), blocks)
+        )
+    if not requests:
+        raise SetupError(f"{name} holds no requests")
+    block_size = _choose_block_size(name, low, high)
+    requests.sort(key=lambda request: request.arrival_s)
+    start_s = requests[0].arrival_s
+    for request in requests:
+        request.arrival_s -= start_s
+        del request.blocks[request.prompt_tokens // block_size :]
+    return Trace(block_size, requests)
+
+
+def as_records(trace: Trace) -> Iterator[TraceRecord]:
+    """A partial last block gets an id of its own, since other readers of the format expect one."""
+    spare_id = max(max(request.blocks, default=0) for request in trace.requests) + 1
+    for index, request in enumerate(trace.requests):
+        partial_ids = [spare_id + index] if request.prompt_tokens % trace.block_size else []
+        lengths = request.prompt_tokens, request.output_tokens
+        ids: list[int | str] = [*request.blocks, *partial_ids]
+        yield TraceRecord(round(request.arrival_s * 1000), *lengths, ids, trace.block_size, TRACE_VERSION)
+
+
+def as_lines(trace: Trace) -> Iterator[bytes]:
+    return (msgspec.json.encode(record) + b"\n" for record in as_records(trace))
+
+
+def shrink(trace: Trace, factor: int) -> Trace:
+    """Divides every length, the block's included, so that each request keeps exactly its blocks."""
+    if trace.block_size % factor:
+        raise SetupError(f"--shrink {factor} does not divide the trace's block size, {trace.block_size}")
+    size = trace.block_size // factor
+    if size == 1 and any(not request.blocks for request in trace.requests) and factor > 1:
+        raise SetupError(f"--shrink {factor} leaves nothing of the prompts under one block: choose a smaller factor")
+    requests = [
+        TraceRequest(
+            each.arrival_s,
+            max(1, each.prompt_tokens // factor),
+            max(1, round(each.output_tokens / factor)),
+            each.blocks,
+        )
+        for each in trace.requests
+    ]
+    return Trace(size, requests)
+
+
+def _block_sizes(record: TraceRecord) -> tuple[int, int]:
+    """The least and most that the block size can be, whether or not a partial last block has an id."""
+    count, tokens = len(record.hash_ids), record.input_length
+    least = tokens // (count + 1) + 1
+    most = (tokens - 1) // (count - 1) if count > 1 else MAX_TOKENS
+    return (max(least, record.block_size), min(most, record.block_size)) if record.block_size else (least, most)
+
+
+def _choose_block_size(name: str, low: int, high: int) -> int:
+    if low == high:
+        return low
+    if low <= USUAL_BLOCK_SIZE <= high:
+        return USUAL_BLOCK_SIZE
+    powers = [1 << power for power in range(math.ceil(math.log2(low)), high.bit_length())]
+    if len(powers) != 1:
+        raise SetupError(f"the block size of {name} could be anything from {low} to {high}: give --trace-block-size")
+    return powers[0]
+
+
+def _records(path: Path) -> Iterator[tuple[str, TraceRecord]]:
+    number = 0
+    try:
+        with path.open("rb") as file, text_stream(_unpacked(file)) as text:
+            while line := text.readline(MAX_LINE_CHARS + 1):
+                number += 1
+                line = line.strip(FILE_MARKS).strip()
+                if line:
+                    yield f"{path}, line {number}", _parse(f"{path}, line {number}", line)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise SetupError(f"{path} is damaged after line {number}: {error}") from None
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise SetupError(f"{path}, line {number + 1} or later: {NOT_TEXT}") from None
+
+
+def _unpacked(file: io.BufferedReader) -> io.BufferedReader:
+    """By the format's own signature, since a pipe has no name to go by."""
+    return io.BufferedReader(gzip.GzipFile(fileobj=file)) if file.peek(2).startswith(b"\x1f\x8b") else file
+
+
+def _parse(where: str, line: str) -> TraceRecord:
+    if len(line) > MAX_LINE_CHARS:
+        raise SetupError(f"{where} is over the limit of {MAX_LINE_CHARS} characters")
+    try:
+        fields = msgspec.json.decode(line, type=dict)
+        record = msgspec.convert(
+            {key.strip().lower(): value for key, value in fields.items()}, TraceRecord, strict=False
+        )
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise SetupError(f"{where}: {error}; a trace has one JSON object on each line") from None
+    if record.version not in (None, TRACE_VERSION):
+        raise SetupError(f"{where} has format version {record.version}; this release reads {TRACE_VERSION}")
+    return record

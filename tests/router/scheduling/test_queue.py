@@ -1,0 +1,132 @@
+import pytest
+
+from router.scheduling.queue import HoldQueue, Placed, QueueEntry, QueueLimits
+from router.scheduling.request import Priority
+from tests.support.placing import Placing, tokenized
+from tests.support.traffic import tokens
+from worker.protocol.errors import RequestError
+
+
+class Line(Placing):
+    def __init__(self, names="A", capacity_tokens=4096, policy="cache_aware", **limits):
+        super().__init__(names, policy, capacity_tokens)
+        self.queue = HoldQueue(self.placer, QueueLimits(**limits))
+        self.outcomes = {}
+
+    def submit(self, name, length, priority=Priority.STANDARD, workers=None):
+        def settle(outcome, _):
+            assert name not in self.outcomes
+            self.outcomes[name] = outcome
+            if isinstance(outcome, Placed):
+                self.answer(outcome.active)
+
+        entry = QueueEntry(
+            tokenized(tokens(name, length)), priority, workers or (lambda _: self.placer.workers), settle
+        )
+        self.queue.submit(entry, self.now_s)
+        return entry
+
+    def end(self, name, after_s=0.01):
+        self.now_s += after_s
+        self.finish(self.outcomes[name].active)
+        self.queue.release(self.now_s)
+
+
+def test_an_idle_fleet_adds_no_wait_even_for_a_prompt_larger_than_its_cache():
+    line = Line()
+    line.submit("huge", 50_000)
+    assert list(line.outcomes) == ["huge"]
+
+
+@pytest.mark.parametrize("options", [{"capacity_tokens": 0}, {"policy": "least_load"}])
+def test_unknown_capacity_and_baseline_policies_never_hold(options):
+    line = Line(**options)
+    line.send(tokens("prefilling", 30_000))
+    line.submit("next", 5000)
+    assert not line.queue
+
+
+def test_a_held_job_takes_whichever_worker_comes_free():
+    for first in ("one", "two"):
+        line = Line("AB")
+        for name in ("one", "two", "held"):
+            line.submit(name, 3000)
+        assert len(line.queue) == 1
+        line.end(first, after_s=0.3)
+        assert line.outcomes["held"].active.worker is line.outcomes[first].active.worker
+
+
+def test_cheap_jobs_pass_dear_ones_and_interactive_work_passes_batch_work():
+    line = Line()
+    line.submit("running", 4000)
+    line.submit("batch", 2100, Priority.BATCH)
+    line.submit("dear", 3900)
+    line.submit("cheap", 2100)
+    line.submit("interactive", 4000, Priority.INTERACTIVE)
+    for _ in range(4):
+        line.end(list(line.outcomes)[-1])
+    assert list(line.outcomes) == ["running", "interactive", "cheap", "dear", "batch"]
+
+
+@pytest.mark.parametrize("priority", list(Priority))
+def test_a_stream_of_small_jobs_cannot_starve_a_large_one(priority):
+    line = Line()
+    line.submit(0, 1000)
+    line.submit("large", 4000, priority)
+    running, number = [0], 0
+    while "large" not in line.outcomes:
+        number += 1
+        line.submit(number, 1000, Priority.INTERACTIVE)
+        running += [number] if number in line.outcomes else []
+        line.end(running.pop(0), after_s=1)
+        assert line.now_s < 70
+
+
+def test_a_full_queue_refuses_the_newest_of_the_lowest_class():
+    line = Line(size=2)
+    line.submit("running", 4000)
+    for name, priority in (("old", 2), ("new", 2), ("urgent", 0), ("newest", 2)):
+        line.submit(name, 4000, Priority(priority))
+    refused = {name: (e.status, e.headers) for name, e in line.outcomes.items() if isinstance(e, RequestError)}
+    assert refused == dict.fromkeys(["new", "newest"], (429, {"Retry-After": "5"}))
+
+
+def test_a_job_ends_when_it_waits_too_long_or_loses_its_workers_or_is_withdrawn():
+    line = Line(wait_s=20)
+    line.submit("running", 4000)
+
+    def workers():
+        if line.now_s:
+            raise RequestError("no worker", status=503, code="no_worker")
+        return line.placer.workers
+
+    line.submit("late", 4000)
+    line.submit("orphan", 4000, workers=workers)
+    line.queue.withdraw(line.submit("left", 4000))
+    for line.now_s in (1, 16, 21):
+        line.queue.release(line.now_s)
+    assert [line.outcomes[name].code for name in list(line.outcomes)[1:]] == ["no_worker", "queue_timeout"]
+    assert not line.queue
+
+
+def test_a_long_queue_for_one_worker_does_not_block_another():
+    line = Line("AB")
+    only = {name: (lambda name=name: [line.workers[name]]) for name in "AB"}
+    for number in range(200):
+        line.submit(number, 3000, workers=only["A"])
+    line.submit("first", 3000, workers=only["B"])
+    line.submit("second", 3900, workers=only["B"])
+    line.end("first")
+    assert list(line.outcomes) == [0, "first", "second"]
+
+
+def test_between_passes_freed_room_goes_to_the_first_in_line_that_is_still_there():
+    line = Line()
+    entries = [line.submit(number, 3000) for number in range(4)]
+    line.queue.release(line.now_s)
+    line.queue.withdraw(entries[1])
+    line.queue.release_fronts(line.now_s)
+    assert list(line.outcomes) == [0]
+    line.finish(line.outcomes[0].active)
+    line.queue.release_fronts(line.now_s)
+    assert (list(line.outcomes), len(line.queue)) == ([0, 2], 1)
