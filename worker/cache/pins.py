@@ -1,12 +1,16 @@
 """Pins: references that keep a prefix on the device, within a budget.
 
-A pin is reserved when its request arrives, so that an excess is refused at once, and takes hold when the prefix
-has been computed. Overlapping pins share blocks, and the budget counts each block once.
+A named pin is an operator's. It takes its share of the budget when its request arrives, so that an excess is refused
+at once, and takes hold when the prefix has been computed. An unnamed pin is a client's, and gives way to whatever
+needs its room: a request, or a later pin. So nothing that a client is told depends on another's pins.
+
+Overlapping pins share blocks, and the budget counts each block once.
 """
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -14,6 +18,8 @@ from ..protocol.errors import RequestError
 from ..protocol.hashing import format_hash
 from .blocks import Block
 from .pool import BlockPool
+
+T = TypeVar("T")
 
 
 class PinSpec(Struct, frozen=True):
@@ -45,32 +51,64 @@ class Pins:
         self.held: dict[str, Pin] = {}
         self._pool = pool
         self._reserved: set[Pin] = set()
-        self._counts: Counter[int] = Counter()
+        self._counts: Counter[int] = Counter()  # of held pins, and of named ones that are reserved
+        self._named_counts: Counter[int] = Counter()
+        self._unnamed_refs: Counter[Block] = Counter()
 
     @property
     def pinned_blocks(self) -> int:
         return len(self._counts)
 
+    @property
+    def named_blocks(self) -> int:
+        return len(self._named_counts)
+
     def __contains__(self, block_hash: int) -> bool:
         return block_hash in self._counts
 
+    def named_blocks_beside(self, hashes: Iterable[int]) -> int:
+        """The blocks of named pins, other than these."""
+        return self.named_blocks - sum(block_hash in self._named_counts for block_hash in hashes)
+
+    def yielding_blocks(self) -> set[Block]:
+        """Those that only unnamed pins keep from eviction."""
+        return {block for block, refs in self._unnamed_refs.items() if block.refs == refs}
+
+    def check_unnamed(self, hashes: Collection[int]) -> None:
+        """Raises unless these distinct blocks fit in the budget beside the named pins."""
+        if not self._fits_unnamed(hashes):
+            size = self._pool.block_size
+            raise RequestError(
+                f"pinning {len(hashes) * size} tokens would exceed what named pins leave of the pin budget of "
+                f"{self.budget_blocks * size} tokens. Pin fewer, or raise --pin-budget or --cache-tokens",
+                status=409,
+                code="pin_budget_exceeded",
+                param="pin_prefix",
+            )
+
     def reserve(self, spec: PinSpec, hashes: list[int], now_s: float) -> Pin:
         pin = Pin(spec, hashes)
-        for other in self._to_make_room(pin):
-            self.remove(other.name, now_s)
+        if pin.named:
+            self._take_budget(pin, now_s)
+        else:
+            self.check_unnamed(hashes)
         self._reserved.add(pin)
-        self._counts.update(hashes)
         return pin
 
     def take_hold(self, pin: Pin, blocks: list[Block], now_s: float) -> None:
-        """Replaces any pin of the same name. Does nothing if the pin was removed while it was being computed."""
+        """Replaces any pin of the same name. Does nothing if the pin lost its place while it was being computed."""
         if pin not in self._reserved or len(blocks) < len(pin.hashes):
             return
         self._reserved.remove(pin)
+        if not (pin.named or self._fits_unnamed(pin.hashes)):
+            return
         pin.blocks, pin.made_s = blocks[: len(pin.hashes)], now_s
         self._pool.retain(pin.blocks, now_s)
+        if not pin.named:
+            self._take_budget(pin, now_s)
+            self._unnamed_refs.update(pin.blocks)
         if earlier := self.held.pop(pin.name, None):
-            if not pin.named:  # one client may not cut another's pin short
+            if not pin.named:  # a second client's shorter time must not replace the first's
                 pin.ttl_s = max(pin.ttl_s, earlier.ttl_s)
             self._release(earlier, now_s)
         self.held[pin.name] = pin
@@ -79,7 +117,8 @@ class Pins:
         """Gives up a reservation that has not taken hold."""
         if pin in self._reserved:
             self._reserved.remove(pin)
-            self._release(pin, now_s)
+            if pin.named:
+                self._release(pin, now_s)
 
     def remove(self, name: str, now_s: float) -> bool:
         for reserved in [pin for pin in self._reserved if pin.name == name]:
@@ -93,8 +132,32 @@ class Pins:
         for pin in [pin for pin in self.held.values() if pin.expires_s <= now_s]:
             self._release(self.held.pop(pin.name), now_s)
 
+    def give_way(self, wanted_blocks: int, kept: Iterable[Block], now_s: float) -> bool:
+        """Frees so many blocks, other than `kept`, by ending unnamed pins. If that is too little, it ends none."""
+        if len(self._unnamed_refs) < wanted_blocks:
+            return False
+        yielding = self.yielding_blocks().difference(kept)
+        if len(yielding) < wanted_blocks:
+            return False
+        for pin in self._unnamed_by_last_use():
+            # Every holder refers to a prefix, so a pin whose last block must stay frees nothing.
+            if wanted_blocks > 0 and pin.blocks[-1] in yielding:
+                wanted_blocks -= sum(block.refs == 1 and block in yielding for block in pin.blocks)
+                self._release(self.held.pop(pin.name), now_s)
+        return True
+
+    def _fits_unnamed(self, hashes: Collection[int]) -> bool:
+        return len(hashes) + self.named_blocks_beside(hashes) <= self.budget_blocks
+
+    def _take_budget(self, pin: Pin, now_s: float) -> None:
+        for other in self._to_make_room(pin):
+            self.remove(other.name, now_s)
+        self._counts.update(pin.hashes)
+        if pin.named:
+            self._named_counts.update(pin.hashes)
+
     def _to_make_room(self, pin: Pin) -> list[Pin]:
-        """The pins that must give way. Only a named pin displaces: the one it replaces, then unnamed ones."""
+        """The pins that must give way: the named one that it replaces, then unnamed ones."""
         wanted = set(pin.hashes)
         excess = len(self._counts) + sum(block_hash not in self._counts for block_hash in wanted) - self.budget_blocks
         displaced: list[Pin] = []
@@ -106,6 +169,7 @@ class Pins:
             if excess <= 0:
                 break
         if excess > 0:
+            assert pin.named, "an unnamed pin is first checked against the named ones"
             size = self._pool.block_size
             raise RequestError(
                 f"pinning {len(wanted) * size} tokens would exceed the pin budget of {self.budget_blocks * size} "
@@ -116,15 +180,24 @@ class Pins:
             )
         return displaced
 
-    def _giving_way_to(self, pin: Pin) -> Iterable[Pin]:
-        if not pin.named:
-            return ()
-        others = [other for other in self.held.values() if not other.named or other.name == pin.name]
-        return sorted(others, key=lambda other: (not other.named, other.blocks[-1].used_s))
+    def _giving_way_to(self, pin: Pin) -> list[Pin]:
+        replaced = [self.held[pin.name]] if pin.named and pin.name in self.held else []
+        return replaced + self._unnamed_by_last_use()
+
+    def _unnamed_by_last_use(self) -> list[Pin]:
+        return sorted((pin for pin in self.held.values() if not pin.named), key=lambda pin: pin.blocks[-1].used_s)
 
     def _release(self, pin: Pin, now_s: float) -> None:
         self._pool.let_go(pin.blocks, now_s)
-        for block_hash in pin.hashes:
-            self._counts[block_hash] -= 1
-            if not self._counts[block_hash]:
-                del self._counts[block_hash]
+        _count_down(self._counts, pin.hashes)
+        if pin.named:
+            _count_down(self._named_counts, pin.hashes)
+        else:
+            _count_down(self._unnamed_refs, pin.blocks)
+
+
+def _count_down(counts: Counter[T], keys: Iterable[T]) -> None:
+    for key in keys:
+        counts[key] -= 1
+        if not counts[key]:
+            del counts[key]

@@ -60,9 +60,13 @@ class BlockPool:
         """How many of the chain's blocks are cached, by their hashes alone, in logarithmic time."""
         return bisect_left(chain.hashes, True, key=lambda block_hash: block_hash not in self._cached)
 
+    def lacking_blocks(self, matched: list[Block], total_blocks: int) -> int:
+        """How many more free slots a table of `total_blocks` that starts with `matched` would need."""
+        return max(0, total_blocks - sum(block.refs > 0 for block in matched) - self.free_blocks)
+
     def acquire(self, matched: list[Block], total_blocks: int, now_s: float) -> BlockTable | None:
         """A table of `total_blocks` slots that starts with `matched`, or None if there is no room."""
-        if total_blocks - sum(block.refs > 0 for block in matched) > self.free_blocks:
+        if self.lacking_blocks(matched, total_blocks):
             return None
         # Every hit is referred to before any slot is taken, or taking one could evict it.
         self.retain(matched, now_s)

@@ -123,7 +123,11 @@ class Engine:
                     param="logit_bias",
                 )
         prompts = [request for request in requests if not request.repeat]
-        with self.loop.scheduler():
+        unnamed_pins = [request for request in requests if request.pin_spec and request.pin_spec.name is None]
+        pinned_hashes = {block_hash for request in unnamed_pins for block_hash in request.pin_hashes}
+        with self.loop.scheduler() as scheduler:
+            if pinned_hashes:  # together, or a batch's later pins would displace its earlier ones
+                scheduler.pins.check_unnamed(pinned_hashes)
             self.loop.submit(requests, deliver)
             self._forget(request_id)
             self._recent[request_id] = prompts

@@ -31,6 +31,7 @@ class Request:
         self.max_tokens = max_tokens  # None: as many as fit
         self.stop_token_ids = stop_token_ids
         self.pin_spec = pin
+        self.pin_hashes = chain.hashes[: pin.tokens // chain.block_size] if pin else []
         self.warming = warming  # made only to fill the cache, so left out of the hit rate
         self.repeat = repeat  # a further choice for another request's prompt, so left out of the hit rate too
         self.history = History(chain.tokens, self.prompt_tokens) if sampling.penalized else None

@@ -69,12 +69,14 @@ class Scheduler:
         return bool(self._waiting)
 
     def load(self) -> Load:
+        """Unnamed pins give way, so their room counts as free, and no router holds a request back for them."""
+        free_blocks = self.pool.free_blocks + len(self.pins.yielding_blocks())
         return Load(
             waiting=len(self._waiting),
             running=len(self._running),
-            free_tokens=self.pool.free_blocks * self.pool.block_size,
+            free_tokens=free_blocks * self.pool.block_size,
             waiting_tokens=sum(request.prompt_tokens for request in self._waiting),
-            pinned_tokens=self.pins.pinned_blocks * self.pool.block_size,
+            pinned_tokens=self.pins.named_blocks * self.pool.block_size,
             prefills=self._prefills,
             prefill_tokens=self._prefill_tokens,
             prefill_s=self._prefill_s,
@@ -90,9 +92,8 @@ class Scheduler:
             raise RequestError(f"{len(self._waiting)} requests are already waiting", status=503, code="queue_full")
         request.arrival_s = now_s
         request.end_tokens = self._end_tokens(request)
-        spec = request.pin_spec
-        if spec and (hashes := request.chain.hashes[: spec.tokens // self.pool.block_size]):
-            request.pin = self.pins.reserve(spec, hashes, now_s)
+        if request.pin_spec and request.pin_hashes:
+            request.pin = self.pins.reserve(request.pin_spec, request.pin_hashes, now_s)
         self._waiting.add(
             request, request.prompt_tokens - self.pool.estimate_match(request.chain) * self.pool.block_size
         )
@@ -175,7 +176,7 @@ class Scheduler:
             )
         if request.warming and request.pin_spec:  # the pin budget is its limit
             return wanted
-        others_pinned = self.pins.pinned_blocks - sum(block_hash in self.pins for block_hash in request.chain.hashes)
+        others_pinned = self.pins.named_blocks_beside(request.chain.hashes)
         room_tokens = (self.pool.device_blocks - others_pinned) * self.pool.block_size
         if wanted - 1 > room_tokens:  # the last token needs no KV
             pinned = f" beside {others_pinned * self.pool.block_size} pinned ones" if others_pinned else ""
@@ -189,9 +190,12 @@ class Scheduler:
         matched = self.lookup(request.chain)
         host_tokens = size * sum(block.tier is Tier.HOST for block in matched)
         recoverable = self.hits.recoverable_blocks(request.chain, len(matched))
-        request.table = self.pool.acquire(matched, -(-len(request.chain.tokens) // size), now_s)
-        if request.table is None:
+        total_blocks = -(-len(request.chain.tokens) // size)
+        lacking_blocks = self.pool.lacking_blocks(matched, total_blocks)
+        if lacking_blocks and not self.pins.give_way(lacking_blocks, matched, now_s):
             return False
+        request.table = self.pool.acquire(matched, total_blocks, now_s)
+        assert request.table is not None
         request.computed_tokens = len(matched) * size
         if request.hit is None:
             request.hit = Hit(request.computed_tokens - host_tokens, host_tokens)
@@ -201,10 +205,10 @@ class Scheduler:
         return True
 
     def _make_room(self, request: Request, now_s: float) -> bool:
-        """Finds a slot for the request's next token, preempting the latest admitted. False if that was itself."""
+        """Finds a slot for the next token, from an unnamed pin or the latest admitted. False if that was itself."""
         assert request.table is not None
         while len(request.table.slots) * self.pool.block_size < len(request.chain.tokens):
-            if not self.pool.grow(request.table):
+            if not self.pool.grow(request.table) and not self.pins.give_way(1, (), now_s):
                 victim = self._running.pop()
                 self._release(victim, now_s)
                 self._waiting.add_preempted(victim)
@@ -241,11 +245,11 @@ class Scheduler:
         return 1
 
     def _crowded_out(self, request: Request, now_s: float) -> Output:
-        """Ends a request whose room was taken by pins made after it arrived."""
+        """Ends a request whose room was taken by named pins made after it arrived."""
         self._finish(request, now_s)
         if len(request.chain.tokens) > request.prompt_tokens:
             return Output(request, finish_reason="length")
-        pinned_tokens = self.pins.pinned_blocks * self.pool.block_size
+        pinned_tokens = self.pins.named_blocks * self.pool.block_size
         message = f"the prompt's {request.prompt_tokens} tokens do not fit beside {pinned_tokens} pinned ones"
         return Output(request, error=RequestError(message, code="context_length_exceeded"))
 

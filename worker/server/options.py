@@ -1,6 +1,5 @@
 """The generation options of a request: those we honour, and those we refuse rather than ignore."""
 
-import math
 import secrets
 from functools import cached_property
 from typing import Annotated, Any
@@ -13,6 +12,7 @@ from ..engine.plan import Sampling
 from ..protocol.errors import RequestError
 
 DEFAULT_PIN_TTL_S = 3600.0
+MAX_PIN_TTL_S = 86_400.0
 _CHOICE_SEED_STRIDE = 0xD1B54A32D192ED03  # far from 1, so that the choices of neighbouring seeds differ
 
 # Each known option that would change the reply, with the values that change nothing.
@@ -125,7 +125,9 @@ class Options(Struct, dict=True):
         if not self.pin_prefix:
             return None
         tokens = prompt_tokens if self.pin_prefix is True else min(self.pin_prefix, prompt_tokens)
-        return PinSpec(tokens, ttl_s=DEFAULT_PIN_TTL_S if self.pin_ttl_s is None else self.pin_ttl_s or math.inf)
+        if self.pin_ttl_s is None:
+            return PinSpec(tokens, ttl_s=DEFAULT_PIN_TTL_S)
+        return PinSpec(tokens, ttl_s=min(self.pin_ttl_s or MAX_PIN_TTL_S, MAX_PIN_TTL_S))
 
 
 def parse_options(body: dict[str, Any]) -> Options:

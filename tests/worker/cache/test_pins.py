@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from tests.support.stepper import Stepper
+from tests.support.stepper import Stepper, output
 from tests.support.traffic import tokens
 from worker.cache.pins import PinSpec
 from worker.protocol.errors import RequestError
@@ -48,15 +48,67 @@ def test_a_pin_over_budget_gets_the_numbers_and_displaces_nothing():
     assert len(stepper.scheduler.pins.held) == 2
 
 
-def test_request_pins_give_way_to_named_ones_oldest_first_but_not_to_each_other():
+def test_request_pins_give_way_to_later_pins_least_recently_used_first():
     stepper = Stepper()
     pin(stepper, tokens(1, 16))
     stepper.now_s = 1
-    newer = pin(stepper, tokens(2, 16))
-    with pytest.raises(RequestError):
-        pin(stepper, tokens(3, 8))
-    pin(stepper, tokens(3, 8), "named")
-    assert set(stepper.scheduler.pins.held) == {newer.pin.name, "named"}
+    pin(stepper, tokens(2, 16))
+    stepper.now_s = 2
+    newest = pin(stepper, tokens(3, 8))
+    assert stepper.scheduler.pins.pinned_blocks == 6
+    stepper.now_s = 3
+    pin(stepper, tokens(4, 16), "named")
+    assert set(stepper.scheduler.pins.held) == {newest.pin.name, "named"}
+
+
+def test_a_request_pin_never_displaces_a_named_one_even_one_that_came_later():
+    stepper = Stepper()
+    stepper.add(tokens(1, 16), pin=PinSpec(16))
+    pin(stepper, tokens(2, 24), "named")
+    assert (list(stepper.scheduler.pins.held), stepper.scheduler.pins.pinned_blocks) == (["named"], 6)
+    with pytest.raises(RequestError, match="what named pins leave"):
+        pin(stepper, tokens(1, 16))
+
+
+def test_only_the_request_pins_whose_room_is_needed_give_way():
+    stepper = Stepper()
+    shared = pin(stepper, tokens(1, 8))
+    stepper.now_s = 1
+    pin(stepper, tokens(2, 8))
+    stepper.now_s = 2
+    newest = pin(stepper, tokens(3, 8))
+    stepper.run(tokens(1, 8) + tokens(4, 48))
+    assert set(stepper.scheduler.pins.held) == {shared.pin.name, newest.pin.name}
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_nobody_waits_or_is_preempted_for_a_request_pin(overlap):
+    stepper = Stepper(overlap=overlap)
+    pin(stepper, tokens(1, 16))
+    pin(stepper, tokens(2, 16))
+    requests = [stepper.add(tokens(seed, 20), 13) for seed in (3, 4)]
+    stepper.step()
+    assert not stepper.scheduler.has_queue
+    stepper.drain()
+    assert ([len(output(request)) for request in requests], stepper.scheduler.preemptions) == ([13, 13], 0)
+
+
+def test_a_request_pin_stays_if_its_room_would_not_be_enough():
+    stepper = Stepper()
+    pin(stepper, tokens(1, 8))
+    stepper.add(tokens(2, 33), 3)
+    stepper.step()
+    stepper.add(tokens(3, 40))
+    stepper.drain()
+    assert stepper.scheduler.pins.pinned_blocks == 2
+
+
+def test_routers_are_told_that_the_room_of_request_pins_is_free():
+    stepper = Stepper()
+    pin(stepper, tokens(1, 8), "named")
+    pin(stepper, tokens(1, 24))
+    load = stepper.scheduler.load()
+    assert (load.pinned_tokens, load.free_tokens) == (8, 56)
 
 
 def test_use_renews_a_request_pin_but_not_a_named_one():

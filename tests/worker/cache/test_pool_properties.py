@@ -111,6 +111,9 @@ class PoolMachine(RuleBasedStateMachine):
         assert references == Counter({block: block.refs for block in self.pool.cached.values() if block.refs})
         assert all(block.tier is Tier.DEVICE for block in references)
         assert self.scheduler.pins.pinned_blocks <= self.scheduler.pins.budget_blocks
+        firm = [*self.tables(), *(pin for pin in self.scheduler.pins.held.values() if pin.named)]
+        staying = {block for holder in firm for block in holder.blocks}
+        assert self.scheduler.pins.yielding_blocks() == references.keys() - staying
 
     @invariant()
     def the_feed_rebuilds_the_reachable_blocks(self):

@@ -29,7 +29,7 @@ def test_generated_tokens_are_cached_as_without_overlap():
 def test_a_request_that_pins_have_crowded_out_ends():
     stepper = Stepper(device_blocks=6, overlap=True)
     request = stepper.add(tokens(1, 4), 20)
-    stepper.add(tokens(2, 8), pin=PinSpec(8))
+    stepper.add(tokens(2, 8), pin=PinSpec(8, "name"))
     stepper.drain()
     assert output(request) == expected_output(tokens(1, 4), 13)
 

@@ -11,6 +11,7 @@ from tests.support.processes import Worker, http, wait_for
 from tests.support.traffic import cached, events, tokens, words
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": words(1, 20)}], "max_tokens": 24, "temperature": 0}
+PINNED_TOKENS = "x-warmroute-pinned-tokens"
 
 
 @pytest.fixture(scope="module")
@@ -201,7 +202,7 @@ def test_the_headers_of_a_long_prompt_fit_a_proxy(worker):
 
 
 def test_reset_drops_everything_but_pins(worker):
-    assert worker.complete(tokens(6, 70), pin_prefix=40).headers["x-warmroute-pinned-tokens"] == "32"
+    assert worker.complete(tokens(6, 70), pin_prefix=40).headers[PINNED_TOKENS] == "32"
     assert worker.post("/reset_prefix_cache").json()["success"]
     assert [block["pinned"] for block in worker.get("/cache/blocks")["blocks"]] == [True, True]
     assert cached(worker.complete(tokens(6, 70))) == 32
@@ -210,9 +211,49 @@ def test_reset_drops_everything_but_pins(worker):
     assert http.delete(f"{worker.url}/cache/pins/{pin['name']}").json()["removed"]
 
 
-def test_a_pin_lapses_on_an_idle_worker(worker):
-    assert worker.post("/cache/pins", {"name": "a/b c?", "prompt": tokens(7, 40), "ttl_s": 0.3}).json()["tokens"] == 32
+def test_pins_lapse_on_an_idle_worker(worker):
+    named = {"name": "a/b c?", "prompt": tokens(7, 40), "ttl_s": 0.3, "tenants": ["for routers"]}
+    assert worker.post("/cache/pins", named).json()["tokens"] == 32
+    assert worker.complete(tokens(9, 40), pin_prefix=True, pin_ttl_s=0.3).headers[PINNED_TOKENS] == "32"
     wait_for(lambda: worker.get("/cache/stats")["pinned_blocks"] == 0)
+
+
+@pytest.fixture
+def unpin(worker):
+    yield
+    for pin in worker.get("/cache/pins")["pins"]:
+        http.delete(f"{worker.url}/cache/pins/{pin['name']}")
+
+
+@pytest.mark.parametrize("ttl_s", [0, 1e300])
+def test_a_requests_pin_lasts_a_day_at_most(worker, unpin, ttl_s):
+    worker.complete(tokens(10, 40), pin_prefix=True, pin_ttl_s=ttl_s)
+    [pin] = worker.get("/cache/pins")["pins"]
+    assert 86_000 < pin["expires_in_s"] <= 86_400
+
+
+def test_a_strangers_pin_refuses_nobody_and_shows_in_no_reply(worker, unpin):
+    def replies():
+        too_many = [tokens(12, 2100), tokens(13, 2100)]
+        sent = [
+            worker.complete(too_many, pin_prefix=True),
+            worker.complete(tokens(12, 4200), pin_prefix=True),
+            worker.complete("one", max_tokens=8200),
+            worker.complete(tokens(14, 40), pin_prefix=True),
+        ]
+        return [(each.status_code, each.json().get("error"), each.headers.get(PINNED_TOKENS)) for each in sent]
+
+    def fill_the_budget():
+        reply = worker.complete(tokens(11, 4096), pin_prefix=True, pin_ttl_s=0, cache_salt="stranger")
+        assert reply.headers[PINNED_TOKENS] == "4096"
+
+    alone = replies()
+    assert [status for status, _, _ in alone] == [409, 409, 400, 200]
+    http.delete(f"{worker.url}/cache/pins/{worker.get('/cache/pins')['pins'][0]['name']}")
+    fill_the_budget()
+    assert replies() == alone
+    fill_the_budget()
+    assert worker.complete(tokens(15, 4200)).status_code == 200
 
 
 @pytest.mark.parametrize(
@@ -231,13 +272,19 @@ def test_a_refused_pin_pins_nothing(worker, path, body, status):
 
 def test_start_up_pins_the_admin_token_and_switching_request_pins_off(start, tiny_model, tmp_path):
     system = {"role": "system", "content": words(2, 80)}
-    (tmp_path / "pins.yaml").write_text(f"version: 1\npins:\n  - name: support\n    messages: [{system}]\n")
+    brief = {"name": "brief", "prompt": tokens(3, 40), "ttl_s": 0.3}
+    (tmp_path / "pins.yaml").write_text(f"version: 1\npins: [{brief}, {{name: support, messages: [{system}]}}]\n")
     flags = ["--pin-file", tmp_path / "pins.yaml", "--no-request-pins", "--admin-token", "secret"]
     worker = start(Worker(tiny_model, *flags)).ready()
     for path in ("/cache/pins", "/cache/blocks", "/cache/stats", "/cache/events"):
         assert http.get(worker.url + path).status_code == 401
     assert worker.post("/reset_prefix_cache").status_code == 401
-    [pin] = http.get(f"{worker.url}/cache/pins", headers={"Authorization": "Bearer secret"}).json()["pins"]
+
+    def pins():
+        return http.get(f"{worker.url}/cache/pins", headers={"Authorization": "Bearer secret"}).json()["pins"]
+
+    wait_for(lambda: [pin["name"] for pin in pins()] == ["support"])
+    [pin] = pins()
     reply = worker.post("/v1/chat/completions", CHAT | {"messages": [system, *CHAT["messages"]]})
     assert cached(reply) == pin["tokens"] >= 80
     assert worker.complete(tokens(1, 40), pin_prefix=True).status_code == 403
