@@ -23,6 +23,7 @@ class Decoding(Struct, frozen=True):
     stop: Sequence[str] = ()
     skip_special_tokens: bool = True
     tool_names: Collection[str] = ()
+    parallel_tool_calls: bool = True
 
 
 class Piece(Struct):
@@ -40,7 +41,7 @@ class _Choice:
         self._chars = 0
         self._parser = None
         if decoding.tool_names and model.tool_format:
-            self._parser = ToolCallParser(model.tool_format, decoding.tool_names)
+            self._parser = ToolCallParser(model.tool_format, decoding.tool_names, decoding.parallel_tool_calls)
         self._detokenizer = Detokenizer(
             tokenizer, request.chain.tokens[-PROMPT_TAIL_TOKENS:], decoding.stop, decoding.skip_special_tokens
         )
@@ -62,7 +63,7 @@ class _Choice:
             piece.text += self._detokenizer.flush()
         if self._parser:
             piece.text, piece.calls = self._parser.push(piece.text, last=piece.finish_reason is not None)
-            if self._parser.calls and piece.finish_reason == "stop":
+            if self._parser.finished or (self._parser.calls and piece.finish_reason == "stop"):
                 piece.finish_reason = "tool_calls"
         return piece
 

@@ -12,9 +12,10 @@ from ..protocol.errors import RequestError
 from ..protocol.http import json_reply, read_object, request_id
 from .api_key import KeyRule
 from .generation import Decoding, Generation
-from .options import Options, parse_options, refuse_unsupported, tool_names
+from .options import Options, parse_options, tool_names
 from .replies import Reply
 from .served import MAX_BATCH_PROMPTS, ServedModel
+from .unsupported import refuse_strict_tools, refuse_unsupported
 
 DEFAULT_COMPLETION_TOKENS = 16
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -60,10 +61,16 @@ class InferenceRoutes:
         if options.pin_prefix and not self._model.request_pins:
             raise RequestError("`pin_prefix` is switched off on this worker", status=403, param="pin_prefix")
         prompts = await self._model.prompts(body, chat)
+        if chat:
+            refuse_strict_tools(body)
         requests = await asyncio.to_thread(self._requests, prompts, options, chat)
         identity = request_id(http.headers)
-        tools = tool_names(body) if chat else ()
-        decoding = Decoding(options.stop_strings, options.skip_special_tokens is not False, tools)
+        decoding = Decoding(
+            stop=options.stop_strings,
+            skip_special_tokens=options.skip_special_tokens is not False,
+            tool_names=tool_names(body) if chat else (),
+            parallel_tool_calls=options.parallel_tool_calls is not False,
+        )
         with Generation(self._model, identity, requests, decoding) as generation:
             reply = Reply(generation, options, identity, name, chat)
             if options.stream:

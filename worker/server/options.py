@@ -1,4 +1,4 @@
-"""The generation options of a request: those we honour, and those we refuse rather than ignore."""
+"""The generation options of a request that this worker obeys."""
 
 import secrets
 from functools import cached_property
@@ -14,38 +14,6 @@ from ..protocol.errors import RequestError
 DEFAULT_PIN_TTL_S = 3600.0
 MAX_PIN_TTL_S = 86_400.0
 _CHOICE_SEED_STRIDE = 0xD1B54A32D192ED03  # far from 1, so that the choices of neighbouring seeds differ
-
-# Each known option that would change the reply, with the values that change nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "best_of": (1,),
-    "prompt_logprobs": (),
-    "length_penalty": (1,),
-    "min_tokens": (0,),
-    "echo": (False,),
-    "suffix": ("",),
-    "response_format": ({"type": "text"},),
-    "tool_choice": ("auto", "none"),
-    "functions": ([],),
-    "function_call": ("none",),
-    "modalities": (["text"],),
-    "audio": (),
-    "web_search_options": (),
-    "use_beam_search": (False,),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "regex": (),
-    "ebnf": (),
-    "bad_words": ([],),
-    "allowed_token_ids": (),
-    "truncate_prompt_tokens": (),
-    "include_stop_str_in_output": (False,),
-    "return_token_ids": (False,),
-    "prompt_embeds": (),
-    "lora_path": (),
-}
 
 Count = Annotated[int, Meta(ge=1)]
 StopString = Annotated[str, Meta(max_length=1024)]
@@ -81,6 +49,7 @@ class Options(Struct, dict=True):
     max_completion_tokens: Count | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
+    parallel_tool_calls: bool | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     pin_prefix: bool | Annotated[int, Meta(ge=0)] | None = None
     pin_ttl_s: Annotated[float, Meta(ge=0)] | None = None
@@ -145,13 +114,3 @@ def tool_names(body: dict[str, Any]) -> frozenset[str]:
         return frozenset()
     functions = [tool.get("function") for tool in tools if isinstance(tool, dict)]
     return frozenset(str(function.get("name")) for function in functions if isinstance(function, dict))
-
-
-def refuse_unsupported(body: dict[str, Any]) -> None:
-    refused = [name for name, harmless in _UNSUPPORTED.items() if body.get(name) not in (None, *harmless)]
-    if refused:
-        raise RequestError(
-            f"this worker does not support `{refused[0]}` with that value; leave it out",
-            param=refused[0],
-            code="unsupported_parameter",
-        )

@@ -61,8 +61,9 @@ class _Nesting:
 class ToolCallParser:
     """Once a call's name is known its arguments stream as they come, so a reply that is cut short ends in mid-call."""
 
-    def __init__(self, call_format: str, names: Collection[str]) -> None:
+    def __init__(self, call_format: str, names: Collection[str], parallel: bool = True) -> None:
         self.calls = 0
+        self._parallel = parallel
         self._hermes = call_format == HERMES
         self._names = names
         self._state: Callable[[str], None] = self._in_text if self._hermes else self._before_object
@@ -73,9 +74,16 @@ class ToolCallParser:
         self._text: list[str] = []
         self._deltas: list[CallDelta] = []
 
+    @property
+    def finished(self) -> bool:
+        """Whether the reply may have only one call, and that one is whole."""
+        return not self._parallel and self._state == self._after_call
+
     def push(self, text: str, *, last: bool = False) -> tuple[str, list[CallDelta]]:
         """The text and the calls that can be sent now."""
         for char in text:
+            if self.finished:
+                break
             self._state(char)
         if last and self._state != self._after_call:
             self._release()

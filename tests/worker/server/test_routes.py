@@ -161,6 +161,64 @@ def test_what_cannot_be_honoured_is_refused_by_name(worker, fields, status, name
     assert reply.status_code == status and named in reply.json()["error"]["message"]
 
 
+# From the request classes of vLLM 0.32, SGLang 1.0.1 and OpenAI's SDK: a value that changes the reply, and the default.
+CHANGING_FIELDS = {
+    "json_schema": ('{"type": "object"}', None),
+    "stop_regex": ("a+", []),
+    "no_stop_trim": (True, False),
+    "input_ids": ([5, 6], None),
+    "extra_key": ("tenant", None),
+    "session_params": ({"id": "s"}, {}),
+    "custom_params": ({"thinking_budget": 1}, {}),
+    "custom_logit_processor": ("code", None),
+    "watermark": ({"key": 1}, {"enabled": False, "key": None}),
+    "thinking": ({"type": "disabled"}, None),
+    "reasoning": ({"effort": "low"}, {"effort": None}),
+    "task": ("title", None),
+    "return_hidden_states": ("last", False),
+    "return_routed_experts": (True, False),
+    "return_prompt_token_ids": (True, False),
+    "return_meta_info": (True, False),
+    "return_input_ids_in_sglext": (True, False),
+    "return_output_ids_in_sglext": (True, False),
+    "return_sampling_mask": (True, False),
+    "return_flat_raw_output_top_logprobs": (True, False),
+    "return_flat_raw_sampling_mask": (True, False),
+    "thinking_token_budget": (0, -1),
+    "include_reasoning": (False, True),
+    "logprob_token_ids": ([5], []),
+    "return_tokens_as_token_ids": (True, False),
+    "return_prompt_text": (True, False),
+    "repetition_detection": ({"max_pattern_size": 2, "min_count": 2}, None),
+    "vllm_xargs": ({"a": 1}, {}),
+    "moderation": ({"model": "m"}, None),
+    "verbosity": ("low", "medium"),
+    "response_format": ({"type": "json_object"}, {"type": "text", "json_schema": None}),
+}
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
+def test_a_field_that_changes_the_reply_is_refused_unless_it_is_neutral(worker, path):
+    body = CHAT | {"prompt": "one", "max_tokens": 4}
+    for name, (value, _) in CHANGING_FIELDS.items():
+        reply = worker.post(path, body | {name: value})
+        assert (name, reply.status_code) == (name, 400)
+        assert reply.json()["error"]["param"] == name and f"`{name}`" in reply.json()["error"]["message"]
+    neutral = {name: value for name, (_, value) in CHANGING_FIELDS.items()}
+    neutral |= {"separate_reasoning": True, "spaces_between_special_tokens": True, "priority": 1, "store": True}
+    neutral |= {"parallel_tool_calls": False, "function_call": "auto", "metadata": {"a": "b"}, "best_of": 1}
+    assert worker.post(path, body | neutral).json()["choices"] == worker.post(path, body).json()["choices"]
+
+
+def test_a_strict_tool_is_refused_unless_it_may_not_be_called(worker):
+    def chat(strict, **fields):
+        tools = [{"type": "function", "function": {"name": "find", "strict": strict}}]
+        return worker.post("/v1/chat/completions", CHAT | {"max_tokens": 1, "tools": tools} | fields)
+
+    assert chat(True).json()["error"]["param"] == "tools[0].function.strict"
+    assert chat(False).status_code == chat(True, tool_choice="none").status_code == 200
+
+
 def test_harmless_and_unknown_fields_are_ignored(worker):
     fields = {"n": 1, "logprobs": None, "presence_penalty": 0.0, "session_id": "s", "user": "u", "invented": [1]}
     assert worker.complete("one", **fields).status_code == 200

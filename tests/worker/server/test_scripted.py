@@ -96,6 +96,15 @@ async def test_tool_calls_reach_the_openai_client_whole_and_streamed(serve, smol
         assert {(call.type, call.function.name) for call in calls} == {("function", "weather")}
         assert calls[0].id != calls[1].id
 
+    single = CHAT | {"tools": TOOLS, "parallel_tool_calls": False}
+    one = await client.chat.completions.create(**single)
+    async with client.chat.completions.stream(**single) as stream:
+        one_streamed = await stream.get_final_completion()
+    assert one.usage.completion_tokens < whole.usage.completion_tokens
+    for [choice] in (one.choices, one_streamed.choices):
+        assert (choice.finish_reason, choice.message.content or None) == ("tool_calls", content)
+        assert [json.loads(call.function.arguments) for call in choice.message.tool_calls] == [{"city": "Zürich"}]
+
     answers = [{"role": "tool", "tool_call_id": call.id, "content": "dry"} for call in calls]
     messages = [*CHAT["messages"], whole.choices[0].message.model_dump(exclude_none=True), *answers]
     for options in ({"tools": TOOLS, "tool_choice": "none"}, {}):
