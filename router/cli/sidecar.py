@@ -5,7 +5,7 @@ from pathlib import Path
 
 from worker.protocol.errors import SetupError
 
-from .flags import Parser, add_log_flags, keyword, number, whole, worker_id
+from .flags import Parser, add_log_flags, fleet_name, keyword, number, secret, whole, worker_id
 
 ENGINES = ["vllm", "sglang"]  # the stock engines' profiles, by name: `--help` must not wait for their import
 
@@ -14,6 +14,7 @@ def configure(parser: Parser) -> None:
     parser.flag("--engine", "the engine's kind", ENGINES[0], type=keyword, choices=ENGINES)
     parser.flag("--engine-url", "the engine's HTTP address (default: its usual port on this host)", metavar="URL")
     parser.flag("--engine-api-key", "the engine's API key, if it has one", metavar="KEY")
+    parser.flag("--engine-api-key-file", "a file that holds that key, and may change", metavar="FILE")
     parser.flag("--events", "the engine's KV events", "tcp://127.0.0.1:5557", metavar="ENDPOINT")
     parser.switch("--events-bind", "bind --events, for an engine that connects to it")
     parser.flag("--replay", "the engine's replay socket, which fills gaps", metavar="ENDPOINT")
@@ -28,7 +29,9 @@ def configure(parser: Parser) -> None:
     parser.flag("--id", "the worker's name in the fleet (default: the advertised host:port)", type=worker_id)
     parser.flag("--advertise-url", "where routers reach the engine (default: --engine-url)", metavar="URL")
     parser.flag("--redis-url", "the Redis that carries the feeds", metavar="URL")
-    parser.flag("--admin-token", "the bearer token of /cache/*; needed beyond loopback", metavar="TOKEN")
+    parser.guard("--fleet", "the fleet's name on that Redis, as its routers have it", type=fleet_name, metavar="NAME")
+    parser.guard("--admin-token", "the bearer token of /cache/*; needed beyond loopback", type=secret, metavar="TOKEN")
+    parser.guard("--admin-token-file", "a file that holds the admin token, and may change", metavar="FILE")
     parser.flag("--state-dir", "where the map is kept (default: a temporary folder)", type=Path, metavar="FOLDER")
     parser.flag("--drain-s", "how long to keep publishing after SIGTERM", 0.0, type=number(0), metavar="S")
     add_log_flags(parser)
@@ -39,6 +42,7 @@ def run(args: Namespace) -> int:
 
     from worker.engines import STOCK_ENGINES
     from worker.protocol.http import listen, normalize_url
+    from worker.server.secret import Secret
     from worker.sidecar.main import load_renderer, serve_sidecar
     from worker.sidecar.mirror import MirrorRules
     from worker.sidecar.settings import SidecarSettings, check_endpoint
@@ -53,7 +57,7 @@ def run(args: Namespace) -> int:
     settings = SidecarSettings(
         engine=engine,
         engine_url=normalize_url(args.engine_url or engine.default_url),
-        engine_api_key=args.engine_api_key,
+        engine_api_key=Secret.from_flags("--engine-api-key", args.engine_api_key or None, args.engine_api_key_file),
         events=check_endpoint(args.events, "--events", binds=args.events_bind),
         events_bind=args.events_bind,
         replay=check_endpoint(args.replay, "--replay", binds=False) if args.replay else None,
@@ -63,7 +67,8 @@ def run(args: Namespace) -> int:
         id=args.id,
         advertise_url=args.advertise_url and normalize_url(args.advertise_url),
         redis_url=args.redis_url,
-        admin_token=args.admin_token,
+        fleet=args.fleet,
+        admin_token=Secret.from_flags("--admin-token", args.admin_token, args.admin_token_file),
         state_dir=args.state_dir,
         drain_s=args.drain_s,
     )

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import signal
 import sys
 import threading
@@ -10,14 +9,26 @@ from argparse import Namespace
 from importlib.util import find_spec
 from pathlib import Path
 
-from .flags import Parser, add_cache_flags, add_listen_flags, add_model_flag, add_tls_flags, number, whole, worker_id
+from .flags import (
+    Parser,
+    add_cache_flags,
+    add_listen_flags,
+    add_model_flag,
+    add_tls_flags,
+    number,
+    secret,
+    whole,
+    worker_id,
+)
 
 
 def configure(parser: Parser) -> None:
     add_model_flag(parser)
     parser.flag("--served-model-name", "the names that clients use (default: --model)", many=True, metavar="NAME")
     add_listen_flags(parser, 8000)
-    parser.flag("--api-key", "require this key on the inference routes", metavar="KEY")
+    parser.guard("--admin-token-file", "a file that holds the admin token, and may change", metavar="FILE")
+    parser.guard("--api-key", "require this key on the inference routes", type=secret, metavar="KEY")
+    parser.guard("--api-key-file", "a file that holds that key, and may change", metavar="FILE")
     add_tls_flags(parser)
     parser.flag("--id", "the worker's name in the fleet (default: its host:port)", type=worker_id)
     parser.flag("--advertise-url", "where routers reach it (default: its own address)", metavar="URL")
@@ -51,25 +62,24 @@ def run(args: Namespace) -> int:
     import uvloop
 
     from worker.engine.engine import Engine
-    from worker.protocol.errors import SetupError
     from worker.protocol.http import listen, normalize_url
     from worker.protocol.tls import server_context
     from worker.rendering.model_files import fetch_model
     from worker.rendering.renderer import Renderer
     from worker.server.main import WorkerSettings, serve_worker
     from worker.server.pin_file import read_pin_file
+    from worker.server.secret import Secret
     from worker.server.served import ServedModel
     from worker.server.tool_calls import detect_format
 
-    if args.api_key is not None and not re.fullmatch(r"[!-~]+", args.api_key):
-        raise SetupError("--api-key must be printable ASCII without spaces, and not empty")
     settings = WorkerSettings(
         host=args.host,
         id=args.id,
         advertise_url=args.advertise_url and normalize_url(args.advertise_url),
         redis_url=args.redis_url,
-        admin_token=args.admin_token,
-        api_key=args.api_key,
+        fleet=args.fleet,
+        admin_token=Secret.from_flags("--admin-token", args.admin_token, args.admin_token_file),
+        api_key=Secret.from_flags("--api-key", args.api_key, args.api_key_file),
         tls=server_context(args.tls_cert, args.tls_key),
         pins=read_pin_file(args.pin_file) if args.pin_file else [],
         pin_file=args.pin_file,

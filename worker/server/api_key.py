@@ -1,33 +1,33 @@
 """The key that guards a worker's inference routes."""
 
-import hashlib
 import hmac
 
 from aiohttp import web
 
-from ..protocol.access import api_key_in
+from ..protocol.access import api_key_in, secret_digest
 from ..protocol.errors import RequestError
 from ..protocol.http import Handler
+from .secret import Secret
 
 
 class KeyRule:
-    """Compares digests, in constant time, so that timing shows neither the key nor its length."""
+    """Admits nobody while the key's file holds none."""
 
-    def __init__(self, key: str | None) -> None:
-        self._expected = _digest(key) if key else None
+    def __init__(self, key: Secret) -> None:
+        self._key = key
 
     def guard(self, handler: Handler) -> Handler:
-        if (expected := self._expected) is None:
+        if not self._key.is_required:
             return handler
 
         async def guarded(request: web.Request) -> web.StreamResponse:
-            if not hmac.compare_digest(_digest(api_key_in(request.headers)), expected):
+            if not self._is_key(api_key_in(request.headers)):
                 message = "this worker needs its API key, as `Authorization: Bearer KEY` or `x-api-key`"
                 raise RequestError(message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
             return await handler(request)
 
         return guarded
 
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="backslashreplace")).digest()
+    def _is_key(self, given: str) -> bool:
+        key = self._key.value
+        return key is not None and hmac.compare_digest(secret_digest(given), secret_digest(key))

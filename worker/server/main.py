@@ -9,7 +9,7 @@ import ssl
 from pathlib import Path
 
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Struct, field
 from prometheus_client import CollectorRegistry
 from yarl import URL
 
@@ -27,6 +27,7 @@ from .cache_routes import CacheRoutes
 from .inference_routes import InferenceRoutes
 from .metrics import EngineMetrics
 from .pin_routes import PinRoutes
+from .secret import Secret
 from .served import ServedModel
 
 log = logging.getLogger("warmroute.worker")
@@ -37,8 +38,9 @@ class WorkerSettings(Struct, kw_only=True):
     id: str | None = None
     advertise_url: str | None = None
     redis_url: str | None = None
-    admin_token: str | None = None
-    api_key: str | None = None
+    fleet: str | None = None
+    admin_token: Secret = field(default_factory=Secret)
+    api_key: Secret = field(default_factory=Secret)
     tls: ssl.SSLContext | None = None
     pins: list[NamedPin] = []
     pin_file: Path | None = None
@@ -51,7 +53,7 @@ async def serve_worker(model: ServedModel, sock: socket.socket, settings: Worker
     feed = Feed(_announce(model, sock, settings), functools.partial(_load, engine))
     engine.loop.publish = feed.publish
     engine.loop.note_queue = feed.note_queue
-    writer = RedisWriter(settings.redis_url, feed) if settings.redis_url else None
+    writer = RedisWriter(settings.redis_url, feed, settings.fleet) if settings.redis_url else None
     pins = PinRoutes(model)
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(engine.close)
@@ -61,6 +63,8 @@ async def serve_worker(model: ServedModel, sock: socket.socket, settings: Worker
             except RequestError as error:
                 raise SetupError(f"{settings.pin_file}, pin {pin.name!r}: {error}") from None
         app = build_app(model, feed, writer, pins, settings)
+        await stack.enter_async_context(settings.admin_token.following())
+        await stack.enter_async_context(settings.api_key.following())
         await stack.enter_async_context(serving(app, sock, settings.drain_s, settings.tls))
         stack.callback(feed.close)
         worker = feed.log.worker
@@ -98,7 +102,8 @@ def _load(engine: Engine) -> Load:
 def build_app(
     model: ServedModel, feed: Feed, writer: RedisWriter | None, pins: PinRoutes, settings: WorkerSettings
 ) -> web.Application:
-    admin = AdminRule(settings.host, settings.admin_token)
+    admin = AdminRule(settings.host, settings.admin_token.value)
+    settings.admin_token.on_change(admin.set_token)
     registry = CollectorRegistry()
     registry.register(EngineMetrics(model.engine, writer))
 
@@ -112,9 +117,12 @@ def build_app(
     async def metrics(_: web.Request) -> web.Response:
         return metrics_reply(registry)
 
+    async def events(http: web.Request) -> web.StreamResponse:
+        return await serve_events(feed, http, settings.admin_token.change_check())
+
     app = new_app()
     app.add_routes(InferenceRoutes(model).routes(KeyRule(settings.api_key)))
     app.add_routes(CacheRoutes(model).routes(admin) + pins.routes(admin))
-    events = admin.guard(functools.partial(serve_events, feed))
-    app.add_routes([web.get("/cache/events", events), web.get("/health", health), web.get("/metrics", metrics)])
+    app.add_routes([web.get("/cache/events", admin.guard(events))])
+    app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
     return app

@@ -30,7 +30,7 @@ class EngineMetrics(Collector):
         gauges = [
             ("requests_running", "Requests in the batch.", load.running),
             ("requests_waiting", "Requests waiting for the batch.", load.waiting),
-            ("free_tokens", "Device KV that no running request or pin holds.", load.free_tokens),
+            ("free_tokens", "Device KV that no running request or named pin holds.", load.free_tokens),
             ("cached_blocks", "Blocks cached on any tier.", stats.cached_blocks),
             ("pinned_blocks", "Blocks that pins hold.", stats.pinned_blocks),
             ("capacity_blocks", "Blocks that the device holds.", stats.capacity_blocks),

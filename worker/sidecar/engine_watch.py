@@ -80,7 +80,7 @@ class EngineWatch:
         self._info_due = status >= 500
 
     async def _get(self, path: str) -> tuple[int, bytes]:
-        key = self._settings.engine_api_key
+        key = self._settings.engine_api_key.value
         async with self._session.get(
             self._settings.engine_url + path,
             headers={"Authorization": f"Bearer {key}"} if key else None,

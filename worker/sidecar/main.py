@@ -36,7 +36,12 @@ async def serve_sidecar(settings: SidecarSettings, sock: socket.socket, renderer
     stop = stop_event()
     worker = _announce(settings, sock, renderer)
     folder = state_folder(settings.state_dir)
-    async with aiohttp.ClientSession() as session, asyncio.TaskGroup() as tasks:
+    async with (
+        settings.admin_token.following(),
+        settings.engine_api_key.following(),
+        aiohttp.ClientSession() as session,
+        asyncio.TaskGroup() as tasks,
+    ):
         sidecar = Sidecar(settings, worker, EngineWatch(settings, session), folder, tasks)
         await sidecar.start()
         watching = tasks.create_task(sidecar.watch())

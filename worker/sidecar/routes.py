@@ -38,7 +38,9 @@ class Routes:
         self._registry.register(SidecarMetrics(sidecar))
 
     def app(self) -> web.Application:
-        admin = AdminRule(self._sidecar.settings.host, self._sidecar.settings.admin_token)
+        settings = self._sidecar.settings
+        admin = AdminRule(settings.host, settings.admin_token.value)
+        settings.admin_token.on_change(admin.set_token)
         app = new_app()
         app.add_routes(
             [
@@ -71,7 +73,7 @@ class Routes:
         return metrics_reply(self._registry)
 
     async def _events(self, http: web.Request) -> web.StreamResponse:
-        return await serve_events(self._rank(http).feed, http)
+        return await serve_events(self._rank(http).feed, http, self._sidecar.settings.admin_token.change_check())
 
     async def _stats(self, _: web.Request) -> web.Response:
         await self._sidecar.refresh()

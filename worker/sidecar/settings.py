@@ -3,10 +3,11 @@
 import re
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ..engines import EngineProfile
 from ..protocol.errors import SetupError
+from ..server.secret import Secret
 from .mirror import MirrorRules
 
 _TCP = re.compile(r"tcp://(\*|[\w.-]+|\[[0-9a-fA-F:.]+\]):(\d{1,5})", re.ASCII)
@@ -21,12 +22,13 @@ class SidecarSettings(Struct, kw_only=True):
     replay: str | None = None
     ranks: int | None = None  # None: as many as the engine reports
     rules: MirrorRules = MirrorRules()
-    engine_api_key: str | None = None
+    engine_api_key: Secret = field(default_factory=Secret)
     host: str = "127.0.0.1"
     id: str | None = None
     advertise_url: str | None = None
     redis_url: str | None = None
-    admin_token: str | None = None
+    fleet: str | None = None
+    admin_token: Secret = field(default_factory=Secret)
     state_dir: Path | None = None
     drain_s: float = 0.0
 

@@ -133,7 +133,7 @@ class Sidecar:
             saved = None
         rank = Rank(settings, replace(self._worker, rank=number), saved)
         keeper = Keeper(rank, path)
-        writer = RedisWriter(settings.redis_url, rank.feed) if settings.redis_url else None
+        writer = RedisWriter(settings.redis_url, rank.feed, settings.fleet) if settings.redis_url else None
         loops = [Subscriber(self._context, settings, rank).run(), keeper.run(), *([writer.run()] if writer else [])]
         return _Running(rank, keeper, writer, [self._tasks.create_task(loop) for loop in loops])
 

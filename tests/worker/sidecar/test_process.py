@@ -1,5 +1,6 @@
 """A sidecar in its own process, over real ZMQ sockets."""
 
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -119,6 +120,39 @@ def test_its_routes_page_look_up_and_count(start, smollm2):
     assert [block["hash"] for block in first["blocks"] + rest["blocks"]] == sorted(found["block_hashes"])
     assert (get("/cache/blocks")["blocks"], get("/cache/stats")["hit_tokens"]) == ([], hit_tokens)
     assert get("/cache/blocks?rank=2")["error"]["message"] == "rank must be from 0 to 1"
+    assert http.get(f"{sidecar.url}/cache/blocks").status_code == 401
+
+
+class KeyedEngine(ZmqEngine):
+    """Notes how its latest caller named itself."""
+
+    async def _handle(self, request):
+        self.authorization = request.headers.get("Authorization")
+        return await super()._handle(request)
+
+
+def test_its_secrets_are_rotated_in_their_files_and_its_feed_goes_to_its_fleet(start, tmp_path, redis):
+    token, key = tmp_path / "token", tmp_path / "key"
+    token.write_text("t1\n")
+    key.write_text("k1\n")
+    engine = start(KeyedEngine())
+    flags = ["--admin-token-file", token, "--engine-api-key-file", key, "--redis-url", redis.url, "--fleet", "blue"]
+    sidecar = start(Sidecar(engine, *flags)).ready()
+    wait_for(lambda: redis.client.scard(FleetKeys("blue").feeds))
+    assert all(name.startswith(b"warmroute:v1:fleet:blue:") for name in redis.client.keys())
+    assert engine.authorization == "Bearer k1"
+
+    def status(given):
+        return http.get(f"{sidecar.url}/cache/blocks", headers={"Authorization": f"Bearer {given}"}).status_code
+
+    with http.stream("GET", f"{sidecar.url}/cache/events", headers={"Authorization": "Bearer t1"}) as feed:
+        assert feed.status_code == 200
+        token.write_text("t2")
+        key.write_text("k2")
+        assert len(list(islice(feed.iter_lines(), 30))) < 30
+    wait_for(lambda: (status("t1"), status("t2"), engine.authorization) == (401, 200, "Bearer k2"))
+    token.unlink()
+    wait_for(lambda: status("t2") == 401)
     assert http.get(f"{sidecar.url}/cache/blocks").status_code == 401
 
 

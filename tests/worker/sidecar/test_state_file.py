@@ -1,3 +1,7 @@
+import asyncio
+import signal
+import sys
+
 import pytest
 
 from tests.support.mirrored import Mirrored
@@ -50,3 +54,31 @@ async def test_a_file_that_cannot_be_used_is_refused_with_the_reason(path, chang
     path.write_bytes(change(path.read_bytes()))
     with pytest.raises(StateError, match=problem):
         read_state(path, MirrorRules(False, 16))
+
+
+# The first record is larger than the file's buffer, so that it is on disk when the writer dies.
+KILLED_WRITER = """
+import os, pathlib, signal, sys
+from worker.sidecar.mirror import MirrorRules
+from worker.sidecar.state_file import read_state, write_state
+
+def records():
+    yield bytes(1 << 20)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+path = pathlib.Path(sys.argv[1])
+write_state(path, read_state(path, MirrorRules(False, 8))[0], records())
+"""
+
+
+async def test_a_kill_in_mid_write_leaves_the_last_file_and_nothing_that_others_can_read(path):
+    engine = Mirrored("sglang", 1, rules=MirrorRules(False, 8))
+    engine.send(engine.stored(PROMPT))
+    write_state(path, *engine.rank.export())
+    whole = path.read_bytes()
+    writer = await asyncio.create_subprocess_exec(sys.executable, "-c", KILLED_WRITER, path, umask=0)
+    assert await writer.wait() == -signal.SIGKILL
+    assert path.read_bytes() == whole
+    assert [file.stat().st_mode & 0o777 for file in path.parent.iterdir()] == [0o600, 0o600]
+    write_state(path, *engine.rank.export())
+    assert list(path.parent.iterdir()) == [path]
