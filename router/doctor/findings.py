@@ -26,6 +26,12 @@ def start_with(purpose: Callable[[LaunchFlags], str], engine: str | None) -> str
     return "start " + ", or ".join(f"{each.title} with {purpose(each.flags)}" for each in profiles if each.flags)
 
 
-EVENT_FLAGS, COUNT_FLAGS = attrgetter("events"), attrgetter("counts")
+def publish_events(engine: str | None) -> str:
+    """An engine connects to a loopback endpoint, so its sidecar must bind it."""
+    sidecar = "warmroute sidecar --events tcp://127.0.0.1:5557 --events-bind --replay tcp://127.0.0.1:5657"
+    return f"{start_with(attrgetter('events'), engine)}, and run `{sidecar}` on the same host"
+
+
+COUNT_FLAGS = attrgetter("counts")
 CACHE_FLAGS, BLOCK_FLAGS = attrgetter("caching"), attrgetter("block_size")
 METRIC_FLAGS = attrgetter("metrics")

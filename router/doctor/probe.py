@@ -13,7 +13,7 @@ from worker.rendering.chat import COMPLETIONS
 from ..gateway.usage import StreamScanner, Usage
 from ..placement.usable_hit import UsableHit
 from .calls import CallError, Calls, Prediction, Stats, Worker
-from .findings import BLOCK_FLAGS, CACHE_FLAGS, COUNT_FLAGS, EVENT_FLAGS, Finding, Status, start_with
+from .findings import BLOCK_FLAGS, CACHE_FLAGS, COUNT_FLAGS, Finding, Status, publish_events, start_with
 
 FEED_WAIT_S = 5.0
 _USUAL_BLOCK_SIZE = 64  # sizes the prompt while a worker has announced none
@@ -103,7 +103,7 @@ def check_route(calls: Calls, url: str, model: str | None) -> Finding:
         calls.ask_router(url, _one_token(model, "Hello"))
     except CallError as error:
         remedy = "give the doctor the router's inference port as --url" if error.status in (None, 404) else None
-        remedy = "give the doctor the workers' --api-key" if error.status in (401, 403) else remedy
+        remedy = "give the doctor a key that clients use, as --api-key" if error.status in (401, 403) else remedy
         return Finding("fault", "route", str(error), remedy or "repair the workers, or read the router's log")
     return Finding("ok", "route", f"{url} serves {model or 'requests'}")
 
@@ -139,4 +139,4 @@ def _why_unseen(calls: Calls, worker: Worker, probe: Probe) -> str:
         at_source = 0
     if at_source or worker.profile.publishes_feed:
         return "its feed does not reach the router: give both the same --redis-url, and check that each id is unique"
-    return f"{start_with(EVENT_FLAGS, worker.engine)}, and give its sidecar those ports as --events and --replay"
+    return publish_events(worker.engine)

@@ -2,7 +2,7 @@
 
 from ..placement.drift import CAUSES
 from .calls import Worker
-from .findings import BLOCK_FLAGS, EVENT_FLAGS, METRIC_FLAGS, Finding, start_with
+from .findings import BLOCK_FLAGS, METRIC_FLAGS, Finding, publish_events, start_with
 
 
 def check_redis(redis: str) -> Finding:
@@ -14,9 +14,9 @@ def check_redis(redis: str) -> Finding:
 
 def check_feed(worker: Worker, redis: str) -> Finding:
     problems = "; ".join(worker.problems)
-    events = start_with(EVENT_FLAGS, worker.engine)
+    events = publish_events(worker.engine)
     if not worker.feed and not worker.feed_url and not worker.profile.publishes_feed:
-        remedy = f"{events}, run `warmroute sidecar` beside it, and give the router the sidecar's --feed-port"
+        remedy = f"{events}; then give the router the sidecar's --feed-port"
         detail = problems or "it has none, so it is matched approximately, from what was sent to it"
         return Finding("warning", "feed", detail, f"for exact matching, {remedy}")
     if not worker.feed:
@@ -26,12 +26,12 @@ def check_feed(worker: Worker, redis: str) -> Finding:
     if worker.index == "approximate":
         remedy = "give the router the worker's --model, --revision and --chat-template"
         if not worker.profile.publishes_feed and problems and "--chat-template" not in problems:
-            remedy = f"{events}, and give its sidecar those ports as --events and --replay"
+            remedy = events
         return Finding(
             "fault", "feed", f"its index is approximate: {problems or 'the router has no tokenizer'}", remedy
         )
     if worker.index == "partial":
-        remedy = f"{events}, give its sidecar --replay, and start the sidecar first"
+        remedy = f"{events}; start the sidecar first"
         return Finding("warning", "feed", f"its index is partial: {problems or 'older blocks are unknown'}", remedy)
     if redis == "ok" and worker.feed != "redis":
         remedy = f"give {'its sidecar' if worker.feed_url else 'it'} the router's --redis-url"

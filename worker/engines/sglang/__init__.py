@@ -18,7 +18,10 @@ SGLANG = EngineProfile(
     flags=LaunchFlags(
         caching="no --disable-radix-cache",
         block_size="--page-size",
-        events="""--kv-events-config '{"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}'""",
+        events=(
+            """--kv-events-config '{"publisher":"zmq","""
+            """"endpoint":"tcp://127.0.0.1:5557","replay_endpoint":"tcp://127.0.0.1:5657"}'"""
+        ),
         counts="--enable-cache-report",
         metrics="--enable-metrics",
     ),

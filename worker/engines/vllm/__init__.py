@@ -18,7 +18,7 @@ VLLM = EngineProfile(
         block_size="--block-size",
         events=(
             """--kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","""
-            """"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}'"""
+            """"endpoint":"tcp://127.0.0.1:5557","replay_endpoint":"tcp://127.0.0.1:5657"}'"""
         ),
         counts="--enable-prompt-tokens-details",
         metrics="no --disable-log-stats",
