@@ -13,9 +13,10 @@ RUN python -m venv /opt/warmroute \
 FROM ${BASE}
 # Process 1 ignores a signal until it has a handler for it, so tini passes SIGTERM on during start-up too.
 RUN apt-get update && apt-get install -y --no-install-recommends tini && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 65532 --user-group --home-dir /cache --create-home warmroute
+    && useradd --uid 65532 --user-group --home-dir /cache --create-home warmroute \
+    && install -d -o 65532 -g 65532 -m 0700 /state
 COPY --from=build /opt/warmroute /opt/warmroute
-ENV PATH=/opt/warmroute/bin:$PATH HF_HOME=/cache/huggingface PYTHONUNBUFFERED=1
+ENV PATH=/opt/warmroute/bin:$PATH HF_HOME=/cache/huggingface XDG_STATE_HOME=/state PYTHONUNBUFFERED=1
 USER 65532:65532
 EXPOSE 30000 29000 8001
 ENTRYPOINT ["tini", "--", "warmroute"]

@@ -17,9 +17,10 @@ RUN /opt/warmroute/bin/pip install --no-cache-dir --constraint requirements.lock
 FROM ${BASE}
 # Triton compiles its launchers with gcc at run time. tini passes SIGTERM on while the model is still loading.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev tini && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 65532 --user-group --home-dir /cache --create-home warmroute
+    && useradd --uid 65532 --user-group --home-dir /cache --create-home warmroute \
+    && install -d -o 65532 -g 65532 -m 0700 /state
 COPY --from=build /opt/warmroute /opt/warmroute
-ENV PATH=/opt/warmroute/bin:$PATH HF_HOME=/cache/huggingface PYTHONUNBUFFERED=1 \
+ENV PATH=/opt/warmroute/bin:$PATH HF_HOME=/cache/huggingface XDG_STATE_HOME=/state PYTHONUNBUFFERED=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 65532:65532
 EXPOSE 8000

@@ -35,6 +35,9 @@ def test_an_image_gets_every_file_of_the_distribution_and_runs_as_a_plain_user(n
     assert copied == set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M))
     user = read("chart/values.yaml")["podSecurityContext"]["runAsUser"]
     assert re.findall(r"^USER (\d+)", text, re.M) == [str(user)] != ["0"]
+    state = re.search(r"XDG_STATE_HOME=(\S+)", text)[1]
+    assert f"install -d -o {user} -g {user} -m 0700 {state}\n" in text
+    assert f"state:{state}" in read("compose/compose.yaml")["services"]["router"]["volumes"]
     torch = re.findall(r"^TORCH := (.*)", (ROOT / "Makefile").read_text(), re.M)
     assert (re.findall(r"TORCH=(.*)", text), "[worker]" in text) == ((torch, True) if name == "worker" else ([], False))
 
@@ -61,6 +64,17 @@ def test_compose_gives_real_flags_and_waits_for_each_drain():
         assert int(service["stop_grace_period"].removesuffix("s")) >= flags.drain_s + 10
         variables = [name for name in service["environment"] if name.startswith("WARMROUTE_")]
         assert {name.removeprefix("WARMROUTE_").lower() for name in variables} <= vars(flags).keys()
+
+
+def test_compose_has_two_tokens_and_a_redis_with_a_password_and_a_disk():
+    services = read("compose/compose.yaml")["services"]
+    router, worker = services["router"]["environment"], services["worker-0"]["environment"]
+    assert worker["WARMROUTE_ADMIN_TOKEN"] == router["WARMROUTE_WORKER_ADMIN_TOKEN"] != router["WARMROUTE_ADMIN_TOKEN"]
+    assert not any(str(value).endswith(":-}") for name, value in (router | worker).items() if "WARMROUTE" in name)
+    _, *words = services["redis"]["command"]
+    flags = dict(zip(words[::2], words[1::2], strict=True))
+    assert flags["--requirepass"].startswith("${REDIS_PASSWORD:?") and flags["--appendonly"] == "yes"
+    assert services["redis"]["volumes"] == [f"redis:{flags['--dir']}"]
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])

@@ -19,6 +19,13 @@ class Gateway:
     def get(self, path):
         return http.get(self.admin_url + path, headers=self._headers).raise_for_status().json()
 
+    def add_pin(self, name):
+        body = {"name": name, "messages": chat(name)["messages"][:1]}
+        http.post(f"{self.admin_url}/pins", json=body, headers=self._headers).raise_for_status()
+
+    def pin_names(self):
+        return [pin["name"] for pin in self.get("/pins")["pins"]]
+
     def post(self, body, **headers):
         return http.post(f"{self.url}/v1/chat/completions", json=body, headers=headers).raise_for_status()
 
