@@ -13,6 +13,7 @@ model:
   settings: {}  # more keys of the fleet file's model: aliases, policy, pins, rollout
 
 fleet: {}  # the fleet file's `sessions`, and more of its `workers` and `limits`
+fleetName: ""  # keeps this release apart from other fleets on a Redis of your own
 
 # Secrets are named here, and never given.
 secrets:
@@ -21,7 +22,8 @@ secrets:
   existing: ""
   redisUrl: {}  # {name, key} of the URL of your own Redis. The chart then runs none
   hubToken: {}  # {name, key} of a token for gated models
-  engineApiKey: {}  # {name, key} of the key that vLLM or SGLang is to ask of clients
+  apiKeys: {}  # {name, tenants}: the routers ask clients for a key, and this Secret has one under each tenant's name
+  engineApiKey: {}  # {name, key} of the key that the engines ask for. It does not close the routers
 
 # A pod that is told to stop serves on for the delay, and then has drainSeconds to finish. Grace periods follow.
 shutdownDelaySeconds: 5
@@ -99,6 +101,9 @@ sidecar:
 redis:
   image: redis:7.4-alpine
   maxMemory: 768mb
+  storage: 4Gi  # of its claim, which keeps pins, revisions and drains
+  storageClass: ""  # the cluster's default
+  volume: {}  # in place of that claim, such as {persistentVolumeClaim: {claimName: mine}}
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 1Gi}

@@ -1,4 +1,5 @@
 # For the Gateway API and a release named warmroute. Add the proxy's namespace to networkPolicy.clients.
+# Install the chart with secrets.apiKeys first, as vllm.values.yaml does, so that the routers ask each client for a key.
 # The API has no setting for buffering, and Envoy streams unless a policy reads or compresses bodies: attach none here.
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute

@@ -1,5 +1,5 @@
 # For ingress-nginx and a release named warmroute. Add the controller's namespace to networkPolicy.clients.
-# The router asks for no key of its own: set secrets.engineApiKey, or authenticate here.
+# Install the chart with secrets.apiKeys first, as vllm.values.yaml does, so that the routers ask each client for a key.
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:

@@ -4,6 +4,7 @@ model:
   name: chat
   source: Qwen/Qwen2.5-7B-Instruct
   revision: main
+fleetName: chat
 secrets:
   existing: llm-tokens
   redisUrl: {name: llm-redis, key: url}

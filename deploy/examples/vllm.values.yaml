@@ -4,6 +4,8 @@ imagePullSecrets: [registry-login]
 model:
   name: chat
   source: Qwen/Qwen2.5-7B-Instruct
+secrets:
+  apiKeys: {name: llm-keys, tenants: [search, support]}  # since the ingress controller is admitted below
 engine:
   kind: vllm
   image: vllm/vllm-openai:v0.35.0

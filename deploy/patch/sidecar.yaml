@@ -25,8 +25,10 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: WARMROUTE_ID
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
-            - name: WARMROUTE_ADMIN_TOKEN
-              valueFrom: {secretKeyRef: {name: warmroute, key: worker-admin-token}}
+            - name: WARMROUTE_ADMIN_TOKEN_FILE
+              value: /etc/warmroute-secrets/worker-admin-token
+            - name: WARMROUTE_FLEET
+              value: default  # the release's fleetName, if it has one
             - name: REDIS_PASSWORD
               valueFrom: {secretKeyRef: {name: warmroute, key: redis-password}}
             - name: WARMROUTE_REDIS_URL
@@ -50,5 +52,12 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
-          volumeMounts: [{name: warmroute-state, mountPath: /state}]
-      volumes: [{name: warmroute-state, emptyDir: {}}]
+          volumeMounts:
+            - {name: warmroute-state, mountPath: /state}
+            - {name: warmroute-secrets, mountPath: /etc/warmroute-secrets, readOnly: true}
+      volumes:
+        - {name: warmroute-state, emptyDir: {}}
+        - name: warmroute-secrets
+          projected:  # optional, so that a deleted token takes its file with it
+            sources:
+              - secret: {name: warmroute, optional: true, items: [{key: worker-admin-token, path: worker-admin-token}]}

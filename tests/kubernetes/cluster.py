@@ -73,9 +73,9 @@ class Cluster(contextlib.ExitStack):
     def get(self, namespace, *what):
         return json.loads(self.run("kubectl", "get", "--namespace", namespace, *what, "--output=json").stdout)
 
-    def helm(self, namespace, *args, values, check=True):
+    def helm(self, namespace, *args, values, check=True, chart=CHART):
         flags = ["--namespace", namespace, "--values", "-"]
-        return self.run("helm", *args, CHART, *flags, text=yaml.safe_dump(values), check=check)
+        return self.run("helm", *args, chart, *flags, text=yaml.safe_dump(values), check=check)
 
     def render(self, namespace, values, release="warmroute"):
         text = self.helm(namespace, "template", release, values=values).stdout

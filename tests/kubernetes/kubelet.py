@@ -22,15 +22,16 @@ POLL_S = 0.2
 
 
 class Kubelet:
-    """It has `gpus` GPUs, and the folder `claim` for any persistent volume claim."""
+    """It has `gpus` GPUs, and the folder `models` for the persistent volume claim of that name."""
 
-    def __init__(self, cluster, namespace, folder, claim, gpus=2):
-        self.namespace, self.folder, self.claim = namespace, folder, claim
+    def __init__(self, cluster, namespace, folder, models, gpus=2):
+        self.namespace, self.folder, self._models = namespace, folder, models
         self.pods = {}
         self.gpus = threading.Semaphore(gpus)
         self.closing = threading.Event()
         self.hosts = folder / "hosts"
         self.hosts.write_text("127.0.0.1 localhost\n")
+        self._addresses, self._hosts_lock = {"localhost": "127.0.0.1"}, threading.Lock()
         self._api = cluster.api
         self._threads = ThreadPoolExecutor(32)
         self._runs = [self._threads.submit(self._follow)]
@@ -66,6 +67,20 @@ class Kubelet:
 
     def secret(self, name, key):
         return base64.b64decode(self.call("GET", f"secrets/{name}")["data"][key]).decode()
+
+    def claim(self, name):
+        if name == "models":
+            return self._models
+        self.call("GET", f"persistentvolumeclaims/{name}")
+        (folder := self.folder / "claims" / name).mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def resolve(self, service, address):
+        """A Service's name leads to its newest pod."""
+        with self._hosts_lock, self.hosts.open("r+") as hosts:
+            self._addresses[service] = address
+            hosts.write("".join(f"{each} {name}\n" for name, each in self._addresses.items()))
+            hosts.truncate()
 
     def _raise_faults(self):
         for run in self._runs:
@@ -110,7 +125,7 @@ class Pod:
             self._report(False)
             self._start(stack)
             while not (self.deleted or kubelet.closing.wait(POLL_S)):
-                self._fill_config_maps()
+                self._update_volumes()
                 self._report(all(self.probe(name, "readinessProbe") for name in self._specs))
             self.ready = False
             if kubelet.closing.is_set():
@@ -144,7 +159,7 @@ class Pod:
             for source in volume.get("projected", {}).get("sources", ()):
                 for path, text in self._projected(source).items():
                     (self._folder / volume["name"] / path).write_text(text)
-        self._fill_config_maps()
+        self._update_volumes()
         for name, spec in self._specs.items():
             assert spec in self._spec["containers"] or spec["restartPolicy"] == "Always"
             variables = self._variables[name] = self._environment(spec)
@@ -161,10 +176,11 @@ class Pod:
             self.exit_codes[name] = self.containers[name].process.wait(self._spec["terminationGracePeriodSeconds"])
 
     def _command(self, name, words):
-        claims = {each["name"] for each in self._spec.get("volumes", ()) if "persistentVolumeClaim" in each}
+        claims = {each["name"]: each.get("persistentVolumeClaim") for each in self._spec.get("volumes", ())}
         mounts = []
         for mount in self._specs[name].get("volumeMounts", ()):
-            folder = self._kubelet.claim if mount["name"] in claims else self._folder / mount["name"]
+            claim = claims[mount["name"]]
+            folder = self._kubelet.claim(claim["claimName"]) if claim else self._folder / mount["name"]
             mounts.append((folder, mount["mountPath"], mount.get("readOnly")))
         return self._sandbox.command(words, self._variables[name], mounts, self._spec["securityContext"]["runAsUser"])
 
@@ -187,24 +203,29 @@ class Pod:
         if token := source.get("serviceAccountToken"):
             reply = self._kubelet.call("POST", f"serviceaccounts/{self._spec['serviceAccountName']}/token", {})
             return {token["path"]: reply["status"]["token"]}
+        if secret := source.get("secret"):
+            data = self._kubelet.call("GET", f"secrets/{secret['name']}").get("data", {})
+            paths = {item["key"]: item["path"] for item in secret.get("items", ())} or {key: key for key in data}
+            assert secret.get("optional") or paths.keys() <= data.keys()
+            return {path: base64.b64decode(data[key]).decode() for key, path in paths.items() if key in data}
         if config := source.get("configMap"):
             data = self._kubelet.call("GET", f"configmaps/{config['name']}")["data"]
             return {item["path"]: data[item["key"]] for item in config["items"]}
         return {item["path"]: self._field(item) for item in source["downwardAPI"]["items"]}
 
-    def _fill_config_maps(self):
-        for volume in (each for each in self._spec.get("volumes", ()) if "configMap" in each):
-            for key, text in self._kubelet.call("GET", f"configmaps/{volume['configMap']['name']}")["data"].items():
-                path = self._folder / volume["name"] / key
-                if not path.exists() or path.read_text() != text:
-                    path.with_name("draft").write_text(text)
-                    path.with_name("draft").replace(path)
+    def _update_volumes(self):
+        """Those of ConfigMaps and Secrets."""
+        for volume in self._spec.get("volumes", ()):
+            folder, sources = self._folder / volume["name"], volume.get("projected", {}).get("sources", ())
+            if "configMap" in volume:
+                _fill(folder, self._kubelet.call("GET", f"configmaps/{volume['configMap']['name']}")["data"])
+            elif any("secret" in source for source in sources):
+                _fill(folder, {path: text for source in sources for path, text in self._projected(source).items()})
 
     def _join_services(self):
-        with self._kubelet.hosts.open("a") as hosts:
-            for service in self._kubelet.call("GET", "services")["items"]:
-                if service["spec"]["selector"].items() <= self.labels.items():
-                    print(self.address, service["metadata"]["name"], file=hosts)
+        for service in self._kubelet.call("GET", "services")["items"]:
+            if service["spec"]["selector"].items() <= self.labels.items():
+                self._kubelet.resolve(service["metadata"]["name"], self.address)
 
     def _report(self, ready):
         if ready != self._reported:
@@ -213,6 +234,16 @@ class Pod:
             status = {"phase": "Running", "podIP": self.address, "conditions": conditions}
             self._kubelet.call("PATCH", f"pods/{self.name}/status", {"status": status})
             self.ready = self._reported = ready
+
+
+def _fill(folder, files):
+    for path in list(folder.iterdir()):
+        if path.name not in files:
+            path.unlink()
+    for name, text in files.items():
+        if not (folder / name).exists() or (folder / name).read_text() != text:
+            (folder / "draft").write_text(text)
+            (folder / "draft").replace(folder / name)
 
 
 def _program(spec):

@@ -1,6 +1,8 @@
 """What the chart renders, as a real API server judges it."""
 
 import json
+import re
+import subprocess
 
 import pytest
 import yaml
@@ -28,6 +30,7 @@ SHAPES["everything"] = SHAPES["vllm"] | {
         {"name": "sixteen-letters0", "engine": {"gpus": 0, "replicas": 0, "autoscaling": {"enabled": False}}},
     ],
 }
+RELEASE = re.search(r"^commit=(\w+)", (ROOT / "tests/compat/install_release.sh").read_text(), re.M)[1]
 DRY_RUN = ["--dry-run=server"]
 
 
@@ -43,7 +46,10 @@ def test_every_shape_passes_strict_validation_and_the_restricted_standard(cluste
     built_in = [each for each in objects if each["kind"] != "ServiceMonitor"]
     assert len(cluster.apply(namespace, *built_in, flags=DRY_RUN).stdout.splitlines()) == len(built_in)
     (config,) = of_kind(objects, "ConfigMap").values()
-    (tmp_path / "fleet.yaml").write_text(config["data"]["fleet.yaml"])
+    for name in re.findall(r"file:/etc/(.*?)}", config["data"]["fleet.yaml"]):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (tmp_path / "fleet.yaml").write_text(config["data"]["fleet.yaml"].replace("file:/etc/", "file:"))
     assert read_fleet_file(tmp_path / "fleet.yaml").workers.stream_usage
 
 
@@ -75,7 +81,7 @@ def test_the_account_may_only_list_and_watch_endpoint_slices(cluster, namespace)
 def test_grace_periods_cover_the_drain(cluster, namespace, kind, given, delay_s, drain_s):
     client = {"enabled": True, "container": {"image": "app"}}
     objects = cluster.render(namespace, LEAST | given | {"engine": {"image": "e", "kind": kind}, "client": client})
-    pods = {name: each["spec"]["template"]["spec"] for name, each in of_kind(objects, "Deployment").items()}
+    pods = pods_of(objects)
     gateway, engines, app = (pods[f"warmroute-{name}"] for name in ("gateway", "engine-main", "client"))
     assert all(pod["terminationGracePeriodSeconds"] >= delay_s + drain_s + 10 for pod in (gateway, engines, app))
     assert {f"--shutdown-delay-s={delay_s}", f"--drain-s={drain_s}"} <= set(gateway["containers"][0]["args"])
@@ -151,6 +157,76 @@ def test_selectors_and_ports_lead_to_the_right_pods(cluster, namespace):
     assert scraped == {("admin", "admin"), ("engine", "http"), ("engine", "feed")}
 
 
+def pods_of(objects):
+    return {name: each["spec"]["template"]["spec"] for name, each in of_kind(objects, "Deployment").items()}
+
+
+def containers(pod):
+    return pod.get("initContainers", []) + pod["containers"]
+
+
+@pytest.mark.parametrize("kind", ["vllm", "worker"])
+def test_tokens_are_files_and_no_engine_gets_the_routers(cluster, namespace, kind):
+    secrets = {"engineApiKey": {"name": "api", "key": "key"}, "apiKeys": {"name": "keys", "tenants": ["a"]}}
+    client = {"enabled": True, "container": {"image": "app"}}
+    values = LEAST | {"secrets": secrets, "client": client, "engine": {"image": "e", "kind": kind}}
+    pods = pods_of(cluster.render(namespace, values))
+    variables = [each for pod in pods.values() for container in containers(pod) for each in container["env"]]
+    from_secrets = {each["name"] for each in variables if "secretKeyRef" in each.get("valueFrom", {})}
+    assert from_secrets == {"REDIS_PASSWORD"} | ({"VLLM_API_KEY"} if kind == "vllm" else set())
+    assert all(each.get("value") or each["valueFrom"] for each in variables)
+    engine = json.dumps(pods["warmroute-engine-main"])
+    assert set(re.findall(r"[\w-]*admin-token", engine)) == {"worker-admin-token"} and '"keys"' not in engine
+    assert "volumeMounts" not in pods["warmroute-client"]["containers"][0]
+
+
+@pytest.mark.parametrize(
+    ("values", "name"),
+    [
+        ({}, "default"),
+        ({"fleetName": "123"}, "123"),
+        ({"secrets": {"redisUrl": {"name": "redis", "key": "url"}}}, None),
+        ({"secrets": {"redisUrl": {"name": "redis", "key": "url"}}, "fleetName": "blue"}, "blue"),
+    ],
+)
+def test_whatever_uses_redis_has_the_fleets_name(cluster, namespace, values, name):
+    pools = [{"name": "stock"}, {"name": "own", "engine": {"kind": "worker"}}]
+    pods = pods_of(cluster.render(namespace, LEAST | values | {"pools": pools})).values()
+    variables = [{each["name"]: each.get("value") for each in one["env"]} for pod in pods for one in containers(pod)]
+    assert [each.get("WARMROUTE_FLEET") for each in variables if "WARMROUTE_REDIS_URL" in each] == [name] * 3
+
+
+def test_redis_gets_a_claim_unless_it_is_given_a_volume(cluster, namespace):
+    objects = cluster.render(namespace, LEAST | {"redis": {"storageClass": "fast", "storage": "1Gi"}})
+    claim = of_kind(objects, "PersistentVolumeClaim")["warmroute-redis"]["spec"]
+    assert (claim["storageClassName"], claim["resources"]["requests"]["storage"]) == ("fast", "1Gi")
+    objects = cluster.render(namespace, LEAST | {"redis": {"volume": {"emptyDir": {}}}})
+    assert not of_kind(objects, "PersistentVolumeClaim")
+    assert pods_of(objects)["warmroute-redis"]["volumes"] == [{"name": "data", "emptyDir": {}}]
+
+
+def test_a_gateway_with_a_certificate_is_probed_and_scraped_over_tls(cluster, namespace):
+    objects = cluster.render(namespace, SHAPES["vllm"] | {"router": {"args": ["--tls-cert=/models/tls.pem"]}})
+    (router,) = pods_of(objects)["warmroute-gateway"]["containers"]
+    assert {router[f"{kind}Probe"]["httpGet"]["scheme"] for kind in ("startup", "readiness", "liveness")} == {"HTTPS"}
+    endpoints = of_kind(objects, "ServiceMonitor")["warmroute"]["spec"]["endpoints"]
+    assert [each["port"] for each in endpoints if each.get("scheme") == "https"] == ["admin"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--reuse-values"]])
+def test_an_upgrade_from_the_released_chart_keeps_its_secrets(cluster, namespace, tmp_path, flags):
+    archive = subprocess.run(["git", "archive", RELEASE, "deploy/chart"], cwd=ROOT, check=True, capture_output=True)
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
+    cluster.helm(namespace, "install", "warmroute", values=LEAST, chart=tmp_path / "deploy/chart")
+    secrets = cluster.get(namespace, "secret/warmroute")["data"]
+    cluster.helm(namespace, "upgrade", *flags, "warmroute", values=LEAST)
+    assert cluster.get(namespace, "secret/warmroute")["data"] == secrets
+    assert cluster.get(namespace, "pvc/warmroute-redis")["spec"]["resources"]["requests"] == {"storage": "4Gi"}
+    pods = pods_of(cluster.get(namespace, "deployments")["items"]).values()
+    variables = {each["name"] for pod in pods for container in containers(pod) for each in container["env"]}
+    assert "WARMROUTE_ADMIN_TOKEN" not in variables  # it would outrank the file, or clash with it
+
+
 def test_no_peers_means_nobody_is_admitted(cluster, namespace):
     objects = cluster.render(namespace, LEAST | {"networkPolicy": {"clients": []}})
     assert not of_kind(objects, "NetworkPolicy")["warmroute-gateway"]["spec"]["ingress"]
@@ -166,6 +242,9 @@ def test_no_peers_means_nobody_is_admitted(cluster, namespace):
         ({"engine": {"image": "e", "blockSize": "large"}}, "/engine/blockSize"),
         ({"model": {"tokenizer": "remote"}}, "/model/tokenizer"),
         ({"secrets": {"redisUrl": {"name": "redis"}}}, "'key' required"),
+        ({"secrets": {"apiKeys": {"name": "keys"}}}, "'tenants' required"),
+        ({"secrets": {"apiKeys": {"name": "keys", "tenants": []}}}, "/secrets/apiKeys/tenants"),
+        ({"fleetName": "a b"}, "/fleetName"),
         ({"pools": [{"name": "a"}, {"name": "a"}]}, "two pools are named a"),
         ({"pools": [{"name": "Blue"}]}, "/pools/0/name"),
         ({"fleet": {"limits": {"drain_s": 900}}}, "drain_s"),

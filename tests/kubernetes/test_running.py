@@ -144,6 +144,56 @@ def test_new_weights_start_a_gated_rollout_and_restart_no_router(cluster, namesp
     assert {gateway.post(chat(number)).headers["x-warmroute-worker"] for number in range(30)} == {green.name}
 
 
+def test_a_pin_outlasts_every_router_and_redis(cluster, namespace, kubelet):
+    def scale(replicas):
+        deployments = ["deployment/warmroute-gateway", "deployment/warmroute-redis"]
+        cluster.run("kubectl", "scale", "--namespace", namespace, *deployments, f"--replicas={replicas}")
+
+    cluster.install(namespace, values("vllm", replicas=1))
+    engines, (gateway,) = kubelet.running("engine", 1), gateways(kubelet)
+    gateway.follows(names(engines))
+    gateway.add_pin("tides")
+    scale(0)
+    wait_for(lambda: len(kubelet.call("GET", "pods")["items"]) == 1, 120)
+    scale(1)
+    (gateway,) = gateways(kubelet)
+    wait_for(lambda: gateway.pin_names() == ["tides"], 60)
+
+
+@pytest.mark.parametrize("kind", ["vllm", "worker"])
+def test_changed_secrets_take_effect_with_no_restart(cluster, namespace, kubelet, kind):
+    def patch(data):
+        body = json.dumps({"data": data} if None in data.values() else {"stringData": data})
+        cluster.run("kubectl", "patch", "--namespace", namespace, "secret/mine", "--type=merge", "--patch", body)
+
+    def statuses(version):
+        """Of a call with each secret. The chat passes only if the router has the engine's key too."""
+        headers = {name: {"Authorization": f"Bearer {name}-{version}"} for name in secrets}
+        return [
+            http.get(f"{feed_url}/cache/blocks", headers=headers["worker-admin-token"]).status_code,
+            http.get(f"{gateway.admin_url}/workers", headers=headers["admin-token"]).status_code,
+            http.post(f"{gateway.url}/v1/chat/completions", json=chat("tides"), headers=headers["search"]).status_code,
+        ]
+
+    secrets = ["admin-token", "worker-admin-token", "search", "engine"]
+    data = {name: f"{name}-1" for name in secrets} | {"redis-password": "p"}
+    cluster.apply(namespace, {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "mine"}, "stringData": data})
+    named = {"existing": "mine", "apiKeys": {"name": "mine", "tenants": ["search"]}}
+    named["engineApiKey"] = {"name": "mine", "key": "engine"}
+    cluster.install(namespace, values(kind, replicas=1, secrets=named))
+    (engine,), (router,) = kubelet.running("engine", 1), kubelet.running("gateway", 1)
+    gateway = Gateway(router.address, "admin-token-1")
+    feed_url = f"http://{engine.address}:{8000 if kind == 'worker' else 8001}"
+    gateway.follows([engine.name])
+    assert (statuses(1), statuses(2)) == ([200] * 3, [401] * 3)
+
+    patch({name: f"{name}-2" for name in secrets})
+    wait_for(lambda: (statuses(1), statuses(2)) == ([401] * 3, [200] * 3))
+    assert router.execute("router", "warmroute", "status").returncode == 0
+    patch(dict.fromkeys(secrets))
+    wait_for(lambda: statuses(2) == [401] * 3)
+
+
 def own_engines(kind):
     labels = {"app": "my-engines"}
     command = ["vllm", "serve"] if kind == "vllm" else ["python3", "-m", "sglang.launch_server"]

@@ -44,8 +44,8 @@ args:
 
 {{- define "warmroute.command.worker" -}}
 {{- $ := first . -}}
-{{- if or $.Values.model.revision $.Values.secrets.engineApiKey -}}
-{{- fail "warmroute's worker takes neither model.revision nor secrets.engineApiKey" -}}
+{{- if $.Values.model.revision -}}
+{{- fail "warmroute's worker takes no model.revision" -}}
 {{- end -}}
 args:
   - worker
@@ -53,6 +53,9 @@ args:
   - --port=8000
   {{- include "warmroute.blockSize" (list (last .) "--block-size" "64") }}
   - --drain-s={{ int $.Values.drainSeconds }}
+  {{- if $.Values.secrets.engineApiKey }}
+  - --api-key-file=/etc/warmroute-secrets/engine-api-key
+  {{- end }}
 {{- end -}}
 
 {{/* What the publisher of a cache needs, be it the sidecar or the worker. Takes $. */}}
@@ -62,7 +65,7 @@ args:
 - name: WARMROUTE_ID
   valueFrom: {fieldRef: {fieldPath: metadata.name}}
 - {name: WARMROUTE_ADVERTISE_URL, value: "http://{{ ternary "[$(POD_IP)]" "$(POD_IP)" .Values.ipv6 }}:8000"}
-{{ include "warmroute.token" (list . "WARMROUTE_ADMIN_TOKEN" "worker-admin-token") }}
+- {name: WARMROUTE_ADMIN_TOKEN_FILE, value: /etc/warmroute-secrets/worker-admin-token}
 {{ include "warmroute.redisEnv" . }}
 {{- end -}}
 
@@ -96,8 +99,8 @@ env:
   {{- else if eq $engine.kind "sglang" }}
   - {name: SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION, value: "0"}  # or each probe generates a token
   {{- end }}
-  {{- with $.Values.secrets.engineApiKey }}
-  {{- include "warmroute.fromSecret" (list (ternary "VLLM_API_KEY" "ENGINE_API_KEY" (eq $engine.kind "vllm")) .) | nindent 2 }}
+  {{- if and $.Values.secrets.engineApiKey (ne $engine.kind "worker") }}
+  {{- include "warmroute.fromSecret" (list (ternary "VLLM_API_KEY" "ENGINE_API_KEY" (eq $engine.kind "vllm")) $.Values.secrets.engineApiKey) | nindent 2 }}
   {{- end }}
   {{- with $engine.env }}{{ toYaml . | nindent 2 }}{{ end }}
 ports: [{name: http, containerPort: 8000}]
@@ -122,6 +125,9 @@ resources: {{ toJson $resources }}
 securityContext: {{ mergeOverwrite $confined $engine.securityContext | toJson }}
 volumeMounts:
   - {name: shared-memory, mountPath: /dev/shm}
+  {{- if eq $engine.kind "worker" }}
+  {{- include "warmroute.secretsMount" $ | nindent 2 }}
+  {{- end }}
   {{- include "warmroute.modelMounts" $ | nindent 2 }}
 {{- end -}}
 
@@ -154,8 +160,8 @@ args:
 env:
   {{- include "warmroute.publisherEnv" $ | nindent 2 }}
   {{- include "warmroute.modelEnv" $ | nindent 2 }}
-  {{- with $.Values.secrets.engineApiKey }}
-  {{- include "warmroute.fromSecret" (list "WARMROUTE_ENGINE_API_KEY" .) | nindent 2 }}
+  {{- if $.Values.secrets.engineApiKey }}
+  - {name: WARMROUTE_ENGINE_API_KEY_FILE, value: /etc/warmroute-secrets/engine-api-key}
   {{- end }}
   {{- with $.Values.sidecar.env }}{{ toYaml . | nindent 2 }}{{ end }}
 ports: [{name: feed, containerPort: 8001}]
@@ -171,5 +177,6 @@ resources: {{ toJson $.Values.sidecar.resources }}
 securityContext: {{- include "warmroute.confined" $ | nindent 2 }}
 volumeMounts:
   - {name: sidecar-state, mountPath: /state}
+  {{- include "warmroute.secretsMount" $ | nindent 2 }}
   {{- include "warmroute.modelMounts" $ | nindent 2 }}
 {{- end -}}

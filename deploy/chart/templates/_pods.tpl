@@ -27,18 +27,50 @@ capabilities: {drop: [ALL]}
   valueFrom: {secretKeyRef: {{ last . | toJson }}}
 {{- end -}}
 
-{{/* Takes (list $ VARIABLE KEY). */}}
-{{- define "warmroute.token" -}}
-{{- $name := (first .).Values.secrets.existing | default (include "warmroute.name" (first .)) -}}
-{{ include "warmroute.fromSecret" (list (index . 1) (dict "name" $name "key" (last .))) }}
+{{- define "warmroute.secretName" -}}
+{{ .Values.secrets.existing | default (include "warmroute.name" .) }}
+{{- end -}}
+
+{{- define "warmroute.redisPassword" -}}
+{{ include "warmroute.fromSecret" (list "REDIS_PASSWORD" (dict "name" (include "warmroute.secretName" .) "key" "redis-password")) }}
+{{- end -}}
+
+{{/*
+Tokens and keys are files, which the kubelet keeps up to date. Each source is optional, so that a deleted key takes its
+file with it: otherwise the kubelet would keep the last one. A program that lacks its file does not start.
+Takes (list $ TOKEN...).
+*/}}
+{{- define "warmroute.secretsVolume" -}}
+{{- $ := first . -}}
+name: warmroute-secrets
+projected:
+  sources:
+    - secret:
+        name: {{ include "warmroute.secretName" $ | quote }}
+        optional: true
+        items:
+          {{- range rest . }}
+          - {key: {{ . }}, path: {{ . }}}
+          {{- end }}
+    {{- with $.Values.secrets.engineApiKey }}
+    - secret: {name: {{ quote .name }}, optional: true, items: [{key: {{ quote .key }}, path: engine-api-key}]}
+    {{- end }}
+{{- end -}}
+
+{{- define "warmroute.secretsMount" -}}
+- {name: warmroute-secrets, mountPath: /etc/warmroute-secrets, readOnly: true}
 {{- end -}}
 
 {{- define "warmroute.redisEnv" -}}
 {{- if .Values.secrets.redisUrl -}}
 {{ include "warmroute.fromSecret" (list "WARMROUTE_REDIS_URL" .Values.secrets.redisUrl) }}
 {{- else -}}
-{{ include "warmroute.token" (list . "REDIS_PASSWORD" "redis-password") }}
+{{ include "warmroute.redisPassword" . }}
 - {name: WARMROUTE_REDIS_URL, value: "redis://:$(REDIS_PASSWORD)@{{ include "warmroute.name" . }}-redis:6379/0"}
+{{- end -}}
+{{- /* The chart's own Redis holds no other fleet, and a router that is given a name does not look for one. */ -}}
+{{- with .Values.fleetName | default (ternary "" "default" (not (empty .Values.secrets.redisUrl))) }}
+- {name: WARMROUTE_FLEET, value: {{ quote . }}}
 {{- end -}}
 {{- end -}}
 

@@ -13,11 +13,10 @@ args:
   - {{ quote . }}
   {{- end }}
 env:
-  {{- include "warmroute.token" (list $ "WARMROUTE_ADMIN_TOKEN" "admin-token") | nindent 2 }}
-  {{- include "warmroute.token" (list $ "WARMROUTE_WORKER_ADMIN_TOKEN" "worker-admin-token") | nindent 2 }}
-  {{- with $.Values.secrets.engineApiKey }}
-  {{- include "warmroute.fromSecret" (list "WARMROUTE_WORKER_API_KEY" .) | nindent 2 }}
-  {{- end }}
+  - {name: WARMROUTE_STATE_DIR, value: /state/router}  # a folder that the router makes, and so owns
+  # For commands under `kubectl exec`. The router itself has these from its fleet file.
+  - {name: WARMROUTE_ADMIN_TOKEN_FILE, value: /etc/warmroute-secrets/admin-token}
+  - {name: WARMROUTE_WORKER_ADMIN_TOKEN_FILE, value: /etc/warmroute-secrets/worker-admin-token}
   {{- include "warmroute.redisEnv" $ | nindent 2 }}
   {{- include "warmroute.modelEnv" $ | nindent 2 }}
   {{- with $.Values.router.env }}{{ toYaml . | nindent 2 }}{{ end }}
@@ -26,6 +25,11 @@ securityContext: {{- include "warmroute.confined" $ | nindent 2 }}
 volumeMounts:
   # The whole folder, since a subPath is never updated.
   - {name: warmroute-fleet, mountPath: /etc/warmroute, readOnly: true}
+  {{- include "warmroute.secretsMount" $ | nindent 2 }}
+  {{- if $.Values.secrets.apiKeys }}
+  - {name: warmroute-api-keys, mountPath: /etc/warmroute-api-keys, readOnly: true}
+  {{- end }}
+  - {name: warmroute-state, mountPath: /state}
   - {name: warmroute-account, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
   {{- include "warmroute.modelMounts" $ | nindent 2 }}
 {{- end -}}
@@ -34,6 +38,11 @@ volumeMounts:
 {{- define "warmroute.routerVolumes" -}}
 - name: warmroute-fleet
   configMap: {name: {{ include "warmroute.name" . }}}
+- {{ include "warmroute.secretsVolume" (list . "admin-token" "worker-admin-token") | indent 2 | trim }}
+{{- with .Values.secrets.apiKeys }}
+- {name: warmroute-api-keys, projected: {sources: [{secret: {name: {{ quote .name }}, optional: true}}]}}
+{{- end }}
+- {name: warmroute-state, emptyDir: {}}  # outlasts the container; Redis's volume outlasts the pod
 - name: warmroute-account
   projected:
     sources:
@@ -41,4 +50,10 @@ volumeMounts:
       - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
       - downwardAPI: {items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]}
 {{ include "warmroute.modelVolumes" (list . dict) }}
+{{- end -}}
+
+{{/* A gateway that is given a certificate serves its admin port under TLS too. */}}
+{{- define "warmroute.adminScheme" -}}
+{{- $given := toJson (pick .Values.router "args" "env") -}}
+{{ ternary "https" "http" (regexMatch "\"(--tls-cert|WARMROUTE_TLS_CERT)[=\"]" $given) }}
 {{- end -}}

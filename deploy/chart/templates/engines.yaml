@@ -36,6 +36,7 @@ spec:
         - {{ include "warmroute.engine" (list $ $engine) | indent 10 | trim }}
       volumes: {{- include "warmroute.modelVolumes" (list $ $engine.cacheVolume) | nindent 8 }}
         - {name: shared-memory, emptyDir: {medium: Memory}}
+        - {{ include "warmroute.secretsVolume" (list $ "worker-admin-token") | indent 10 | trim }}
         {{- if $stock }}
         - {name: sidecar-state, emptyDir: {}}
         {{- end }}

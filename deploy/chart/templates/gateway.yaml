@@ -1,5 +1,6 @@
 {{- if .Values.gateway.enabled }}
 {{- $gateway := .Values.gateway }}
+{{- $scheme := include "warmroute.adminScheme" . | upper }}
 {{- $selector := include "warmroute.selector" (list . "gateway") | fromYaml }}
 {{- $spread := dict "maxSkew" 1 "topologyKey" "kubernetes.io/hostname" "whenUnsatisfiable" "ScheduleAnyway" "labelSelector" (dict "matchLabels" $selector) }}
 apiVersion: apps/v1
@@ -25,15 +26,15 @@ spec:
             - {name: http, containerPort: 30000}
             - {name: admin, containerPort: 29000}
           startupProbe:
-            httpGet: {path: /liveness, port: admin}
+            httpGet: {path: /liveness, port: admin, scheme: {{ $scheme }}}
             periodSeconds: 1
             failureThreshold: 300
           readinessProbe:
-            httpGet: {path: /readiness, port: admin}
+            httpGet: {path: /readiness, port: admin, scheme: {{ $scheme }}}
             periodSeconds: 2
             timeoutSeconds: 2
           livenessProbe:
-            httpGet: {path: /liveness, port: admin}
+            httpGet: {path: /liveness, port: admin, scheme: {{ $scheme }}}
             timeoutSeconds: 5
             failureThreshold: 6
       volumes: {{- include "warmroute.routerVolumes" . | nindent 8 }}

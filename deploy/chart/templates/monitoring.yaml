@@ -13,6 +13,12 @@ spec:
       - {key: app.kubernetes.io/component, operator: In, values: [admin, engine]}
   endpoints:
     {{- range list "admin" "http" "feed" }}
-    - {port: {{ . }}, path: /metrics, interval: {{ $.Values.serviceMonitor.interval }}}
+    - port: {{ . }}
+      path: /metrics
+      interval: {{ $.Values.serviceMonitor.interval }}
+      {{- if and (eq . "admin") (eq (include "warmroute.adminScheme" $) "https") }}
+      scheme: https
+      tlsConfig: {insecureSkipVerify: true}  # no certificate names a pod's address, and a scrape sends no secret
+      {{- end }}
     {{- end }}
 {{- end }}

@@ -1,4 +1,19 @@
 {{- if not .Values.secrets.redisUrl }}
+{{- $volume := .Values.redis.volume }}
+{{- if not $volume }}
+{{- $volume = dict "persistentVolumeClaim" (dict "claimName" (printf "%s-redis" (include "warmroute.name" .))) }}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {{- include "warmroute.metadata" (list . "redis" "redis") | nindent 2 }}
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with .Values.redis.storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  {{- /* `helm upgrade --reuse-values` does not see values.yaml. */}}
+  resources: {requests: {storage: {{ .Values.redis.storage | default "4Gi" | quote }}}}
+---
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "warmroute.metadata" (list . "redis" "redis") | nindent 2 }}
@@ -17,8 +32,10 @@ spec:
           image: {{ quote .Values.redis.image }}
           imagePullPolicy: {{ .Values.imagePullPolicy }}
           command: [redis-server]
-          args: [--save, "", --maxmemory, {{ quote .Values.redis.maxMemory }}, --requirepass, $(REDIS_PASSWORD)]
-          env: {{- include "warmroute.token" (list . "REDIS_PASSWORD" "redis-password") | nindent 12 }}
+          # Protected mode keeps other hosts out even if the Secret's password is empty.
+          args: [--dir, /data, --appendonly, "yes", --save, "", --maxmemory, {{ quote .Values.redis.maxMemory }},
+            --protected-mode, "yes", --requirepass, $(REDIS_PASSWORD)]
+          env: {{- include "warmroute.redisPassword" . | nindent 12 }}
           ports: [{name: redis, containerPort: 6379}]
           readinessProbe:
             tcpSocket: {port: redis}
@@ -28,6 +45,9 @@ spec:
             failureThreshold: 6
           resources: {{ toJson .Values.redis.resources }}
           securityContext: {{- include "warmroute.confined" . | nindent 12 }}
+          volumeMounts: [{name: data, mountPath: /data}]
+      volumes:
+        - {{ merge (dict "name" "data") $volume | toJson }}
 ---
 apiVersion: v1
 kind: Service
