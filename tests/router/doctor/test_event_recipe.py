@@ -18,14 +18,20 @@ from tests.support.zmq_engine import ZmqEngine
 def test_the_remedy_gives_a_feed_with_nothing_beyond_loopback(start, tmp_path, kind):
     remedy = check_feed(Worker("a", "http://a", "ready", "approximate", kind), "off").remedy
     config = json.loads(re.search(r"--kv-events-config '(.*?)'", remedy)[1])
-    assert config["endpoint"].startswith("tcp://127.0.0.1:") and config["replay_endpoint"].startswith("tcp://127.0.0.1:")
+    assert config["endpoint"].startswith("tcp://127.0.0.1:") and config["replay_endpoint"].startswith(
+        "tcp://127.0.0.1:"
+    )
 
     engine = start(ZmqEngine(kind, block_size=64, binds=False))  # both engines connect to such an endpoint
     command = re.search(r"`warmroute (sidecar .*?)`", remedy)[1]
     endpoints = {config["endpoint"]: engine.events, config["replay_endpoint"]: engine.replay}
     words = [endpoints.get(word, word) for word in shlex.split(command)]
     port = free_port()
-    start(Process([*WARMROUTE, *words, "--engine", kind, "--engine-url", engine.url, "--port", port, "--state-dir", tmp_path]))
+    start(
+        Process(
+            [*WARMROUTE, *words, "--engine", kind, "--engine-url", engine.url, "--port", port, "--state-dir", tmp_path]
+        )
+    )
     wait_for(lambda: all(publisher.subscribed() for publisher in engine.publishers))
     engine.complete(tokens(1, 128))
     wait_for(lambda: len(http.get(f"http://127.0.0.1:{port}/cache/blocks").json()["blocks"]) == 2)

@@ -62,7 +62,7 @@ def test_secrets_in_files_are_rotated_and_revoked_and_the_feed_goes_to_its_fleet
     flags = ["--api-key-file", mounted / "key", "--admin-token-file", mounted / "token"]
     worker = start(Worker(tiny_model, *flags, "--redis-url", redis.url, "--fleet", "blue")).ready()
     wait_for(lambda: redis.client.scard(FleetKeys("blue").feeds))
-    assert all(key.startswith(b"warmroute:v1:fleet:blue:") for key in redis.client.keys())
+    assert all(key.startswith(b"warmroute:v1:fleet:blue:") for key in redis.client.scan_iter())
     assert (admits("k1", "t1"), admits("t1", "k1")) == ([True, True], [False, False])
 
     with http.stream("GET", f"{worker.url}/cache/events", headers={"Authorization": "Bearer t1"}) as feed:

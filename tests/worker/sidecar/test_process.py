@@ -139,7 +139,7 @@ def test_its_secrets_are_rotated_in_their_files_and_its_feed_goes_to_its_fleet(s
     flags = ["--admin-token-file", token, "--engine-api-key-file", key, "--redis-url", redis.url, "--fleet", "blue"]
     sidecar = start(Sidecar(engine, *flags)).ready()
     wait_for(lambda: redis.client.scard(FleetKeys("blue").feeds))
-    assert all(name.startswith(b"warmroute:v1:fleet:blue:") for name in redis.client.keys())
+    assert all(name.startswith(b"warmroute:v1:fleet:blue:") for name in redis.client.scan_iter())
     assert engine.authorization == "Bearer k1"
 
     def status(given):
