@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import secrets
 import ssl
 import subprocess
@@ -15,6 +16,13 @@ from tests.support.processes import Process, wait_for
 API_PORT = 6443
 CHART = ROOT / "deploy/chart"
 CONTROLLERS = "deployment,replicaset,endpointslice,serviceaccount,root-ca-cert-publisher,disruption"
+
+
+def released_chart(folder):
+    commit = re.search(r"^commit=(\w+)", (ROOT / "tests/compat/install_release.sh").read_text(), re.M)[1]
+    archive = subprocess.run(["git", "archive", commit, "deploy/chart"], cwd=ROOT, check=True, capture_output=True)
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return folder / "deploy/chart"
 
 
 class Cluster(contextlib.ExitStack):

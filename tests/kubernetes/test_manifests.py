@@ -2,12 +2,12 @@
 
 import json
 import re
-import subprocess
 
 import pytest
 import yaml
 
 from router.config.reader import read_fleet_file
+from tests.kubernetes.cluster import released_chart
 from tests.kubernetes.sandbox import ROOT
 
 pytestmark = pytest.mark.kubernetes
@@ -30,7 +30,6 @@ SHAPES["everything"] = SHAPES["vllm"] | {
         {"name": "sixteen-letters0", "engine": {"gpus": 0, "replicas": 0, "autoscaling": {"enabled": False}}},
     ],
 }
-RELEASE = re.search(r"^commit=(\w+)", (ROOT / "tests/compat/install_release.sh").read_text(), re.M)[1]
 DRY_RUN = ["--dry-run=server"]
 
 
@@ -215,9 +214,7 @@ def test_a_gateway_with_a_certificate_is_probed_and_scraped_over_tls(cluster, na
 
 @pytest.mark.parametrize("flags", [[], ["--reuse-values"]])
 def test_an_upgrade_from_the_released_chart_keeps_its_secrets(cluster, namespace, tmp_path, flags):
-    archive = subprocess.run(["git", "archive", RELEASE, "deploy/chart"], cwd=ROOT, check=True, capture_output=True)
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
-    cluster.helm(namespace, "install", "warmroute", values=LEAST, chart=tmp_path / "deploy/chart")
+    cluster.helm(namespace, "install", "warmroute", values=LEAST, chart=released_chart(tmp_path))
     secrets = cluster.get(namespace, "secret/warmroute")["data"]
     cluster.helm(namespace, "upgrade", *flags, "warmroute", values=LEAST)
     assert cluster.get(namespace, "secret/warmroute")["data"] == secrets

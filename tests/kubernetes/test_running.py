@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from tests.kubernetes.calls import Gateway, chat
+from tests.kubernetes.cluster import released_chart
 from tests.kubernetes.kubelet import ROUTER_IMAGE, WORKER_IMAGE
 from tests.kubernetes.sandbox import ROOT
 from tests.support.processes import http, wait_for
@@ -158,6 +159,28 @@ def test_a_pin_outlasts_every_router_and_redis(cluster, namespace, kubelet):
     scale(1)
     (gateway,) = gateways(kubelet)
     wait_for(lambda: gateway.pin_names() == ["tides"], 60)
+
+
+def test_an_upgrade_from_the_released_chart_keeps_a_pin_if_the_routers_go_last(cluster, namespace, kubelet, tmp_path):
+    def rollout(verb, name):
+        cluster.run("kubectl", "rollout", verb, "--namespace", namespace, f"deployment/warmroute-{name}")
+
+    settings = values("vllm", replicas=1)
+    cluster.helm(namespace, "install", "warmroute", values=settings, chart=released_chart(tmp_path))
+    engines, (gateway,) = kubelet.running("engine", 1), gateways(kubelet)
+    gateway.follows(names(engines))
+    gateway.add_pin("tides")
+    (old_router,) = kubelet.running("gateway", 1)
+
+    rollout("pause", "gateway")
+    cluster.install(namespace, settings)
+    rollout("status", "redis")
+    rollout("status", "engine-main")
+    rollout("resume", "gateway")
+    wait_for(lambda: old_router.exit_codes, 120)
+    (gateway,) = gateways(kubelet)
+    gateway.follows(names(kubelet.running("engine", 1)))
+    assert gateway.pin_names() == ["tides"]
 
 
 @pytest.mark.parametrize("kind", ["vllm", "worker"])
