@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import secrets
 import ssl
 import subprocess
@@ -15,6 +16,13 @@ from tests.support.processes import Process, wait_for
 API_PORT = 6443
 CHART = ROOT / "deploy/chart"
 CONTROLLERS = "deployment,replicaset,endpointslice,serviceaccount,root-ca-cert-publisher,disruption"
+
+
+def released_chart(folder):
+    commit = re.search(r"^commit=(\w+)", (ROOT / "tests/compat/install_release.sh").read_text(), re.M)[1]
+    archive = subprocess.run(["git", "archive", commit, "deploy/chart"], cwd=ROOT, check=True, capture_output=True)
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return folder / "deploy/chart"
 
 
 class Cluster(contextlib.ExitStack):
@@ -73,9 +81,9 @@ class Cluster(contextlib.ExitStack):
     def get(self, namespace, *what):
         return json.loads(self.run("kubectl", "get", "--namespace", namespace, *what, "--output=json").stdout)
 
-    def helm(self, namespace, *args, values, check=True):
+    def helm(self, namespace, *args, values, check=True, chart=CHART):
         flags = ["--namespace", namespace, "--values", "-"]
-        return self.run("helm", *args, CHART, *flags, text=yaml.safe_dump(values), check=check)
+        return self.run("helm", *args, chart, *flags, text=yaml.safe_dump(values), check=check)
 
     def render(self, namespace, values, release="warmroute"):
         text = self.helm(namespace, "template", release, values=values).stdout

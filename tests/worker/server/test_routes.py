@@ -11,6 +11,7 @@ from tests.support.processes import Worker, http, wait_for
 from tests.support.traffic import cached, events, tokens, words
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": words(1, 20)}], "max_tokens": 24, "temperature": 0}
+PINNED_TOKENS = "x-warmroute-pinned-tokens"
 
 
 @pytest.fixture(scope="module")
@@ -160,6 +161,64 @@ def test_what_cannot_be_honoured_is_refused_by_name(worker, fields, status, name
     assert reply.status_code == status and named in reply.json()["error"]["message"]
 
 
+# From the request classes of vLLM 0.32, SGLang 1.0.1 and OpenAI's SDK: a value that changes the reply, and the default.
+CHANGING_FIELDS = {
+    "json_schema": ('{"type": "object"}', None),
+    "stop_regex": ("a+", []),
+    "no_stop_trim": (True, False),
+    "input_ids": ([5, 6], None),
+    "extra_key": ("tenant", None),
+    "session_params": ({"id": "s"}, {}),
+    "custom_params": ({"thinking_budget": 1}, {}),
+    "custom_logit_processor": ("code", None),
+    "watermark": ({"key": 1}, {"enabled": False, "key": None}),
+    "thinking": ({"type": "disabled"}, None),
+    "reasoning": ({"effort": "low"}, {"effort": None}),
+    "task": ("title", None),
+    "return_hidden_states": ("last", False),
+    "return_routed_experts": (True, False),
+    "return_prompt_token_ids": (True, False),
+    "return_meta_info": (True, False),
+    "return_input_ids_in_sglext": (True, False),
+    "return_output_ids_in_sglext": (True, False),
+    "return_sampling_mask": (True, False),
+    "return_flat_raw_output_top_logprobs": (True, False),
+    "return_flat_raw_sampling_mask": (True, False),
+    "thinking_token_budget": (0, -1),
+    "include_reasoning": (False, True),
+    "logprob_token_ids": ([5], []),
+    "return_tokens_as_token_ids": (True, False),
+    "return_prompt_text": (True, False),
+    "repetition_detection": ({"max_pattern_size": 2, "min_count": 2}, None),
+    "vllm_xargs": ({"a": 1}, {}),
+    "moderation": ({"model": "m"}, None),
+    "verbosity": ("low", "medium"),
+    "response_format": ({"type": "json_object"}, {"type": "text", "json_schema": None}),
+}
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
+def test_a_field_that_changes_the_reply_is_refused_unless_it_is_neutral(worker, path):
+    body = CHAT | {"prompt": "one", "max_tokens": 4}
+    for name, (value, _) in CHANGING_FIELDS.items():
+        reply = worker.post(path, body | {name: value})
+        assert (name, reply.status_code) == (name, 400)
+        assert reply.json()["error"]["param"] == name and f"`{name}`" in reply.json()["error"]["message"]
+    neutral = {name: value for name, (_, value) in CHANGING_FIELDS.items()}
+    neutral |= {"separate_reasoning": True, "spaces_between_special_tokens": True, "priority": 1, "store": True}
+    neutral |= {"parallel_tool_calls": False, "function_call": "auto", "metadata": {"a": "b"}, "best_of": 1}
+    assert worker.post(path, body | neutral).json()["choices"] == worker.post(path, body).json()["choices"]
+
+
+def test_a_strict_tool_is_refused_unless_it_may_not_be_called(worker):
+    def chat(strict, **fields):
+        tools = [{"type": "function", "function": {"name": "find", "strict": strict}}]
+        return worker.post("/v1/chat/completions", CHAT | {"max_tokens": 1, "tools": tools} | fields)
+
+    assert chat(True).json()["error"]["param"] == "tools[0].function.strict"
+    assert chat(False).status_code == chat(True, tool_choice="none").status_code == 200
+
+
 def test_harmless_and_unknown_fields_are_ignored(worker):
     fields = {"n": 1, "logprobs": None, "presence_penalty": 0.0, "session_id": "s", "user": "u", "invented": [1]}
     assert worker.complete("one", **fields).status_code == 200
@@ -201,7 +260,7 @@ def test_the_headers_of_a_long_prompt_fit_a_proxy(worker):
 
 
 def test_reset_drops_everything_but_pins(worker):
-    assert worker.complete(tokens(6, 70), pin_prefix=40).headers["x-warmroute-pinned-tokens"] == "32"
+    assert worker.complete(tokens(6, 70), pin_prefix=40).headers[PINNED_TOKENS] == "32"
     assert worker.post("/reset_prefix_cache").json()["success"]
     assert [block["pinned"] for block in worker.get("/cache/blocks")["blocks"]] == [True, True]
     assert cached(worker.complete(tokens(6, 70))) == 32
@@ -210,9 +269,49 @@ def test_reset_drops_everything_but_pins(worker):
     assert http.delete(f"{worker.url}/cache/pins/{pin['name']}").json()["removed"]
 
 
-def test_a_pin_lapses_on_an_idle_worker(worker):
-    assert worker.post("/cache/pins", {"name": "a/b c?", "prompt": tokens(7, 40), "ttl_s": 0.3}).json()["tokens"] == 32
+def test_pins_lapse_on_an_idle_worker(worker):
+    named = {"name": "a/b c?", "prompt": tokens(7, 40), "ttl_s": 0.3, "tenants": ["for routers"]}
+    assert worker.post("/cache/pins", named).json()["tokens"] == 32
+    assert worker.complete(tokens(9, 40), pin_prefix=True, pin_ttl_s=0.3).headers[PINNED_TOKENS] == "32"
     wait_for(lambda: worker.get("/cache/stats")["pinned_blocks"] == 0)
+
+
+@pytest.fixture
+def unpin(worker):
+    yield
+    for pin in worker.get("/cache/pins")["pins"]:
+        http.delete(f"{worker.url}/cache/pins/{pin['name']}")
+
+
+@pytest.mark.parametrize("ttl_s", [0, 1e300])
+def test_a_requests_pin_lasts_a_day_at_most(worker, unpin, ttl_s):
+    worker.complete(tokens(10, 40), pin_prefix=True, pin_ttl_s=ttl_s)
+    [pin] = worker.get("/cache/pins")["pins"]
+    assert 86_000 < pin["expires_in_s"] <= 86_400
+
+
+def test_a_strangers_pin_refuses_nobody_and_shows_in_no_reply(worker, unpin):
+    def replies():
+        too_many = [tokens(12, 2100), tokens(13, 2100)]
+        sent = [
+            worker.complete(too_many, pin_prefix=True),
+            worker.complete(tokens(12, 4200), pin_prefix=True),
+            worker.complete("one", max_tokens=8200),
+            worker.complete(tokens(14, 40), pin_prefix=True),
+        ]
+        return [(each.status_code, each.json().get("error"), each.headers.get(PINNED_TOKENS)) for each in sent]
+
+    def fill_the_budget():
+        reply = worker.complete(tokens(11, 4096), pin_prefix=True, pin_ttl_s=0, cache_salt="stranger")
+        assert reply.headers[PINNED_TOKENS] == "4096"
+
+    alone = replies()
+    assert [status for status, _, _ in alone] == [409, 409, 400, 200]
+    http.delete(f"{worker.url}/cache/pins/{worker.get('/cache/pins')['pins'][0]['name']}")
+    fill_the_budget()
+    assert replies() == alone
+    fill_the_budget()
+    assert worker.complete(tokens(15, 4200)).status_code == 200
 
 
 @pytest.mark.parametrize(
@@ -231,13 +330,19 @@ def test_a_refused_pin_pins_nothing(worker, path, body, status):
 
 def test_start_up_pins_the_admin_token_and_switching_request_pins_off(start, tiny_model, tmp_path):
     system = {"role": "system", "content": words(2, 80)}
-    (tmp_path / "pins.yaml").write_text(f"version: 1\npins:\n  - name: support\n    messages: [{system}]\n")
+    brief = {"name": "brief", "prompt": tokens(3, 40), "ttl_s": 0.3}
+    (tmp_path / "pins.yaml").write_text(f"version: 1\npins: [{brief}, {{name: support, messages: [{system}]}}]\n")
     flags = ["--pin-file", tmp_path / "pins.yaml", "--no-request-pins", "--admin-token", "secret"]
     worker = start(Worker(tiny_model, *flags)).ready()
     for path in ("/cache/pins", "/cache/blocks", "/cache/stats", "/cache/events"):
         assert http.get(worker.url + path).status_code == 401
     assert worker.post("/reset_prefix_cache").status_code == 401
-    [pin] = http.get(f"{worker.url}/cache/pins", headers={"Authorization": "Bearer secret"}).json()["pins"]
+
+    def pins():
+        return http.get(f"{worker.url}/cache/pins", headers={"Authorization": "Bearer secret"}).json()["pins"]
+
+    wait_for(lambda: [pin["name"] for pin in pins()] == ["support"])
+    [pin] = pins()
     reply = worker.post("/v1/chat/completions", CHAT | {"messages": [system, *CHAT["messages"]]})
     assert cached(reply) == pin["tokens"] >= 80
     assert worker.complete(tokens(1, 40), pin_prefix=True).status_code == 403
