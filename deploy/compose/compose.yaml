@@ -33,7 +33,7 @@ services:
   router:
     <<: *confined
     build: {context: ../.., dockerfile: deploy/docker/router.Dockerfile}
-    command: [router, --stream-usage, --drain-s=120]  # it finds the workers by their leases
+    command: [router, --drain-s=120]  # it finds the workers by their leases
     environment:
       <<: *environment
       WARMROUTE_ADMIN_TOKEN: ${ADMIN_TOKEN:?set it to a long random string}

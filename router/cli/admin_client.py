@@ -16,15 +16,26 @@ class RefusalError(Exception):
     """The router understood the command, and said no. Commands exit 1."""
 
 
+def given_token(flag: str, value: str | None, file: str | None) -> str | None:
+    """A value outranks a file, which a pod's variables may name."""
+    from worker.net.secret_files import Secret
+
+    return value or Secret.from_flags(flag, None, file).value
+
+
 def call(args: Namespace, method: str, path: str, body: object = None) -> Any:
     import httpx
 
+    from worker.protocol.tls import client_context
+
     base = (args.admin_url if "://" in args.admin_url else f"http://{args.admin_url}").rstrip("/")
-    headers = {"Authorization": f"Bearer {args.admin_token}"} if args.admin_token else {}
+    token = given_token("--admin-token", args.admin_token, args.admin_token_file)
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
     content = None if body is None else json.dumps(body)
     try:
         timeout = httpx.Timeout(TIMEOUT_S, connect=5.0)
-        reply = httpx.request(method, base + path, content=content, headers=headers, timeout=timeout)
+        trust = client_context(args.admin_ca) if args.admin_ca else True
+        reply = httpx.request(method, base + path, content=content, headers=headers, timeout=timeout, verify=trust)
         document = reply.json()
         message = None if reply.is_success else document["error"]["message"]
     except (httpx.HTTPError, httpx.InvalidURL) as error:

@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from .admin_client import call, printable
+from .admin_client import call, given_token, printable
 from .flags import Parser, add_admin_client_flags, number
 
 if TYPE_CHECKING:
@@ -17,7 +17,9 @@ def configure(parser: Parser) -> None:
     add_admin_client_flags(parser)
     parser.flag("--url", "the router's inference port (default: the one that it reports)", metavar="URL")
     parser.flag("--api-key", "the workers' API key", metavar="KEY")
+    parser.flag("--tenant-key", "a key of the router's own (default: --api-key)", metavar="KEY")
     parser.flag("--worker-admin-token", "the workers' and sidecars' admin token", metavar="TOKEN")
+    parser.flag("--worker-admin-token-file", "a file that holds it", metavar="FILE")
     parser.flag("--model", "check only the workers that serve this name", metavar="NAME")
     parser.flag("--timeout-s", "the longest wait for one reply", 60.0, type=number(0.01), metavar="S")
 
@@ -31,8 +33,10 @@ def run(args: Namespace) -> int:
     from ..doctor.examination import examine
 
     call(args, "GET", "/workers")  # a wrong URL or token gets the same words as in every command
+    token = given_token("--admin-token", args.admin_token, args.admin_token_file)
+    worker_token = given_token("--worker-admin-token", args.worker_admin_token, args.worker_admin_token_file)
     access = Access(
-        normalize_url(args.admin_url), args.admin_token, args.api_key, args.worker_admin_token, args.timeout_s
+        normalize_url(args.admin_url), token, args.api_key, worker_token, args.timeout_s, args.tenant_key, args.admin_ca
     )
     findings = []
     with closing(Calls(access)) as calls:

@@ -213,5 +213,6 @@ def add_cache_flags(parser: Parser) -> None:
 def add_admin_client_flags(parser: Parser) -> None:
     parser.flag("--admin-url", "the router's admin port", "http://127.0.0.1:29000", metavar="URL")
     parser.flag("--admin-token", "the router's admin token", metavar="TOKEN")
+    parser.flag("--admin-token-file", "a file that holds it", metavar="FILE")
     parser.flag("--admin-ca", "the certificates that an https admin port is checked against", metavar="FILE")
     parser.switch("--json", "print JSON")

@@ -41,8 +41,8 @@ def run(args: Namespace) -> int:
     import uvloop
 
     from worker.engines import STOCK_ENGINES
+    from worker.net.secret_files import Secret
     from worker.protocol.http import listen, normalize_url
-    from worker.server.secret import Secret
     from worker.sidecar.main import load_renderer, serve_sidecar
     from worker.sidecar.mirror import MirrorRules
     from worker.sidecar.settings import SidecarSettings, check_endpoint

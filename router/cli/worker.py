@@ -62,13 +62,13 @@ def run(args: Namespace) -> int:
     import uvloop
 
     from worker.engine.engine import Engine
+    from worker.net.secret_files import Secret
     from worker.protocol.http import listen, normalize_url
     from worker.protocol.tls import server_context
     from worker.rendering.model_files import fetch_model
     from worker.rendering.renderer import Renderer
     from worker.server.main import WorkerSettings, serve_worker
     from worker.server.pin_file import read_pin_file
-    from worker.server.secret import Secret
     from worker.server.served import ServedModel
     from worker.server.tool_calls import detect_format
 

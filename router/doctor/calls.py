@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from worker.engines import EngineProfile, profile_of
 from worker.protocol.feed import HitLimits
+from worker.protocol.tls import client_context
 from worker.rendering.chat import COMPLETIONS
 
 from ..fleet.control import RefusedError
@@ -81,6 +82,8 @@ class Access(Struct, frozen=True):
     api_key: str | None = None
     worker_admin_token: str | None = None
     timeout_s: float = 60.0
+    tenant_key: str | None = None  # for the router, where that is not `api_key`
+    ca_file: str | None = None
 
 
 class Calls:
@@ -89,7 +92,8 @@ class Calls:
     def __init__(self, access: Access) -> None:
         self.access = access
         timeout = httpx.Timeout(access.timeout_s, connect=min(5.0, access.timeout_s))
-        self._client = httpx.Client(timeout=timeout, limits=httpx.Limits(max_keepalive_connections=0))
+        trust = client_context(access.ca_file) if access.ca_file else True
+        self._client = httpx.Client(timeout=timeout, verify=trust, limits=httpx.Limits(max_keepalive_connections=0))
 
     def close(self) -> None:
         self._client.close()
@@ -118,7 +122,7 @@ class Calls:
         return self._call(worker.url + path, body, self.access.api_key, worker)
 
     def ask_router(self, url: str, body: dict[str, Any]) -> None:
-        self._call(url + COMPLETIONS, body, self.access.api_key)
+        self._call(url + COMPLETIONS, body, self.access.tenant_key or self.access.api_key)
 
     def _admin(self, path: str, kind: type[T], body: object = None) -> T:
         return _decode(self._call(self.access.admin_url + path, body, self.access.admin_token), kind)

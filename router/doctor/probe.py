@@ -103,7 +103,7 @@ def check_route(calls: Calls, url: str, model: str | None) -> Finding:
         calls.ask_router(url, _one_token(model, "Hello"))
     except CallError as error:
         remedy = "give the doctor the router's inference port as --url" if error.status in (None, 404) else None
-        remedy = "give the doctor a key that clients use, as --api-key" if error.status in (401, 403) else remedy
+        remedy = "give the doctor a key that clients use, as --tenant-key" if error.status in (401, 403) else remedy
         return Finding("fault", "route", str(error), remedy or "repair the workers, or read the router's log")
     return Finding("ok", "route", f"{url} serves {model or 'requests'}")
 

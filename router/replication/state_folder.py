@@ -41,7 +41,8 @@ def make_private(folder: Path) -> None:
 def write_atomically(path: Path, data: bytes) -> None:
     """After a crash at any point, the file holds either all that it held before or all of `data`."""
     draft = path.with_name(f"{path.name}.new")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb") as file:
+    draft.unlink(missing_ok=True)  # one that someone else has put there would keep its owner and its mode
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())

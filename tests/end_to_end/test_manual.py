@@ -83,7 +83,7 @@ def test_the_router_examples(reader, example):
 @pytest.mark.parametrize(("example", "dialect"), [(0, "vllm"), (1, "sglang")])
 def test_the_sidecar_guide(reader, start, tiny_model, example, dialect):
     """A stand-in takes the engine's place. `make test-vllm` has a real one."""
-    engine, examples = start(ZmqEngine(dialect, model=tiny_model)), blocks("sidecar.md", "sh")
+    engine, examples = start(ZmqEngine(dialect, model=tiny_model, binds=False)), blocks("sidecar.md", "sh")
     for port, address in ((8000, engine.url), (5557, engine.events), (5657, engine.replay)):
         reader.ports[port] = int(address.rpartition(":")[2])
     *_, router, doctor = lines(examples[0])

@@ -4,10 +4,10 @@ import hmac
 
 from aiohttp import web
 
+from ..net.secret_files import Secret
 from ..protocol.access import api_key_in, secret_digest
 from ..protocol.errors import RequestError
 from ..protocol.http import Handler
-from .secret import Secret
 
 
 class KeyRule:

@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry
 from yarl import URL
 
 from ..engine.engine import Engine
+from ..net.secret_files import Secret
 from ..protocol.access import AdminRule
 from ..protocol.errors import RequestError, SetupError
 from ..protocol.feed import Announcement, Load
@@ -27,7 +28,6 @@ from .cache_routes import CacheRoutes
 from .inference_routes import InferenceRoutes
 from .metrics import EngineMetrics
 from .pin_routes import PinRoutes
-from .secret import Secret
 from .served import ServedModel
 
 log = logging.getLogger("warmroute.worker")

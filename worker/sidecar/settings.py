@@ -6,8 +6,8 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from ..engines import EngineProfile
+from ..net.secret_files import Secret
 from ..protocol.errors import SetupError
-from ..server.secret import Secret
 from .mirror import MirrorRules
 
 _TCP = re.compile(r"tcp://(\*|[\w.-]+|\[[0-9a-fA-F:.]+\]):(\d{1,5})", re.ASCII)

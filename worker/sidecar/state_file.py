@@ -64,7 +64,8 @@ def write_state(path: Path, header: Header, records: list[bytes]) -> None:
     draft = path.with_suffix(".draft")
     checksum = xxh3_64()
     try:
-        with open(draft, "wb", _BUFFER_BYTES, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        draft.unlink(missing_ok=True)  # one that someone else has put there would keep its owner and its mode
+        with open(draft, "xb", _BUFFER_BYTES, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(_FIRST_LINE)
             for record in chain([msgspec.json.encode(header)], records):
                 for part in (len(record).to_bytes(_LENGTH_BYTES, "little"), record):

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Self
 
-from ..net.secrets import check_secret
-from ..net.watch import INTERVAL_S, FileWatch
 from ..protocol.errors import SetupError
-from ..protocol.yaml_text import YamlError, read_text
+from ..protocol.text_files import TextError, read_text
+from .secrets import check_secret
+from .watch import INTERVAL_S, FileWatch
 
 log = logging.getLogger("warmroute.config")
 
@@ -89,7 +89,7 @@ class Secret:
             return check_secret(read_text(path, MAX_FILE_BYTES))
         except OSError as error:
             raise SetupError(f"cannot read {path}: {error.strerror}") from None
-        except YamlError as error:
+        except TextError as error:
             raise SetupError(f"cannot read {path}: {error.message}") from None
         except SetupError as error:
             raise SetupError(f"{path} {error}") from None
