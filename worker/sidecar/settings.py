@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ..engines import EngineProfile
+from ..net.secret_files import Secret
 from ..protocol.errors import SetupError
 from .mirror import MirrorRules
 
@@ -21,12 +22,13 @@ class SidecarSettings(Struct, kw_only=True):
     replay: str | None = None
     ranks: int | None = None  # None: as many as the engine reports
     rules: MirrorRules = MirrorRules()
-    engine_api_key: str | None = None
+    engine_api_key: Secret = field(default_factory=Secret)
     host: str = "127.0.0.1"
     id: str | None = None
     advertise_url: str | None = None
     redis_url: str | None = None
-    admin_token: str | None = None
+    fleet: str | None = None
+    admin_token: Secret = field(default_factory=Secret)
     state_dir: Path | None = None
     drain_s: float = 0.0
 
