@@ -1,4 +1,7 @@
-"""Sets aside workers that fail, hang or crawl while their health check passes, and probes them with one request."""
+"""Circuit breakers. They eject a worker that fails, hangs or is a latency outlier, though its health check passes.
+
+After a cooldown, one request probes it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -24,6 +27,8 @@ class Breaker(Struct):
 
 
 class Breakers:
+    """The breakers of all workers. `Verdicts` tells it which requests count as a worker's fault."""
+
     def __init__(self) -> None:
         self._by_worker: dict[WorkerView, Breaker] = {}
 
@@ -31,7 +36,7 @@ class Breakers:
         self._by_worker = {worker: self._by_worker[worker] for worker in workers if worker in self._by_worker}
 
     def admitted(self, workers: list[WorkerView], now_s: float) -> list[WorkerView]:
-        """When all are set aside, all are tried: a fault that every worker has is more likely the requests'."""
+        """When all are ejected, all are tried: a fault that every worker has is more likely the requests'."""
         cooling = {worker for worker, each in self._by_worker.items() if each.probe or now_s < each.until_s}
         return ([worker for worker in workers if worker not in cooling] or workers) if cooling else workers
 
@@ -58,7 +63,8 @@ class Breakers:
         opens = not breaker.cooldown_s and breaker.faults >= FAULTS_TO_OPEN
         if opens or breaker.probe is active:
             breaker.cooldown_s = min(LONGEST_COOLDOWN_S, 2 * breaker.cooldown_s or FIRST_COOLDOWN_S)
-            breaker.until_s, breaker.probe = now_s + breaker.cooldown_s, None
+            breaker.until_s = now_s + breaker.cooldown_s
+            breaker.probe = None
             active.worker.ejected = problem
         return opens
 
@@ -76,7 +82,7 @@ def is_latency_outlier(active: InFlightRequest, output_tokens: int, peers: Seque
     if output_tokens < OUTLIER_TOKENS or active.first_token_s is None:
         return False
     # Other requests' prefill holds up a reply on a sound worker too, most of all in a burst.
-    others_work = worker.total_work - active.work_mark - active.match.work
+    others_work = worker.total_work - active.work_before - active.match.work
     begun_s = (
         active.first_token_s if active.request.traits.streamed else active.sent_s + worker.token_s * active.match.work
     )

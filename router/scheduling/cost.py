@@ -47,7 +47,7 @@ class Candidate(Struct):
 
 
 class ScoringContext(Struct):
-    """What a price depends on, beyond the request and the workers."""
+    """What a score depends on, beyond the request and the workers."""
 
     now_s: float
     unshared: float  # scales the work that a worker has beyond the least that any has
@@ -69,7 +69,8 @@ def score(workers: Sequence[WorkerView], matches: list[Match], context: ScoringC
         queue_s = worker.queued_s(now_s) + context.held_s.get(worker, 0.0)
         if not worker.has_room(match.request, context.output_tokens):
             queue_s += token_s * ROOM_WORK
-        prefill_s, eviction_s = PREFILL_WEIGHT * work_s, EVICTION_WEIGHT * work_s * pressure
+        prefill_s = PREFILL_WEIGHT * work_s
+        eviction_s = EVICTION_WEIGHT * work_s * pressure
         decode_s = decode_steps * token_s * worker.step_work
         cost_s = queue_s + prefill_s + decode_s + eviction_s
         candidates.append(Candidate(worker, match, worker.requests, queue_s, prefill_s, decode_s, eviction_s, cost_s))

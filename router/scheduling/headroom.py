@@ -39,7 +39,8 @@ class Headroom:
     def note_report(self, load: Load, used_tokens: int, estimated_tokens: int, requests: int) -> None:
         """The router estimates that `requests` take `estimated_tokens` of KV. The engine may not have seen them all."""
         self.reported = load.free_tokens > 0 and not load.waiting
-        self.kv_share, self._busy_requests = 1.0, math.inf
+        self.kv_share = 1.0
+        self._busy_requests = math.inf
         if load.running and estimated_tokens > 0:
             running_tokens = estimated_tokens * min(1.0, load.running / max(1, requests))
             self.kv_share = min(1.0, used_tokens / running_tokens)
@@ -51,4 +52,5 @@ class Headroom:
             if self._had_queue:  # and not just a burst that it is still taking in
                 # One batch running and one waiting keep an engine busy, whatever its speed.
                 self._busy_requests = 2 * load.running + 2
-        self._held_at_prefills, self._had_queue = 0, load.waiting > 0
+        self._held_at_prefills = 0
+        self._had_queue = load.waiting > 0

@@ -1,6 +1,6 @@
 """The KV that requests in flight hold on one worker, counting a shared prefix once.
 
-It follows only every few blocks, called marks, so a long prompt costs little to count and to tell peers of.
+Only the hash of every few blocks is counted, 256 for a full cache. So a long prompt is cheap to count and to report.
 """
 
 from collections import Counter
@@ -11,44 +11,48 @@ from msgspec import Struct
 from .index import leading
 from .request import Chain
 
-MARKS_PER_CACHE = 256
+SAMPLES_PER_CACHE = 256
 
 
 class KvReservation(Struct):
-    """Marks for the part that others may share, and the rest in tokens."""
+    """Sampled block hashes for the part that others may share, and the rest in tokens."""
 
-    marks: Sequence[int]
+    sampled_hashes: Sequence[int]
     private_tokens: int
 
 
-def mark_blocks(block_size: int, capacity_tokens: int) -> int:
-    return max(1, capacity_tokens // block_size // MARKS_PER_CACHE)
+def blocks_per_sample(block_size: int, capacity_tokens: int) -> int:
+    return max(1, capacity_tokens // block_size // SAMPLES_PER_CACHE)
 
 
 def reservation(chains: list[Chain], block_size: int, capacity_tokens: int, output_tokens: int) -> KvReservation:
-    stride = mark_blocks(block_size, capacity_tokens)
-    marks = chains[0].hashes[stride - 1 :: stride] if chains and capacity_tokens else []
+    stride = blocks_per_sample(block_size, capacity_tokens)
+    sampled_hashes = chains[0].hashes[stride - 1 :: stride] if chains and capacity_tokens else []
     tokens = sum(chain.tokens + output_tokens + block_size // 2 for chain in chains)
-    return KvReservation(marks, tokens - len(marks) * stride * block_size)
+    return KvReservation(sampled_hashes, tokens - len(sampled_hashes) * stride * block_size)
 
 
 class KvInUse:
+    """The sum of several reservations."""
+
     def __init__(self) -> None:
-        self.marks: Counter[int] = Counter()
+        self.sampled_hashes: Counter[int] = Counter()
         self.private_tokens = 0
 
-    def new_marks(self, reservation: KvReservation) -> int:
-        return len(reservation.marks) - leading(reservation.marks, self.marks, 0, len(reservation.marks))
+    def new_samples(self, reservation: KvReservation) -> int:
+        return len(reservation.sampled_hashes) - leading(
+            reservation.sampled_hashes, self.sampled_hashes, 0, len(reservation.sampled_hashes)
+        )
 
     def add(self, reservation: KvReservation) -> None:
-        self.marks.update(reservation.marks)
+        self.sampled_hashes.update(reservation.sampled_hashes)
         self.private_tokens += reservation.private_tokens
 
     def remove(self, reservation: KvReservation) -> None:
-        marks = self.marks
-        for mark in reservation.marks:
-            if marks[mark] == 1:
-                marks.pop(mark)
+        sampled_hashes = self.sampled_hashes
+        for block_hash in reservation.sampled_hashes:
+            if sampled_hashes[block_hash] == 1:
+                sampled_hashes.pop(block_hash)
             else:
-                marks[mark] -= 1
+                sampled_hashes[block_hash] -= 1
         self.private_tokens -= reservation.private_tokens

@@ -18,11 +18,13 @@ class Share(Struct, array_like=True):
     context_tokens: int = 0
     queued_s: float = 0.0
     private_tokens: int = 0
-    marks: bytes = b""  # packed
+    sampled_hashes: bytes = b""  # packed: see kv_use.py
     overdue_s: float = 0.0  # of the held request that has reserved the worker, if one has
 
     def reservation(self) -> KvReservation:
-        return KvReservation(unpack_hashes(self.marks[: len(self.marks) // 8 * 8]), self.private_tokens)
+        return KvReservation(
+            unpack_hashes(self.sampled_hashes[: len(self.sampled_hashes) // 8 * 8]), self.private_tokens
+        )
 
 
 def remaining_s(queued_s: float, elapsed_s: float) -> float:
@@ -30,7 +32,7 @@ def remaining_s(queued_s: float, elapsed_s: float) -> float:
 
 
 class OtherSenders:
-    """The sum of the shares that others have told of. Their KV is entered into `kv`."""
+    """The sum of the shares that others have reported. Their KV is entered into `kv`."""
 
     def __init__(self, kv: KvInUse) -> None:
         self._kv = kv
@@ -51,10 +53,11 @@ class OtherSenders:
         elif not before:
             return
         total = self.total = Share()
-        self.at_s, self.reserved_s = now_s, math.inf
-        for each, told_s in self._shares.values():
+        self.at_s = now_s
+        self.reserved_s = math.inf
+        for each, reported_s in self._shares.values():
             total.in_flight += each.in_flight
             total.context_tokens += each.context_tokens
-            total.queued_s += remaining_s(each.queued_s, now_s - told_s)
+            total.queued_s += remaining_s(each.queued_s, now_s - reported_s)
             if each.overdue_s:
-                self.reserved_s = min(self.reserved_s, told_s - each.overdue_s)
+                self.reserved_s = min(self.reserved_s, reported_s - each.overdue_s)

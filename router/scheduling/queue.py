@@ -21,9 +21,9 @@ from .traffic_split import Sample, TrafficSplit
 from .worker_view import InFlightRequest, WorkerView
 
 TICK_S = 0.05
-TURN_S = 0.012  # long enough for one replica to hear of another's choice
-TURNS = 4
-LONG_PREFILL_S = 10 * TURN_S
+STAGGER_S = 0.012  # long enough for one replica to learn of another's choice
+STAGGER_STEPS = 4
+LONG_PREFILL_S = 10 * STAGGER_S
 AGEING = 10.0  # a request waits as if it had arrived later by this many times its own prefill
 CLASS_S = 30.0  # and by this for each priority class below the first
 PREFIX_WAIT_S = 10.0  # the longest wait for a cached prefix, beyond the time to compute it on a worker that has room
@@ -63,8 +63,8 @@ class QueueEntry:
         "request",
         "settle",
         "split",
+        "start_s",
         "stranded_s",
-        "turn_s",
         "workers",
     )
 
@@ -83,7 +83,7 @@ class QueueEntry:
         self.workers = workers
         self.settle = settle
         self.arrival_s = self.due_s = self.decided_s = 0.0
-        self.turn_s: float | None = None  # when it may go, once it fits
+        self.start_s: float | None = None  # when it may go, once it fits
         self.stranded_s: float | None = None  # since when no worker has been ready for it
         self.candidate: Candidate  # of the worker that it waits for
 
@@ -99,7 +99,7 @@ class HoldQueue:
         self._held: dict[QueueEntry, None] = {}
         self._held_s: dict[WorkerView, float] = {}  # the prefill that is held for each worker
         self._reserved_s: dict[WorkerView, float] = {}  # a request that is due after this may not have the worker
-        self._next_turn_s = math.inf
+        self._next_start_s = math.inf
         self._fronts: dict[WorkerView, deque[QueueEntry]] = {}  # the first in line for each worker, as of the last pass
 
     def __len__(self) -> int:
@@ -111,7 +111,7 @@ class HoldQueue:
     def submit(self, entry: QueueEntry, now_s: float) -> None:
         entry.arrival_s = now_s
         if not self._held:
-            self._held_s, self._reserved_s, self._next_turn_s = {}, {}, math.inf
+            self._clear()
         if not self._place(entry, now_s):
             self._hold(entry, now_s)
         if len(self._held) > self.limits.size:
@@ -124,7 +124,7 @@ class HoldQueue:
 
     def next_release_s(self, now_s: float) -> float:
         """When to call `release` while anything is held, besides whenever something changes."""
-        return min(now_s + TICK_S, self._next_turn_s)
+        return min(now_s + TICK_S, self._next_start_s)
 
     def withdraw(self, entry: QueueEntry) -> None:
         self._held.pop(entry, None)
@@ -135,8 +135,7 @@ class HoldQueue:
     def release(self, now_s: float) -> None:
         """Sends each request that can start, the most due first. A long queue costs little more than a short one."""
         waiting = self._in_fair_order(sorted(self._held, key=attrgetter("due_s")))
-        self._held, self._held_s, self._reserved_s, self._next_turn_s = {}, {}, {}, math.inf
-        self._fronts = {}
+        self._clear()
         ahead: Counter[WorkerView] = Counter()
         reconsidered = 0
         for entry in waiting:
@@ -147,12 +146,14 @@ class HoldQueue:
                 continue
             if ahead[entry.candidate.worker] < CONSIDERED_PER_WORKER:
                 stale = now_s - entry.decided_s >= RECONSIDER_S and reconsidered < RECONSIDERED_REQUESTS
-                reconsidered += stale
+                if stale:
+                    reconsidered += 1
                 if (stale or self._may_go(entry, now_s)) and self._place(entry, now_s):
                     continue
-                if entry.stranded_s is None and entry.turn_s is None:
-                    self._fronts.setdefault(entry.candidate.worker, deque()).append(entry)
-                ahead[entry.candidate.worker] += entry.stranded_s is None
+                if entry.stranded_s is None:
+                    ahead[entry.candidate.worker] += 1
+                    if entry.start_s is None:
+                        self._fronts.setdefault(entry.candidate.worker, deque()).append(entry)
             self._hold(entry, now_s)
         self._placer.replicas.note_reserved(self._reserved_s)
 
@@ -170,8 +171,15 @@ class HoldQueue:
         if not self._held:
             self._fronts = {}
 
+    def _clear(self) -> None:
+        self._held = {}
+        self._held_s = {}
+        self._reserved_s = {}
+        self._next_start_s = math.inf
+        self._fronts = {}
+
     def _may_go(self, entry: QueueEntry, now_s: float) -> bool:
-        return self._fits(entry, entry.candidate, now_s) and now_s >= (entry.turn_s or 0.0)
+        return self._fits(entry, entry.candidate, now_s) and now_s >= (entry.start_s or 0.0)
 
     def _in_fair_order(self, entries: list[QueueEntry]) -> list[QueueEntry]:
         """The tenant with the fewest requests on workers goes next."""
@@ -193,22 +201,24 @@ class HoldQueue:
             return self._strand(entry, error, now_s)
         decision = self._placer.decide(entry.request, workers, now_s, self._held_s, entry.split)
         entry.holds = self._placer.policies.holds(decision.policy) and bool(entry.request.prompts)
-        entry.candidate, entry.decided_s, entry.stranded_s = decision.chosen, now_s, None
+        entry.candidate = decision.chosen
+        entry.decided_s = now_s
+        entry.stranded_s = None
         entry.due_s = entry.arrival_s + AGEING * entry.candidate.own_s + CLASS_S * (entry.priority - Priority.STANDARD)
         if not self._fits(entry, entry.candidate, now_s):
             # A user's policy is asked again while the request waits, and never overruled.
             other = self._other_with_room(entry, decision, now_s) if decision.policy == DEFAULT_POLICY else None
             if other is None:
-                entry.turn_s = None
+                entry.start_s = None
                 return False
-            entry.candidate, decision = other, redirected(decision, other)
-        entry.turn_s = entry.turn_s or now_s + self._turn_delay_s(entry, decision)
-        if now_s < entry.turn_s:
+            entry.candidate = other
+            decision = redirected(decision, other)
+        entry.start_s = entry.start_s or now_s + self._stagger_s(entry, decision)
+        if now_s < entry.start_s:
             return False
-        split = entry.split
-        sample = (
-            split.note(entry.request, decision.candidates, decision.chosen, decision.home, now_s) if split else None
-        )
+        sample = None
+        if entry.split:
+            sample = entry.split.note(entry.request, decision.candidates, decision.chosen, decision.home, now_s)
         entry.settle(Placed(decision, self._placer.dispatch(decision, now_s), sample), now_s)
         return True
 
@@ -224,7 +234,8 @@ class HoldQueue:
 
     def _other_with_room(self, entry: QueueEntry, decision: Decision, now_s: float) -> Candidate | None:
         """A worker that says it has room, once the request has waited for as long as the chosen one would save."""
-        waited_s, unqueued_s = now_s - entry.arrival_s, decision.chosen.cost_s - decision.chosen.queue_s
+        waited_s = now_s - entry.arrival_s
+        unqueued_s = decision.chosen.cost_s - decision.chosen.queue_s
         usable = [
             candidate
             for candidate in decision.allowed
@@ -238,24 +249,22 @@ class HoldQueue:
         """A request that is overdue keeps later ones from its worker, so that small ones cannot starve it."""
         worker = entry.candidate.worker
         self._held[entry] = None
-        if entry.turn_s and entry.turn_s > now_s:
-            self._next_turn_s = min(self._next_turn_s, entry.turn_s)
+        if entry.start_s and entry.start_s > now_s:
+            self._next_start_s = min(self._next_start_s, entry.start_s)
             return
-        entry.turn_s = None
+        entry.start_s = None
         self._held_s[worker] = self._held_s.get(worker, 0.0) + entry.candidate.own_s
         if now_s - entry.due_s > RESERVE_AFTER_S:
             self._reserved_s.setdefault(worker, entry.due_s)
 
-    def _turn_delay_s(self, entry: QueueEntry, decision: Decision) -> float:
-        """Replicas that see free room at one instant would all pick one worker, so long prefills take turns."""
+    def _stagger_s(self, entry: QueueEntry, decision: Decision) -> float:
+        """Replicas that see free room at one instant would all pick one worker, so long prefills are staggered."""
         replicas, chosen = self._placer.replicas, decision.chosen
         if len(replicas) == 1 or not _may_hold(entry, chosen) or chosen.own_s < LONG_PREFILL_S:
             return 0.0
-        return (
-            TURN_S * (1 + replicas.index_among_routers % TURNS)
-            if any(candidate.requests for candidate in decision.candidates)
-            else 0.0
-        )
+        if not any(candidate.requests for candidate in decision.candidates):
+            return 0.0
+        return STAGGER_S * (1 + replicas.replica_index % STAGGER_STEPS)
 
     def _fits(self, entry: QueueEntry, candidate: Candidate, now_s: float) -> bool:
         request, worker = candidate.match.request, candidate.worker

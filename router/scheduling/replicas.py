@@ -13,6 +13,8 @@ LAPSE_S = 3.5
 
 
 class Report(Struct):
+    """One router's load on the workers."""
+
     router_id: str
     shares: dict[str, Share]  # by worker id
     complete: bool  # whether the workers that it leaves out have none of this router's load
@@ -25,24 +27,24 @@ class Replicas:
 
     def __init__(self, router_id: str, on_change: Callable[[], None] = lambda: None) -> None:
         self.id = router_id
-        self.index_among_routers = 0  # its place among the routers, in an order that they all agree on
+        self.replica_index = 0  # its place among the routers, in an order that they all agree on
         self._on_change = on_change
         self._changed: dict[WorkerView, None] = {}  # since the last report
         self.workers: dict[str, WorkerView] = {}
-        self._heard_s: dict[str, float] = {}
+        self._reported_s: dict[str, float] = {}
         self._reserved_s: dict[WorkerView, float] = {}
         self._complete_due_s = 0.0
 
     def __len__(self) -> int:
         """The routers that share load, this one included."""
-        return 1 + len(self._heard_s)
+        return 1 + len(self._reported_s)
 
     def set_workers(self, workers: list[WorkerView]) -> None:
         self.workers = {worker.id: worker for worker in workers}
         self._changed = {worker: None for worker in workers if worker in self._changed}
 
     def note_change(self, worker: WorkerView) -> None:
-        if self._heard_s:
+        if self._reported_s:
             self._changed[worker] = None
         self._on_change()
 
@@ -52,7 +54,7 @@ class Replicas:
         self._reserved_s = dict(reserved_s)
 
     def report(self, now_s: float) -> Report | None:
-        """What peers have not heard yet, and everything once a second."""
+        """What has changed since the last report, and everything once a second."""
         self.lapse(now_s)
         complete = now_s >= self._complete_due_s
         if complete:
@@ -65,8 +67,8 @@ class Replicas:
     def apply(self, report: Report, now_s: float) -> None:
         if report.router_id == self.id:
             return
-        is_new = report.router_id not in self._heard_s
-        self._heard_s[report.router_id] = now_s
+        is_new = report.router_id not in self._reported_s
+        self._reported_s[report.router_id] = now_s
         if is_new:
             self._complete_due_s = now_s  # so that it learns of this router at once
             self._note_index()
@@ -80,11 +82,11 @@ class Replicas:
         return share
 
     def lapse(self, now_s: float) -> None:
-        for router_id in [each for each, heard_s in self._heard_s.items() if now_s - heard_s > LAPSE_S]:
-            del self._heard_s[router_id]
+        for router_id in [each for each, reported_s in self._reported_s.items() if now_s - reported_s > LAPSE_S]:
+            del self._reported_s[router_id]
             for worker in self.workers.values():
                 worker.note_peer(router_id, None, now_s)
             self._note_index()
 
     def _note_index(self) -> None:
-        self.index_among_routers = sum(router_id < self.id for router_id in self._heard_s)
+        self.replica_index = sum(router_id < self.id for router_id in self._reported_s)

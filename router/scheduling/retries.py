@@ -6,6 +6,8 @@ SAVED = 200.0  # at most: about what one worker has in flight when it dies
 
 
 class RetryBudget:
+    """A token bucket that each request adds to, and each retry takes one from."""
+
     def __init__(self) -> None:
         self.denied = 0
         self._left = SAVED
@@ -15,7 +17,8 @@ class RetryBudget:
         self._left = min(SAVED, self._left + SHARE)
 
     def spend(self, now_s: float) -> bool:
-        self._left, self._at_s = min(SAVED, self._left + PER_S * (now_s - self._at_s)), now_s
+        self._left = min(SAVED, self._left + PER_S * (now_s - self._at_s))
+        self._at_s = now_s
         if self._left < 1:
             self.denied += 1
             return False

@@ -18,6 +18,8 @@ class SessionRules(Struct, frozen=True):
 
 
 class Binding(Struct, array_like=True):
+    """A session's hashed name, and its worker."""
+
     key: int
     worker_id: str
     moves: int
@@ -29,6 +31,8 @@ class Binding(Struct, array_like=True):
 
 
 class Sessions:
+    """The bindings that are live, and which of them the other routers have yet to be sent."""
+
     def __init__(self, rules: SessionRules) -> None:
         self.rules = rules
         self._bindings: OrderedDict[int, Binding] = OrderedDict()
@@ -50,7 +54,8 @@ class Sessions:
         moved = old is None or old.worker_id != worker_id
         binding = Binding(key, worker_id, old.moves + moved if old else 0, now_s)
         if moved or now_s - self._published_s[key] > REPUBLISH_SHARE * self.rules.idle_s:
-            self._unpublished[key], self._published_s[key] = binding, now_s
+            self._unpublished[key] = binding
+            self._published_s[key] = now_s
         self._keep(binding, now_s)
 
     def merge(self, theirs: Binding, now_s: float) -> None:

@@ -27,6 +27,8 @@ class Observation(Struct):
 
 
 class Shadow:
+    """A second placer, for --observe."""
+
     def __init__(self, rules: SessionRules) -> None:
         self.total = Observation()
         self._placer = Placer(DEFAULT_POLICY, rules=rules)
@@ -51,7 +53,9 @@ class Shadow:
         twin, real = self._twins.get(worker), worker.kv_cache
         if twin is None or twin.kv_cache.block_size != real.block_size:
             twin = self._twins[worker] = WorkerView(worker.id)
-        twin.id, twin.token_s, twin.tokenization = worker.id, worker.token_s, worker.tokenization
+        twin.id = worker.id
+        twin.token_s = worker.token_s
+        twin.tokenization = worker.tokenization
         twin.kv_cache.block_size = real.block_size
         twin.kv_cache.capacity_tokens = real.capacity_tokens
         twin.kv_cache.host_capacity_tokens = real.host_capacity_tokens

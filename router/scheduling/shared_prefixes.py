@@ -1,6 +1,6 @@
-"""Tells an opening that many conversations share from one conversation's own history.
+"""Tells a prefix that many conversations share from one conversation's own history.
 
-Computing a shared opening on one more worker is paid for once and serves many. Without that, the first worker to
+Computing a shared prefix on one more worker is paid for once and serves many. Without that, the first worker to
 hold a system prompt would draw every new conversation.
 """
 
@@ -13,13 +13,13 @@ from worker.protocol.hashing import TOKEN_BYTES
 
 from .request import TokenizedRequest
 
-KEPT_OPENINGS = 8192
+KEPT_BRANCH_POINTS = 8192
 HALF_LIFE_S = 60.0
-SHORT_TOKENS = 128  # a shared opening this short is not worth a detour
+SHORT_TOKENS = 128  # a shared prefix this short is not worth a detour
 NEXT_TOKENS = 64
 
 
-class Fork(Struct):
+class BranchPoint(Struct):
     """A block at which matches have ended."""
 
     next_tokens: bytes  # how the latest of those prompts went on
@@ -31,26 +31,28 @@ class Fork(Struct):
 
 
 class SharedPrefixes:
+    """The recent branch points: blocks after which prompts have gone different ways."""
+
     def __init__(self) -> None:
-        self._forks: OrderedDict[int, Fork] = OrderedDict()
+        self._points: OrderedDict[int, BranchPoint] = OrderedDict()
 
     def share(self, request: TokenizedRequest, block_size: int, matched_tokens: int, now_s: float) -> float:
         """How much of the cost of computing the matched prefix elsewhere is this request's to bear, from 0 to 1."""
-        fork = self._forks.get(last_matched(request, block_size, matched_tokens))
-        if fork is None or _next_tokens(request, matched_tokens).startswith(fork.next_tokens):
+        point = self._points.get(last_matched(request, block_size, matched_tokens))
+        if point is None or _next_tokens(request, matched_tokens).startswith(point.next_tokens):
             return 1.0
-        return 0.0 if matched_tokens <= SHORT_TOKENS else 1 / (1 + fork.branches_at(now_s))
+        return 0.0 if matched_tokens <= SHORT_TOKENS else 1 / (1 + point.branches_at(now_s))
 
     def record(self, request: TokenizedRequest, block_size: int, matched_tokens: int, now_s: float) -> None:
         block_hash = last_matched(request, block_size, matched_tokens)
         if not block_hash:
             return
         next_tokens = _next_tokens(request, matched_tokens)
-        fork = self._forks.pop(block_hash, None) or Fork(next_tokens, at_s=now_s)
-        branched = not next_tokens.startswith(fork.next_tokens)
-        self._forks[block_hash] = Fork(next_tokens, fork.branches_at(now_s) + branched, now_s)
-        if len(self._forks) > KEPT_OPENINGS:
-            self._forks.popitem(last=False)
+        point = self._points.pop(block_hash, None) or BranchPoint(next_tokens, at_s=now_s)
+        branched = not next_tokens.startswith(point.next_tokens)
+        self._points[block_hash] = BranchPoint(next_tokens, point.branches_at(now_s) + branched, now_s)
+        if len(self._points) > KEPT_BRANCH_POINTS:
+            self._points.popitem(last=False)
 
 
 def last_matched(request: TokenizedRequest, block_size: int, matched_tokens: int) -> int:

@@ -42,6 +42,8 @@ class Sample(Struct):
 
 
 class TrafficSplit:
+    """One model's pools, with the share of requests that each is due and how far behind it is."""
+
     def __init__(self, policy: str | None = None) -> None:
         self.policy = policy
         self.share_of: dict[WorkerView, PoolShare] = {}
@@ -53,19 +55,20 @@ class TrafficSplit:
 
     def by_pool(self, workers: Sequence[WorkerView]) -> Collection[Sequence[WorkerView]]:
         if workers is not self._listed[0] or self.share_of is not self._listed[1]:
-            self._listed, self._pools = (workers, self.share_of), {}
+            self._listed = workers, self.share_of
+            self._pools = {}
             for worker in workers:
                 self._pools.setdefault(self.share_of.get(worker), []).append(worker)
-            for branch, members in self._pools.items():
-                if branch:
-                    branch.ready = len(members)
+            for pool, members in self._pools.items():
+                if pool:
+                    pool.ready = len(members)
         return self._pools.values()
 
     def history(self, candidates: list[Candidate], best: Candidate) -> Candidate | None:
         """`best`, if its pool holds more of the prompt than any other does."""
-        branch, tokens = self.share_of.get(best.worker), best.match.tokens
+        pool, tokens = self.share_of.get(best.worker), best.match.tokens
         rivals = (
-            each for each in candidates if each.match.tokens == tokens and self.share_of.get(each.worker) is not branch
+            each for each in candidates if each.match.tokens == tokens and self.share_of.get(each.worker) is not pool
         )
         return best if tokens and not any(rivals) else None
 
@@ -77,12 +80,12 @@ class TrafficSplit:
         if len(groups) < 2:
             return candidates
         shares = _bearable_shares(groups)
-        behind = max(groups, key=lambda branch: (shares[branch] > 0, branch.credit + shares[branch]))
-        branch = self.share_of.get(home.worker) if home else None
-        if branch is None or self._must_leave(request, branch, behind, shares[branch], now_s):
-            branch = behind
+        behind = max(groups, key=lambda pool: (shares[pool] > 0, pool.credit + shares[pool]))
+        pool = self.share_of.get(home.worker) if home else None
+        if pool is None or self._must_leave(request, pool, behind, shares[pool], now_s):
+            pool = behind
         queue_s = {each: min(candidate.queue_s for candidate in group) for each, group in groups.items()}
-        return candidates if queue_s[branch] > 2 * min(queue_s.values()) + SPILL_S else groups[branch]
+        return candidates if queue_s[pool] > 2 * min(queue_s.values()) + SPILL_S else groups[pool]
 
     def note(
         self,
@@ -92,32 +95,35 @@ class TrafficSplit:
         home: Candidate | None,
         now_s: float,
     ) -> Sample:
-        branch = self.share_of.get(chosen.worker)
-        if len(groups := self._group(candidates)) > 1:
+        pool = self.share_of.get(chosen.worker)
+        groups = self._group(candidates)
+        if len(groups) > 1:
             for each, share in _bearable_shares(groups).items():
-                each.credit = max(-MAX_CREDIT, min(MAX_CREDIT, each.credit + share - (each is branch)))
+                each.credit = max(-MAX_CREDIT, min(MAX_CREDIT, each.credit + share - (each is pool)))
         returns = (
             self._last_turns_s.pop(request.traits.conversation or request.key, None) is not None or home is not None
         )
         self._last_turns_s[request.traits.conversation or request.key] = now_s
         if len(self._last_turns_s) > KEPT_CONVERSATIONS:
             self._last_turns_s.popitem(last=False)
-        moved = home is not None and self.share_of.get(home.worker) is not branch
+        moved = home is not None and self.share_of.get(home.worker) is not pool
         kind = ("returning" if returns else "first") + (" stream" if request.traits.streamed else "")
-        return Sample(branch.role if branch else "kept", None if moved else kind)
+        return Sample(pool.role if pool else "kept", None if moved else kind)
 
     def _group(self, candidates: list[Candidate]) -> dict[PoolShare, list[Candidate]]:
         groups: dict[PoolShare, list[Candidate]] = {}
-        for candidate in candidates if len(self._pools) > 1 else ():
-            if branch := self.share_of.get(candidate.worker):
-                groups.setdefault(branch, []).append(candidate)
+        if len(self._pools) < 2:
+            return groups
+        for candidate in candidates:
+            if pool := self.share_of.get(candidate.worker):
+                groups.setdefault(pool, []).append(candidate)
         return groups
 
     def _must_leave(
-        self, request: TokenizedRequest, branch: PoolShare, behind: PoolShare, share: float, now_s: float
+        self, request: TokenizedRequest, pool: PoolShare, behind: PoolShare, share: float, now_s: float
     ) -> bool:
-        if branch.role != "old" or behind.role != "new":
-            return not share and branch.role == "kept"
+        if pool.role != "old" or behind.role != "new":
+            return not share and pool.role == "kept"
         if now_s - self._last_turns_s.get(request.traits.conversation or request.key, now_s) >= self.pause_s:
             return True
         return now_s >= self.forcing_from_s and (not share or behind.credit > FORCING_CREDIT)
@@ -125,10 +131,10 @@ class TrafficSplit:
 
 def _bearable_shares(groups: dict[PoolShare, list[Candidate]]) -> dict[PoolShare, float]:
     """No pool gets more than its ready workers can carry while another has any to spare. They add up to 1."""
-    most = {branch: branch.full_share * min(1, branch.ready / branch.workers) for branch in groups}
-    shares = {branch: min(branch.share, most[branch]) for branch in groups}
+    most = {pool: pool.full_share * min(1, pool.ready / pool.workers) for pool in groups}
+    shares = {pool: min(pool.share, most[pool]) for pool in groups}
     lacking, spare = 1 - sum(shares.values()), sum(most.values()) - sum(shares.values())
     if lacking > 1e-9 and spare > 0:
-        shares = {branch: s + (most[branch] - s) * min(1, lacking / spare) for branch, s in shares.items()}
+        shares = {pool: s + (most[pool] - s) * min(1, lacking / spare) for pool, s in shares.items()}
     total = sum(shares.values()) or 1.0
-    return {branch: share / total for branch, share in shares.items()}
+    return {pool: share / total for pool, share in shares.items()}

@@ -1,4 +1,4 @@
-"""One worker as placement sees it, and one request in flight to it."""
+"""One worker as scheduling sees it, and one request in flight to it."""
 
 import math
 from collections.abc import Hashable
@@ -10,7 +10,7 @@ from worker.protocol.hashing import pack_hashes
 
 from .headroom import Headroom
 from .kv_cache import KvCacheState, Match
-from .kv_use import KvInUse, KvReservation, mark_blocks, reservation
+from .kv_use import KvInUse, KvReservation, blocks_per_sample, reservation
 from .peer_load import OtherSenders, Share, remaining_s
 from .prefill import DEFAULT_TOKEN_S, PrefillFit
 from .request import TokenizedRequest
@@ -35,7 +35,7 @@ class InFlightRequest:
         "request",
         "reservation",
         "sent_s",
-        "work_mark",
+        "work_before",
         "worker",
     )
 
@@ -47,7 +47,7 @@ class InFlightRequest:
         self.claims = worker.kv_cache.claim(match.request)
         self.reservation = reservation
         self.sent_s = now_s
-        self.work_mark = 0.0  # its worker's `total_work`, less what was still queued, when it was sent
+        self.work_before = 0.0  # its worker's `total_work`, less what was still queued, when it was sent
         self.first_token_s: float | None = None
         self.alone = False  # no other prefill overlapped it, so its time shows the worker's speed
 
@@ -73,14 +73,15 @@ class WorkerView:
         self.ejected: str | None = None  # why its breaker is open
         self.reported = Load()
         self.headroom = Headroom()
-        self._kv, self._own_kv = KvInUse(), KvInUse()
+        self._kv = KvInUse()  # of every sender
+        self._own_kv = KvInUse()
         self.others = OtherSenders(self._kv)
         self.last_turn = 0  # the number of the last request that was sent here
         self.in_flight = 0
         self.context_tokens = 0
         self.requests = 0  # from every sender, as are the next two
         self.step_work = 0.0  # of one decode step
-        self.busy_s = 0.0  # roughly the part of its price that no prompt changes
+        self.busy_s = 0.0  # roughly the part of its score that no prompt changes
         self._prefilling: dict[InFlightRequest, None] = {}
         self._queued_work = 0.0
         self._streamed_work = 0.0  # the part of it whose end the router will see
@@ -100,7 +101,11 @@ class WorkerView:
     def share(self, now_s: float) -> Share:
         kv = self._own_kv
         return Share(
-            self.in_flight, self.context_tokens, self._own_queued_s(now_s), kv.private_tokens, pack_hashes(kv.marks)
+            self.in_flight,
+            self.context_tokens,
+            self._own_queued_s(now_s),
+            kv.private_tokens,
+            pack_hashes(kv.sampled_hashes),
         )
 
     def queued_s(self, now_s: float) -> float:
@@ -127,7 +132,7 @@ class WorkerView:
         if room > request.tokens + len(request.prompts) * (output_tokens + self.kv_cache.block_size):
             return True
         wanted = self._reservation(request, output_tokens)
-        return self._mark_tokens() * self._kv.new_marks(wanted) + wanted.private_tokens <= room
+        return self._tokens_per_sample() * self._kv.new_samples(wanted) + wanted.private_tokens <= room
 
     def has_short_queue(self, now_s: float) -> bool:
         """Whether a request would start soon. Prefill that the router can only guess to be unfinished is left out."""
@@ -146,9 +151,11 @@ class WorkerView:
 
     def note_report(self, load: Load, now_s: float) -> None:
         """Requests beyond the most that routers have lately had here came by another way."""
-        is_new, self.reported = load is not self.reported, load
+        is_new = load is not self.reported
+        self.reported = load
         if now_s - self._period_s >= REPORT_LAG_S:
-            self._peaks, self._period_s = [0, self._peaks[0]], now_s
+            self._peaks = [0, self._peaks[0]]
+            self._period_s = now_s
         self._note_peak()
         reported = load.running + load.waiting
         unknown = reported - max(self._peaks)
@@ -171,7 +178,7 @@ class WorkerView:
         else:
             active.alone = not (self.reported.waiting or self.others.total.queued_s)
             self._head_started_s = now_s
-        active.work_mark = self.total_work - self._queued_work
+        active.work_before = self.total_work - self._queued_work
         self.total_work += match.work
         self._prefilling[active] = None
         self._queued_work += match.work
@@ -210,13 +217,13 @@ class WorkerView:
         work = self._queued_work + DECODE_STEPS * self.step_work
         self.busy_s = self.token_s * work + others.queued_s + TURN_S * self.last_turn
 
-    def _mark_tokens(self) -> int:
+    def _tokens_per_sample(self) -> int:
         size = self.kv_cache.block_size
-        return size * mark_blocks(size, self.kv_cache.capacity_tokens)
+        return size * blocks_per_sample(size, self.kv_cache.capacity_tokens)
 
     def _estimated_kv_tokens(self) -> int:
         """It counts each request's whole expected output, which an engine allocates only as it is generated."""
-        return self._kv.private_tokens + self._mark_tokens() * len(self._kv.marks)
+        return self._kv.private_tokens + self._tokens_per_sample() * len(self._kv.sampled_hashes)
 
     def _reservation(self, request: TokenizedRequest, output_tokens: int) -> KvReservation:
         size = self.kv_cache.block_size
@@ -231,9 +238,10 @@ class WorkerView:
 
     def _pass_unseen_prefills(self, now_s: float) -> None:
         """A whole reply shows no first token, so its prefill is taken to end on time."""
-        while self._prefilling and not (head := next(iter(self._prefilling))).request.traits.streamed:
+        while self._prefilling:
+            head = next(iter(self._prefilling))
             due_s = self._head_started_s + head.match.work * self.token_s
-            if due_s > now_s:
+            if head.request.traits.streamed or due_s > now_s:
                 return
             self._end_prefill(head, due_s)
 

@@ -212,5 +212,5 @@ class World:
                 view.step_work,
                 view.queued_s(time.monotonic()),
             )
-            if any((*counters, view._kv.private_tokens, view._kv.marks, kv_cache._claims, kv_cache._claimed)):
+            if any((*counters, view._kv.private_tokens, view._kv.sampled_hashes, kv_cache._claims, kv_cache._claimed)):
                 yield f"a counter of {view.id} is not zero"

@@ -128,12 +128,12 @@ class Worker(Process):
 
 
 class Router(Process):
-    def __init__(self, *flags, command=("router",)):
+    def __init__(self, *flags, command=("router",), python=sys.executable):
         port, admin_port = free_port(), free_port()
         self.url, self.admin_url = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{admin_port}"
         self._state_home = tempfile.TemporaryDirectory()  # or a later router on the same port would inherit its state
         self.state_home = Path(self._state_home.name)
-        command = [*WARMROUTE, *command, "--port", port, "--admin-port", admin_port, *flags]
+        command = [python, *WARMROUTE[1:], *command, "--port", port, "--admin-port", admin_port, *flags]
         super().__init__(command, env=os.environ | {"XDG_STATE_HOME": self._state_home.name})
 
     def __exit__(self, *error):

@@ -57,10 +57,10 @@ def test_a_host_hit_is_priced_between_a_device_hit_and_a_miss():
     assert device.cost_s < host.cost_s < miss.cost_s
 
 
-@pytest.mark.parametrize(("opening", "own"), [(0, 50), (24, 12), (100, 10), (512, 4000)])
-def test_new_prompts_spread_although_they_arrive_singly_and_share_an_opening(branch_point, own):
+@pytest.mark.parametrize(("prefix", "own"), [(0, 50), (24, 12), (100, 10), (512, 4000)])
+def test_new_prompts_spread_although_they_arrive_singly_and_share_an_opening(prefix, own):
     placing = Placing("ABCD")
-    served = Counter(placing.serve(tokens(0, branch_point) + tokens(seed, own)) for seed in range(1, 41))
+    served = Counter(placing.serve(tokens(0, prefix) + tokens(seed, own)) for seed in range(1, 41))
     assert len(served) == 4 and max(served.values()) <= 16
 
 

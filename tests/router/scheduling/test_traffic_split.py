@@ -21,10 +21,10 @@ class Pools(Placing):
     def step(self, share):
         self.divide(PoolShare(1 - share, 1, "old", 2), PoolShare(share, 1, "new", 2))
 
-    def turn(self, chat, only="ABCD", branch_point=0):
+    def turn(self, chat, only="ABCD", prefix=0):
         """The pool that serves the chat's next turn."""
         self.turns[chat] += 1
-        prompt = tokens("system", branch_point) + tokens(chat, 60 * self.turns[chat])
+        prompt = tokens("system", prefix) + tokens(chat, 60 * self.turns[chat])
         sent = tokenized(prompt, conversation=chat + 1)
         decision = self.placer.decide(sent, [self.workers[name] for name in only], self.now_s, split=self.split)
         self.sample = self.split.note(sent, decision.candidates, decision.chosen, decision.home, self.now_s)
@@ -35,12 +35,12 @@ class Pools(Placing):
         return "first" if active.worker.id in "AB" else "second"
 
 
-@pytest.mark.parametrize("opening", [0, 400])
-def test_weights_divide_new_conversations_and_never_move_running_ones(branch_point):
+@pytest.mark.parametrize("prefix", [0, 400])
+def test_weights_divide_new_conversations_and_never_move_running_ones(prefix):
     pools = Pools(PoolShare(0.8, 0.8, workers=2), PoolShare(0.2, 0.2, workers=2))
-    homes = [pools.turn(chat, branch_point=branch_point) for chat in range(50)]
+    homes = [pools.turn(chat, prefix=prefix) for chat in range(50)]
     assert 8 <= homes.count("second") <= 12
-    assert [pools.turn(chat, branch_point=branch_point) for chat in range(50)] == homes
+    assert [pools.turn(chat, prefix=prefix) for chat in range(50)] == homes
 
 
 def test_new_conversations_move_first_and_running_ones_once_when_the_step_requires_it():
