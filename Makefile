@@ -14,16 +14,16 @@ unexport PYTHONDONTWRITEBYTECODE
 run: $(VENV)/.runs
 	$(BIN)/warmroute up $(ARGS)
 
-# These tests only compute, so they take the core that the others leave idle while they wait for their servers.
-COMPUTING := $(addprefix tests/,worker/cache worker/engine worker/kernels worker/model router/scheduling seeds)
+# These run in a second process, on the core that the others leave idle while they wait for their servers.
+SECOND := $(addprefix tests/,worker/cache worker/engine worker/kernels worker/model router/scheduling seeds promises router/facade)
 test: $(VENV)/.tests redis
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
 	@log=$$(mktemp); \
-	OMP_NUM_THREADS=1 nice $(BIN)/pytest -p no:cacheprovider $(COMPUTING) >$$log 2>&1 & \
+	OMP_NUM_THREADS=1 nice $(BIN)/pytest -p no:cacheprovider $(SECOND) >$$log 2>&1 & \
 	trap 'kill $$! 2>/dev/null; rm -f $$log' EXIT; trap 'exit 130' INT TERM; \
-	failed=0; $(BIN)/pytest $(addprefix --ignore=,$(COMPUTING)) || failed=1; \
+	failed=0; $(BIN)/pytest $(addprefix --ignore=,$(SECOND)) || failed=1; \
 	wait $$! || failed=1; cat $$log; exit $$failed
 endif
 

@@ -8,7 +8,8 @@ from itertools import pairwise
 
 import pytest
 
-from router.config.limits import MAX_JSON_DEPTH, MAX_MESSAGES, Limits
+from router.config.limits import Limits
+from router.prompts.bodies import MAX_JSON_DEPTH, MAX_MESSAGES
 from tests.support.stand_in import USAGE, open_stream, sse, until
 
 BODY = b'{"prompt": "hello"}'
