@@ -49,25 +49,41 @@ class LiveRequest:
         self._settled: asyncio.Future[None] | None = None
 
     async def next(self, tokenized: TokenizedRequest) -> "LiveAttempt":
-        if self._is_new and (tokenized.traits.stored != NO_USE or self._core.caller.isolated):
+        if self.needs_checks(tokenized):
             await self._keep_tenants_apart(tokenized)
+        return self.next_now(tokenized) or await self.wait()
+
+    def needs_checks(self, tokenized: TokenizedRequest) -> bool:
+        """Whether `next` may have to wait before it joins the queue."""
+        return self._is_new and (self._core.caller.isolated or tokenized.traits.stored != NO_USE)
+
+    def next_now(self, tokenized: TokenizedRequest) -> "LiveAttempt | None":
+        """None if the request is held. Then `wait` gives its attempt."""
         self._is_new = False
         now_s = time.monotonic()
         self._core.next(tokenized, self._settle, now_s)
-        if self._outcome is None:
-            self._settled = asyncio.get_running_loop().create_future()
-            self._dispatcher.timer.held(now_s)
-            await self._settled
+        if self._outcome is not None:
+            return self._take_outcome()
+        self._settled = asyncio.get_running_loop().create_future()
+        self._dispatcher.timer.held(now_s)
+        return None
+
+    async def wait(self) -> "LiveAttempt":
+        assert self._settled is not None
+        await self._settled
+        return self._take_outcome()
+
+    def close(self, ending: Ending) -> None:
+        self._core.close(ending, time.monotonic())
+        self._dispatcher.timer.changed()
+
+    def _take_outcome(self) -> "LiveAttempt":
         outcome = self._outcome
         self._outcome = self._settled = None
         if isinstance(outcome, Attempt):
             return LiveAttempt(self._dispatcher, outcome)
         assert outcome is not None
         raise outcome
-
-    def close(self, ending: Ending) -> None:
-        self._core.close(ending, time.monotonic())
-        self._dispatcher.timer.changed()
 
     def _settle(self, outcome: Attempt | RequestError) -> None:
         self._outcome = outcome

@@ -1,4 +1,4 @@
-"""Carries messages over a pair of local sockets. All that one turn of the event loop sends goes as one write."""
+"""Carries messages over a pair of local sockets. Messages go in batches, since each write wakes a process."""
 
 import asyncio
 import socket
@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar, cast
 import msgspec
 
 MAX_BACKLOG_BYTES = 1 << 30
+DELAY_S = 0.003
 _SIZE_BYTES = 4
 
 Sent = TypeVar("Sent")
@@ -23,6 +24,8 @@ class Link(asyncio.Protocol, Generic[Sent, Received]):
         self._receive = receive
         self._loop = asyncio.get_running_loop()
         self._outgoing: list[Sent] = []
+        self._is_urgent = False
+        self._timer: asyncio.TimerHandle | None = None
         self._incoming = bytearray()
         self._transport: asyncio.Transport
 
@@ -30,10 +33,17 @@ class Link(asyncio.Protocol, Generic[Sent, Received]):
         await self._loop.create_unix_connection(lambda: self, sock=sock)
 
     def send(self, message: Sent) -> None:
-        """Never waits. The message must not change afterwards."""
-        if not self._outgoing:
-            self._loop.call_soon(self._flush)
+        """It goes at the end of this turn of the event loop. The message must not change afterwards."""
         self._outgoing.append(message)
+        if not self._is_urgent:
+            self._is_urgent = True
+            self._loop.call_soon(self._flush)
+
+    def send_soon(self, message: Sent) -> None:
+        """For one that nobody waits for. It goes in its order, with the next that is sent or within `DELAY_S`."""
+        self._outgoing.append(message)
+        if self._timer is None:
+            self._timer = self._loop.call_later(DELAY_S, self._flush_late)
 
     def close(self) -> None:
         self._flush()
@@ -57,9 +67,15 @@ class Link(asyncio.Protocol, Generic[Sent, Received]):
             for message in messages:
                 self._receive(message)
 
+    def _flush_late(self) -> None:
+        self._timer = None
+        self._flush()
+
     def _flush(self) -> None:
         """A peer that has stopped reading is cut off, and so replaced."""
-        messages, self._outgoing = self._outgoing, []
+        messages = self._outgoing
+        self._outgoing = []
+        self._is_urgent = False
         if self._transport.get_write_buffer_size() > MAX_BACKLOG_BYTES:
             self._transport.abort()
         elif messages and not self._transport.is_closing():

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from worker.protocol.errors import RequestError
@@ -10,7 +10,8 @@ from worker.protocol.errors import RequestError
 from ..dispatch.contract import Arrival, Ending, Facts, Leg
 from ..scheduling.request import StoredId, TokenizedRequest
 from . import messages
-from .messages import ToSupervisor
+from .link import Link
+from .messages import ToServing, ToSupervisor
 from .tokenizations import Tokenizations
 
 Reply = messages.Opened | messages.Attempted | messages.Answer | messages.Refused
@@ -19,8 +20,8 @@ Reply = messages.Opened | messages.Attempted | messages.Answer | messages.Refuse
 class RemoteDispatcher:
     """Implements `Dispatching` and `FleetStatus`."""
 
-    def __init__(self, send: Callable[[ToSupervisor], None], tokenizations: Tokenizations) -> None:
-        self.send = send
+    def __init__(self, link: Link[ToSupervisor, ToServing], tokenizations: Tokenizations) -> None:
+        self.link = link
         self.tokenizations = tokenizations
         self._confirms_open = False
         self._numbers = itertools.count()
@@ -34,7 +35,8 @@ class RemoteDispatcher:
     async def open(self, arrival: Arrival) -> "RemoteRequest":
         request = RemoteRequest(self, next(self._numbers))
         self.expect(request.number)  # a refusal may come at any time from now on
-        self.send(messages.Open(request.number, arrival, self._confirms_open))
+        send = self.link.send if self._confirms_open else self.link.send_soon
+        send(messages.Open(request.number, arrival, self._confirms_open))
         if self._confirms_open:
             try:
                 await self.reply_to(request.number)
@@ -82,7 +84,7 @@ class RemoteDispatcher:
     async def _ask(self, question: Literal["readiness", "model_cards"]) -> Any:
         number = next(self._numbers)
         self.expect(number)
-        self.send(messages.Ask(number, question))
+        self.link.send(messages.Ask(number, question))
         reply = await self.reply_to(number)
         assert isinstance(reply, messages.Answer)
         return reply.document
@@ -98,43 +100,43 @@ class RemoteRequest:
     async def next(self, tokenized: TokenizedRequest) -> "RemoteAttempt":
         dispatcher = self._dispatcher
         dispatcher.expect(self.number)
-        dispatcher.send(messages.Next(self.number, dispatcher.tokenizations.pack_request(tokenized)))
+        dispatcher.link.send(messages.Next(self.number, dispatcher.tokenizations.pack_request(tokenized)))
         reply = await dispatcher.reply_to(self.number)
         assert isinstance(reply, messages.Attempted)
         for leg in reply.legs:
             leg.tokenization = dispatcher.tokenizations.profile_of(leg.tokenization)
-        return RemoteAttempt(dispatcher.send, self.number, tuple(reply.legs), reply.wants_body)
+        return RemoteAttempt(dispatcher.link, self.number, tuple(reply.legs), reply.wants_body)
 
     def close(self, ending: Ending) -> None:
         self._dispatcher.forget(self.number)
-        self._dispatcher.send(messages.Close(self.number, ending))
+        self._dispatcher.link.send_soon(messages.Close(self.number, ending))
 
 
 class RemoteAttempt:
     """Implements `OpenAttempt`."""
 
     def __init__(
-        self, send: Callable[[ToSupervisor], None], number: int, legs: tuple[Leg, ...], wants_body: bool
+        self, link: Link[ToSupervisor, ToServing], number: int, legs: tuple[Leg, ...], wants_body: bool
     ) -> None:
         self.legs = legs
         self.wants_body = wants_body
-        self._send = send
+        self._link = link
         self._number = number
 
     def show_body(self, body: bytes, credentials: Mapping[str, str]) -> None:
-        self._send(messages.ShowBody(self._number, body, dict(credentials)))
+        self._link.send_soon(messages.ShowBody(self._number, body, dict(credentials)))
 
     def prefill_done(self) -> None:
-        self._send(messages.PrefillDone(self._number))
+        self._link.send_soon(messages.PrefillDone(self._number))
 
     def output(self) -> None:
-        self._send(messages.Output(self._number))
+        self._link.send_soon(messages.Output(self._number))
 
     def stored(self, ids: list[StoredId]) -> None:
-        self._send(messages.Stored(self._number, ids))
+        self._link.send(messages.Stored(self._number, ids))
 
     def end(self, facts: Facts) -> None:
-        self._send(messages.End(self._number, facts))
+        self._link.send_soon(messages.End(self._number, facts))
 
 
 def _orphaned(number: int) -> messages.Refused:

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -26,6 +27,7 @@ log = logging.getLogger("warmroute.router")
 class _Call(Struct):
     """One request of the serving process."""
 
+    number: int
     request: LiveRequest
     waiting: asyncio.Task[None] | None = None  # for its next attempt
     attempt: LiveAttempt | None = None
@@ -74,7 +76,7 @@ class ServedLink:
 
     def _go_on(self, call: _Call, message: ToSupervisor) -> None:
         if isinstance(message, messages.Next):
-            call.waiting = self._start(self._next(call, message))
+            self._next(call, message)
             return
         assert call.attempt is not None
         match message:
@@ -91,25 +93,47 @@ class ServedLink:
 
     def _open(self, message: messages.Open) -> None:
         try:
-            self._calls[message.number] = _Call(self._dispatcher.open_now(message.arrival))
+            self._calls[message.number] = _Call(message.number, self._dispatcher.open_now(message.arrival))
         except RequestError as error:
             self.send(messages.Refused.of(message.number, error))
         else:
             if message.confirm:
                 self.send(messages.Opened(message.number))
 
-    async def _next(self, call: _Call, message: messages.Next) -> None:
+    def _next(self, call: _Call, message: messages.Next) -> None:
+        """Most requests are placed at once, and get no task."""
+        request, tokenized = call.request, self._tokenizations.unpack_request(message.variants)
+        if request.needs_checks(tokenized):
+            call.waiting = self._start(self._wait(call, partial(request.next, tokenized)))
+            return
         try:
-            attempt = call.attempt = await call.request.next(self._tokenizations.unpack_request(message.variants))
-        except RequestError as error:
-            self.send(messages.Refused.of(message.number, error))
-        except Exception:
-            log.exception("a request met a fault in the router")
-            self.send(messages.Refused.of(message.number, RequestError("a fault in the router", status=500)))
+            attempt = request.next_now(tokenized)
+        except Exception as error:
+            self._refuse(call, error)
+            return
+        if attempt:
+            self._give(call, attempt)
         else:
-            legs = [replace(leg, tokenization=self._tokenizations.number_of(leg.tokenization)) for leg in attempt.legs]
-            self.send(messages.Attempted(message.number, legs, attempt.wants_body))
+            call.waiting = self._start(self._wait(call, request.wait))
+
+    async def _wait(self, call: _Call, wait: Callable[[], Coroutine[Any, Any, LiveAttempt]]) -> None:
+        try:
+            self._give(call, await wait())
+        except Exception as error:
+            self._refuse(call, error)
         call.waiting = None
+
+    def _give(self, call: _Call, attempt: LiveAttempt) -> None:
+        call.attempt = attempt
+        legs = [replace(leg, tokenization=self._tokenizations.number_of(leg.tokenization)) for leg in attempt.legs]
+        self.send(messages.Attempted(call.number, legs, attempt.wants_body))
+
+    def _refuse(self, call: _Call, error: Exception) -> None:
+        """A fault in one request must not cut off the process's others."""
+        if not isinstance(error, RequestError):
+            log.error("a request met a fault in the router", exc_info=error)
+            error = RequestError("a fault in the router", status=500)
+        self.send(messages.Refused.of(call.number, error))
 
     def _close(self, number: int, ending: Ending) -> None:
         if call := self._calls.pop(number, None):

@@ -31,7 +31,7 @@ class ServingProcess:
     def __init__(self) -> None:
         self._link: Link[ToSupervisor, ToServing] = Link(ToServing, self._receive)
         self._tokenizations = Tokenizations()
-        self._dispatcher = RemoteDispatcher(self._link.send, self._tokenizations)
+        self._dispatcher = RemoteDispatcher(self._link, self._tokenizations)
         self._orders: asyncio.Queue[_Order] = asyncio.Queue()
         self._catalogs: asyncio.Queue[messages.NewCatalog] = asyncio.Queue()  # apart, since one may take long to load
         self._catalog = Catalog()
