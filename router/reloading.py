@@ -10,9 +10,12 @@ from worker.net.access import AdminRule
 from worker.net.tls import load_certificate, server_context
 from worker.protocol.errors import SetupError
 
+from .config.access import Proof
+from .config.declaration import Format
+from .config.file_source import FileSource
 from .config.own_settings import differing
 from .config.policy_loading import PolicyLoader
-from .config.schema import Proof
+from .config.router_settings import SETTINGS, RouterSettings
 from .dispatch.dispatcher import Dispatcher
 from .fleet.control import Control
 from .prompts.preprocessor import Preprocessor, PromptRules
@@ -20,24 +23,25 @@ from .proxy.front_end import FrontEnd, ProxySettings
 from .replication.aliases import WorkerAliases
 from .replication.state_file import StateFile
 from .rollout.controller import Controller
-from .settings import FIXED_AT_START, RouterSettings, SettingsSource
 from .warmup.hot_prefixes import HotPrefixes
 
 log = logging.getLogger("warmroute.router")
 
-_SECRETS = ("access", "admin_token", "worker_admin_token", "worker_api_key")
+_NEED_RESTART = tuple(name for name, field in SETTINGS.items() if field.setting.needs_restart)
+_SECRETS = ("access", *(name for name, field in SETTINGS.items() if field.setting.format is Format.TOKEN))
 
 
 class LiveSettings:
-    """Keys and tokens follow their files even when the rest cannot, and no reload opens a port unasked.
+    """The settings in use. It hands them to each part's `configure`, and is the only caller of those.
 
-    Each part has a `configure` of its own, and this is their only caller.
+    It fails closed. Keys and tokens follow their files even when the fleet file has errors, so a revoked key stops
+    working. A file that asks less of clients than it did refuses every request, until it says `access.open`.
     """
 
     def __init__(
         self,
         settings: RouterSettings,
-        source: SettingsSource | None,
+        source: FileSource | None,
         admin_host: str,
         *,
         front: FrontEnd,
@@ -51,13 +55,15 @@ class LiveSettings:
         state_file: StateFile,
         has_local_workers: bool,
     ) -> None:
-        self.settings = self._first = settings
-        self.restart_needed: list[str] = []  # the settings that the file has changed in vain
+        self.settings = settings
+        self._initial = settings
+        self.restart_needed: list[str] = []  # the settings that the file has changed, and that only a restart applies
         self.admin_rule = AdminRule(admin_host, settings.admin_token)
         self.admin_tls = server_context(settings.tls_cert, settings.tls_key)
         self._source = source
-        # Workers that the router has started itself were given their token then.
-        self._fixed = (*FIXED_AT_START, "worker_admin_token") if has_local_workers else FIXED_AT_START
+        self._fixed = _NEED_RESTART
+        if has_local_workers:  # they were given their admin token when the router started them
+            self._fixed += ("worker_admin_token",)
         self._front = front
         self._preprocessor = preprocessor
         self._dispatcher = dispatcher
@@ -67,8 +73,8 @@ class LiveSettings:
         self._hot_prefixes = hot_prefixes
         self._policy_loader = policy_loader
         self._state_file = state_file
-        # The most that the fleet file has asked of clients, since it last said `open`.
-        self._least_proof = state_file.saved.proof if settings.models else Proof.NONE
+        # The most that the fleet file has asked of clients since it last said `open`. It outlasts a restart.
+        self._required_proof = state_file.saved.proof if settings.models else Proof.NONE
         self._adopt(settings)
 
     @property
@@ -82,7 +88,7 @@ class LiveSettings:
             await self._source.watch.run(self._reload)
 
     async def differing(self, digests: Mapping[str, object]) -> list[str]:
-        """The settings of another fleet file that are not this router's."""
+        """The keys in which another fleet file, given by its digests, differs from this router's."""
         if self._source:
             await self._source.watch.catch_up(self._reload)
         return differing(digests, self.settings.digests)
@@ -98,7 +104,7 @@ class LiveSettings:
         await self._save_proof()
         self._policy_loader.declare(settings.policies)
         await self._controller.check(settings.served_models())
-        fixed = {name: getattr(self._first, name) for name in self._fixed}
+        fixed = {name: getattr(self._initial, name) for name in self._fixed}
         self._adopt(replace(settings, **fixed))
         self._controller.file_changed(settings.served_models())
         self.restart_needed = [name for name, value in fixed.items() if getattr(settings, name) != value]
@@ -106,8 +112,8 @@ class LiveSettings:
             log.warning("only a restart changes %s", ", ".join(self.restart_needed))
 
     async def _save_proof(self) -> None:
-        if self._first.models:
-            await self._state_file.keep(proof=self._least_proof)
+        if self._initial.models:
+            await self._state_file.keep(proof=self._required_proof)
 
     def _adopt_secrets(self, other: RouterSettings) -> None:
         secrets = {name: getattr(other, name) for name in _SECRETS if name not in self._fixed}
@@ -115,11 +121,12 @@ class LiveSettings:
 
     def _adopt(self, settings: RouterSettings) -> None:
         access = settings.access
-        self._least_proof = access.file_proof if access.open else max(self._least_proof, access.file_proof)
-        access = replace(access, closed=access.proof < self._least_proof)
+        self._required_proof = access.file_proof if access.open else max(self._required_proof, access.file_proof)
+        access = replace(access, closed=access.proof < self._required_proof)
         if access.closed and not self.settings.access.closed:
             log.warning("every request is refused: give a tenant a key, or set access.open to let clients in without")
-        self.settings = settings = replace(settings, access=access)
+        settings = replace(settings, access=access)
+        self.settings = settings
         self.admin_rule.set_token(settings.admin_token)
         self._control.set_secrets(settings.worker_admin_token, settings.worker_api_key)
         self._preprocessor.configure(prompt_rules(settings))

@@ -1,104 +1,55 @@
-"""What a router is told at its start, by flags and by its fleet file."""
+"""What a router is started with: its settings, and the runtime context that its command or program gives it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 from msgspec import Struct
 
-from worker.net.watch import FileWatch
+from worker.protocol.errors import SetupError
 
-from .config.access import Access
-from .config.limits import Limits
-from .config.policy_names import DEFAULT_POLICY
-from .config.schema import LeaseSource, ModelSpec, PoolSpec, TokenizerMode
-from .config.session_sources import DEFAULT_SOURCES
+from .config.file_source import FileSource
+from .config.flag_parser import Parser
+from .config.precedence import worker_urls
+from .config.router_settings import RouterSettings
+from .config.setting_flags import add_router_flags
 from .fleet.discovery.local import LocalWorkers
 from .fleet.pools import RendererSource
-from .fleet.route import ANY_MODEL
-from .scheduling.queue import QueueLimits
-from .scheduling.sessions import SessionRules
 
-# A reload cannot change these.
-FIXED_AT_START = (
-    "host",
-    "port",
-    "admin_port",
-    "redis_url",
-    "fleet",
-    "drain_s",
-    "tls_cert",
-    "tls_key",
-    "worker_ca",
-)
-
-
-class RouterSettings(Struct, kw_only=True):
-    host: str = "127.0.0.1"
-    port: int = 0
-    admin_port: int = 0
-    fleet_file: Path | None = None
-    models: tuple[ModelSpec, ...] | None = None  # from a fleet file
-    digests: dict[str, str] = {}  # of its other settings
-    fleet: str | None = None
-    state_dir: Path | None = None  # without one, nothing outlasts the process
-    processes: int = 1
-    worker_urls: list[str] = []
-    local_pool: PoolSpec | None = None
-    redis_url: str | None = None
-    policy: str = DEFAULT_POLICY
-    policies: dict[str, str] = {}  # the file's, each as MODULE:CLASS
-    fixed_policy: bool = False  # a flag gave it, so it overrides each model's own
-    admin_token: str | None = None
-    worker_admin_token: str | None = None
-    worker_api_key: str | None = None
-    access: Access = Access()
-    tls_cert: str | None = None
-    tls_key: str | None = None
-    worker_ca: str | None = None
-    limits: Limits = Limits()
-    resume_streams: bool = False
-    feed_port: int | None = None
-    stream_usage: bool | None = None  # None: of the engines that are known to give it
-    warming: bool = True
-    tokenizer: TokenizerMode | None = None  # overrides each model's own
-    tokenize_budget_s: float = 0.25
-    reply_headers: bool = True
-    drain_s: float = 120.0
-    shutdown_delay_s: float = 0.0
-    queue: QueueLimits = QueueLimits()
-    sessions: SessionRules = SessionRules()
-    session_sources: Sequence[str] = DEFAULT_SOURCES
-    session_cookie: bool = False
-    observe: bool = False
-    record_trace: Path | None = None
-    record_key: str | None = None
-    otlp_endpoint: str | None = None
-
-    def served_models(self) -> tuple[ModelSpec, ...]:
-        """Without a fleet file, one pool serves whatever its workers say that they do."""
-        urls = tuple(dict.fromkeys(self.worker_urls)) or None
-        pool = self.local_pool or PoolSpec(urls=urls, leases=None if urls else LeaseSource(), feed_port=self.feed_port)
-        return self.models or (ModelSpec(name=ANY_MODEL, pools=(pool,)),)
-
-
-class SettingsSource(Protocol):
-    """Where a router reads its settings again."""
-
-    watch: FileWatch
-
-    def read(self) -> RouterSettings:
-        """Raises SetupError."""
-
-    def read_secrets(self) -> RouterSettings:
-        """After `read` has failed: the settings in use, with the keys and tokens that the files give now."""
+# A program reads its own replies, so the router could neither take the usage out of a stream again nor resume one.
+_FORCED_IN_A_PROGRAM = {"stream_usage": False, "resume_streams": False}
 
 
 class RuntimeContext(Struct):
     """What the command that runs a router gives it beyond settings."""
 
-    source: SettingsSource | None = None
+    source: FileSource | None = None  # None if there is no file to watch
     local: LocalWorkers | None = None
     renderer_source: RendererSource | None = None  # of --model, for the serving processes to load it too
     serving_command: list[str] = []  # starts a serving process
     policies: dict[str, object] = {}  # that a program has given as objects, by name
+
+
+def read_settings(flags: Mapping[str, Any], defaults: RouterSettings) -> tuple[RouterSettings, RuntimeContext]:
+    """Puts `flags` over the fleet file that `defaults` names, and that over `defaults`. Raises SetupError."""
+    source = FileSource(flags, defaults)
+    settings = source.read()
+    access = settings.access
+    asks_isolation = flags.get("isolate_tenants") or (source.file and source.file.access.isolate_tenants)
+    if asks_isolation and access.isolate and not (access.proof or access.file_proof):
+        raise SetupError("isolating tenants needs a way to tell them apart: give --api-keys or --tenant-header")
+    has_files = settings.fleet_file or settings.tls_cert
+    return settings, RuntimeContext(source if has_files else None)
+
+
+def settings_without_flags(given: Mapping[str, Any], path: Path | None) -> tuple[RouterSettings, RuntimeContext]:
+    """For a router in a program. `given` has values by their flags' names, and no variable is read.
+
+    Raises SetupError, which names an argument that its flag would refuse.
+    """
+    flags = Parser(add_router_flags).check_arguments(given)
+    try:
+        worker_urls(flags.get("worker_urls", ()))
+    except SetupError as error:
+        raise SetupError(f"worker_urls: {error}") from None
+    return read_settings(flags | _FORCED_IN_A_PROGRAM, RouterSettings(fleet_file=path))

@@ -9,6 +9,8 @@ from typing import Any
 from worker.files.text_files import TextError, decode_text
 from worker.protocol.errors import SetupError
 
+from ..config.flag_parser import Parser
+
 TIMEOUT_S = 660.0  # a pin answers once its prefix is computed
 
 
@@ -16,19 +18,29 @@ class RefusalError(Exception):
     """The router understood the command, and said no. Commands exit 1."""
 
 
+def add_admin_client_flags(parser: Parser) -> None:
+    parser.flag("--admin-url", "the router's admin port", "http://127.0.0.1:29000", metavar="URL")
+    parser.flag("--admin-token", "the router's admin token", metavar="TOKEN")
+    parser.flag("--admin-token-file", "a file that holds it", metavar="FILE")
+    parser.flag("--admin-ca", "the certificates that an https admin port is checked against", metavar="FILE")
+    parser.switch("--json", "print JSON")
+
+
 def given_token(flag: str, value: str | None, file: str | None) -> str | None:
-    """A value outranks a file, which a pod's variables may name."""
+    """A value wins over a file, so that a flag overrides the file that a pod's variables name."""
     from worker.net.secret_files import Secret
 
     return value or Secret.from_flags(flag, None, file).value
 
 
 def call(args: Namespace, method: str, path: str, body: object = None) -> Any:
+    """Returns the reply's JSON. Raises RefusalError if the router says no, and SetupError for any other failure."""
     import httpx
 
     from worker.net.tls import client_context
 
-    base = (args.admin_url if "://" in args.admin_url else f"http://{args.admin_url}").rstrip("/")
+    url = args.admin_url if "://" in args.admin_url else f"http://{args.admin_url}"
+    base = url.rstrip("/")
     token = given_token("--admin-token", args.admin_token, args.admin_token_file)
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     content = None if body is None else json.dumps(body)

@@ -8,12 +8,12 @@ from typing import Any
 
 from worker.protocol.errors import SetupError
 
+from ..config.flag_parser import Parser
 from . import plan
 from .admin_client import RefusalError, call, printable
-from .flags import Parser
 
 POLL_S = 0.3
-PATIENCE_S = 30.0  # with a router that does not answer, as when it restarts
+UNREACHABLE_TIMEOUT_S = 30.0  # how long --wait keeps polling a router that does not answer, as when it restarts
 
 
 def configure(parser: Parser) -> None:
@@ -28,13 +28,13 @@ def run(args: Namespace) -> int:
         lines = [*(report["changes"] or ["No change to the models."]), *plan.remarks(body, report)]
         print("\n".join(map(printable, lines)), flush=True)
     if report["started"]:
-        return conclude(args, report)
+        return report_outcome(args, report)
     if args.json:
         print(json.dumps(report))
     return 0
 
 
-def conclude(args: Namespace, report: dict[str, Any]) -> int:
+def report_outcome(args: Namespace, report: dict[str, Any]) -> int:
     """Says what became of the latest revision, after waiting for that if asked to."""
     number = report["history"][-1]["revision"]
     if args.wait:
@@ -45,8 +45,8 @@ def conclude(args: Namespace, report: dict[str, Any]) -> int:
     if entry["outcome"] == "rolled_back":
         raise RefusalError(f"revision {number} was rolled back: {entry['reason']}")
     if not args.json:
-        running = entry["outcome"] == "running"
-        print(f"Revision {number} is " + ("rolling out; /rollout shows how far." if running else "complete."))
+        state = "rolling out; /rollout shows how far" if entry["outcome"] == "running" else "complete"
+        print(f"Revision {number} is {state}.")
     return 0
 
 
@@ -66,6 +66,6 @@ def _follow(args: Namespace, report: dict[str, Any], number: int) -> dict[str, A
                 raise SetupError(f"the router no longer knows revision {number}: its state folder or Redis has lost it")
             answered_s = time.monotonic()
         except SetupError:
-            if time.monotonic() - answered_s > PATIENCE_S:
+            if time.monotonic() - answered_s > UNREACHABLE_TIMEOUT_S:
                 raise
     return report

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from worker.protocol.errors import SetupError
 
+from ..config.flag_parser import Parser
 from .admin_client import printable
-from .flags import Parser
 
 if TYPE_CHECKING:
     from ..config.schema import ModelSpec
@@ -34,12 +34,16 @@ def run(args: Namespace) -> int:
     if args.schema:
         print(json.dumps(json_schema(), indent=2))
         return 0
-    status, errors, warnings, models = 0, list[Problem](), list[Problem](), []
+    status = 0
+    errors: list[Problem] = []
+    warnings: list[Problem] = []
+    models = []
     try:
         file, warnings = read_with_warnings(args.file)
         models = [_summary(model) for model in file.models]
     except FleetFileError as error:
-        status, errors = 2 if isinstance(error, UnreadableFileError) else 1, list(error.problems)
+        status = 2 if isinstance(error, UnreadableFileError) else 1
+        errors = list(error.problems)
     if args.json:
         problems = {"errors": to_builtins(errors), "warnings": to_builtins(warnings)}
         print(json.dumps({"ok": status == 0, **problems, "models": models}, indent=2))
@@ -60,8 +64,11 @@ def run(args: Namespace) -> int:
 
 def _summary(model: "ModelSpec") -> dict[str, Any]:
     """Only names: a check's output ends up in logs, and any other value may have come from a secret."""
-    from ..config.rules import ways_of
+    from ..config.rules import discovery_methods
 
     total = sum(pool.weight for pool in model.pools)
-    pools = [{"name": pool.name, "share": pool.weight / total, "found_by": ways_of(pool)[0]} for pool in model.pools]
+    pools = [
+        {"name": pool.name, "share": pool.weight / total, "found_by": discovery_methods(pool)[0]}
+        for pool in model.pools
+    ]
     return {"name": model.name, "aliases": model.aliases, "pools": pools, "pins": [pin.name for pin in model.pins]}

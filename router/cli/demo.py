@@ -5,7 +5,8 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from .flags import Parser, add_model_flag, whole
+from ..config.flag_parser import Parser
+from ..config.flag_types import whole
 from .studies import aligned, progress
 from .worker import require_worker_extra
 
@@ -20,6 +21,8 @@ _ROWS = {
 
 
 def configure(parser: Parser) -> None:
+    from ..config.worker_flags import add_model_flag
+
     add_model_flag(parser)
     parser.flag("--workers", "how many workers to start, and how many users talk at once", 2, type=whole(2, 64))
     parser.flag("--chats", "how many chats to play", 8, type=whole(1, 1000))
@@ -33,8 +36,8 @@ def run(args: Namespace) -> int:
     import uvloop
 
     results = uvloop.run(_compare(args))
-    setting = {name: getattr(args, name) for name in ("model", "workers", "chats", "turns")}
-    print(json.dumps(setting | {"policies": results}) if args.json else report(args, results))
+    parameters = {name: getattr(args, name) for name in ("model", "workers", "chats", "turns")}
+    print(json.dumps(parameters | {"policies": results}) if args.json else report(args, results))
     return 0
 
 
@@ -47,14 +50,16 @@ async def _compare(args: Namespace) -> dict[str, dict[str, Any]]:
 
     folder = fetch_model(args.model, weights=True)
     renderer = Renderer.load(folder, routing=True)
-    played, requests, results = rounds(args.chats, args.turns), args.chats * args.turns, {}
+    chats = rounds(args.chats, args.turns)
+    requests = args.chats * args.turns
+    results = {}
     print(f"Starting {args.workers} workers with {args.model} ...", file=sys.stderr)
     async with running_workers(str(folder), args.workers, ["--log-level=warning"]) as worker_urls:
         for policy in POLICIES:
             print(f"Playing {requests} requests through {policy}, from empty caches ...", file=sys.stderr)
             async with cold_router(worker_urls, renderer, policy) as url:
                 with progress(policy, requests) as advance:
-                    figures = (await play(url, played, args.workers, advance)).document()
+                    figures = (await play(url, chats, args.workers, advance)).document()
             results[policy] = figures | {"computed_tokens": figures["prompt_tokens"] - figures["cached_tokens"]}
     return results
 

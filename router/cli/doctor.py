@@ -6,8 +6,9 @@ from collections import Counter
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from .admin_client import call, given_token, printable
-from .flags import Parser, add_admin_client_flags, number
+from ..config.flag_parser import Parser
+from ..config.flag_types import number
+from .admin_client import add_admin_client_flags, call, given_token, printable
 
 if TYPE_CHECKING:
     from ..tools.doctor.findings import Finding
@@ -32,7 +33,7 @@ def run(args: Namespace) -> int:
     from ..tools.doctor.calls import Access, Calls
     from ..tools.doctor.examination import examine
 
-    call(args, "GET", "/workers")  # a wrong URL or token gets the same words as in every command
+    call(args, "GET", "/workers")  # a wrong URL or token gets the same error as in every command
     token = given_token("--admin-token", args.admin_token, args.admin_token_file)
     worker_token = given_token("--worker-admin-token", args.worker_admin_token, args.worker_admin_token_file)
     access = Access(
@@ -54,5 +55,6 @@ def run(args: Namespace) -> int:
 
 def _line(finding: "Finding") -> str:
     status = finding.status.upper() if finding.status == "fault" else finding.status
-    line = f"{status:<8}{finding.check:<10}{f'{finding.worker}: ' if finding.worker else ''}{finding.detail}"
+    worker = f"{finding.worker}: " if finding.worker else ""
+    line = f"{status:<8}{finding.check:<10}{worker}{finding.detail}"
     return f"{line}. Remedy: {finding.remedy}" if finding.remedy else line

@@ -4,8 +4,8 @@ import json
 import time
 from argparse import Namespace
 
-from .admin_client import call, printable
-from .flags import Parser, add_admin_client_flags
+from ..config.flag_parser import Parser
+from .admin_client import add_admin_client_flags, call, printable
 
 POLL_S = 0.3
 
@@ -22,13 +22,14 @@ def configure(parser: Parser) -> None:
 
 def run(args: Namespace) -> int:
     report = call(args, "POST", "/drain", {"worker": args.worker})
-    while args.wait and _requests(args, report["workers"]):
+    while args.wait and _in_flight(args, report["workers"]):
         time.sleep(POLL_S)
-    words = f"{', '.join(report['workers'])}: {'drained' if args.wait else 'draining'}."
-    print(json.dumps(report) if args.json else printable(words))
+    state = "drained" if args.wait else "draining"
+    text = f"{', '.join(report['workers'])}: {state}."
+    print(json.dumps(report) if args.json else printable(text))
     return 0
 
 
-def _requests(args: Namespace, ids: list[str]) -> int:
+def _in_flight(args: Namespace, ids: list[str]) -> int:
     workers = call(args, "GET", "/workers")["workers"]
     return sum(worker["in_flight"] + worker["other_in_flight"] for worker in workers if worker["id"] in ids)

@@ -5,8 +5,8 @@ import os
 from argparse import Namespace
 from urllib.parse import quote
 
-from .admin_client import call, printable, read_json
-from .flags import Parser, add_admin_client_flags
+from ..config.flag_parser import Parser
+from .admin_client import add_admin_client_flags, call, printable, read_json
 
 
 def configure(parser: Parser) -> None:

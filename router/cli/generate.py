@@ -5,7 +5,8 @@ from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
 
-from .flags import Parser, keyword, number, whole
+from ..config.flag_parser import Parser
+from ..config.flag_types import keyword, number, whole
 from .studies import GENERATED_REQUESTS, MAX_GENERATED_REQUESTS, WORKLOAD_NAMES, writing
 
 

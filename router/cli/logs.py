@@ -14,13 +14,15 @@ _COLOURS = {"DEBUG": "2", "INFO": "36", "WARNING": "33", "ERROR": "31", "CRITICA
 def start_logging(level: str, form: str) -> None:
     handler = logging.StreamHandler()
     coloured = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-    handler.setFormatter(_Json() if form == "json" else _Text(coloured))
+    handler.setFormatter(_JsonFormatter() if form == "json" else _TextFormatter(coloured))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(form == "json")
     logging.getLogger("warmroute").setLevel(level.upper())
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
+    """Lines for people."""
+
     def __init__(self, coloured: bool) -> None:
         super().__init__()
         self._coloured = coloured
@@ -37,7 +39,9 @@ class _Text(logging.Formatter):
         return f"{self.formatTime(record, '%H:%M:%S')} {level} {lines}"
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
+    """One JSON object a line, for a log collector."""
+
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from worker.protocol.errors import SetupError
 
+from ..config.flag_parser import Parser
 from . import (
     apply,
     check,
@@ -29,7 +30,6 @@ from . import (
     worker,
 )
 from .admin_client import RefusalError, printable
-from .flags import Parser
 from .logs import start_logging
 
 COMMANDS = {
@@ -61,7 +61,7 @@ def build_parser() -> Parser:
     for name, module in COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         epilog = "Each flag also reads the variable WARMROUTE_<FLAG>."
-        module.configure(commands.add_parser(name, help=summary, description=summary, epilog=epilog))
+        commands.add_parser(name, help=summary, description=summary, epilog=epilog, add_flags=module.configure)
     return parser
 
 

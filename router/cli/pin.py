@@ -7,8 +7,9 @@ from urllib.parse import quote
 
 from worker.protocol.errors import SetupError
 
-from .admin_client import call, printable, read_json, read_text
-from .flags import Parser, add_admin_client_flags, number, whole
+from ..config.flag_parser import Parser
+from ..config.flag_types import number, whole
+from .admin_client import add_admin_client_flags, call, printable, read_json, read_text
 
 _BODY_FIELDS = "model messages prompt tools chat_template_kwargs cache_salt replicas ttl_s tenants".split()
 
@@ -60,8 +61,7 @@ def _pin_body(args: Namespace) -> dict[str, Any]:
     else:
         system = args.system if args.system_file is None else read_text(args.system_file).removesuffix("\n")
         body = {"messages": [{"role": "system", "content": system}]}
-    given = {"name": args.name, "model": args.model, "replicas": args.replicas, "ttl_s": args.ttl_s}
-    given["tenants"] = args.tenants
+    given = {name: getattr(args, name) for name in ("name", "model", "replicas", "ttl_s", "tenants")}
     return body | {field: value for field, value in given.items() if value is not None}
 
 

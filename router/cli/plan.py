@@ -5,8 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from .admin_client import call, printable
-from .flags import Parser, add_admin_client_flags
+from ..config.flag_parser import Parser
+from .admin_client import add_admin_client_flags, call, printable
 
 
 def configure(parser: Parser) -> None:

@@ -5,9 +5,10 @@ from argparse import Namespace
 
 from worker.protocol.errors import SetupError
 
+from ..config.flag_parser import Parser
+from ..config.flag_types import number
 from . import studies
 from .admin_client import printable
-from .flags import Parser, number
 
 NOTABLE_LAG_S = 0.1
 
@@ -46,7 +47,7 @@ def run(args: Namespace) -> int:
     trace = studies.load_trace(args)
     prompt_seed = secrets.randbits(48) if args.fresh_prompts else args.seed
     replay = Replay(trace, Prompts(trace.block_size, prompt_seed), endpoint, args.speed)
-    allow_many_sockets()  # an open loop holds one for every request that waits
+    allow_many_sockets()  # requests are sent on schedule, so each one that waits holds a socket
 
     async def play() -> bool:
         stop = stop_event()
@@ -55,7 +56,8 @@ def run(args: Namespace) -> int:
         return stop.is_set()
 
     interrupted = uvloop.run(play())
-    result, unlimited = replay.result(), pooled_hit_rate(trace, distinct_tokens(trace))
+    result = replay.result()
+    unlimited = pooled_hit_rate(trace, distinct_tokens(trace))
     document = result.document() | {
         "unlimited_hit_rate": unlimited,
         "requests": len(trace.requests),
@@ -69,4 +71,6 @@ def run(args: Namespace) -> int:
         print(f"warmroute replay: the first {cause}: {printable(message)}", file=sys.stderr)
     study = Study(studies.trace_name(args), trace, studies.describe_play(args, trace), {url: result}, None)
     studies.show(args, study, document, remarks)
-    return 130 if interrupted else 0 if result.served else 1
+    if interrupted:
+        return 130
+    return 0 if result.served else 1

@@ -3,9 +3,9 @@
 import json
 from argparse import Namespace
 
-from .admin_client import call
-from .apply import conclude
-from .flags import Parser, add_admin_client_flags
+from ..config.flag_parser import Parser
+from .admin_client import add_admin_client_flags, call
+from .apply import report_outcome
 
 
 def configure(parser: Parser) -> None:
@@ -16,7 +16,7 @@ def configure(parser: Parser) -> None:
 def run(args: Namespace) -> int:
     report = call(args, "POST", "/rollout/rollback")
     if report["state"] != "rolled_back":
-        return conclude(args, report)
-    words = f"Stopped revision {report['history'][-1]['revision']}. Revision {report['revision']} has all the traffic."
-    print(json.dumps(report) if args.json else words)
+        return report_outcome(args, report)
+    text = f"Stopped revision {report['history'][-1]['revision']}. Revision {report['revision']} has all the traffic."
+    print(json.dumps(report) if args.json else text)
     return 0

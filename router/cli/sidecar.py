@@ -5,12 +5,15 @@ from pathlib import Path
 
 from worker.protocol.errors import SetupError
 
-from .flags import Parser, add_log_flags, fleet_name, keyword, number, secret, whole, worker_id
+from ..config.flag_parser import Parser
+from ..config.flag_types import keyword, number, secret, whole, worker_id
 
 ENGINES = ["vllm", "sglang"]  # the stock engines' profiles, by name: `--help` must not wait for their import
 
 
 def configure(parser: Parser) -> None:
+    from ..config.setting_flags import add_shared_flag
+
     parser.flag("--engine", "the engine's kind", ENGINES[0], type=keyword, choices=ENGINES)
     parser.flag("--engine-url", "the engine's HTTP address (default: its usual port on this host)", metavar="URL")
     parser.flag("--engine-api-key", "the engine's API key, if it has one", metavar="KEY")
@@ -24,17 +27,15 @@ def configure(parser: Parser) -> None:
     parser.flag("--model", "a hub name or a folder, for /cache/lookup and the fingerprint")
     parser.flag("--revision", "the hub revision of --model")
     parser.flag("--chat-template", "the template that the engine was given: a file, or its text", metavar="TEMPLATE")
-    parser.flag("--host", "the address to listen on", "127.0.0.1")
     parser.flag("--port", "the port for the feed, health and metrics", 8001, type=whole(0, 65535))
     parser.flag("--id", "the worker's name in the fleet (default: the advertised host:port)", type=worker_id)
     parser.flag("--advertise-url", "where routers reach the engine (default: --engine-url)", metavar="URL")
-    parser.flag("--redis-url", "the Redis that carries the feeds", metavar="URL")
-    parser.guard("--fleet", "the fleet's name on that Redis, as its routers have it", type=fleet_name, metavar="NAME")
     parser.guard("--admin-token", "the bearer token of /cache/*; needed beyond loopback", type=secret, metavar="TOKEN")
     parser.guard("--admin-token-file", "a file that holds the admin token, and may change", metavar="FILE")
     parser.flag("--state-dir", "where the map is kept (default: a temporary folder)", type=Path, metavar="FOLDER")
     parser.flag("--drain-s", "how long to keep publishing after SIGTERM", 0.0, type=number(0), metavar="S")
-    add_log_flags(parser)
+    for name in ("host", "redis_url", "fleet", "log_level", "log_format"):
+        add_shared_flag(parser, name)
 
 
 def run(args: Namespace) -> int:

@@ -6,16 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 from worker.protocol.errors import SetupError
 
+from ..config.flag_parser import Parser
+from ..config.flag_types import keyword, number, whole
 from ..config.policy_names import OUR_POLICIES, spelled
 from . import studies
-from .flags import Parser, keyword, number, whole
 
 if TYPE_CHECKING:
     from ..tools.simulator.simulation import Scenario
     from ..tools.simulator.trace import Trace
 
-MAX_WORKERS, MAX_ROUTERS, MAX_CACHE_TOKENS = 1024, 64, 10**12
-MAX_POOL_BLOCKS = 20_000_000  # our worker's pool makes each of its blocks at the start
+MAX_WORKERS = 1024
+MAX_ROUTERS = 64
+MAX_CACHE_TOKENS = 10**12
+MAX_POOL_BLOCKS = 20_000_000  # our worker's pool allocates every block at the start
 
 
 def configure(parser: Parser) -> None:
@@ -69,7 +72,8 @@ def run(args: Namespace) -> int:
             runs[policy] = Simulation(trace, scenario, policy).run(advance).result()
     size = trace.block_size
     device_tokens = sum(scenario.cache_tokens_of(index) // size * size for index in range(scenario.workers))
-    pooled, unlimited = pooled_hit_rate(trace, device_tokens), pooled_hit_rate(trace, distinct_tokens(trace))
+    pooled = pooled_hit_rate(trace, device_tokens)
+    unlimited = pooled_hit_rate(trace, distinct_tokens(trace))
     document = {
         "pooled_hit_rate": pooled,
         "policies": {policy: each.document() for policy, each in runs.items()},
@@ -131,7 +135,8 @@ def _check_fleet(scenario: "Scenario") -> None:
     for (time_s, _), change in zip(scenario.resizes, changes, strict=True):
         if scenario.workers + change < 1:
             raise SetupError(f"--resize leaves no worker at {time_s:g} s")
-    if (workers := _workers_ever(scenario)) > MAX_WORKERS:
+    workers = _workers_ever(scenario)
+    if workers > MAX_WORKERS:
         raise SetupError(f"--resize makes {workers} workers in all, over the limit of {MAX_WORKERS}")
     for flag, values in (("--slowdown", scenario.slowdowns), ("--worker-cache-tokens", scenario.own_cache_tokens)):
         if len(values) > workers:
@@ -151,7 +156,8 @@ def _check_fit(scenario: "Scenario", trace: "Trace") -> None:
     if scenario.engine == "warmroute" and tokens // size > MAX_POOL_BLOCKS:
         raise SetupError(f"the caches hold {tokens // size} blocks; --engine warmroute takes {MAX_POOL_BLOCKS} at most")
     last_s = trace.requests[-1].arrival_s / scenario.speed
-    if scenario.resizes and (time_s := scenario.resizes[-1][0]) > last_s:
+    time_s = max((time_s for time_s, _ in scenario.resizes), default=0.0)
+    if scenario.resizes and time_s > last_s:
         raise SetupError(f"--resize at {time_s:g} s is after the last request, which arrives at {last_s:.1f} s")
 
 

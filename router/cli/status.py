@@ -9,8 +9,9 @@ from typing import Any
 
 from worker.protocol.errors import SetupError
 
-from .admin_client import call
-from .flags import Parser, add_admin_client_flags, number
+from ..config.flag_parser import Parser
+from ..config.flag_types import number
+from .admin_client import add_admin_client_flags, call
 
 
 def configure(parser: Parser) -> None:
@@ -42,7 +43,7 @@ def run(args: Namespace) -> int:
 
 
 def _readings(args: Namespace, first: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """A watch outlasts a restart of the router."""
+    """With --watch, a failed reading is shown and the next is tried, since the router may be restarting."""
     yield first
     while args.watch:
         time.sleep(args.interval_s)

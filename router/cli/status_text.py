@@ -32,7 +32,8 @@ def status_text(report: Fields, most_workers: int | None, *, charts: bool) -> Te
         _pins(report["pins"]),
         _requests(report["requests"][:SHOWN_REQUESTS]),
     )
-    return Text("\n\n").join(Text("\n").join(lines) for part in parts if (lines := list(part)))
+    paragraphs = [list(part) for part in parts]
+    return Text("\n\n").join(Text("\n").join(lines) for lines in paragraphs if lines)
 
 
 def _notices(notices: list[Fields]) -> Iterator[Text]:
@@ -42,27 +43,30 @@ def _notices(notices: list[Fields]) -> Iterator[Text]:
 
 
 def _summary(report: Fields, charts: bool) -> Iterator[Text]:
-    stats, workers, history = report["stats"], report["workers"], report["history"]
+    stats = report["stats"]
+    workers = report["workers"]
+    history = report["history"]
     now = history[-1] if history else {}
-    ready, in_flight = sum(each["state"] == "ready" for each in workers), sum(each["in_flight"] for each in workers)
+    ready = sum(each["state"] == "ready" for each in workers)
+    in_flight = sum(each["in_flight"] for each in workers)
     ended = "".join(f", {count:,} {outcome}" for outcome, count in stats["requests"].items())
     missed = ", ".join(f"{tokens:,} {cause}" for cause, tokens in stats["missed_tokens"].items() if tokens)
     hits = f"{_percent(stats['hit_rate'])} of {stats['prompt_tokens']:,} tokens, {_percent(now.get('hit_rate'))} lately"
     waits = f"p50 {_seconds(now.get('ttft_p50_s'))}, p90 {_seconds(now.get('ttft_p90_s'))}"
-    yield _fact("Router", f"{report['url']}, {ready:,} of {len(workers):,} workers ready, Redis {stats['redis']}")
+    yield _labelled("Router", f"{report['url']}, {ready:,} of {len(workers):,} workers ready, Redis {stats['redis']}")
     load = f"{now.get('requests_per_s', 0):g} a second, {in_flight:,} in flight, {stats['queue_length']:,} queued"
-    yield _fact("Requests", load + ended)
-    yield _fact("Hit rate", hits + (_trend(history, "hit_rate", 1.0) if charts else ""))
-    yield _fact("First token", waits + (_trend(history, "ttft_p50_s") if charts else ""))
-    yield _fact("Missed", missed or "nothing")
+    yield _labelled("Requests", load + ended)
+    yield _labelled("Hit rate", hits + (_sparkline(history, "hit_rate", 1.0) if charts else ""))
+    yield _labelled("First token", waits + (_sparkline(history, "ttft_p50_s") if charts else ""))
+    yield _labelled("Missed", missed or "nothing")
 
 
 def _rollout(rollout: Fields) -> Iterator[Text]:
     if rollout["revision"] is not None:
         target = f", rolling out {rollout['target']}" if rollout["target"] else ""
-        yield _fact("Revision", f"{rollout['revision']}{target}")
+        yield _labelled("Revision", f"{rollout['revision']}{target}")
     for model in rollout["models"]:
-        yield _fact("", f"{model['model']}: {model['percent']:g}% moved; {model['message']}")
+        yield _labelled("", f"{model['model']}: {model['percent']:g}% moved; {model['message']}")
 
 
 def _workers(workers: list[Fields], most: int | None) -> Iterator[Text]:
@@ -91,10 +95,12 @@ def _requests(requests: list[Fields]) -> list[Text]:
 
 
 def _table(headings: str, rows: Sequence[Sequence[object]]) -> list[Text]:
+    if not rows:
+        return []
     cells = [headings.split(","), *([_NONE if cell is None else printable(cell) for cell in row] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     lines: list[Text] = []
-    for row in cells if rows else ():
+    for row in cells:
         padded = zip(row, widths, strict=True)
         line = Text.assemble(*((c + " " * (width + 2 - cell_len(c)), _COLOURS.get(c, "")) for c, width in padded))
         line.rstrip()
@@ -103,7 +109,7 @@ def _table(headings: str, rows: Sequence[Sequence[object]]) -> list[Text]:
     return lines
 
 
-def _fact(label: str, text: str) -> Text:
+def _labelled(label: str, text: str) -> Text:
     return Text.assemble((label.ljust(13), "bold"), printable(text))
 
 
@@ -114,10 +120,11 @@ def _fill(worker: Fields) -> float | None:
     return min(1.0, float(tokens / worker["capacity_tokens"]))
 
 
-def _trend(history: list[Fields], field: str, top: float | None = None) -> str:
+def _sparkline(history: list[Fields], field: str, top: float | None = None) -> str:
     values = [point[field] for point in history[-TREND_POINTS:]]
     top = top or max((value for value in values if value), default=1.0)
-    return "  " + "".join(" " if v is None else _LEVELS[round(v / top * (len(_LEVELS) - 1))] for v in values).strip()
+    bars = (" " if value is None else _LEVELS[round(value / top * (len(_LEVELS) - 1))] for value in values)
+    return "  " + "".join(bars).strip()
 
 
 def _percent(share: float | None) -> str:
@@ -125,4 +132,6 @@ def _percent(share: float | None) -> str:
 
 
 def _seconds(seconds: float | None) -> str:
-    return _NONE if seconds is None else f"{1000 * seconds:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
+    if seconds is None:
+        return _NONE
+    return f"{1000 * seconds:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"

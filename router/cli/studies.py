@@ -11,15 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 from worker.protocol.errors import SetupError
 
+from ..config.flag_parser import Parser
+from ..config.flag_types import keyword, number, whole
 from .admin_client import printable
-from .flags import Parser, keyword, number, whole
 
 if TYPE_CHECKING:
     from ..tools.simulator.results import Study
     from ..tools.simulator.trace import Trace
 
 WORKLOAD_NAMES = ("chat", "agent", "documents", "no_reuse")
-GENERATED_REQUESTS, MAX_GENERATED_REQUESTS = 5000, 1_000_000
+GENERATED_REQUESTS = 5000
+MAX_GENERATED_REQUESTS = 1_000_000
 MAX_DAYS = 7
 
 
@@ -48,7 +50,8 @@ def load_trace(args: Namespace) -> "Trace":
     else:
         raise SetupError(f"{args.trace!r} is neither a file nor a workload ({', '.join(WORKLOAD_NAMES)})")
     trace = shrink(Trace(trace.block_size, trace.requests[: args.requests]), args.shrink)
-    if (days := trace.requests[-1].arrival_s / args.speed / 86_400) > MAX_DAYS:
+    days = trace.requests[-1].arrival_s / args.speed / 86_400
+    if days > MAX_DAYS:
         raise SetupError(
             f"the trace would last {days:,.1f} days, over the limit of {MAX_DAYS}: "
             "check that its timestamps are milliseconds, or change --speed or --requests"
@@ -63,7 +66,8 @@ def _generated(args: Namespace) -> "Trace":
 
     if args.trace_block_size:
         raise SetupError(f"--trace-block-size describes a file, and {args.trace} is a generated workload")
-    if (requests := args.requests or GENERATED_REQUESTS) > MAX_GENERATED_REQUESTS:
+    requests = args.requests or GENERATED_REQUESTS
+    if requests > MAX_GENERATED_REQUESTS:
         raise SetupError(f"--requests is over the limit of {MAX_GENERATED_REQUESTS} for a workload")
     records = as_records(generate(keyword(args.trace), requests, args.seed))
     return assemble(args.trace, ((args.trace, record) for record in records))
@@ -78,7 +82,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def check_report_path(args: Namespace) -> None:
-    """Before the run, which may be long. It leaves the path as it was."""
+    """Fails now if --report cannot be written, and not after a long run. It leaves the path as it was."""
     if args.report is None:
         return
     with writing(args.report):
@@ -92,7 +96,7 @@ def check_report_path(args: Namespace) -> None:
 
 @contextmanager
 def progress(label: str, requests: int) -> Iterator[Callable[[], None]]:
-    """Gives what to call as each request ends."""
+    """Shows a progress bar on a terminal. Call what it yields as each request ends."""
     if not sys.stderr.isatty():
         yield lambda: None
         return

@@ -6,13 +6,17 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .flags import Parser, add_cache_flags, add_model_flag, add_router_flags, whole
+from worker.protocol.errors import SetupError
+
+from ..config.flag_parser import Parser
+from ..config.flag_types import whole
 from .worker import require_worker_extra
 
 if TYPE_CHECKING:
     from ..fleet.fleet import Fleet
 
-DRAIN_S = 2.0
+DRAIN_S = 2.0  # in place of the router's default, so that Ctrl-C ends a trial quickly
+# The flags that `up` passes on to its workers.
 _WORKER_FLAGS = (
     "block_size",
     "cache_tokens",
@@ -26,12 +30,14 @@ _WORKER_FLAGS = (
 
 
 def configure(parser: Parser) -> None:
+    from ..config.setting_flags import add_router_flags
+    from ..config.worker_flags import add_cache_flags, add_model_flag
+
     parser.add_argument("file", metavar="FILE", nargs="?", type=Path, help="a fleet file, in place of the next two")
     parser.flag("--workers", "how many workers to start", 2, type=whole(1, 256))
     add_model_flag(parser)
-    add_router_flags(parser)
+    add_router_flags(parser, for_up=True)
     add_cache_flags(parser)
-    parser.set_defaults(drain_s=DRAIN_S)
 
 
 def run(args: Namespace) -> int:
@@ -40,17 +46,20 @@ def run(args: Namespace) -> int:
     import uvloop
 
     from worker.net.http import stop_event
-    from worker.protocol.errors import SetupError
     from worker.rendering.model_files import fetch_model
 
     from ..app import running_router
+    from ..config.router_settings import RouterSettings
     from ..config.schema import LocalSource, PoolSpec
+    from ..config.setting_flags import given_flags
     from ..fleet.discovery.local import LocalWorkers
-    from .router_setup import addresses, open_ports, prepare_process, read_settings
+    from ..settings import read_settings
+    from .router_process import addresses, open_ports, prepare_process
 
     if args.file and args.given & {"workers", "model"}:
         raise SetupError("a fleet file names its own models and workers: leave out --model and --workers")
-    settings, context = read_settings(args, args.file)
+    defaults = RouterSettings(fleet_file=args.file, drain_s=DRAIN_S)
+    settings, context = read_settings(given_flags(args, for_up=True), defaults)
     sock, admin_sock = open_ports(settings)
     if not args.file:
         settings.local_pool = PoolSpec(source=args.model, local=LocalSource(workers=args.workers))
@@ -59,14 +68,16 @@ def run(args: Namespace) -> int:
     if not args.file:
         fetch_model(args.model, weights=True)
     flags = [f"--{name.replace('_', '-')}={getattr(args, name)}" for name in _WORKER_FLAGS if name in args.given]
-    flags += [f"--fleet={settings.fleet}"] if settings.fleet else []
+    if settings.fleet:
+        flags.append(f"--fleet={settings.fleet}")
     secrets = {"WARMROUTE_REDIS_URL": settings.redis_url, "WARMROUTE_ADMIN_TOKEN": settings.worker_admin_token}
     context.local = LocalWorkers(flags, {name: value for name, value in secrets.items() if value})
 
     async def serve() -> None:
         stop = stop_event()
         prepare_process(context)
-        print(f"Starting {args.file or f'{args.workers} worker(s) with {args.model}'} ...", flush=True)
+        starting = args.file or f"{args.workers} worker(s) with {args.model}"
+        print(f"Starting {starting} ...", flush=True)
         async with running_router(settings, None, sock, admin_sock, context) as (app, _):
             while not (stop.is_set() or _has_started(app.fleet)):  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
@@ -80,23 +91,25 @@ def run(args: Namespace) -> int:
 
 
 def _has_started(fleet: "Fleet") -> bool:
-    from worker.protocol.errors import SetupError
-
-    # A pool that the file has replaced since the last run may be the one that could not start.
+    """Whether every local worker is ready. Raises SetupError for a pool that cannot start."""
+    # Skip a pool that is being rolled away from: the user may have replaced it because it could not start.
     leaving = {
         transition.pool
         for route in fleet.routes.values()
         for transition in route.plan.transitions
         if transition.before and not transition.after
     }
-    pools = [
-        (pool, pool.spec.local.workers) for route in fleet.routes.values() for pool in route.shares if pool.spec.local
-    ]
-    pools = [(pool, workers) for pool, workers in pools if pool.spec not in leaving]
-    for pool, _ in pools:
-        if pool.fatal_error:
-            raise SetupError(pool.fatal_error)
-    return all(sum(member.state == "ready" for member in pool.members) >= workers for pool, workers in pools)
+    started = True
+    for route in fleet.routes.values():
+        for pool in route.shares:
+            if pool.spec.local is None or pool.spec in leaving:
+                continue
+            if pool.fatal_error:
+                raise SetupError(pool.fatal_error)
+            ready = [member for member in pool.members if member.state == "ready"]
+            if len(ready) < pool.spec.local.workers:
+                started = False
+    return started
 
 
 def _welcome(model: str, url: str, admin_url: str) -> str:

@@ -1,54 +1,26 @@
 """Serve a model, with a prefix cache that routers can see."""
 
-import argparse
 import os
 import signal
 import sys
 import threading
 from argparse import Namespace
 from importlib.util import find_spec
-from pathlib import Path
 
-from .flags import (
-    Parser,
-    add_cache_flags,
-    add_listen_flags,
-    add_model_flag,
-    add_tls_flags,
-    number,
-    secret,
-    whole,
-    worker_id,
-)
+from worker.protocol.errors import SetupError
+
+from ..config.flag_parser import Parser
 
 
 def configure(parser: Parser) -> None:
-    add_model_flag(parser)
-    parser.flag("--served-model-name", "the names that clients use (default: --model)", many=True, metavar="NAME")
-    add_listen_flags(parser, 8000)
-    parser.guard("--admin-token-file", "a file that holds the admin token, and may change", metavar="FILE")
-    parser.guard("--api-key", "require this key on the inference routes", type=secret, metavar="KEY")
-    parser.guard("--api-key-file", "a file that holds that key, and may change", metavar="FILE")
-    add_tls_flags(parser)
-    parser.flag("--id", "the worker's name in the fleet (default: its host:port)", type=worker_id)
-    parser.flag("--advertise-url", "where routers reach it (default: its own address)", metavar="URL")
-    add_cache_flags(parser)
-    parser.flag("--pin-file", "a YAML or JSON file of prefixes to pin at start-up", type=Path, metavar="FILE")
-    parser.switch("--no-request-pins", "refuse `pin_prefix` in requests")
-    parser.flag("--device", "auto, cpu, cuda or cuda:N", "auto")
-    parser.flag("--gpu-path", "the fastest path to try on a GPU", "graphs", choices=["graphs", "triton", "torch"])
-    formats = ["auto", "hermes", "llama3_json", "none"]
-    parser.flag("--tool-call-parser", "the format in which the model calls tools", "auto", choices=formats)
-    parser.flag("--threads", "CPU threads for the model (default: every core)", type=whole(1, 4096))
-    parser.flag("--step-tokens", "the most tokens in one step (default: 8192, or 512 on a CPU)", type=whole(1))
-    parser.flag("--drain-s", "after SIGTERM, how long running requests may take", 120.0, type=number(0))
-    parser.add_argument("--stop-with-stdin", action="store_true", help=argparse.SUPPRESS)
+    from ..config.worker_flags import add_worker_flags
+
+    add_worker_flags(parser)
 
 
 def require_worker_extra() -> None:
-    from worker.protocol.errors import SetupError
-
-    if missing := [name for name in ("torch", "safetensors", "numpy") if find_spec(name) is None]:
+    missing = [name for name in ("torch", "safetensors", "numpy") if find_spec(name) is None]
+    if missing:
         raise SetupError(f'the worker needs {missing[0]}: in the checkout, run pip install ".[worker]"')
 
 
@@ -101,8 +73,11 @@ def run(args: Namespace) -> int:
         threads=args.threads,
         gpu_path=args.gpu_path,
     )
-    parser = args.tool_call_parser
-    tool_format = {"auto": detect_format(renderer.tokenizer), "none": None}.get(parser, parser)
+    tool_format = args.tool_call_parser
+    if tool_format == "auto":
+        tool_format = detect_format(renderer.tokenizer)
+    elif tool_format == "none":
+        tool_format = None
     names = tuple(args.served_model_name or [args.model])
     model = ServedModel(engine, renderer, names, not args.no_request_pins, tool_format)
     uvloop.run(serve_worker(model, sock, settings))

@@ -10,6 +10,7 @@ from worker.protocol.errors import SetupError
 
 MAX_VALUE_BYTES = 1 << 20
 MAX_TOTAL_CHARS = 16 << 20
+OPEN_COST_CHARS = 4096  # what opening a file counts toward that total, however short the file is
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^{}]*)\}|\$\{")
 _VARIABLE = re.compile(r"([A-Za-z_][A-Za-z0-9_]{0,200})(?::-(.*))?", re.DOTALL)
 
@@ -17,9 +18,9 @@ OnRead = Callable[[Path], None]
 
 
 class Expander:
-    """Serves one reading of one file. What it fills in is not expanded again.
+    """Fills in the references of one reading of one file. What it fills in is not expanded again.
 
-    `on_read` is told of each file that a value is taken from, before it is read and even if it is missing.
+    `on_read` is called with each file that a value is taken from, before it is read and even if it is missing.
     """
 
     def __init__(self, folder: Path, on_read: OnRead | None = None) -> None:
@@ -36,9 +37,12 @@ class Expander:
         if self._chars > MAX_TOTAL_CHARS:
             raise SetupError(f"variables and files add more than {MAX_TOTAL_CHARS:,} characters in all")
         reference = match[1] or ""
-        is_file = reference.startswith("file:") and not reference.startswith("file:-")
-        value = self._file(reference.removeprefix("file:").strip()) if is_file else _variable(reference)
-        self._chars += len(value) + (4096 if is_file else 0)  # opening a file has its cost, however short it is
+        if reference.startswith("file:") and not reference.startswith("file:-"):
+            value = self._file(reference.removeprefix("file:").strip())
+            self._chars += OPEN_COST_CHARS
+        else:
+            value = _variable(reference)
+        self._chars += len(value)
         return value
 
     def _file(self, name: str) -> str:
@@ -59,7 +63,8 @@ class Expander:
 
 
 def _variable(reference: str) -> str:
-    if not (match := _VARIABLE.fullmatch(reference)):
+    match = _VARIABLE.fullmatch(reference)
+    if not match:
         raise SetupError("write ${NAME}, ${NAME:-default} or ${file:PATH}; for a plain ${, write $${")
     name, default = match.groups()
     if value := os.environ.get(name, "").strip():

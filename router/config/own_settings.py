@@ -7,27 +7,29 @@ import hashlib
 from collections.abc import Mapping
 
 import msgspec
-from msgspec.structs import asdict
 
-from .schema import FleetFile, Section
+from .fleet_file import SETTINGS_BY_KEY, FleetFile
 
 ACCESS = "access"
-OWN_SECTIONS = tuple(name for name in FleetFile.__struct_fields__ if name not in ("version", "models"))
+OWN_SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in SETTINGS_BY_KEY))
 
 
 def setting_digests(file: FleetFile) -> dict[str, str]:
-    """Of each setting that the file gives, by its dotted name. `access` counts as one, since what it lacks matters."""
-    settings: dict[str, object] = {}
-    for name in OWN_SECTIONS:
-        section = getattr(file, name)
-        if isinstance(section, Section) and name != ACCESS:
-            settings |= {f"{name}.{key}": value for key, value in asdict(section).items() if value is not None}
-        elif msgspec.to_builtins(section):
-            settings[name] = section
-    return {name: hashlib.sha256(msgspec.json.encode(value)).hexdigest() for name, value in settings.items()}
+    """Of each setting that the file gives, by its key. `access` counts as one, since a key that it lacks matters."""
+    keys = [key for key in SETTINGS_BY_KEY if not key.startswith(f"{ACCESS}.")]
+    digests = {}
+    for key in (*keys, ACCESS):
+        encoded = msgspec.json.encode(file.value_at(key))
+        if encoded not in (b"null", b"{}"):
+            digests[key] = hashlib.sha256(encoded).hexdigest()
+    return digests
 
 
 def differing(applied: Mapping[str, object], running: Mapping[str, str]) -> list[str]:
-    """A file of nothing but models differs in nothing. Any other also speaks for `access` by leaving it out."""
-    names = {*applied, ACCESS} if applied else set()
-    return sorted(name for name in names if applied.get(name) != running.get(name))
+    """The keys that `applied` would change.
+
+    A file of nothing but models changes none. Any other file that leaves out `access` asks for that to be removed.
+    """
+    if not applied:
+        return []
+    return sorted(key for key in {*applied, ACCESS} if applied.get(key) != running.get(key))

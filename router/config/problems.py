@@ -12,6 +12,8 @@ MAX_PROBLEMS = 200
 
 
 class Problem(Struct, frozen=True):
+    """One error or warning, as `warmroute check` prints it."""
+
     file: str
     line: int  # from 1, or 0 for the file as a whole
     message: str
@@ -21,6 +23,8 @@ class Problem(Struct, frozen=True):
 
 
 class FleetFileError(SetupError):
+    """Every error of one reading of a file."""
+
     def __init__(self, problems: Iterable[Problem]) -> None:
         self.problems = tuple(problems)
         super().__init__("\n".join(map(str, self.problems)))
@@ -31,11 +35,13 @@ class UnreadableFileError(FleetFileError):
 
 
 class TooManyProblemsError(Exception):
-    pass
+    """Ends a reading that has found MAX_PROBLEMS errors."""
 
 
 @dataclass
-class Findings:
+class Diagnostics:
+    """Collects the errors and warnings of one reading."""
+
     file: str
     errors: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
@@ -47,37 +53,42 @@ class Findings:
 
 
 @dataclass(slots=True)
-class Spot:
+class Location:
     """Where a value was written. Its children have the names and indexes of the decoded value's parts."""
 
-    findings: Findings
-    label: str
+    diagnostics: Diagnostics
+    label: str  # such as models[0].pools[1].weight
     line: int
-    hidden: bool = False  # it is a secret, or came from a variable or a file
-    broken: bool = False  # it or a part of it could not be read, so that its value is only a stand-in
-    children: dict[str | int, "Spot"] = field(default_factory=dict)
+    redacted: bool = False  # no error may show the value: it is a secret, or came from a variable or a file
+    invalid: bool = False  # an error has been reported here or beneath, so the value is only a placeholder
+    children: dict[str | int, "Location"] = field(default_factory=dict)
 
-    def child(self, key: str | int, line: int) -> "Spot":
+    def child(self, key: str | int, line: int) -> "Location":
         label = f"{self.label}[{key}]" if isinstance(key, int) else f"{self.label}.{key}".lstrip(".")
-        return Spot(self.findings, label, line, self.hidden)
+        return Location(self.diagnostics, label, line, self.redacted)
 
-    def at(self, key: str | int) -> "Spot":
-        """The child, or for one that was left out, its place on this spot's line."""
+    def at(self, key: str | int) -> "Location":
+        """The child. One that the file left out is placed on this location's line."""
         return self.children.get(key) or self.child(key, self.line)
 
     def show(self, value: object) -> str:
-        if self.hidden:
+        """The value as an error may quote it, which is without a URL's password and query."""
+        if self.redacted:
             return "the value given"
-        # A URL's password and query stay out too.
         text = str(value).rpartition("@")[2].partition("?")[0]
         return repr(text if len(text) <= 60 else text[:57] + "...")
 
     def report(self, message: str) -> None:
-        self.broken = True
-        self.findings.add(self.line, f"{self.label}: {message}" if self.label else message)
+        self.invalid = True
+        self.diagnostics.add(self.line, f"{self.label}: {message}" if self.label else message)
 
     def warn(self, message: str) -> None:
-        self.findings.warnings.append(Problem(self.findings.file, self.line, f"{self.label}: {message}"))
+        self.diagnostics.warnings.append(Problem(self.diagnostics.file, self.line, f"{self.label}: {message}"))
+
+    def suggestion(self, word: str, names: Iterable[str]) -> str:
+        """The end of an error about a misspelled `word`. It is empty if nothing is near, or the word is redacted."""
+        near = None if self.redacted else nearest(word, names)
+        return f"; did you mean {near!r}?" if near else ""
 
 
 def nearest(word: str, names: Iterable[str]) -> str | None:

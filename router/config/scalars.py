@@ -1,14 +1,14 @@
-"""Reads a scalar's text as the type that its field has in the schema."""
+"""Reads a scalar's text as the type that its field declares."""
 
 from msgspec import inspect
 
 from worker.files.text_values import text_to_bool, text_to_number
 from worker.protocol.errors import SetupError
 
-from .problems import Spot, nearest
+from .problems import Location
 
 
-def read_scalar(text: str, kind: inspect.Type, spot: Spot) -> object:
+def read_scalar(text: str, kind: inspect.Type, where: Location) -> object:
     """Raises SetupError."""
     word = text.strip().lower()
     if isinstance(kind, inspect.StrType):
@@ -23,18 +23,15 @@ def read_scalar(text: str, kind: inspect.Type, spot: Spot) -> object:
     if isinstance(kind, inspect.LiteralType):
         if word.replace("-", "_") in kind.values:
             return word.replace("-", "_")
-        if not spot.hidden and (near := nearest(word, map(str, kind.values))):
-            hint = f"; did you mean {near!r}?"
-    raise SetupError(f"must be {expected(kind)}, not {spot.show(text)}{hint}")
+        hint = where.suggestion(word, map(str, kind.values))
+    raise SetupError(f"must be {expected(kind)}, not {where.show(text)}{hint}")
 
 
 def expected(kind: inspect.Type) -> str:
+    """What an error says that a value of this type must be."""
     if isinstance(kind, inspect.IntType | inspect.FloatType):
-        bounds = [
-            f"{words} {bound:,.10g}" if isinstance(bound, float) else f"{words} {bound:,}"
-            for words, bound in (("at least", kind.ge), ("above", kind.gt), ("at most", kind.le), ("below", kind.lt))
-            if bound is not None
-        ]
+        limits = {"at least": kind.ge, "above": kind.gt, "at most": kind.le, "below": kind.lt}
+        bounds = [f"{words} {_number_text(bound)}" for words, bound in limits.items() if bound is not None]
         noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
         return f"{noun} ({', '.join(bounds)})" if bounds else noun
     if isinstance(kind, inspect.LiteralType):
@@ -48,9 +45,13 @@ def expected(kind: inspect.Type) -> str:
     return "true or false" if isinstance(kind, inspect.BoolType) else "text"
 
 
+def _number_text(bound: float) -> str:
+    return f"{bound:,.10g}" if isinstance(bound, float) else f"{bound:,}"
+
+
 def _fits(value: float, kind: inspect.IntType | inspect.FloatType) -> bool:
     return (
-        abs(value) <= 1 << 53
+        abs(value) <= 1 << 53  # beyond this, a float no longer holds every whole number
         and (value.is_integer() or isinstance(kind, inspect.FloatType))
         and (kind.ge is None or value >= kind.ge)
         and (kind.gt is None or value > kind.gt)

@@ -1,189 +1,225 @@
-"""The fleet file, version 1, as typed data. Revisions in Redis hold its `models` in the same shape."""
+"""`FleetSpec`: the models that a fleet serves and their pools. A revision in Redis holds them in this shape."""
 
-from enum import IntEnum
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from worker.protocol.pins import NamedPin
 
-FILE_VERSION = 1
+from .declaration import Count, Format, Name, Port, Seconds, Section, Setting, Share
+from .policy_names import DEFAULT_POLICY, OUR_POLICIES
 
-Name = Annotated[str, Meta(min_length=1, max_length=200)]
-Port = Annotated[int, Meta(ge=1, le=65535)]
-ListenPort = Annotated[int, Meta(ge=0, le=65535)]
-Seconds = Annotated[float, Meta(ge=0, le=1e9)]
-Timeout = Annotated[float, Meta(gt=0, le=1e9)]
-Share = Annotated[float, Meta(ge=0, le=1)]
-Count = Annotated[int, Meta(ge=1, le=1 << 40)]
-Scheme = Literal["http", "https"]
+ANY_MODEL = ""  # the one model of a router without a fleet file, which stands for whatever its workers serve
+
 TokenizerMode = Literal["auto", "local", "engine"]
-
-
-class Proof(IntEnum):
-    """What a client must show to use the inference port."""
-
-    NONE = 0
-    HEADER = 1  # its tenant's name, from a trusted gateway
-    KEY = 2
-
-
-class Section(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    pass
+Scheme = Annotated[
+    Literal["http", "https"],
+    Setting("how the workers are called. With https, a worker's certificate must name its IP address"),
+]
 
 
 class LeaseSource(Section, frozen=True):
-    id_prefix: str = ""  # only workers whose id starts so
+    """Discovery by the leases that workers and sidecars keep in Redis."""
+
+    id_prefix: Annotated[str, Setting("only the workers whose id starts with this")] = ""
 
 
 class DnsSource(Section, frozen=True):
-    name: Name
-    port: Port
+    """Discovery by the addresses of a DNS name."""
+
+    name: Annotated[Name, Setting("each of its A and AAAA records is a worker", format=Format.HOST_NAME)]
+    port: Annotated[Port, Setting("the workers' port")]
     scheme: Scheme = "http"
-    interval_s: Annotated[float, Meta(ge=0.1, le=3600)] = 5.0
+    interval_s: Annotated[float, Meta(ge=0.1, le=3600), Setting("the time between lookups")] = 5.0
 
 
 class KubernetesSource(Section, frozen=True):
-    service: Name
-    namespace: Name | None = None  # the router's own
-    port: Port | Name | None = None  # the slices' only port
+    """Discovery by a service's EndpointSlices."""
+
+    service: Annotated[Name, Setting("the service's name", format=Format.KUBERNETES_NAME)]
+    namespace: Annotated[
+        Name | None, Setting("the service's namespace", "the router's own", Format.KUBERNETES_NAME)
+    ] = None
+    port: Annotated[
+        Port | Name | None,
+        Setting(
+            "a port's name in the service, or its number on the pods (the `targetPort`)",
+            "the service's only TCP port",
+            Format.KUBERNETES_NAME,
+        ),
+    ] = None
     scheme: Scheme = "http"
-    api_url: str | None = None  # these three default to those of the router's pod
-    token_file: str | None = None
-    ca_file: str | None = None
+    api_url: Annotated[str | None, Setting("the API server", "that of the router's pod", Format.SERVER_URL)] = None
+    token_file: Annotated[
+        str | None, Setting("a file with a bearer token for the API", "that of the router's pod", Format.FILE)
+    ] = None
+    ca_file: Annotated[
+        str | None,
+        Setting("the certificates that the API's is checked against", "those of the router's pod", Format.FILE),
+    ] = None
 
 
 class LocalSource(Section, frozen=True):
-    workers: Annotated[int, Meta(ge=1, le=256)] = 1
-    args: tuple[str, ...] = ()  # further flags of `warmroute worker`
+    """Workers that `warmroute up` runs as its child processes."""
+
+    workers: Annotated[int, Meta(ge=1, le=256), Setting("how many to start")] = 1
+    args: Annotated[
+        tuple[str, ...],
+        Setting(
+            "further [flags of `warmroute worker`](commands.md#servers), other than `--model`, "
+            "`--served-model-name`, `--host` and `--port`",
+            format=Format.SHELL_WORD,
+        ),
+    ] = ()
 
 
 class PoolSpec(Section, frozen=True):
-    name: Name = "default"
-    weight: Annotated[float, Meta(ge=0, le=1e6)] = 100
-    urls: tuple[str, ...] | None = None
-    leases: LeaseSource | None = None
-    dns: DnsSource | None = None
-    kubernetes: KubernetesSource | None = None
-    local: LocalSource | None = None
-    size: Count | None = None  # the workers that its whole share needs; by default, all that are found
-    feed_port: Port | None = None
-    source: str | None = None  # these three default to the model's
-    revision: str | None = None
-    chat_template: str | None = None
+    """A group of a model's workers, with one way to discover them and a share of the traffic."""
+
+    name: Annotated[Name, Setting("unique within the model")] = "default"
+    weight: Annotated[
+        float,
+        Meta(ge=0, le=1e6),
+        Setting("the pool's share of traffic, relative to the other pools' weights. They cannot all be 0"),
+    ] = 100
+    urls: Annotated[
+        tuple[str, ...] | None,
+        Setting(
+            "the workers' URLs. A missing scheme and a trailing `/v1` are forgiven. A URL may appear once in the file",
+            format=Format.SERVER_URL,
+        ),
+    ] = None
+    leases: Annotated[
+        LeaseSource | None,
+        Setting(
+            "the workers with a lease in Redis. Short form: `leases: true`. Without `redis.url`, `check` warns",
+            switch=True,
+        ),
+    ] = None
+    dns: Annotated[
+        DnsSource | None,
+        Setting(
+            "[the addresses of a name](fleet-file.md#dns). Short form: `dns: NAME:PORT`", short_form=("name", "port")
+        ),
+    ] = None
+    kubernetes: Annotated[
+        KubernetesSource | None,
+        Setting(
+            "[a service's endpoints](fleet-file.md#kubernetes). Short form: `kubernetes: SERVICE`",
+            short_form=("service",),
+        ),
+    ] = None
+    local: Annotated[
+        LocalSource | None,
+        Setting(
+            "workers that `warmroute up FILE` starts and restarts; no other command runs them. Needs a `source`. "
+            "Short form: `local: 2`",
+            short_form=("workers",),
+            switch=True,
+        ),
+    ] = None
+    size: Annotated[Count | None, Setting("how many workers the pool's whole share needs", "all that are found")] = None
+    feed_port: Annotated[Port | None, Setting("the port of a [sidecar](sidecar.md) on each worker's host")] = None
+    source: Annotated[
+        str | None,
+        Setting("for a pool that runs other weights", "the model's", Format.MODEL_SOURCE),
+    ] = None
+    revision: Annotated[str | None, Setting("for a pool that runs another hub revision", "the model's")] = None
+    chat_template: Annotated[
+        str | None, Setting("for a pool that has another template", "the model's", Format.TEMPLATE)
+    ] = None
 
 
 class Gates(Section, frozen=True):
-    max_error_rate: Share = 0.02
-    max_ttft_ratio: Annotated[float, Meta(ge=1, le=1e6)] = 1.5
-    max_hit_rate_drop: Share = 0.2
-    min_samples: Annotated[int, Meta(ge=0, le=1 << 30)] = 20
+    """The canary thresholds that new pools must meet at each rollout step."""
+
+    max_error_rate: Annotated[Share, Setting("the limit on errors, as a share of requests")] = 0.02
+    max_ttft_ratio: Annotated[
+        float, Meta(ge=1, le=1e6), Setting("the limit on time to first token, as a multiple of the old pools'")
+    ] = 1.5
+    max_hit_rate_drop: Annotated[
+        Share, Setting("how far the hit rate may fall below the old pools'. 1 turns this gate off")
+    ] = 0.2
+    min_samples: Annotated[int, Meta(ge=0, le=1 << 30), Setting("the requests needed before the gates judge")] = 20
 
 
 class RolloutSpec(Section, frozen=True):
-    steps: tuple[Annotated[float, Meta(gt=0, le=100)], ...] = (10, 50, 100)
-    step_s: Seconds = 60.0
-    pause_s: Seconds = 60.0  # a conversation that has been silent this long counts as new
-    ready_timeout_s: Seconds = 900.0
-    gates: Gates = Gates()
+    """How a model's traffic moves from its old pools to new ones."""
+
+    steps: Annotated[
+        tuple[Annotated[float, Meta(gt=0, le=100)], ...], Setting("percentages of the move, rising to 100")
+    ] = (10, 50, 100)
+    step_s: Annotated[Seconds, Setting("the least time at each step")] = 60.0
+    pause_s: Annotated[Seconds, Setting("a conversation that has been silent this long counts as new")] = 60.0
+    ready_timeout_s: Annotated[Seconds, Setting("the longest wait for the new workers to be ready")] = 900.0
+    gates: Annotated[Gates, Setting("what the new pools must meet at each step")] = Gates()
+
+
+# Workers read pins too, so the protocol declares their types and defaults.
+_PIN_FIELDS = {
+    "name": Setting("unique in the file"),
+    "messages": Setting("the prefix, as chat messages. Give these or `prompt`"),
+    "prompt": Setting("the prefix, as text or token ids"),
+    "tools": Setting("the tools, as in the requests that are to match"),
+    "chat_template_kwargs": Setting("variables for the template, as in the requests that are to match"),
+    "add_generation_prompt": Setting("end the prefix with the opening of the assistant's turn"),
+    "cache_salt": Setting("the salt of the requests that are to match"),
+    "ttl_s": Setting("when it lapses, counted from the revision that added or last changed it", "never"),
+    "model": Setting("not needed; it cannot name another model", "the one that lists the pin"),
+    "replicas": Setting("how many workers hold it"),
+    "tenants": Setting("[whom it is kept for](pins.md#with-tenants)", "those that have lately sent its prefix"),
+}
 
 
 class ModelSpec(Section, frozen=True, kw_only=True):
-    name: Name
-    aliases: tuple[Name, ...] = ()
-    source: str | None = None
-    revision: str | None = None
-    chat_template: str | None = None
-    tokenizer: TokenizerMode | None = None
-    policy: str | None = None
-    pools: tuple[PoolSpec, ...]
-    pins: tuple[NamedPin, ...] = ()
-    rollout: RolloutSpec = RolloutSpec()
+    """A model that clients can ask for, and the pools that serve it."""
+
+    name: Annotated[Name, Setting("what clients ask for and workers serve. Names and aliases are unique in the file")]
+    aliases: Annotated[
+        tuple[Name, ...], Setting("other names that clients may use; rewritten to `name` in the forwarded body")
+    ] = ()
+    source: Annotated[
+        str | None,
+        Setting(
+            "a hub name or a folder: the tokenizer and template, and the weights of `local` workers",
+            format=Format.MODEL_SOURCE,
+        ),
+    ] = None
+    revision: Annotated[str | None, Setting("the hub revision of `source`")] = None
+    chat_template: Annotated[
+        str | None,
+        Setting("the template that the engines were given: a file, or its text", "the source's", Format.TEMPLATE),
+    ] = None
+    tokenizer: Annotated[
+        TokenizerMode | None,
+        Setting(
+            "[who makes the tokens](rendering.md#who-makes-the-tokens); `auto` checks the router's against each "
+            "engine's",
+            "auto",
+        ),
+    ] = None
+    policy: Annotated[
+        str | None,
+        Setting(
+            f"how to [choose a worker](placement.md): {', '.join(OUR_POLICIES)}, or the name of "
+            "[your own policy](python.md#your-own-policy), from `policies` or an entry point",
+            DEFAULT_POLICY,
+            Format.POLICY,
+        ),
+    ] = None
+    pools: Annotated[
+        tuple[PoolSpec, ...], Setting("the [groups of workers](fleet-file.md#pools) that serve the model; at least one")
+    ]
+    pins: Annotated[
+        tuple[NamedPin, ...], Setting("[prefixes to keep cached](pins.md), across the fleet", members=_PIN_FIELDS)
+    ] = ()
+    rollout: Annotated[RolloutSpec, Setting("[how traffic moves](rollouts.md) to new pools")] = RolloutSpec()
 
 
-# In the sections below, None leaves a setting to its flag's default.
+class FleetSpec(Section, frozen=True):
+    """The part of a fleet file that replicas share, and that `warmroute apply` sends.
 
+    It arrives over the network, so it holds no secret of the router's and names no code to import.
+    """
 
-class RedisSection(Section, frozen=True):
-    url: str | None = None
-
-
-class ListenSection(Section, frozen=True):
-    host: str | None = None
-    port: ListenPort | None = None
-    admin_port: ListenPort | None = None
-    admin_token: str | None = None
-    tls_cert_file: str | None = None
-    tls_key_file: str | None = None
-
-
-class WorkersSection(Section, frozen=True):
-    api_key: str | None = None
-    admin_token: str | None = None
-    stream_usage: bool | None = None
-    warming: bool | None = None
-    resume_streams: bool | None = None
-    ca_file: str | None = None
-
-
-class TenantSpec(Section, frozen=True):
-    name: Name
-    api_keys: tuple[str, ...] = ()
-    pinning_keys: tuple[str, ...] = ()
-    gateway: bool = False  # whether it names other tenants, in the header
-    requests_per_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
-    burst: Count | None = None
-    max_concurrent: Count | None = None
-
-
-class AccessSection(Section, frozen=True):
-    tenants: tuple[TenantSpec, ...] | None = None
-    tenant_header: str | None = None
-    isolate_tenants: bool | None = None
-    open: bool | None = None
-
-    @property
-    def proof(self) -> Proof:
-        """An empty list of tenants lets nobody in, unless a gateway names them or `open` says otherwise."""
-        if any(tenant.api_keys or tenant.pinning_keys for tenant in self.tenants or ()):
-            return Proof.KEY
-        if self.tenant_header:
-            return Proof.HEADER
-        return Proof.NONE if self.tenants is None or self.open else Proof.KEY
-
-
-class SessionsSection(Section, frozen=True):
-    enabled: bool | None = None
-    sources: tuple[str, ...] | None = None
-    idle_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
-    limit: Count | None = None
-    strict: bool | None = None
-    cookie: bool | None = None
-
-
-class LimitsSection(Section, frozen=True):
-    queue_size: Annotated[int, Meta(ge=0, le=1 << 30)] | None = None
-    queue_timeout_s: Seconds | None = None
-    drain_s: Seconds | None = None  # after SIGTERM, for running requests to finish
-    shutdown_delay_s: Seconds | None = None  # before that: unready, and still taking requests
-    max_body_bytes: Count | None = None
-    max_held_bytes: Count | None = None
-    max_requests: Count | None = None
-    client_timeout_s: Timeout | None = None
-    connect_timeout_s: Timeout | None = None
-    first_token_timeout_s: Timeout | None = None
-    reply_timeout_s: Timeout | None = None
-    stall_timeout_s: Timeout | None = None
-
-
-class FleetFile(Section, frozen=True, kw_only=True):
-    version: int
-    fleet: Annotated[str, Meta(min_length=1, max_length=64)] | None = None
-    redis: RedisSection = RedisSection()
-    listen: ListenSection = ListenSection()
-    workers: WorkersSection = WorkersSection()
-    access: AccessSection = AccessSection()
-    sessions: SessionsSection = SessionsSection()
-    limits: LimitsSection = LimitsSection()
-    policies: dict[str, str] = {}
-    models: tuple[ModelSpec, ...]
+    models: Annotated[tuple[ModelSpec, ...], Setting("the models that the fleet serves")]

@@ -1,4 +1,4 @@
-"""How the places that name a session are written: header:NAME, body:NAME or cookie:NAME."""
+"""Where a request may name its session: header:NAME, body:NAME or cookie:NAME."""
 
 import re
 from collections.abc import Sequence
