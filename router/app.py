@@ -20,6 +20,7 @@ from .admin.rollout_routes import RolloutRoutes
 from .admin.routes import Admin
 from .admin.status import StatusRoutes
 from .config.policy_loading import PolicyLoader
+from .config.router_settings import RouterSettings
 from .dispatch import observers
 from .dispatch.attempt import Observer
 from .dispatch.dispatcher import Dispatcher
@@ -53,7 +54,7 @@ from .scheduling.policies import Policies
 from .scheduling.replicas import Replicas
 from .scheduling.shadow import Shadow
 from .scheduling.tenants import Tenants
-from .settings import RouterSettings, RuntimeContext
+from .settings import RuntimeContext
 from .telemetry.recorder import Recorder
 from .telemetry.request_log import RequestLog
 from .telemetry.watchers import watching

@@ -16,7 +16,6 @@ from worker.protocol.stream_events import Usage
 from worker.rendering.renderer import Renderer
 
 from .app import App
-from .cli.router_setup import settings_without_flags
 from .config.policy_loading import checked_policy
 from .dispatch.contract import Arrival, Breakage, Ending, Facts, OpenAttempt
 from .fleet.pools import RendererSource, load_renderer
@@ -28,6 +27,7 @@ from .proxy.keys import KeyRing
 from .proxy.proxy import check_path
 from .proxy.worker_headers import worker_headers
 from .scheduling.request import StoredId
+from .settings import settings_without_flags
 
 POLL_S = 0.02
 

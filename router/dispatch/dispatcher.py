@@ -6,12 +6,12 @@ from typing import Protocol
 from worker.protocol.errors import RequestError
 
 from ..config.access import Access
+from ..config.limits import QueueLimits, SessionRules
 from ..fleet.route import Route
 from ..scheduling.placer import Decision, Placer
-from ..scheduling.queue import HoldQueue, QueueLimits
+from ..scheduling.queue import HoldQueue
 from ..scheduling.request import TokenizedRequest
 from ..scheduling.retries import RetryBudget
-from ..scheduling.sessions import SessionRules
 from ..scheduling.tenants import Tenants
 from ..scheduling.worker_view import WorkerView
 from ..telemetry.request_log import Record, RequestLog

@@ -6,12 +6,13 @@ from typing import Any
 
 from worker.protocol.errors import RequestError
 
+from ..config.schema import ANY_MODEL
 from ..scheduling.placer import Placer
 from ..scheduling.shortlist import SMALL_FLEET
 from ..scheduling.worker_view import WorkerView
 from .catalog import Catalog, catalog_of
 from .member import Member
-from .route import ANY_MODEL, Route
+from .route import Route
 from .token_source import Verdict
 
 log = logging.getLogger("warmroute.fleet")

@@ -13,7 +13,6 @@ from .member import Member
 from .pool import Pool
 from .transitions import PoolTransition
 
-ANY_MODEL = ""  # the name of the one route of a router without a fleet file
 KEPT_FAULTS = 4
 KEPT_MODELS, MAX_NAME_CHARS = 256, 1024
 

@@ -19,7 +19,7 @@ from worker.protocol.errors import RequestError, SetupError
 from worker.protocol.pins import NamedPin
 from worker.protocol.versioned import decode_versioned
 
-from ..config.schema import Proof
+from ..config.access import Proof
 from .revisions import State
 from .state_folder import make_private, write_atomically
 

@@ -2,7 +2,8 @@
 
 from msgspec.structs import asdict
 
-from ..config.schema import ModelSpec, PoolSpec, Section
+from ..config.declaration import Section
+from ..config.schema import ModelSpec, PoolSpec
 from ..fleet.transitions import continues, pools_of, transitions
 from ..replication.revisions import Models
 

@@ -9,6 +9,7 @@ from worker.protocol.feed import Change, Load
 from worker.protocol.hashing import unpack_hashes
 from worker.protocol.stream_events import Usage
 
+from ..config.limits import SessionRules
 from ..config.policy_names import DEFAULT_POLICY, OUR_POLICIES
 from .breakers import Breakers
 from .cost import Candidate, ScoringContext, score
@@ -17,7 +18,7 @@ from .policies import MATCHING_POLICIES, Policies
 from .prefill import MIN_SAMPLE_TOKENS, PrefillFit, counted_prefill, prefill_work
 from .replicas import Replicas
 from .request import TokenizedRequest
-from .sessions import SessionRules, Sessions
+from .sessions import Sessions
 from .shared_prefixes import SharedPrefixes, last_matched
 from .shortlist import SMALL_FLEET, shortlist
 from .traffic_split import TrafficSplit

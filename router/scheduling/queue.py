@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from worker.protocol.errors import RequestError
 
+from ..config.limits import QueueLimits
 from ..config.policy_names import DEFAULT_POLICY
 from .cost import Candidate
 from .placer import Decision, Placer, redirected
@@ -32,11 +33,6 @@ RESERVE_AFTER_S = 10.0  # past its due time
 RECONSIDER_S = 0.25
 RECONSIDERED_REQUESTS = 64  # in one pass
 CONSIDERED_PER_WORKER = 16
-
-
-class QueueLimits(Struct, frozen=True):
-    size: int = 4096
-    wait_s: float = 600.0
 
 
 class Placed(Struct):

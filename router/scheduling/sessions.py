@@ -8,13 +8,9 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from ..config.limits import SessionRules
+
 REPUBLISH_SHARE = 0.25  # of the idle time: how stale the peers' copy of a session's last use may get
-
-
-class SessionRules(Struct, frozen=True):
-    idle_s: float = 1800.0
-    limit: int = 100_000
-    strict: bool = False
 
 
 class Binding(Struct, array_like=True):

@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 
+from ..config.limits import SessionRules
 from ..config.policy_names import DEFAULT_POLICY
 from .placer import Placer
 from .request import TokenizedRequest
-from .sessions import SessionRules
 from .worker_view import InFlightRequest, WorkerView
 
 

@@ -9,8 +9,7 @@ from msgspec import Struct
 
 from worker.protocol.errors import RequestError
 
-from ..config.access import Access
-from ..config.schema import Proof, TenantSpec
+from ..config.access import Access, Proof, TenantSpec
 
 OTHERS = "*"  # the entry that gives the limits of tenants that have none of their own
 MAX_BUCKETS = 65_536

@@ -13,8 +13,8 @@ from unittest import mock
 import msgspec
 
 from router.config.expansion import Expander
+from router.config.fleet_file import FleetFile
 from router.config.reader import FleetFileError, read_fleet_file
-from router.config.schema import FleetFile
 from router.proxy.transcript import Transcript
 from router.proxy.usage_hider import UsageHider
 from router.scheduling.index import ON_DEVICE, ON_HOST, BlockIndex

@@ -11,7 +11,7 @@ from aiohttp import web
 from yarl import URL
 
 from router.app import running_router
-from router.settings import RouterSettings
+from router.config.router_settings import RouterSettings
 from worker.net.http import base_url
 
 USAGE = {"prompt_tokens": 100, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 0}}

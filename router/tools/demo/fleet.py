@@ -12,10 +12,10 @@ from worker.protocol.errors import SetupError
 from worker.rendering.renderer import Renderer
 
 from ...app import running_router
+from ...config.router_settings import RouterSettings
 from ...config.schema import LocalSource, PoolSpec
 from ...fleet.discovery.local import LocalWorkers
 from ...fleet.pool import Pool
-from ...settings import RouterSettings
 
 POLL_S = 0.1
 _FIRST_REQUEST = {"prompt": "Hello " * 64, "max_tokens": 2}  # so that no policy pays for a worker's first step

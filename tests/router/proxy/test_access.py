@@ -8,8 +8,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from router.config.access import Access
-from router.config.schema import TenantSpec
+from router.config.access import Access, TenantSpec
 from router.scheduling.queue import QueueLimits
 from tests.support.fed_stand_in import FedStandIn, hold_streams
 from tests.support.mock_kubernetes import make_certificate
