@@ -9,7 +9,7 @@ RELEASE_VENV ?= .venv-release
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: gpu-check bench-cpu chaos fuzz run test test-slow test-seeds test-browser test-monitoring test-compat test-vllm test-sglang test-kubernetes model lint bench redis
+.PHONY: gpu-check bench-cpu chaos fuzz run test test-slow test-seeds test-browser test-monitoring test-compat test-vllm test-sglang test-kubernetes model lint reference bench redis
 
 run: $(VENV)/.runs
 	$(BIN)/warmroute up $(ARGS)
@@ -75,6 +75,11 @@ lint: $(VENV)/.tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Run this after changing a setting's declaration in router/config.
+reference: $(VENV)/.runs
+	$(BIN)/warmroute check --schema > config/fleet.schema.json
+	$(BIN)/python -m router.config.reference > docs/configuration.md
 
 gpu-check: $(VENV)/.runs
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)

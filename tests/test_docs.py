@@ -13,6 +13,7 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from router.cli.main import COMMANDS, build_parser, main
+from router.config.reference import reference_page
 from router.proxy.proxy import MODELS, PROBES
 from tests.support.manual import PAGES, ROOT, blocks, lines
 from tests.support.processes import http
@@ -35,6 +36,7 @@ def test_the_example_pins_are_long_enough_to_pin(renderer):
 
 
 def flags(parser):
+    parser.load_flags()
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             for command in action.choices.values():
@@ -43,8 +45,13 @@ def flags(parser):
             yield from (name for name in action.option_strings if name.startswith("--"))
 
 
+def test_the_configuration_page_is_current():
+    assert (ROOT / "docs/configuration.md").read_text() == reference_page(), "run: make reference"
+
+
 def test_the_reference_has_every_flag_and_no_other():
-    reference = "".join((ROOT / "docs" / page).read_text() for page in ("commands.md", "simulator.md"))
+    pages = ("commands.md", "configuration.md", "simulator.md")
+    reference = "".join((ROOT / "docs" / page).read_text() for page in pages)
     assert set(re.findall(r"--[a-z][a-z-]+", reference)) == set(flags(build_parser()))
 
 
@@ -132,10 +139,8 @@ def documented_metrics(heading):
 
 
 def compare_metrics(heading, text):
-    documented, served = (
-        documented_metrics(heading),
-        set(re.findall(r"^# TYPE (?!warmroute_process_)(\w+)", text, re.M)),
-    )
+    documented = documented_metrics(heading)
+    served = set(re.findall(r"^# TYPE (?!warmroute_process_)(\w+)", text, re.M))
     assert served == documented.keys()
     for family in text_string_to_metric_families(text):
         for sample in family.samples:

@@ -8,10 +8,9 @@ import msgspec
 import pytest
 
 from router.cli.main import main
-from router.config.decoder import FIELDS
-from router.config.descriptions import DESCRIPTIONS
+from router.config.fleet_file import FILE_KEYS
 from router.config.reader import parse_models, read_fleet_file
-from router.config.rules import ways_of
+from router.config.rules import discovery_methods
 from tests.support.processes import run_cli
 
 ROOT = Path(__file__).parents[3]
@@ -38,7 +37,7 @@ def test_each_example_is_valid(name, capsys):
     out, err = capsys.readouterr()
     assert (err, "is valid" in out, "s3cret" in out) == ("", True, False)
     models = read_fleet_file(path).models
-    assert [[ways_of(pool)[0] for pool in model.pools] for model in models] == EXAMPLES[name]
+    assert [[discovery_methods(pool)[0] for pool in model.pools] for model in models] == EXAMPLES[name]
     assert parse_models(msgspec.to_builtins(models)) == models
 
 
@@ -72,18 +71,16 @@ def test_a_name_that_the_locale_cannot_spell_is_printed(tmp_path, monkeypatch):
 
 
 def test_the_published_schema_is_current(capsys):
-    assert set(DESCRIPTIONS) == set(FIELDS), "describe each field in router/config/descriptions.py"
     assert main(["check", "--schema"]) == 0
     published = (ROOT / "config/fleet.schema.json").read_text()
-    assert capsys.readouterr().out == published, "run: warmroute check --schema > config/fleet.schema.json"
+    assert capsys.readouterr().out == published, "run: make reference"
 
 
-def test_the_reference_has_every_field_and_no_other():
-    documented = set()
-    for section in (ROOT / "docs/fleet-file.md").read_text().split("\n## ")[1:]:
-        if table := re.search(r"^\| Key(?: under `(.*)`)? \|.*\n((?:\|.*\n)+)", section, re.M):
-            prefix = table[1] + "." if table[1] else ""
-            for cell in re.findall(r"^\| (.*?) \|", table[2], re.M):
-                documented |= {prefix + name for name in re.findall(r"`(.*?)`", cell)}
-    sections = {name for name in FIELDS if "." not in name and any(key.startswith(name + ".") for key in documented)}
-    assert documented | sections == set(FIELDS)
+def test_the_reference_has_every_key_and_no_other():
+    documented = {"version"}
+    page = (ROOT / "docs/configuration.md").read_text()
+    documented.update(re.findall(r"^### `(.*)`", page, re.M))
+    documented.update(re.findall(r"^\| (?:`--[^|]*)? \| `(.*?)` \|", page, re.M))
+    for parent, rows in re.findall(r"^\| Key under `(.*)` \|.*\n((?:\|.*\n)+)", page, re.M):
+        documented.update(f"{parent}.{key}" for key in re.findall(r"^\| `(.*?)`", rows, re.M))
+    assert documented == set(FILE_KEYS)
