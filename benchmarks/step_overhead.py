@@ -56,11 +56,11 @@ def switch_statistics_off(scheduler):
 async def run(runner, redis_url=None):
     """Seconds of CPU and of wall clock for each step. With a Redis, statistics and the feed are on."""
     runner.vocab_size = 1 << 16
-    engine = Engine(runner, BlockPool(16, CACHE_BLOCKS), Limits(8192, default_step_tokens("torch"), RUNNING))
+    feed = Feed(Announcement("w", "http://127.0.0.1:1", ("m",), 16, 16 * CACHE_BLOCKS), Load) if redis_url else None
+    engine = Engine(runner, BlockPool(16, CACHE_BLOCKS), Limits(8192, default_step_tokens("torch"), RUNNING), feed)
     loop, ended, writing = asyncio.get_running_loop(), asyncio.Semaphore(0), None
     if redis_url:
-        feed = Feed(Announcement("w", "http://127.0.0.1:1", ("m",), 16, 16 * CACHE_BLOCKS), Load)
-        engine.loop.publish, writer = feed.publish, RedisWriter(redis_url, feed)
+        writer = RedisWriter(redis_url, feed)
         writing = asyncio.create_task(writer.run())
         while writer.problem:  # noqa: ASYNC110
             await asyncio.sleep(0.01)

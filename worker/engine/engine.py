@@ -7,20 +7,16 @@ import uuid
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Self
 
 from msgspec import Struct
 
 from ..cache.blocks import TokenChain
-from ..cache.eviction import DEFAULT_EVICTION, EVICTION_RULES
 from ..cache.pool import BlockPool
 from ..cache.statistics import CacheStats
-from ..protocol.errors import RequestError, SetupError
-from ..protocol.feed import Tier
+from ..protocol.errors import RequestError
+from ..protocol.feed import Load, Tier
 from ..protocol.hashing import format_hash
-from ..rendering.model_files import fetch_model
-from .loop import Deliver, StepLoop
+from .loop import Deliver, StepLoop, StepObserver
 from .plan import Runner, Sampling
 from .request import Output, Request
 from .scheduler import Limits, Scheduler
@@ -30,7 +26,7 @@ RECENT_HASHES = 1 << 20
 
 
 class PromptBlocks(Struct):
-    """`cached_tokens` is None for a request that is still waiting."""
+    """A prompt's block hashes and its cache hit. `cached_tokens` is None while the request is waiting."""
 
     prompt_tokens: int
     cached_tokens: int | None
@@ -38,74 +34,77 @@ class PromptBlocks(Struct):
 
 
 class CachedBlock(Struct):
+    """One entry of `GET /cache/blocks`."""
+
     hash: str
     tier: Tier
     pinned: bool
 
 
 class BlockPage(Struct):
+    """One page of `GET /cache/blocks`. `next` is the cursor of the following page."""
+
     block_size: int
     blocks: list[CachedBlock]
     next: str | None
 
 
 class Generation(Struct):
+    """What `Engine.generate` returns: the new tokens, and how many prompt tokens were cached."""
+
     request_id: str
     tokens: list[int]
     cached_tokens: int
 
 
+class EngineParts(Struct, frozen=True):
+    """What an `Engine` is built from: a loaded model, and a block pool and limits that fit it."""
+
+    runner: Runner
+    pool: BlockPool
+    limits: Limits
+
+
+class CacheReset(Struct):
+    """The reply of `POST /reset_prefix_cache`."""
+
+    success: bool  # false if running requests keep blocks cached; pinned blocks do not count
+    dropped_blocks: int
+    kept_blocks: int
+
+
 class Engine:
     """A model with a prefix cache. Every method may be called from any thread."""
 
-    def __init__(self, runner: Runner, pool: BlockPool, limits: Limits) -> None:
+    def __init__(self, runner: Runner, pool: BlockPool, limits: Limits, observer: StepObserver | None = None) -> None:
         self.runner = runner
         self.block_size = pool.block_size
-        self.loop = StepLoop(runner, Scheduler(pool, limits))
+        self.loop = StepLoop(runner, Scheduler(pool, limits), observer)
         self._recent: OrderedDict[str, list[Request]] = OrderedDict()
         self._recent_blocks = 0
 
-    @classmethod
-    def load(
-        cls,
-        model: str | Path,
-        *,
-        block_size: int = 16,
-        cache_tokens: int | None = None,
-        host_cache_tokens: int = 0,
-        eviction: str = DEFAULT_EVICTION,
-        pin_budget: float = 0.5,
-        device: str = "auto",
-        dtype: str = "auto",
-        step_tokens: int | None = None,
-        threads: int | None = None,
-        gpu_path: str = "graphs",
-    ) -> Self:
-        """Loads a hub name or a folder. The arguments are the flags of `warmroute worker`."""
-        if not 0 <= pin_budget <= 1:
-            raise SetupError(f"--pin-budget is a share of the cache, from 0 to 1, not {pin_budget}")
-        if eviction not in EVICTION_RULES:
-            raise SetupError(f"--eviction is {' or '.join(EVICTION_RULES)}, not {eviction!r}")
-        from ..model.loading import load_runner
-        from ..model.sizing import default_step_tokens
-
-        runner = load_runner(
-            fetch_model(str(model), weights=True),
-            device=device,
-            dtype=dtype,
-            block_size=block_size,
-            cache_tokens=cache_tokens,
-            host_cache_tokens=host_cache_tokens,
-            step_tokens=step_tokens,
-            threads=threads,
-            gpu_path=gpu_path,
-        )
-        step_tokens = step_tokens or default_step_tokens(runner.compute.path)
-        pool = BlockPool(block_size, runner.device_blocks, runner.host_blocks, eviction)
-        return cls(runner, pool, Limits(runner.max_context_tokens, step_tokens, pin_budget=pin_budget))
-
     def close(self) -> None:
         self.loop.close()
+
+    @property
+    def failure(self) -> str | None:
+        """Why the step loop has stopped, or None while it runs."""
+        return self.loop.failure
+
+    def abort(self, requests: list[Request]) -> None:
+        self.loop.abort(requests)
+
+    def current_load(self) -> Load:
+        with self.loop.scheduler() as scheduler:
+            return scheduler.load()
+
+    def reset_cache(self) -> CacheReset:
+        """Drops every cached block that no request or pin refers to."""
+        with self.loop.scheduler() as scheduler:
+            dropped_blocks = self.loop.reset()
+            kept = scheduler.pool.cached
+            only_pins_remain = all(block_hash in scheduler.pins for block_hash in kept)
+            return CacheReset(only_pins_remain, dropped_blocks, len(kept))
 
     def chain(self, tokens: Sequence[int], salt: str | None = None) -> TokenChain:
         if not tokens:
@@ -144,7 +143,10 @@ class Engine:
         outputs: queue.SimpleQueue[Output] = queue.SimpleQueue()
         self.submit(request_id, [request], outputs.put)
         try:
-            while not (output := outputs.get()).finish_reason:
+            while True:
+                output = outputs.get()
+                if output.finish_reason:
+                    break
                 if output.error:
                     raise output.error
         finally:
@@ -184,11 +186,11 @@ class Engine:
             hashes = array("Q", scheduler.pool.cached)
         page = heapq.nsmallest(limit + 1, (block_hash for block_hash in hashes if block_hash > after))
         with self.loop.scheduler() as scheduler:
-            blocks = [
-                CachedBlock(format_hash(block_hash), block.tier, block_hash in scheduler.pins)
-                for block_hash in page[:limit]
-                if (block := scheduler.pool.cached.get(block_hash))
-            ]
+            blocks = []
+            for block_hash in page[:limit]:
+                block = scheduler.pool.cached.get(block_hash)
+                if block:  # it may have been evicted since the hashes were copied
+                    blocks.append(CachedBlock(format_hash(block_hash), block.tier, block_hash in scheduler.pins))
         return BlockPage(self.block_size, blocks, format_hash(page[limit - 1]) if len(page) > limit else None)
 
     def eviction_order(self) -> list[str]:

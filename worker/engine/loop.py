@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from ..protocol.errors import RequestError
 from ..protocol.feed import Moves
@@ -21,16 +22,27 @@ log = logging.getLogger("warmroute.engine")
 PIN_EXPIRY_INTERVAL_S = 0.25
 
 Deliver = Callable[[Output], None]
-Publish = Callable[[Moves, bool], None]  # the moves, and whether a reset caused them
+
+
+class StepObserver(Protocol):
+    """Follows the cache and the queue from outside the step loop. In a serving worker it is the `Feed`."""
+
+    def publish(self, moves: Moves, reset: bool) -> None:
+        """Blocks have changed tier or left the cache. `reset` is true if a reset, not eviction, caused that."""
+
+    def note_queue(self, waiting: bool) -> None:
+        """Called at each step, with whether any request is left waiting."""
 
 
 class StepLoop:
-    """Callbacks are called under the lock, in order, and must not block."""
+    """Schedules, launches and commits steps on a thread of its own, until it is closed or a step fails.
 
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
-        self.publish: Publish | None = None
-        self.note_queue: Callable[[bool], None] | None = None  # told at each step whether requests are left waiting
+    The observer and each request's `Deliver` are called in order, under the scheduler's lock, and must not block.
+    """
+
+    def __init__(self, runner: Runner, scheduler: Scheduler, observer: StepObserver | None = None) -> None:
         self.failure: str | None = None
+        self._observer = observer
         self._runner = runner
         self._scheduler = scheduler
         self._deliveries: dict[Request, Deliver] = {}
@@ -87,7 +99,7 @@ class StepLoop:
     def _step(self) -> None:
         step = self._schedule()
         launched = (step, self._runner.launch(step.plan)) if step else None
-        if self._runner.overlaps:
+        if self._runner.overlaps:  # leave the new step running on the device, and commit the previous one
             launched, self._in_flight = self._in_flight, launched
         if launched:
             step, wait = launched
@@ -101,8 +113,8 @@ class StepLoop:
                 self._next_expiry_s = now_s + PIN_EXPIRY_INTERVAL_S
             step = self._scheduler.schedule(now_s) if self._scheduler.busy else None
             self._publish_moves(reset=False)
-            if self.note_queue:
-                self.note_queue(self._scheduler.has_queue)
+            if self._observer:
+                self._observer.note_queue(self._scheduler.has_queue)
             if not (step or self._in_flight or self.failure):
                 self._changed.wait(PIN_EXPIRY_INTERVAL_S)
             return step
@@ -128,8 +140,8 @@ class StepLoop:
 
     def _publish_moves(self, *, reset: bool) -> None:
         moves = self._scheduler.pool.take_moves()
-        if self.publish and (moves or reset):
-            self.publish(moves, reset)
+        if self._observer and (moves or reset):
+            self._observer.publish(moves, reset)
 
     def _fail(self, reason: str) -> None:
         with self._changed:

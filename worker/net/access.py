@@ -8,6 +8,7 @@ from aiohttp import web
 
 from ..protocol.errors import RequestError
 from .http import Handler, is_loopback
+from .secret_files import Secret
 
 
 def api_key_in(headers: Mapping[str, str]) -> str:
@@ -66,3 +67,15 @@ class AdminRule:
                 raise RequestError("this route needs `Authorization: Bearer` with the admin token", status=401)
         elif not self._loopback:
             raise RequestError("beyond loopback this route is closed until --admin-token is set", status=403)
+
+
+class RotatingAdminRule(AdminRule):
+    """An `AdminRule` whose token is a `Secret`, so that each request is checked against the file's present value."""
+
+    def __init__(self, bound_host: str, token: Secret) -> None:
+        super().__init__(bound_host, token.value)
+        self._token = token
+
+    def _check(self, request: web.Request) -> None:
+        self.set_token(self._token.value)
+        super()._check(request)

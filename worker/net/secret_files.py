@@ -25,7 +25,6 @@ class Secret:
         self.is_required = value is not None
         self._path: Path | None = None
         self._watch = FileWatch()
-        self._listeners: list[Callable[[str | None], None]] = []
 
     @classmethod
     def from_flags(cls, flag: str, value: str | None, file: str | None) -> Self:
@@ -42,9 +41,6 @@ class Secret:
         except SetupError as error:
             raise SetupError(f"{flag}-file: {error}") from None
         return secret
-
-    def on_change(self, listener: Callable[[str | None], None]) -> None:
-        self._listeners.append(listener)
 
     def change_check(self) -> Callable[[], bool]:
         """A check that is true once the present value has ended, for a reply that outlasts its request's check."""
@@ -68,18 +64,13 @@ class Secret:
         """Tries until it has a value, since a fault such as a lack of descriptors passes with no change to the file."""
         while True:
             try:
-                self._set(await asyncio.to_thread(self._read, path))
+                self.value = await asyncio.to_thread(self._read, path)
                 return
             except SetupError as error:
                 if self.value is not None:
                     log.error("%s, so its secret has ended, and there is none until it is mended", error)
-                self._set(None)
+                self.value = None
             await asyncio.sleep(INTERVAL_S)
-
-    def _set(self, value: str | None) -> None:
-        self.value = value
-        for listener in self._listeners:
-            listener(value)
 
     def _read(self, path: Path) -> str:
         self._watch.note(path)

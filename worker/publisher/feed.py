@@ -5,7 +5,7 @@ import contextlib
 import secrets
 from collections.abc import AsyncIterator, Callable
 
-from ..protocol.feed import Announcement, Coverage, Load, Message, Moves, Status
+from ..protocol.feed import Announcement, Coverage, FeedPosition, Load, Message, Moves, Status
 from .log import FeedLog
 
 HEARTBEAT_S = 1.0
@@ -22,6 +22,14 @@ class Feed:
         self._queues_shown: set[bool] = set()  # whether requests waited, in the statuses that readers may still hold
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
+
+    @property
+    def worker(self) -> Announcement:
+        """The worker as readers currently know it."""
+        return self.log.worker
+
+    def position(self) -> FeedPosition:
+        return FeedPosition(self.worker.id, self.log.epoch, self.log.seq, self.worker.rank)
 
     def publish(self, moves: Moves, reset: bool) -> None:
         """Safe from any thread, and never blocks."""

@@ -38,7 +38,7 @@ class RedisWriter:
         self._feed = feed
         self._log = feed.log  # the epoch being written
         self._status = feed.status()
-        self._name = feed_name(feed.log.worker.id, feed.log.worker.rank)
+        self._name = feed_name(feed.worker.id, feed.worker.rank)
         self._keys = self._redis.keys.feed(self._name)
         self._key_list = [self._keys.lease, self._keys.blocks, self._keys.host, self._keys.changes]
         self._staging: tuple[str, ...] = ()  # of an attempt that did not finish
@@ -66,7 +66,7 @@ class RedisWriter:
             await asyncio.sleep(RETRY_S)
             return
         if outcome == redis_scripts.LEASE_TAKEN:
-            self._report(f"another process publishes as {self._feed.log.worker.id!r}; give each worker its own --id")
+            self._report(f"another process publishes as {self._feed.worker.id!r}; give each worker its own --id")
             await asyncio.sleep(HEARTBEAT_S)
         elif self._written:
             self._report(None)
@@ -145,3 +145,10 @@ class RedisWriter:
         elif self.problem and not problem:
             log.info("publishing to Redis at %s", self._url)
         self.problem = problem
+
+
+def redis_health(writers: list[RedisWriter]) -> str:
+    """The `redis` field of `GET /health`."""
+    if not writers:
+        return "off"
+    return "down" if any(writer.problem for writer in writers) else "ok"

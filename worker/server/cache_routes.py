@@ -58,8 +58,4 @@ class CacheRoutes:
         return json_reply(self._engine.stats())
 
     async def _reset(self, _: web.Request) -> web.Response:
-        with self._engine.loop.scheduler() as scheduler:
-            dropped_blocks = self._engine.loop.reset()
-            kept_blocks = len(scheduler.pool.cached)
-            success = all(block_hash in scheduler.pins for block_hash in scheduler.pool.cached)
-        return json_reply({"success": success, "dropped_blocks": dropped_blocks, "kept_blocks": kept_blocks})
+        return json_reply(self._engine.reset_cache())

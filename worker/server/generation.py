@@ -87,7 +87,7 @@ class Generation:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._model.engine.loop.abort(self.requests)
+        self._model.engine.abort(self.requests)
 
     @property
     def hit(self) -> Hit:
@@ -106,5 +106,5 @@ class Generation:
                 if piece.finish_reason:
                     del self._unfinished[output.request]
                     if not output.finish_reason:
-                        self._model.engine.loop.abort([output.request])
+                        self._model.engine.abort([output.request])
                 yield piece

@@ -39,7 +39,7 @@ class InferenceRoutes:
             "object": "model",
             "created": self._started_s,
             "owned_by": "warmroute",
-            "max_model_len": self._model.engine.runner.max_context_tokens,
+            "max_model_len": self._model.max_context_tokens,
         }
         return json_reply({"object": "list", "data": [{"id": name} | card for name in self._model.names]})
 
@@ -49,7 +49,7 @@ class InferenceRoutes:
         prompts = await self._model.prompts(body)
         if len(prompts) > 1:
             raise RequestError("/tokenize takes one prompt at a time", param="prompt")
-        context_tokens = self._model.engine.runner.max_context_tokens
+        context_tokens = self._model.max_context_tokens
         return json_reply({"tokens": prompts[0].tolist(), "count": len(prompts[0]), "max_model_len": context_tokens})
 
     async def _generate(self, http: web.Request) -> web.StreamResponse:

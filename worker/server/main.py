@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import socket
 import ssl
@@ -13,8 +12,7 @@ from msgspec import Struct, field
 from prometheus_client import CollectorRegistry
 from yarl import URL
 
-from ..engine.engine import Engine
-from ..net.access import AdminRule
+from ..net.access import RotatingAdminRule
 from ..net.http import join_host_port, json_reply, metrics_reply, new_app, serving, stop_event
 from ..net.secret_files import Secret
 from ..protocol.errors import RequestError, SetupError
@@ -22,18 +20,20 @@ from ..protocol.feed import Announcement, Load
 from ..protocol.pins import NamedPin
 from ..publisher.events_route import serve_events
 from ..publisher.feed import Feed
-from ..publisher.redis_writer import RedisWriter
+from ..publisher.redis_writer import RedisWriter, redis_health
 from .api_key import KeyRule
 from .cache_routes import CacheRoutes
 from .inference_routes import InferenceRoutes
 from .metrics import EngineMetrics
 from .pin_routes import PinRoutes
-from .served import ServedModel
+from .served import LoadedModel, ServedModel
 
 log = logging.getLogger("warmroute.worker")
 
 
 class WorkerSettings(Struct, kw_only=True):
+    """The flags of `warmroute worker` that concern serving, as opposed to the model and its cache."""
+
     host: str
     id: str | None = None
     advertise_url: str | None = None
@@ -47,16 +47,19 @@ class WorkerSettings(Struct, kw_only=True):
     drain_s: float = 120.0
 
 
-async def serve_worker(model: ServedModel, sock: socket.socket, settings: WorkerSettings) -> None:
+async def serve_worker(loaded: LoadedModel, sock: socket.socket, settings: WorkerSettings) -> None:
     stop = stop_event()
-    engine = model.engine
-    feed = Feed(_announce(model, sock, settings), functools.partial(_load, engine))
-    engine.loop.publish = feed.publish
-    engine.loop.note_queue = feed.note_queue
+    worker = _announce(loaded, sock, settings)
+
+    def current_load() -> Load:  # first called once `model` exists
+        return model.engine.current_load()
+
+    feed = Feed(worker, current_load)
+    model = loaded.start(observer=feed)
     writer = RedisWriter(settings.redis_url, feed, settings.fleet) if settings.redis_url else None
     pins = PinRoutes(model)
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback(engine.close)
+        stack.callback(model.engine.close)
         for pin in settings.pins:
             try:
                 await pins.add(pin)
@@ -67,7 +70,6 @@ async def serve_worker(model: ServedModel, sock: socket.socket, settings: Worker
         await stack.enter_async_context(settings.api_key.following())
         await stack.enter_async_context(serving(app, sock, settings.drain_s, settings.tls))
         stack.callback(feed.close)
-        worker = feed.log.worker
         log.info(
             "%s serves %s at %s, caching %d tokens", worker.id, worker.models[0], worker.url, worker.capacity_tokens
         )
@@ -78,40 +80,34 @@ async def serve_worker(model: ServedModel, sock: socket.socket, settings: Worker
                 writing.cancel()
 
 
-def _announce(model: ServedModel, sock: socket.socket, settings: WorkerSettings) -> Announcement:
+def _announce(model: LoadedModel, sock: socket.socket, settings: WorkerSettings) -> Announcement:
     host = socket.getfqdn() if settings.host in ("0.0.0.0", "::") else settings.host
     scheme = "https" if settings.tls else "http"
     url = (settings.advertise_url or f"{scheme}://{join_host_port(host, sock.getsockname()[1])}").rstrip("/")
-    engine = model.engine
+    pool = model.parts.pool
     return Announcement(
         id=settings.id or join_host_port(URL(url).host or host, URL(url).port or 80),
         url=url,
         models=model.names,
-        block_size=engine.block_size,
-        capacity_tokens=engine.runner.device_blocks * engine.block_size,
-        host_capacity_tokens=engine.runner.host_blocks * engine.block_size,
+        block_size=pool.block_size,
+        capacity_tokens=pool.device_blocks * pool.block_size,
+        host_capacity_tokens=pool.host_blocks * pool.block_size,
         fingerprint=model.renderer.fingerprint,
     )
-
-
-def _load(engine: Engine) -> Load:
-    with engine.loop.scheduler() as scheduler:
-        return scheduler.load()
 
 
 def build_app(
     model: ServedModel, feed: Feed, writer: RedisWriter | None, pins: PinRoutes, settings: WorkerSettings
 ) -> web.Application:
-    admin = AdminRule(settings.host, settings.admin_token.value)
-    settings.admin_token.on_change(admin.set_token)
+    admin = RotatingAdminRule(settings.host, settings.admin_token)
     registry = CollectorRegistry()
     registry.register(EngineMetrics(model.engine, writer))
 
     async def health(_: web.Request) -> web.Response:
-        if failure := model.engine.loop.failure:
+        if failure := model.engine.failure:
             raise RequestError(failure, status=503)
-        redis = "off" if writer is None else "down" if writer.problem else "ok"
-        position = {"id": feed.log.worker.id, "epoch": feed.log.epoch, "seq": feed.log.seq}
+        redis = redis_health([writer] if writer else [])
+        position = {"id": feed.worker.id, "epoch": feed.log.epoch, "seq": feed.log.seq}
         return json_reply({"status": "ok", "redis": redis, "feed": position, "compute": model.engine.runner.compute})
 
     async def metrics(_: web.Request) -> web.Response:

@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from ..engine.engine import Engine
+from ..engine.engine import Engine, EngineParts
+from ..engine.loop import StepObserver
 from ..protocol.errors import RequestError
 from ..protocol.hashing import unpack_tokens
 from ..rendering.renderer import Renderer
@@ -16,12 +17,18 @@ MAX_BATCH_PROMPTS = 1024
 
 
 class ServedModel(Struct):
+    """The running engine, with the tokenizer, names and options that the routes need beside it."""
+
     engine: Engine
     renderer: Renderer
     names: tuple[str, ...]
     request_pins: bool = True
     tool_format: str | None = None
     mailbox: Mailbox = field(default_factory=Mailbox)
+
+    @property
+    def max_context_tokens(self) -> int:
+        return self.engine.runner.max_context_tokens
 
     def check_name(self, name: str | None) -> str:
         if name and name not in self.names:
@@ -44,3 +51,17 @@ class ServedModel(Struct):
             return [unpack_tokens(prompt.tokens) for prompt in prompts]
 
         return await asyncio.to_thread(render)
+
+
+class LoadedModel(Struct):
+    """A `ServedModel` whose engine has not started. The engine needs the feed, and the feed needs an event loop."""
+
+    parts: EngineParts
+    renderer: Renderer
+    names: tuple[str, ...]
+    request_pins: bool
+    tool_format: str | None
+
+    def start(self, observer: StepObserver) -> ServedModel:
+        engine = Engine(self.parts.runner, self.parts.pool, self.parts.limits, observer)
+        return ServedModel(engine, self.renderer, self.names, self.request_pins, self.tool_format)

@@ -72,6 +72,10 @@ class Mirror:
         groups = self.facts.full_groups
         return all(full or self.checkpoints.follows(group, self.block_size) for group, full in groups.items())
 
+    def set_capacity(self, capacity_tokens: int, pool_pages: int) -> None:
+        self.capacity_tokens = capacity_tokens
+        self.pool_pages = pool_pages
+
     def store(self, event: Stored) -> int:
         """Returns how many blocks could not be placed."""
         group = self._group(event.group)

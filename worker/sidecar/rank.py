@@ -51,6 +51,20 @@ class Rank:
         self.publish()
 
     @property
+    def announced(self) -> Announcement:
+        """The rank as routers currently know it."""
+        return self.feed.worker
+
+    @property
+    def coverage(self) -> Coverage:
+        return self.feed.log.coverage
+
+    @property
+    def problem(self) -> str | None:
+        """Why the coverage is less than exact, and what to do about it."""
+        return self.feed.log.problem
+
+    @property
     def blocks(self) -> BlockMap:
         """What the feed holds."""
         return self.mirror.blocks if self._shown else _NO_BLOCKS
@@ -58,8 +72,12 @@ class Rank:
     @property
     def checkpoints(self) -> Checkpoints:
         """Those that the feed holds."""
-        listed = self._shown and self.feed.log.worker.hit_limits.checkpoints
+        listed = self._shown and self.announced.hit_limits.checkpoints
         return self.mirror.checkpoints if listed else _NO_CHECKPOINTS
+
+    def count(self, name: str) -> int:
+        """One of the counters that `/metrics` shows, such as `lost_batches`."""
+        return self.sequencer.counts[name]
 
     def apply(self, steps: list[Step]) -> None:
         """`publish` must follow, once for any number of calls."""
@@ -104,13 +122,17 @@ class Rank:
         )
         capacity_tokens = self._report.capacity_tokens
         worker = replace(self._worker, block_size=block_size, capacity_tokens=capacity_tokens, hit_limits=limits)
-        announced = self.feed.log.worker
+        announced = self.announced
         trusted = self.sequencer.suspicion is None
         if self._renew or (block_size, limits, trusted) != (announced.block_size, announced.hit_limits, self._shown):
             self._renew, self._shown, self._moves = False, trusted, {}
             self._start_epoch(worker)
         self._flush()
         self.feed.describe(worker, *self._coverage())
+
+    def close(self) -> None:
+        """Ends the feed's HTTP streams."""
+        self.feed.close()
 
     def version(self) -> tuple[object, ...] | None:
         """Changes whenever the state to save does. None while what was saved before is the better guess."""
@@ -128,8 +150,7 @@ class Rank:
         return replace(self._gauge.load(time.monotonic()), checkpoints=len(self.checkpoints))
 
     def _size_mirror(self) -> None:
-        self.mirror.capacity_tokens = self._report.capacity_tokens
-        self.mirror.pool_pages = self._report.pool_pages
+        self.mirror.set_capacity(self._report.capacity_tokens, self._report.pool_pages)
 
     def _start_epoch(self, worker: Announcement) -> None:
         self.feed.renew(worker)
@@ -143,7 +164,7 @@ class Rank:
         if not self.mirror.checkpoints.groups:
             return {}
         moves = self.mirror.checkpoints.take_moves(self.mirror.blocks)
-        return moves if self.feed.log.worker.hit_limits.checkpoints else {}
+        return moves if self.announced.hit_limits.checkpoints else {}
 
     def _apply_batch(self, batch: Batch) -> None:
         mirror = self.mirror
@@ -189,7 +210,7 @@ class Rank:
 
     def _flush(self, reset: bool = False) -> None:
         moves, self._moves = self._moves, {}
-        in_this_epoch = not self._renew and self.mirror.block_size == self.feed.log.worker.block_size
+        in_this_epoch = not self._renew and self.mirror.block_size == self.announced.block_size
         if moves and self._shown and in_this_epoch:
             self.feed.record(moves, reset)
 
@@ -233,7 +254,7 @@ class Rank:
                 f"no KV events are published at {rank_endpoint(settings.events, self.number)}: start the engine with "
                 f"--kv-events-config and that endpoint, and {side}"
             )
-        if not self.feed.log.worker.block_size:
+        if not self.announced.block_size:
             return "the engine's block size is unknown until its metrics or its first event give it: send it a request"
         return None
 

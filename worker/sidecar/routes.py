@@ -9,11 +9,11 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
-from ..net.access import AdminRule
+from ..net.access import RotatingAdminRule
 from ..net.fields import optional
 from ..net.http import json_reply, metrics_reply, new_app, page_limit, query_number, read_object
 from ..protocol.errors import RequestError
-from ..protocol.feed import FeedPosition, Health, checkpoint_hash
+from ..protocol.feed import Health, checkpoint_hash
 from ..protocol.hashing import TOKEN_BYTES, chain_root, format_hash, hash_chain, hittable_blocks, pack_tokens
 from ..publisher.events_route import serve_events
 from ..rendering.renderer import Prompt, Renderer
@@ -33,14 +33,13 @@ class SidecarHealth(Health, kw_only=True):
 class Routes:
     def __init__(self, sidecar: Sidecar, renderer: Renderer | None) -> None:
         self._sidecar = sidecar
+        self._settings = sidecar.settings
         self._renderer = renderer
         self._registry = CollectorRegistry()
         self._registry.register(SidecarMetrics(sidecar))
 
     def app(self) -> web.Application:
-        settings = self._sidecar.settings
-        admin = AdminRule(settings.host, settings.admin_token.value)
-        settings.admin_token.on_change(admin.set_token)
+        admin = RotatingAdminRule(self._settings.host, self._settings.admin_token)
         app = new_app()
         app.add_routes(
             [
@@ -56,16 +55,15 @@ class Routes:
 
     async def _health(self, _: web.Request) -> web.Response:
         sidecar = self._sidecar
-        logs = [rank.feed.log for rank in sidecar.ranks]
-        feeds = [FeedPosition(log.worker.id, log.epoch, log.seq, log.worker.rank) for log in logs]
+        feeds = [rank.feed.position() for rank in sidecar.ranks]
         health = SidecarHealth(
             feed=feeds[0],
             feeds=feeds,
-            engine_url=logs[0].worker.url,
+            engine_url=sidecar.ranks[0].announced.url,
             redis=sidecar.redis,
             engine="ok" if sidecar.engine.up else "waiting",
             problems=sidecar.problems() + sidecar.redis_problems(),
-            batches=sum(rank.sequencer.counts["batches"] for rank in sidecar.ranks),
+            batches=sum(rank.count("batches") for rank in sidecar.ranks),
         )
         return json_reply(health)
 
@@ -73,7 +71,7 @@ class Routes:
         return metrics_reply(self._registry)
 
     async def _events(self, http: web.Request) -> web.StreamResponse:
-        return await serve_events(self._rank(http).feed, http, self._sidecar.settings.admin_token.change_check())
+        return await serve_events(self._rank(http).feed, http, self._settings.admin_token.change_check())
 
     async def _stats(self, _: web.Request) -> web.Response:
         await self._sidecar.refresh()
@@ -95,7 +93,7 @@ class Routes:
             if (tier := rank.blocks.tier(block_hash))
         ]
         cursor = format_hash(page[limit - 1]) if len(page) > limit else None
-        return json_reply({"block_size": rank.feed.log.worker.block_size, "blocks": blocks, "next": cursor})
+        return json_reply({"block_size": rank.announced.block_size, "blocks": blocks, "next": cursor})
 
     async def _lookup(self, http: web.Request) -> web.Response:
         """Without `?rank=`, it answers for the rank that holds most."""
@@ -104,7 +102,7 @@ class Routes:
         adapter = self._adapter(optional(body, "lora_path", str) or optional(body, "model", str))
         root = chain_root(optional(body, "cache_salt", str), adapter)
         prompts = await asyncio.to_thread(self._prompts, body)
-        block_size = max(rank.feed.log.worker.block_size for rank in ranks)
+        block_size = max(rank.announced.block_size for rank in ranks)
         chains = [hash_chain(root, prompt.tokens, block_size * TOKEN_BYTES) if block_size else [] for prompt in prompts]
 
         def cached_tokens(rank: Rank) -> int:
@@ -127,7 +125,7 @@ class Routes:
         if self._renderer is None:
             return [_given_tokens(body)]
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        return self._renderer.prompts(path, body, self._sidecar.settings.engine.chat)
+        return self._renderer.prompts(path, body, self._settings.engine.chat)
 
     def _adapter(self, model: str | None) -> str | None:
         cards = {card.id: card for card in self._sidecar.engine.cards or ()}
@@ -158,7 +156,7 @@ def _given_tokens(body: dict[str, Any]) -> Prompt:
 
 def _usable_blocks(rank: Rank, hashes: list[int]) -> int:
     blocks = len(list(takewhile(rank.blocks.tier, hashes)))
-    if rank.feed.log.worker.hit_limits.checkpoints:
+    if rank.announced.hit_limits.checkpoints:
         while blocks and checkpoint_hash(hashes[blocks - 1]) not in rank.checkpoints:
             blocks -= 1
     return blocks

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..protocol.feed import Announcement
-from ..publisher.redis_writer import RedisWriter
+from ..publisher.redis_writer import RedisWriter, redis_health
 from .engine_watch import EngineWatch
 from .keeper import Keeper
 from .rank import Rank
@@ -60,15 +60,14 @@ class Sidecar:
 
     @property
     def redis(self) -> str:
-        writers = [running.writer for running in self._running if running.writer]
-        return "off" if not writers else "down" if any(writer.problem for writer in writers) else "ok"
+        return redis_health([running.writer for running in self._running if running.writer])
 
     def problems(self) -> list[str]:
         problems = list(self.engine.problems)
         for running in self._running:
             prefix = f"rank {running.rank.number}: " if len(self._running) > 1 else ""
-            if (problem := running.rank.feed.log.problem) and self.engine.up:
-                problems.append(prefix + problem)
+            if running.rank.problem and self.engine.up:
+                problems.append(prefix + running.rank.problem)
             if running.keeper.problem:
                 problems.append(running.keeper.problem)
         return problems
@@ -147,6 +146,6 @@ class Sidecar:
 
 
 def _stop(running: _Running) -> None:
-    running.rank.feed.close()
+    running.rank.close()
     for task in running.tasks:
         task.cancel()

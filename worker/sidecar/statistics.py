@@ -32,7 +32,7 @@ def cache_stats(sidecar: Sidecar) -> CacheStats:
     ranks, metrics = sidecar.ranks, sidecar.engine.metrics
     prompt_tokens = max(metrics.process.prompt_tokens or 0, metrics.hit_tokens)
     recoverable = [sum(each) for each in zip(*(rank.churn.counts.recoverable_tokens for rank in ranks), strict=True)]
-    workers = [rank.feed.log.worker for rank in ranks]
+    workers = [rank.announced for rank in ranks]
 
     def share(tokens: int) -> float | None:
         return min(1.0, tokens / prompt_tokens) if prompt_tokens else None
@@ -66,12 +66,12 @@ class SidecarMetrics(Collector):
         for name, text in _COUNTERS.items():
             counter = CounterMetricFamily(PREFIX + name, text, labels=["rank"])
             for rank in sidecar.ranks:
-                counter.add_metric([str(rank.number)], rank.sequencer.counts[name])
+                counter.add_metric([str(rank.number)], rank.count(name))
             yield counter
         coverage = GaugeMetricFamily(PREFIX + "coverage", "1 for the rank's present state.", labels=["rank", "state"])
         for rank in sidecar.ranks:
             for state in Coverage:
-                coverage.add_metric([str(rank.number), state], rank.feed.log.coverage is state)
+                coverage.add_metric([str(rank.number), state], rank.coverage is state)
         yield coverage
         position = GaugeMetricFamily(PREFIX + "next_batch", "The engine's number for the batch due.", labels=["rank"])
         for rank in sidecar.ranks:

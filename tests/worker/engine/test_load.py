@@ -1,6 +1,7 @@
 """What the engine reports of its queue and its prefills."""
 
 import queue
+from types import SimpleNamespace
 
 from tests.support.checked_runner import CheckedRunner
 from tests.support.stepper import Stepper
@@ -38,11 +39,13 @@ def test_a_preempted_request_counts_one_prefill():
 
 
 def test_the_loop_tells_when_requests_are_left_waiting_and_when_none_are():
-    engine = Engine(CheckedRunner(4, 32), BlockPool(4, 32), Limits(1000, running_requests=1))
     told = queue.SimpleQueue()
+    observer = SimpleNamespace(publish=lambda moves, reset: None, note_queue=told.put)
+    engine = Engine(CheckedRunner(4, 32), BlockPool(4, 32), Limits(1000, running_requests=1), observer)
     requests = [Request(engine.chain(tokens(n, 8)), sampling=Sampling(temperature=0), max_tokens=1) for n in range(2)]
     with engine.loop.scheduler():
-        engine.loop.note_queue = told.put
+        while not told.empty():  # from the idle loop
+            told.get()
         engine.submit("two", requests, lambda _: None)
     assert [told.get(timeout=10), told.get(timeout=10)] == [True, False]
     engine.close()
