@@ -18,7 +18,7 @@ from tests.support.manual import PAGES, ROOT, blocks, lines
 from tests.support.processes import http
 from tests.support.stand_in import StandIn, live_router
 from tests.support.zmq_engine import Sidecar, ZmqEngine
-from worker.engine.engine import Engine
+from worker.library import Engine
 from worker.rendering.chat import MATCHED_PATHS
 from worker.server.metrics import EngineMetrics
 from worker.server.pin_file import read_pin_file

@@ -61,7 +61,7 @@ def run(args: Namespace) -> int:
 
     import uvloop
 
-    from worker.engine.engine import Engine
+    from worker.library import load_engine_parts
     from worker.net.http import listen, normalize_url
     from worker.net.secret_files import Secret
     from worker.net.tls import server_context
@@ -69,7 +69,7 @@ def run(args: Namespace) -> int:
     from worker.rendering.renderer import Renderer
     from worker.server.main import WorkerSettings, serve_worker
     from worker.server.pin_file import read_pin_file
-    from worker.server.served import ServedModel
+    from worker.server.served import LoadedModel
     from worker.server.tool_calls import detect_format
 
     settings = WorkerSettings(
@@ -88,7 +88,7 @@ def run(args: Namespace) -> int:
     sock = listen(args.host, args.port, "--port")
     folder = fetch_model(args.model, weights=True)
     renderer = Renderer.load(folder)
-    engine = Engine.load(
+    parts = load_engine_parts(
         folder,
         block_size=args.block_size,
         cache_tokens=args.cache_tokens,
@@ -104,7 +104,7 @@ def run(args: Namespace) -> int:
     parser = args.tool_call_parser
     tool_format = {"auto": detect_format(renderer.tokenizer), "none": None}.get(parser, parser)
     names = tuple(args.served_model_name or [args.model])
-    model = ServedModel(engine, renderer, names, not args.no_request_pins, tool_format)
+    model = LoadedModel(parts, renderer, names, not args.no_request_pins, tool_format)
     uvloop.run(serve_worker(model, sock, settings))
     return 0
 

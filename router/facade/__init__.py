@@ -7,7 +7,7 @@ from ._policy import Candidate, Policy, PolicyRequest
 from ._private import private_module
 
 if TYPE_CHECKING:
-    from worker.engine.engine import Engine
+    from worker.library import Engine
     from worker.protocol.errors import RequestError, SetupError
     from worker.protocol.hashing import block_hashes, format_hash
     from worker.rendering.renderer import prompt_tokens
@@ -28,7 +28,7 @@ __all__ = [
 
 # These are loaded on first use, since some bring torch.
 _MODULES = {
-    "Engine": "worker.engine.engine",
+    "Engine": "worker.library",
     "RequestError": "worker.protocol.errors",
     "SetupError": "worker.protocol.errors",
     "block_hashes": "worker.protocol.hashing",
