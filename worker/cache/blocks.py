@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ..protocol.feed import Tier
 from ..protocol.hashing import TOKEN_BYTES, chain_root, hash_block, hash_chain, pack_tokens
-from .stay import NEVER_RELEASED
+from .idle_interval import NEVER_RELEASED
 
 
 class TokenChain:
@@ -23,7 +23,8 @@ class TokenChain:
     def append(self, token: int) -> int:
         """Returns the new length."""
         self.tokens.append(token)
-        if not (length := len(self.tokens)) % self.block_size:
+        length = len(self.tokens)
+        if not length % self.block_size:
             parent = self.hashes[-1] if self.hashes else self._root
             self.hashes.append(hash_block(parent, pack_tokens(self.tokens[-self.block_size :])))
         return length
@@ -35,7 +36,7 @@ class TokenChain:
 class Block:
     """One full block of KV in the cache. `slot` numbers its place within its tier."""
 
-    __slots__ = ("forks", "hash", "parent", "refs", "salt", "slot", "stay", "tier", "tokens", "used_s")
+    __slots__ = ("branches", "hash", "idle_interval", "parent", "refs", "salt", "slot", "tier", "tokens", "used_s")
 
     def __init__(self, chain: TokenChain, index: int, parent: "Block | None", slot: int, now_s: float) -> None:
         self.hash = chain.hashes[index]
@@ -46,23 +47,23 @@ class Block:
         self.slot = slot
         self.refs = 1
         self.used_s = now_s
-        self.stay = NEVER_RELEASED  # its latest
-        self.forks = 0  # how many requests have gone on from it to blocks never seen
+        self.idle_interval = NEVER_RELEASED  # the latest one
+        self.branches = 0  # how many requests have continued from this block with blocks never seen before
 
     def holds(self, chain: TokenChain, index: int, parent: "Block | None") -> bool:
-        """Hashes can be made to collide, so a hit also compares what the hash stands for."""
+        """Whether this is block `index` of `chain`. Hashes can be made to collide, so it compares the content."""
         return self.parent is parent and self.salt == chain.salt and self.tokens == chain.block_tokens(index)
 
 
 class BlockTable:
     """The device slots of one request, in order. Slots are only ever appended."""
 
-    __slots__ = ("blocks", "cacheable", "generation", "known_blocks", "slots", "uncached_slots")
+    __slots__ = ("blocks", "cacheable", "known_blocks", "reuse_count", "slots", "uncached_slots")
 
     def __init__(self, blocks: list[Block]) -> None:
         self.blocks = blocks  # the cached blocks that it refers to: a prefix of its chain
         self.slots = array("i", [block.slot for block in blocks])  # an array, so that a step copies it at once
         self.uncached_slots: list[int] = []  # its own copies of blocks that another request had in use
         self.cacheable = True  # false after a hash collision
-        self.known_blocks = len(blocks)  # those that were cached, or in the eviction history
-        self.generation = 0  # how many earlier requests it continues, one after another
+        self.known_blocks = len(blocks)  # how many leading blocks were cached, or in the eviction history
+        self.reuse_count = 0  # how many earlier requests it continues: 2 for a chat's third turn

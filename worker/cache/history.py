@@ -3,13 +3,13 @@
 from collections import OrderedDict
 from itertools import pairwise
 
-from .stay import Stay
+from .idle_interval import IdleInterval
 
 CACHE_MULTIPLES = (1.5, 2.0, 4.0)
 
 
 class EvictionHistory:
-    """Continues the cache's eviction order through one imaginary tier for each of `CACHE_MULTIPLES`.
+    """A ghost list: continues the eviction order through one imaginary tier for each of `CACHE_MULTIPLES`.
 
     It holds at most three times as many hashes as the cache holds blocks.
     """
@@ -17,23 +17,23 @@ class EvictionHistory:
     def __init__(self, capacity_blocks: int) -> None:
         self.evicted_blocks = 0
         bounds = [round(multiple * capacity_blocks) for multiple in (1, *CACHE_MULTIPLES)]
-        self._tiers = [(OrderedDict[int, Stay](), high - low) for low, high in pairwise(bounds)]
+        self._tiers = [(OrderedDict[int, IdleInterval](), high - low) for low, high in pairwise(bounds)]
 
     def __len__(self) -> int:
         return sum(len(hashes) for hashes, _ in self._tiers)
 
-    def add(self, block_hash: int, stay: Stay) -> Stay | None:
-        """Returns the stay of the block that is forgotten to make room, if one is."""
+    def add(self, block_hash: int, interval: IdleInterval) -> IdleInterval | None:
+        """Returns the idle interval of the block that is forgotten to make room, if one is."""
         self.evicted_blocks += 1
         for hashes, size in self._tiers:
-            hashes[block_hash] = stay
+            hashes[block_hash] = interval
             if len(hashes) <= size:
                 return None
-            block_hash, stay = hashes.popitem(last=False)
-        return stay
+            block_hash, interval = hashes.popitem(last=False)
+        return interval
 
-    def forget(self, block_hash: int) -> Stay | None:
-        """The block is cached again. Returns its last stay, if that is remembered."""
+    def forget(self, block_hash: int) -> IdleInterval | None:
+        """The block is cached again. Returns its last idle interval, if that is remembered."""
         for hashes, _ in self._tiers:
             if block_hash in hashes:
                 return hashes.pop(block_hash)

@@ -15,6 +15,11 @@ from .history import EvictionHistory
 
 
 class BlockPool:
+    """Allocates KV slots to requests, caches their full blocks by hash, and evicts or offloads the unused ones.
+
+    It only decides. The caller collects the results: `take_copies` for the model, and `take_moves` for the feed.
+    """
+
     def __init__(
         self, block_size: int, device_blocks: int, host_blocks: int = 0, eviction: str = DEFAULT_EVICTION
     ) -> None:
@@ -89,11 +94,14 @@ class BlockPool:
 
     def store(self, table: BlockTable, chain: TokenChain, full_blocks: int, now_s: float) -> None:
         """Enters the table's first `full_blocks` blocks into the cache."""
-        while table.cacheable and (index := len(table.blocks)) < full_blocks:
+        if not table.cacheable:
+            return
+        for index in range(len(table.blocks), full_blocks):
             parent = table.blocks[-1] if index else None
             block = self._cached.get(chain.hashes[index])
             if block is None:
-                block = self._cached[chain.hashes[index]] = Block(chain, index, parent, table.slots[index], now_s)
+                block = Block(chain, index, parent, table.slots[index], now_s)
+                self._cached[block.hash] = block
                 self._moves[block.hash] = Tier.DEVICE
                 self._forecast.computed(table, self.history.forget(block.hash))
             elif block.holds(chain, index, parent):
@@ -104,22 +112,24 @@ class BlockPool:
             table.blocks.append(block)
 
     def release(self, table: BlockTable, prompt_tokens: int, now_s: float) -> None:
+        """Ends a request's references. Its cached blocks become evictable, and its other slots empty."""
         self._empty[Tier.DEVICE] += table.uncached_slots + table.slots[len(table.blocks) :].tolist()
-        if idle := self._unrefer(table.blocks, now_s):
+        if idle := self._drop_references(table.blocks, now_s):
             self._forecast.released(idle, table, prompt_tokens // self.block_size)
             self._queue(idle)
 
     def retain(self, blocks: list[Block], now_s: float) -> None:
+        """Adds a reference to each block, which keeps it from eviction."""
         for block in blocks:
             if not block.refs:
                 self._idle[block.tier].remove(block)
-                self._forecast.hit(block.stay)
+                self._forecast.hit(block.idle_interval)
             block.refs += 1
             block.used_s = now_s
 
-    def let_go(self, blocks: list[Block], now_s: float) -> None:
+    def release_pin(self, blocks: list[Block], now_s: float) -> None:
         """Undoes a pin's `retain`."""
-        idle = self._unrefer(blocks, now_s)
+        idle = self._drop_references(blocks, now_s)
         self._forecast.unpinned(idle)
         self._queue(idle)
 
@@ -136,7 +146,9 @@ class BlockPool:
         return before - len(self._cached)
 
     def take_moves(self) -> Moves:
-        moves, self._moves = self._moves, {}
+        """The blocks that changed tier or left the cache since the last call."""
+        moves = self._moves
+        self._moves = {}
         return moves
 
     def take_copies(self) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
@@ -145,11 +157,13 @@ class BlockPool:
         A restored block's host slot is free only from here on: offloads run first, and would overwrite it.
         """
         offloads = [(device, host) for host, device in self._offloads.items()]
-        restores, self._restores, self._offloads = self._restores, [], {}
+        restores = self._restores
+        self._restores = []
+        self._offloads = {}
         self._empty[Tier.HOST] += [host for host, _ in restores]
         return offloads, restores
 
-    def _unrefer(self, blocks: list[Block], now_s: float) -> list[Block]:
+    def _drop_references(self, blocks: list[Block], now_s: float) -> list[Block]:
         """Returns those that are now unused, the last first, which is the order in which they may be evicted."""
         for block in blocks:
             block.refs -= 1
@@ -197,12 +211,13 @@ class BlockPool:
     def _move(self, block: Block, tier: Tier, slot: int) -> None:
         if block.tier is not tier:
             self._moves[block.hash] = tier
-        block.tier, block.slot = tier, slot
+        block.tier = tier
+        block.slot = slot
 
     def _evict(self, block: Block) -> None:
         self._drop(block)
-        self._forecast.evicted(block.stay)
-        if forgotten := self.history.add(block.hash, block.stay):
+        self._forecast.evicted(block.idle_interval)
+        if forgotten := self.history.add(block.hash, block.idle_interval):
             self._forecast.forgotten(forgotten)
 
     def _drop(self, block: Block) -> None:

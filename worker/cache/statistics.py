@@ -39,6 +39,8 @@ class CacheStats(Struct):
 
 
 class HitCounter:
+    """Counts each admitted prompt's hit, and what a cache 1.5, 2 or 4 times as large would have hit."""
+
     def __init__(self, pool: BlockPool) -> None:
         self._pool = pool
         self._prompt_tokens = 0

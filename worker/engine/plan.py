@@ -60,7 +60,9 @@ class Chunk(Struct, gc=False):
     start: int
     block_ids: Sequence[int]  # covers at least start + len(tokens) positions; read only
     sampling: Sampling | None  # None when more of the prompt follows
-    source: int = -1  # if not negative, its one token is still unknown: it is this one of the step before's
+    # With overlapped steps, a decode's token may not have reached the host yet. This is then its index among the
+    # previous step's sampled tokens, and the device fills it in.
+    source: int = -1
     history: History | None = None  # given when the sampling is penalized
 
 
@@ -108,7 +110,7 @@ class Runner(Protocol):
     vocab_size: int
     eos_token_ids: frozenset[int]
     compute: Compute
-    overlaps: bool  # whether `launch` returns before its step has run, so that the next is worth planning meanwhile
+    overlaps: bool  # whether `launch` returns before its step has run, so the next can be planned meanwhile
 
     def launch(self, plan: Plan) -> Callable[[], Sampled]:
         """Starts a step, and returns the call that waits for it. Steps run in the order of their launches."""

@@ -12,7 +12,10 @@ from .plan import History, Logprobs, Sampling
 
 
 class Request:
-    """`chain` holds the prompt and the output so far. The first `computed_tokens` of it have KV, or are planned to."""
+    """One sequence in the scheduler: its tokens, its limits and its KV slots.
+
+    `chain` holds the prompt and the output so far. The first `computed_tokens` of it have KV, or are planned to.
+    """
 
     def __init__(
         self,
@@ -35,12 +38,12 @@ class Request:
         self.warming = warming  # made only to fill the cache, so left out of the hit rate
         self.repeat = repeat  # a further choice for another request's prompt, so left out of the hit rate too
         self.history = History(chain.tokens, self.prompt_tokens) if sampling.penalized else None
-        self.row = -1  # its place among the tokens of the last step that sampled for it
+        self.row = -1  # its index among the sampled tokens of its latest step
         self.pin: Pin | None = None
         self.table: BlockTable | None = None
         self.computed_tokens = 0
         self.hit: Hit | None = None  # as of its first admission
-        self.admitted_s = 0.0  # likewise
+        self.admitted_s = 0.0  # the time of its first admission
         self.arrival_s = 0.0
         self.end_tokens = 0  # the chain's length at which it stops
         self.finished = False

@@ -1,10 +1,10 @@
-"""Decides what each step computes. Pure: time is passed in, and the model is someone else's to run.
+"""Decides what each step computes. Pure: time is passed in, and the step loop runs the model.
 
 A step has one token budget, shared by decode and chunked prefill. Blocks enter the cache when they are planned, and
 a request is admitted only once every prompt admitted before it is planned to its end, so requests that arrive
 together compute a shared prefix once.
 
-A step may be scheduled while the one before it, and no other, is not yet committed.
+Steps may overlap by one: step N + 1 may be scheduled before step N is committed.
 """
 
 from array import array
@@ -23,11 +23,16 @@ from .plan import NO_TOKEN, Chunk, Logprobs, Plan
 from .request import Output, Request
 from .waiting import WaitingQueue
 
-_UNKNOWN = array("I", [0])
+_PLACEHOLDER_TOKEN = array("I", [0])
 _NOT_FINITE = "the model's logits for this request are not finite; in float16, try --dtype bfloat16"
 
 
 class Limits(Struct, frozen=True):
+    """The scheduler's bounds.
+
+    `step_tokens` is vLLM's `max_num_batched_tokens`, and `running_requests` its `max_num_seqs`.
+    """
+
     context_tokens: int
     step_tokens: int = 2048
     running_requests: int = 256
@@ -36,18 +41,22 @@ class Limits(Struct, frozen=True):
 
 
 class Step(Struct):
+    """A scheduled step: the plan for the model, and what `commit` needs to hand out its tokens."""
+
     plan: Plan
     sampled: list[Request]  # the request behind each token that the plan yields
     ended: list[Output]  # requests that ended without running
-    tables: list[BlockTable] = []  # those that `sampled` held
+    tables: list[BlockTable] = []  # the table that each of `sampled` had when the step was planned
 
-    def expect(self, request: Request, table: BlockTable) -> None:
+    def add_sampled(self, request: Request, table: BlockTable) -> None:
         request.row = len(self.sampled)
         self.sampled.append(request)
         self.tables.append(table)
 
 
 class Scheduler:
+    """Continuous batching over one block pool: `add` requests, then `schedule` and `commit` each step."""
+
     def __init__(self, pool: BlockPool, limits: Limits) -> None:
         self.pool = pool
         self.limits = limits
@@ -69,8 +78,8 @@ class Scheduler:
         return bool(self._waiting)
 
     def load(self) -> Load:
-        """Unnamed pins give way, so their room counts as free, and no router holds a request back for them."""
-        free_blocks = self.pool.free_blocks + len(self.pins.yielding_blocks())
+        """Unnamed pins are evicted on demand, so their room counts as free, and no router queues a request for it."""
+        free_blocks = self.pool.free_blocks + len(self.pins.evictable_blocks())
         return Load(
             waiting=len(self._waiting),
             running=len(self._running),
@@ -94,17 +103,20 @@ class Scheduler:
         request.end_tokens = self._end_tokens(request)
         if request.pin_spec and request.pin_hashes:
             request.pin = self.pins.reserve(request.pin_spec, request.pin_hashes, now_s)
-        self._waiting.add(
-            request, request.prompt_tokens - self.pool.estimate_match(request.chain) * self.pool.block_size
-        )
+        cached_tokens = self.pool.estimate_match(request.chain) * self.pool.block_size
+        self._waiting.add(request, request.prompt_tokens - cached_tokens)
 
     def abort(self, request: Request, now_s: float) -> None:
         """Safe while a step runs: the freed slots are given out by the next `schedule` at the earliest."""
         if not request.finished:
-            (self._running if request.table else self._waiting).remove(request)
+            if request.table:
+                self._running.remove(request)
+            else:
+                self._waiting.remove(request)
             self._finish(request, now_s)
 
     def schedule(self, now_s: float) -> Step:
+        """Plans one step: running requests first, then waiting ones while the token budget and the KV last."""
         step = Step(Plan(), [], [])
         budget = self.limits.step_tokens
         preemptions = self.preemptions
@@ -118,6 +130,7 @@ class Scheduler:
                 budget -= self._plan_ahead(step, request, request.table)
             elif len(request.table.slots) * size >= known_tokens or self._make_room(request, now_s):
                 budget -= self._plan_chunk(step, request, budget, now_s)
+        # A step that had to preempt has no KV to spare for a new request.
         may_admit = preemptions == self.preemptions or not self._running
         while may_admit and self._waiting and budget and len(self._running) < self.limits.running_requests:
             request = self._waiting.first
@@ -136,6 +149,7 @@ class Scheduler:
     def commit(
         self, step: Step, tokens: list[int], now_s: float, logprobs: Mapping[int, Logprobs] | None = None
     ) -> list[Output]:
+        """Appends the step's sampled tokens to their requests, and ends those that are done."""
         outputs = step.ended
         size = self.pool.block_size
         for row, (request, table, token) in enumerate(zip(step.sampled, step.tables, tokens, strict=True)):
@@ -146,7 +160,7 @@ class Scheduler:
                 outputs.append(Output(request, error=RequestError(_NOT_FINITE, status=500, code="logits_not_finite")))
                 continue
             if request.pin and not request.pin.blocks:
-                self.pins.take_hold(request.pin, table.blocks, now_s)
+                self.pins.activate(request.pin, table.blocks, now_s)
             known_tokens = request.chain.append(token)
             if known_tokens == request.prompt_tokens + 1:
                 self._count_prefill(request, now_s)
@@ -168,6 +182,7 @@ class Scheduler:
         self._prefill_s += now_s - request.admitted_s
 
     def _end_tokens(self, request: Request) -> int:
+        """The length at which the request stops. Raises if the context or the cache is too small for it."""
         wanted = request.prompt_tokens + (request.max_tokens or 1)
         asked = f"the prompt has {request.prompt_tokens} tokens and asks for {request.max_tokens or 1} more"
         if wanted > self.limits.context_tokens:
@@ -192,7 +207,7 @@ class Scheduler:
         recoverable = self.hits.recoverable_blocks(request.chain, len(matched))
         total_blocks = -(-len(request.chain.tokens) // size)
         lacking_blocks = self.pool.lacking_blocks(matched, total_blocks)
-        if lacking_blocks and not self.pins.give_way(lacking_blocks, matched, now_s):
+        if lacking_blocks and not self.pins.evict_unnamed(lacking_blocks, matched, now_s):
             return False
         request.table = self.pool.acquire(matched, total_blocks, now_s)
         assert request.table is not None
@@ -205,10 +220,13 @@ class Scheduler:
         return True
 
     def _make_room(self, request: Request, now_s: float) -> bool:
-        """Finds a slot for the next token, from an unnamed pin or the latest admitted. False if that was itself."""
+        """Finds a slot for the next token, by evicting an unnamed pin or preempting the request admitted last.
+
+        Returns False if the request preempted was this one.
+        """
         assert request.table is not None
         while len(request.table.slots) * self.pool.block_size < len(request.chain.tokens):
-            if not self.pool.grow(request.table) and not self.pins.give_way(1, (), now_s):
+            if not self.pool.grow(request.table) and not self.pins.evict_unnamed(1, (), now_s):
                 victim = self._running.pop()
                 self._release(victim, now_s)
                 self._waiting.add_preempted(victim)
@@ -218,13 +236,16 @@ class Scheduler:
         return True
 
     def _plan_chunk(self, step: Step, request: Request, budget: int, now_s: float) -> int:
-        table, start = request.table, request.computed_tokens
+        """Plans as many of the request's uncomputed tokens as `budget` allows, and returns their number."""
+        table = request.table
+        start = request.computed_tokens
         assert table is not None
         tokens = request.chain.tokens[start : start + budget]
-        end = request.computed_tokens = start + len(tokens)
+        end = start + len(tokens)
+        request.computed_tokens = end
         if end == len(request.chain.tokens):
             step.plan.chunks.append(Chunk(tokens, start, table.slots, request.sampling, -1, request.history))
-            step.expect(request, table)
+            step.add_sampled(request, table)
         else:
             step.plan.chunks.append(Chunk(tokens, start, table.slots, None))
         full_blocks = end // self.pool.block_size
@@ -233,15 +254,20 @@ class Scheduler:
         return len(tokens)
 
     def _plan_ahead(self, step: Step, request: Request, table: BlockTable) -> int:
-        """Plans the token that the uncommitted step is sampling. It may prove to be the last, so it preempts nobody."""
+        """Plans a decode of the token that the uncommitted step is still sampling, and returns the budget used.
+
+        That token may turn out to end the request, so this preempts nobody.
+        """
         start = request.computed_tokens
         if start + 1 >= request.end_tokens:
             return 0
         if start == len(table.slots) * self.pool.block_size and not self.pool.grow(table):
             return 0
         request.computed_tokens = start + 1
-        step.plan.chunks.append(Chunk(_UNKNOWN, start, table.slots, request.sampling, request.row, request.history))
-        step.expect(request, table)
+        step.plan.chunks.append(
+            Chunk(_PLACEHOLDER_TOKEN, start, table.slots, request.sampling, request.row, request.history)
+        )
+        step.add_sampled(request, table)
         return 1
 
     def _crowded_out(self, request: Request, now_s: float) -> Output:

@@ -1,7 +1,7 @@
-"""The order in which waiting requests are admitted: the preempted first, then cheap prefills before dear ones.
+"""The order in which waiting requests are admitted: preempted ones first, then short prefills before long ones.
 
-A request's place is fixed when it arrives, as its arrival time plus a delay that grows with its uncached tokens.
-The delay has a bound, so only a bounded stretch of later arrivals can pass it.
+The queue is ordered by arrival time plus a delay that grows with a request's uncached tokens: 0 s for a full hit, 5 s
+for eight steps of prefill, and always under 10 s. So no request is passed by one that arrived 10 s after it.
 """
 
 import math
@@ -11,10 +11,12 @@ from collections.abc import Iterator
 from .request import Request
 
 MAX_DELAY_S = 10.0
-HALF_DELAY_STEPS = 8  # a prefill of this many steps gets half of the most
+HALF_DELAY_STEPS = 8  # a prefill of this many steps gets half of `MAX_DELAY_S`
 
 
 class WaitingQueue:
+    """The requests that have no KV slots yet, or have lost theirs to preemption, in admission order."""
+
     def __init__(self, step_tokens: int) -> None:
         self._half_delay_tokens = HALF_DELAY_STEPS * step_tokens
         self._entries: list[tuple[float, Request]] = []
@@ -31,7 +33,7 @@ class WaitingQueue:
 
     def add(self, request: Request, uncached_tokens: int) -> None:
         delay_s = MAX_DELAY_S * uncached_tokens / (uncached_tokens + self._half_delay_tokens)
-        if request.pin and request.pin.named:  # of two pins with one name, the later must take hold last
+        if request.pin and request.pin.named:  # of two pins with one name, the later must be activated last
             delay_s = 0.0
         insort(self._entries, (request.arrival_s + delay_s, request), key=lambda entry: entry[0])
 

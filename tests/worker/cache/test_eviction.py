@@ -7,7 +7,7 @@ import pytest
 
 from worker.cache.blocks import TokenChain
 from worker.cache.pool import BlockPool
-from worker.cache.returns import AGE_EDGES
+from worker.cache.reuse_rates import AGE_EDGES
 
 CACHE_BLOCKS, CHAT_BLOCKS = 200, 5
 

@@ -48,7 +48,7 @@ def test_a_pin_over_budget_gets_the_numbers_and_displaces_nothing():
     assert len(stepper.scheduler.pins.held) == 2
 
 
-def test_request_pins_give_way_to_later_pins_least_recently_used_first():
+def test_request_pins_are_evicted_for_later_pins_least_recently_used_first():
     stepper = Stepper()
     pin(stepper, tokens(1, 16))
     stepper.now_s = 1
@@ -70,7 +70,7 @@ def test_a_request_pin_never_displaces_a_named_one_even_one_that_came_later():
         pin(stepper, tokens(1, 16))
 
 
-def test_only_the_request_pins_whose_room_is_needed_give_way():
+def test_only_the_request_pins_whose_room_is_needed_are_evicted():
     stepper = Stepper()
     shared = pin(stepper, tokens(1, 8))
     stepper.now_s = 1
@@ -153,6 +153,6 @@ def test_a_waiting_request_that_a_pin_crowds_out_fails_instead_of_hanging():
     waiting = stepper.add(tokens(2, 60))
     chain = stepper.add(tokens(1, 32)).chain
     pins = stepper.scheduler.pins
-    pins.take_hold(pins.reserve(PinSpec(32, "a"), chain.hashes, 0), stepper.pool.match(chain, 8), 0)
+    pins.activate(pins.reserve(PinSpec(32, "a"), chain.hashes, 0), stepper.pool.match(chain, 8), 0)
     stepper.drain()
     assert [each.error.status for each in stepper.outputs if each.request is waiting] == [400]

@@ -66,7 +66,7 @@ class PoolMachine(RuleBasedStateMachine):
     def reorder(self, seed):
         """Whatever the adaptive rule may learn, as it would take too many steps to teach it."""
         forecast, rng = self.pool._forecast, random.Random(seed)
-        forecast.worth = lambda cohort: rng.random()
+        forecast.hit_density = lambda cohort: rng.random()
         forecast._end_epoch()
 
     @rule(name=NAMES)
@@ -113,7 +113,7 @@ class PoolMachine(RuleBasedStateMachine):
         assert self.scheduler.pins.pinned_blocks <= self.scheduler.pins.budget_blocks
         firm = [*self.tables(), *(pin for pin in self.scheduler.pins.held.values() if pin.named)]
         staying = {block for holder in firm for block in holder.blocks}
-        assert self.scheduler.pins.yielding_blocks() == references.keys() - staying
+        assert self.scheduler.pins.evictable_blocks() == references.keys() - staying
 
     @invariant()
     def the_feed_rebuilds_the_reachable_blocks(self):

@@ -9,32 +9,32 @@ def served(stepper):
     return [output.request for output in stepper.outputs if output.finish_reason]
 
 
-def test_the_cheapest_prefill_goes_first_and_equals_keep_their_order():
+def test_the_shortest_prefill_goes_first_and_equals_keep_their_order():
     stepper = Stepper(64, running_requests=1)
     stepper.run(tokens(1, 60))
     long, short, twin, cached = (stepper.add(tokens(*each)) for each in [(2, 40), (3, 12), (4, 12), (1, 62)])
     assert served(stepper)[1:] == [cached, short, twin, long]
 
 
-def test_a_stream_of_cheap_requests_starves_nobody():
+def test_a_stream_of_short_requests_starves_nobody():
     stepper = Stepper(64, running_requests=1, step_tokens=4)
-    dear = stepper.add(tokens(0, 200))
+    long = stepper.add(tokens(0, 200))
     for seed in range(1, 1000):
         stepper.add(tokens(seed, 2))
         stepper.step()
-        if dear.table:
+        if long.table:
             break
         stepper.now_s += 0.1
     assert MAX_DELAY_S / 2 < stepper.now_s <= MAX_DELAY_S
 
 
-def test_a_preempted_request_goes_before_a_cheaper_one():
+def test_a_preempted_request_goes_before_a_shorter_one():
     stepper = Stepper(8, running_requests=2)
     _, preempted = (stepper.add(tokens(seed, 12), 12) for seed in (1, 2))
     while not stepper.scheduler.preemptions:
         stepper.step()
-    cheap = stepper.add(tokens(3, 1))
-    while not (preempted.table or cheap.finished):
+    short = stepper.add(tokens(3, 1))
+    while not (preempted.table or short.finished):
         stepper.step()
     assert preempted.table
 
