@@ -14,12 +14,15 @@ GATHER_S = 0.025  # after sending, so that a busy worker's changes travel severa
 
 
 class Feed:
+    """Takes a cache's changes and load, and wakes the readers that send them on: HTTP streams and the Redis writer."""
+
     def __init__(self, worker: Announcement, load: Callable[[], Load]) -> None:
         self.log = FeedLog(worker, secrets.token_hex(8))
         self.closed = False
         self.revision = 0  # counts the changes to the status that readers should see at once
         self._load = load
-        self._queues_shown: set[bool] = set()  # whether requests waited, in the statuses that readers may still hold
+        # For each status that a reader may still hold, whether it showed waiting requests.
+        self._published_queue_states: set[bool] = set()
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
 
@@ -41,26 +44,30 @@ class Feed:
         self._wake()
 
     def describe(self, worker: Announcement, coverage: Coverage, problem: str | None) -> None:
+        """Updates what the status says of the worker, and sends it at once if that is a change."""
         log = self.log
         assert worker.block_size == log.worker.block_size, "a new block size needs a new epoch"
         if (worker, coverage, problem) != (log.worker, log.coverage, log.problem):
-            log.worker, log.coverage, log.problem = worker, coverage, problem
-            self._revise()
+            log.worker = worker
+            log.coverage = coverage
+            log.problem = problem
+            self._status_changed()
 
     def note_queue(self, waiting: bool) -> None:
-        """Sends the status at once if a reader was told otherwise. Safe from any thread, and never blocks."""
-        if (not waiting) in self._queues_shown:
-            self._queues_shown.discard(not waiting)
-            self._loop.call_soon_threadsafe(self._revise)
+        """Sends the status at once if the queue has become empty, or no longer is. Thread-safe, and never blocks."""
+        outdated = not waiting
+        if outdated in self._published_queue_states:
+            self._published_queue_states.discard(outdated)
+            self._loop.call_soon_threadsafe(self._status_changed)
 
     def renew(self, worker: Announcement) -> None:
         """Starts a new epoch, which holds nothing."""
         self.log = FeedLog(worker, secrets.token_hex(8))
-        self._revise()
+        self._status_changed()
 
     def status(self) -> Status:
         load = self._load()
-        self._queues_shown.add(bool(load.waiting))
+        self._published_queue_states.add(bool(load.waiting))
         return self.log.status(load)
 
     def close(self) -> None:
@@ -76,13 +83,16 @@ class Feed:
 
     async def messages(self, epoch: str | None, seq: int) -> AsyncIterator[list[Message]]:
         """All that a reader at (`epoch`, `seq`) lacks, then changes as they come, with a status every second."""
-        status_due_s, revision = 0.0, self.revision
+        status_due_s = 0.0
+        revision = self.revision
         while not self.closed:
             log = self.log
             if epoch != log.epoch:
-                epoch, seq = log.epoch, -1
+                epoch = log.epoch
+                seq = -1
             if self._loop.time() >= status_due_s or revision != self.revision:
-                status_due_s, revision = self._loop.time() + HEARTBEAT_S, self.revision
+                status_due_s = self._loop.time() + HEARTBEAT_S
+                revision = self.revision
                 yield [self.status()]
             entries = log.since(seq)
             if entries is None:
@@ -90,12 +100,13 @@ class Feed:
                     seq = page.seq
                     yield [page]
             elif entries:
-                seq = entries[:CHANGES_PER_BATCH][-1].change.seq
-                yield [entry.change for entry in entries[:CHANGES_PER_BATCH]]
+                batch = entries[:CHANGES_PER_BATCH]
+                seq = batch[-1].change.seq
+                yield [entry.change for entry in batch]
                 await asyncio.sleep(GATHER_S if len(entries) < CHANGES_PER_BATCH else 0)
             await self.wait(seq, revision, status_due_s - self._loop.time())
 
-    def _revise(self) -> None:
+    def _status_changed(self) -> None:
         self.revision += 1
         self._wake()
 

@@ -23,6 +23,8 @@ class Entry(Struct):
 
 
 class FeedLog:
+    """One epoch of a feed: the cached blocks by tier, and the last 1,024 changes, from which a reader can resume."""
+
     def __init__(self, worker: Announcement, epoch: str) -> None:
         self.worker = worker
         self.epoch = epoch
@@ -39,6 +41,7 @@ class FeedLog:
         )
 
     def record(self, moves: Moves, reset: bool = False) -> None:
+        """Appends one change, or several if the moves exceed `CHANGE_BLOCKS`."""
         items = list(moves.items())
         for start in range(0, max(1, len(items)), CHANGE_BLOCKS):
             moved: dict[Tier | None, list[int]] = {Tier.DEVICE: [], Tier.HOST: [], None: []}

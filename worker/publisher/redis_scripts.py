@@ -3,7 +3,10 @@
 Except for STAGE, KEYS are: lease, blocks, host, changes. ARGV starts with: epoch, lease time in ms.
 """
 
-OK, OUT_OF_STEP, LEASE_TAKEN = 0, 1, 2
+# What the scripts return.
+OK = 0
+OUT_OF_STEP = 1  # Redis does not hold what the writer expects, so the writer must send a snapshot
+LEASE_TAKEN = 2  # another epoch holds the lease
 
 _RENEW = """
 local function renew(seq, status)

@@ -19,7 +19,8 @@ log = logging.getLogger("warmroute.publisher")
 LEASE_MS = 5000
 RETRY_S = 0.5
 CHANGES_PER_WRITE = 16
-KEPT_RINGS, BELL_MS = 8192, 2000
+KEPT_NOTIFICATIONS = 8192  # the length of the fleet's notification stream
+NOTIFICATIONS_TTL_MS = 2000
 
 
 class Written(Struct):
@@ -31,6 +32,12 @@ class Written(Struct):
 
 
 class RedisWriter:
+    """Copies one feed to Redis: a snapshot at first and after any mismatch, then each change. It renews the lease.
+
+    After a change it appends the feed's name to the fleet's notification stream, on which routers block. If that
+    notification is lost, a router still sees the newer sequence number in the lease.
+    """
+
     def __init__(self, url: str, feed: Feed, fleet: str | None = None) -> None:
         self.problem: str | None = "not connected yet"
         self._redis = RedisLink(url, fleet)
@@ -41,7 +48,7 @@ class RedisWriter:
         self._name = feed_name(feed.worker.id, feed.worker.rank)
         self._keys = self._redis.keys.feed(self._name)
         self._key_list = [self._keys.lease, self._keys.blocks, self._keys.host, self._keys.changes]
-        self._staging: tuple[str, ...] = ()  # of an attempt that did not finish
+        self._staging: tuple[str, ...] = ()  # the staging keys of a snapshot that was not swapped in
         self._written: Written | None = None
         # A new process takes the lease from its predecessor once. Never again, or two with one id would fight.
         self._may_take_lease = True
@@ -62,37 +69,43 @@ class RedisWriter:
             outcome = await self._write()
         except REDIS_FAULTS as error:
             reason = str(error) or type(error).__name__
-            self._report(f"cannot write to Redis at {self._url} ({reason}): start it, or check --redis-url")
+            self._set_problem(f"cannot write to Redis at {self._url} ({reason}): start it, or check --redis-url")
             await asyncio.sleep(RETRY_S)
             return
         if outcome == redis_scripts.LEASE_TAKEN:
-            self._report(f"another process publishes as {self._feed.worker.id!r}; give each worker its own --id")
+            self._set_problem(f"another process publishes as {self._feed.worker.id!r}; give each worker its own --id")
             await asyncio.sleep(HEARTBEAT_S)
         elif self._written:
-            self._report(None)
+            self._set_problem(None)
             if self._log.seq - self._written.seq < CHANGES_PER_WRITE:
                 await asyncio.sleep(GATHER_S)
             await self._feed.wait(self._written.seq, revision, HEARTBEAT_S)
 
     async def _write(self) -> int:
         if self._log is not self._feed.log:
-            self._log, self._written = self._feed.log, None
-            self._may_take_lease |= not self._lease_taken
+            self._log = self._feed.log
+            self._written = None
+            if not self._lease_taken:  # the lease is that of our own previous epoch
+                self._may_take_lease = True
         self._status = self._feed.status()
         entries = self._log.since(self._written.seq) if self._written else None
-        outcome = await (self._republish() if entries is None else self._send(entries[:CHANGES_PER_WRITE]))
+        if entries is None:
+            outcome = await self._republish()
+        else:
+            outcome = await self._send(entries[:CHANGES_PER_WRITE])
         self._lease_taken = outcome == redis_scripts.LEASE_TAKEN
         if outcome == redis_scripts.OUT_OF_STEP:
             self._written = None
         elif outcome == redis_scripts.OK:
-            await self._announce(changed=bool(entries))
+            await self._notify_and_register(changed=bool(entries))
         return outcome
 
-    async def _announce(self, changed: bool) -> None:
+    async def _notify_and_register(self, changed: bool) -> None:
         commands: list[Command] = []
         if changed:
-            bell = self._redis.keys.bell
-            commands.append(expiring(BELL_MS, "XADD", bell, "MAXLEN", "~", KEPT_RINGS, "*", "feed", self._name))
+            stream = self._redis.keys.bell
+            notification = ("MAXLEN", "~", KEPT_NOTIFICATIONS, "*", "feed", self._name)
+            commands.append(expiring(NOTIFICATIONS_TTL_MS, "XADD", stream, *notification))
         if time.monotonic() >= self._register_due_s:
             commands.append(expiring(2 * LEASE_MS, "SADD", self._redis.keys.feeds, self._name))
             self._register_due_s = time.monotonic() + HEARTBEAT_S / 2
@@ -116,7 +129,8 @@ class RedisWriter:
         if self._staging:
             await self._redis.call("UNLINK", *self._staging)
         written = Written(self._log.seq, 0, 0)
-        staging = self._staging = self._keys.staging(self._log.epoch, written.seq)
+        staging = self._keys.staging(self._log.epoch, written.seq)
+        self._staging = staging
         for page in self._log.snapshot():
             written.blocks += (len(page.device) + len(page.host)) // 8
             written.host_blocks += len(page.host) // 8
@@ -124,7 +138,9 @@ class RedisWriter:
         args = [*self._arguments(written), int(self._may_take_lease)]
         outcome = int(await self._redis.call(*script(redis_scripts.SWAP, [*self._key_list, *staging], *args)))
         if outcome == redis_scripts.OK:
-            self._written, self._may_take_lease, self._register_due_s = written, False, 0.0
+            self._written = written
+            self._may_take_lease = False
+            self._register_due_s = 0.0
             self._staging = ()
         return outcome
 
@@ -139,7 +155,7 @@ class RedisWriter:
                 await self._redis.call("SREM", self._redis.keys.feeds, self._name)
         await self._redis.aclose()
 
-    def _report(self, problem: str | None) -> None:
+    def _set_problem(self, problem: str | None) -> None:
         if problem and problem != self.problem:
             log.warning("%s; routers read this worker's feed over HTTP meanwhile", problem)
         elif self.problem and not problem:

@@ -13,16 +13,24 @@ from ..protocol.feed import Moves, Tier
 from ..protocol.hashing import TOKEN_BYTES, hash_block
 from .events import DEVICE_MEDIUM, Stored
 
-LINGERING_BLOCKS = 4096  # removed blocks keep their names for a while, since an offload's store may come later
+LINGERING_BLOCKS = 4096  # this many removed blocks keep their rows, since an offload's store may follow the removal
 MAX_PLACES = 64
 MAX_COPIES = 255
 
 _NO_ROW = -1
-_ABSENT, _HOST, _DEVICE = 0, 1, 2
-_USED, _DOUBTED, _THINNED = 1, 2, 4  # thinned: it lost a copy, and has not been stored since
-_HOST_WEIGHT, _DEVICE_WEIGHT = 1 << 24, 1
+# A row's level: the nearest tier on which it can be reached.
+_ABSENT = 0
+_HOST = 1
+_DEVICE = 2
+# A row's flags.
+_USED = 1
+_INVALIDATED = 2
+_LOST_COPY = 4  # one of its copies was removed, and it has not been stored since
+# A hash's weight counts its rows on both tiers in one integer: device rows in the low 24 bits, host rows above.
+_DEVICE_WEIGHT = 1
+_HOST_WEIGHT = 1 << 24
 _WEIGHTS = (0, _HOST_WEIGHT, _DEVICE_WEIGHT)
-_NOT_TEXT = b"media"  # no run of tokens has the length that this gives
+_NOT_TEXT = b"media"  # with a key it makes 13 bytes, which no run of 4-byte tokens can equal
 
 Place = tuple[str, int]  # a medium and a cache group
 
@@ -36,21 +44,33 @@ class MapLayout(Struct):
 
 
 class Delta(Struct):
+    """The hashes whose tier changed since the last `take_delta`, and which of them entered or left the cache."""
+
     moves: Moves
     arrived: list[int]
     left: list[int]
 
 
 class BlockMap:
-    """A doubted block is one that may be gone. It is not reachable, but a store beneath it proves it present."""
+    """Maps the engine's block keys to our hashes, counts each block's copies, and tracks which blocks are reachable.
+
+    A block is reachable if it and all its ancestors are cached. After lost events, blocks are invalidated: they may be
+    gone, so they are unreachable, but they keep their rows. A later store beneath one proves that it is still cached.
+    """
 
     def __init__(self, counts_copies: bool) -> None:
         self.counts_copies = counts_copies
         self.device_copies = 0
-        self._rows: dict[int, int] = {}
-        self._keys, self._hashes = array("Q"), array("Q")
-        self._parents, self._children, self._next, self._previous = (array("i") for _ in range(4))
-        self._flags, self._reach = bytearray(), bytearray()
+        self._rows: dict[int, int] = {}  # by the engine's key
+        self._keys = array("Q")
+        self._hashes = array("Q")
+        # The tree, as row numbers: each row's parent, its first child, and its two neighbours among its siblings.
+        self._parents = array("i")
+        self._children = array("i")
+        self._next = array("i")
+        self._previous = array("i")
+        self._flags = bytearray()
+        self._reach = bytearray()  # each row's level
         self._copies: dict[Place, bytearray] = {}
         self._media: list[tuple[int, list[bytearray]]] = []  # each one's level and groups, the device first
         self._adapter_roots: dict[int, str] = {}
@@ -58,7 +78,7 @@ class BlockMap:
         self._lingering: deque[int] = deque()
         # Two keys can share a hash of ours, so each reachable hash has the summed weights of its rows.
         self._reachable: dict[int, int] = {}
-        self._before: dict[int, int] = {}
+        self._weights_before: dict[int, int] = {}  # of the hashes that changed since `take_delta`
 
     def __len__(self) -> int:
         return len(self._reachable)
@@ -90,48 +110,52 @@ class BlockMap:
         return _tier(self._reachable.get(block_hash, 0))
 
     def store(self, event: Stored, group: int) -> int:
-        """Returns how many of the blocks could not be named, for want of their parent or their tokens."""
+        """Returns how many of the blocks could not be hashed, because their parent or their tokens are unknown."""
         copies = self._column((event.medium, group))
         if copies is None:
             return len(event.keys)
-        rows, flags = self._rows, self._flags
+        rows = self._rows
+        flags = self._flags
         parent = _NO_ROW if event.parent is None else rows.get(event.parent)
         on_device = event.medium == DEVICE_MEDIUM
         if on_device and parent is not None:
             self._confirm(parent)
         limit = MAX_COPIES if self.counts_copies and on_device else 1
-        unnamed = 0
+        unplaced = 0
         for index, key in enumerate(event.keys):
             row = rows.get(key)
             if row is None and parent is not None and event.tokens:
                 row = self._add(key, parent, event, index)
             parent = row
             if row is None:
-                unnamed += 1
+                unplaced += 1
                 continue
             flags[row] = _USED
             if copies[row] < limit:
                 copies[row] += 1
-                self.device_copies += on_device
+                if on_device:
+                    self.device_copies += 1
                 self._refresh(row)
-        return unnamed
+        return unplaced
 
     def remove(self, keys: Iterable[int], place: Place) -> int:
         """Returns how many of the keys it knew."""
         copies = self._copies.get(place)
         if copies is None:
             return 0
+        on_device = place[0] == DEVICE_MEDIUM
         known = 0
         for key in filter(self._rows.__contains__, keys):
             row = self._rows[key]
             known += 1
             if copies[row]:
                 copies[row] -= 1
-                self.device_copies -= place[0] == DEVICE_MEDIUM
+                if on_device:
+                    self.device_copies -= 1
             if copies[row]:
-                self._flags[row] |= _THINNED
+                self._flags[row] |= _LOST_COPY
             else:
-                self._flags[row] &= ~_DOUBTED
+                self._flags[row] &= ~_INVALIDATED
                 self._refresh(row)
                 self._lingering.append(row)
         while len(self._lingering) > LINGERING_BLOCKS:
@@ -143,43 +167,44 @@ class BlockMap:
         self.counts_copies = False
         for copies in self._device_columns():
             for row, count in enumerate(copies):
-                kept = 0 if self._flags[row] & _THINNED else min(count, 1)
+                kept = 0 if self._flags[row] & _LOST_COPY else min(count, 1)
                 if kept != count:
                     copies[row] = kept
                     self.device_copies -= count - kept
                     self._refresh(row)
                     self._lingering.append(row)
 
-    def doubt_all(self) -> None:
+    def invalidate_all(self) -> None:
         for row in self._rows.values():
-            self._doubt(row)
+            self._invalidate(row)
 
-    def doubt_adapter(self, adapter: str) -> None:
+    def invalidate_adapter(self, adapter: str) -> None:
         pending = [row for row, name in self._adapter_roots.items() if name == adapter]
         while pending:
             row = pending.pop()
-            self._doubt(row)
+            self._invalidate(row)
             pending += self._rows_below(row)
 
-    def forget_doubted(self) -> None:
-        doubted = [row for row, flags in enumerate(self._flags) if flags & _DOUBTED]
-        for row in doubted:
+    def forget_invalidated(self) -> None:
+        invalidated = [row for row, flags in enumerate(self._flags) if flags & _INVALIDATED]
+        for row in invalidated:
             self._flags[row] = _USED
-        for row in doubted:
+        for row in invalidated:
             self._release(row)
 
     def take_delta(self) -> Delta:
         """What has changed since the last call."""
         delta = Delta({}, [], [])
-        for block_hash, weight in self._before.items():
-            before, after = _tier(weight), _tier(self._reachable.get(block_hash, 0))
+        for block_hash, weight in self._weights_before.items():
+            before = _tier(weight)
+            after = _tier(self._reachable.get(block_hash, 0))
             if before is not after:
                 delta.moves[block_hash] = after
                 if before is None:
                     delta.arrived.append(block_hash)
                 elif after is None:
                     delta.left.append(block_hash)
-        self._before = {}
+        self._weights_before = {}
         return delta
 
     def export(self) -> tuple[MapLayout, list[bytes]]:
@@ -190,10 +215,14 @@ class BlockMap:
     @classmethod
     def restore(cls, layout: MapLayout, columns: Iterator[bytes]) -> "BlockMap":
         blocks = cls(layout.counts_copies)
-        blocks._keys, blocks._hashes = array("Q", next(columns)), array("Q", next(columns))
-        blocks._parents, blocks._flags = array("i", next(columns)), bytearray(next(columns))
+        blocks._keys = array("Q", next(columns))
+        blocks._hashes = array("Q", next(columns))
+        blocks._parents = array("i", next(columns))
+        blocks._flags = bytearray(next(columns))
         size = len(blocks._keys)
-        blocks._children, blocks._next, blocks._previous = (array("i", [_NO_ROW]) * size for _ in range(3))
+        blocks._children = array("i", [_NO_ROW]) * size
+        blocks._next = array("i", [_NO_ROW]) * size
+        blocks._previous = array("i", [_NO_ROW]) * size
         blocks._reach = bytearray(size)
         blocks._copies = {place: bytearray(next(columns)) for place in layout.places}
         blocks._group_media()
@@ -207,7 +236,7 @@ class BlockMap:
                 blocks._free_rows.append(row)
         for row in blocks._rows.values():
             blocks._refresh(row)
-            blocks._before.clear()
+            blocks._weights_before.clear()
             if not blocks._held(row):
                 blocks._lingering.append(row)
         return blocks
@@ -255,9 +284,11 @@ class BlockMap:
 
     def _link(self, row: int, parent: int) -> None:
         self._parents[row] = parent
-        self._previous[row] = self._next[row] = _NO_ROW
+        self._previous[row] = _NO_ROW
+        self._next[row] = _NO_ROW
         if parent != _NO_ROW:
-            self._next[row] = sibling = self._children[parent]
+            sibling = self._children[parent]
+            self._next[row] = sibling
             self._children[parent] = row
             if sibling != _NO_ROW:
                 self._previous[sibling] = row
@@ -277,11 +308,13 @@ class BlockMap:
         return False
 
     def _release(self, row: int) -> None:
-        """Frees the row if nothing needs it, and then the holes above it."""
+        """Frees the row if nothing needs it, and then each ancestor that was kept only for it."""
         while row != _NO_ROW and self._children[row] == _NO_ROW:
-            if self._flags[row] & (_USED | _DOUBTED) != _USED or self._held(row):
+            if self._flags[row] & (_USED | _INVALIDATED) != _USED or self._held(row):
                 return
-            parent, previous, following = self._parents[row], self._previous[row], self._next[row]
+            parent = self._parents[row]
+            previous = self._previous[row]
+            following = self._next[row]
             if previous != _NO_ROW:
                 self._next[previous] = following
             elif parent != _NO_ROW:
@@ -295,41 +328,53 @@ class BlockMap:
             self._free_rows.append(row)
             row = parent
 
-    def _doubt(self, row: int) -> None:
+    def _invalidate(self, row: int) -> None:
         for (medium, _), copies in self._copies.items():
             if copies[row]:
-                self.device_copies -= copies[row] * (medium == DEVICE_MEDIUM)
+                if medium == DEVICE_MEDIUM:
+                    self.device_copies -= copies[row]
                 copies[row] = 0
-                self._flags[row] = _USED | _DOUBTED
+                self._flags[row] = _USED | _INVALIDATED
         self._refresh(row)
 
     def _confirm(self, row: int) -> None:
-        """The engine has just computed a block below this one, so it holds the whole chain."""
+        """Revalidates a row and its ancestors.
+
+        The engine has just computed a block below it, so it holds the whole chain.
+        """
         top = _NO_ROW
-        while row != _NO_ROW and self._flags[row] & _DOUBTED:
+        while row != _NO_ROW and self._flags[row] & _INVALIDATED:
             self._flags[row] = _USED
             for copies in self._device_columns():
                 copies[row] = 1
                 self.device_copies += 1
-            top, row = row, self._parents[row]
+            top = row
+            row = self._parents[row]
         if top != _NO_ROW:
             self._refresh(top)
 
     def _refresh(self, start: int) -> None:
-        """A block is as near as its own copies and its parent allow. A change passes down to its descendants."""
-        reach, reachable = self._reach, self._reachable
+        """Recomputes a row's level, and its descendants' if it changed.
+
+        A row's level is that of its own copies, or its parent's if that is lower.
+        """
+        reach = self._reach
+        reachable = self._reachable
         pending = [start]
         while pending:
             row = pending.pop()
             level = self._own_level(row)
-            if level and (parent := self._parents[row]) != _NO_ROW and reach[parent] < level:
-                level = reach[parent]
+            if level:
+                parent = self._parents[row]
+                if parent != _NO_ROW and reach[parent] < level:
+                    level = reach[parent]
             if level == reach[row]:
                 continue
             block_hash = self._hashes[row]
             weight = reachable.get(block_hash, 0)
-            self._before.setdefault(block_hash, weight)
-            if weight := weight + _WEIGHTS[level] - _WEIGHTS[reach[row]]:
+            self._weights_before.setdefault(block_hash, weight)
+            weight += _WEIGHTS[level] - _WEIGHTS[reach[row]]
+            if weight:
                 reachable[block_hash] = weight
             else:
                 del reachable[block_hash]
@@ -338,6 +383,7 @@ class BlockMap:
                 pending += self._rows_below(row)
 
     def _own_level(self, row: int) -> int:
+        """The nearest tier on which every cache group has a copy of the block."""
         for level, groups in self._media:
             for copies in groups:
                 if not copies[row]:
@@ -348,4 +394,6 @@ class BlockMap:
 
 
 def _tier(weight: int) -> Tier | None:
-    return None if not weight else Tier.DEVICE if weight % _HOST_WEIGHT else Tier.HOST
+    if not weight:
+        return None
+    return Tier.DEVICE if weight % _HOST_WEIGHT else Tier.HOST

@@ -34,14 +34,15 @@ class _Group(Struct):
 
 
 class Checkpoints:
-    """The hashes that mark the checkpoints in the feed. They are brought up to date by `take_moves`."""
+    """A hybrid model's checkpoints, as the hashes that the feed lists for them. `take_moves` updates them."""
 
     def __init__(self, saved: Iterable[SavedGroup] = ()) -> None:
         self.groups: dict[int, _Group] = {}
-        # How many blocks below each key the next checkpoint could be at best. Left out where that is the whole need.
+        # By key: how many more blocks must follow before one can be a checkpoint, so 0 for a checkpoint itself.
+        # Keys that need the whole window are left out.
         self._distances: dict[int, int] = {}
-        self._marks_by_key: dict[int, int] = {}
-        self._marks: Counter[int] = Counter()  # two keys can share a hash of ours
+        self._hash_by_key: dict[int, int] = {}
+        self._hash_counts: Counter[int] = Counter()  # two keys can share a hash of ours
         self._changed_keys: list[int] = []
         for group in saved:
             copies = dict(zip(array("Q", group.keys), group.copies, strict=True))
@@ -49,16 +50,16 @@ class Checkpoints:
         self.review_all()
 
     def __len__(self) -> int:
-        return len(self._marks)
+        return len(self._hash_counts)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._marks)
+        return iter(self._hash_counts)
 
-    def __contains__(self, mark: object) -> bool:
-        return mark in self._marks
+    def __contains__(self, listed_hash: object) -> bool:
+        return listed_hash in self._hash_counts
 
     def follows(self, group: int, block_size: int) -> bool:
-        """A group with a block size of its own has keys that the full-attention blocks do not show."""
+        """Whether this group's checkpoints can be tracked. One with its own block size has keys that the tree lacks."""
         known = self.groups.get(group)
         return known is not None and known.needed_blocks > 0 and known.block_size == block_size
 
@@ -98,18 +99,19 @@ class Checkpoints:
             self._changed_keys += group.copies
 
     def take_moves(self, blocks: BlockMap) -> Moves:
-        """The marks that have come or gone since the last call."""
+        """The checkpoint hashes that have come or gone since the last call."""
         moves: Moves = {}
-        whole_need = max((group.needed_blocks for group in self.groups.values()), default=0)
+        window_blocks = max((group.needed_blocks for group in self.groups.values()), default=0)
         pending = list(dict.fromkeys(self._changed_keys))
         pending.reverse()
         self._changed_keys = []
         while pending:
             key = pending.pop()
-            distance = self._distance(key, blocks, whole_need)
-            self._mark(key, blocks.hash_of(key) if whole_need and not distance else None, moves)
-            before = self._distances.pop(key, whole_need)
-            if distance < whole_need:
+            distance = self._distance(key, blocks, window_blocks)
+            is_checkpoint = window_blocks > 0 and distance == 0
+            self._set_checkpoint(key, blocks.hash_of(key) if is_checkpoint else None, moves)
+            before = self._distances.pop(key, window_blocks)
+            if distance < window_blocks:
                 self._distances[key] = distance
             if distance != before and blocks.knows(key):
                 pending += blocks.keys_below(key)
@@ -127,32 +129,32 @@ class Checkpoints:
             for number, group in self.groups.items()
         ]
 
-    def _distance(self, key: int, blocks: BlockMap, whole_need: int) -> int:
-        """A window that reaches back to the prompt's start needs no more than that."""
+    def _distance(self, key: int, blocks: BlockMap, window_blocks: int) -> int:
+        """The key's entry for `_distances`. A window that reaches back to the prompt's start counts as whole."""
         if not blocks.knows(key):
-            return whole_need
+            return window_blocks
         parent = blocks.key_above(key)
-        distance = 0 if parent is None else max(0, self._distances.get(parent, whole_need) - 1)
+        distance = 0 if parent is None else max(0, self._distances.get(parent, window_blocks) - 1)
         for group in self.groups.values():
             if key not in group.copies:
                 distance = max(distance, group.needed_blocks)
         return distance
 
-    def _mark(self, key: int, block_hash: int | None, moves: Moves) -> None:
-        mark = None if block_hash is None else checkpoint_hash(block_hash)
-        before = self._marks_by_key.get(key)
-        if mark == before:
+    def _set_checkpoint(self, key: int, block_hash: int | None, moves: Moves) -> None:
+        listed_hash = None if block_hash is None else checkpoint_hash(block_hash)
+        before = self._hash_by_key.get(key)
+        if listed_hash == before:
             return
         if before is not None:
-            del self._marks_by_key[key]
-            self._marks[before] -= 1
-            if not self._marks[before]:
-                del self._marks[before]
+            del self._hash_by_key[key]
+            self._hash_counts[before] -= 1
+            if not self._hash_counts[before]:
+                del self._hash_counts[before]
                 moves[before] = None
-        if mark is not None:
-            self._marks_by_key[key] = mark
-            self._marks[mark] += 1
-            moves[mark] = Tier.DEVICE
+        if listed_hash is not None:
+            self._hash_by_key[key] = listed_hash
+            self._hash_counts[listed_hash] += 1
+            moves[listed_hash] = Tier.DEVICE
 
 
 def _needed_blocks(event: Stored) -> int:

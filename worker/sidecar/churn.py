@@ -12,12 +12,17 @@ MAX_REMEMBERED_BLOCKS = 1 << 15
 
 
 class ChurnCounts(Struct):
+    """Totals since the engine started. `recoverable_tokens` has one entry for each of `CACHE_MULTIPLES`."""
+
     evicted_blocks: int = 0
     recoverable_tokens: list[int] = field(default_factory=lambda: [0] * len(CACHE_MULTIPLES))
 
 
 class Churn:
-    """A large cache is sampled by hash, so that the history has a fixed size."""
+    """Remembers recently evicted hashes, and counts those that are stored again.
+
+    A large cache is sampled by hash, one block in `one_in`, so that at most 32,768 hashes are remembered.
+    """
 
     def __init__(self, counts: ChurnCounts | None = None) -> None:
         self.counts = counts or ChurnCounts()
@@ -25,7 +30,8 @@ class Churn:
         self._evicted_at: OrderedDict[int, int] = OrderedDict()  # the count of evictions when each block left
 
     def record(self, delta: Delta, block_size: int, cache_blocks: int, now_s: float) -> None:
-        counts, evicted_at = self.counts, self._evicted_at
+        counts = self.counts
+        evicted_at = self._evicted_at
         depths = [(multiple - 1) * cache_blocks for multiple in CACHE_MULTIPLES]
         one_in = 1 << int(depths[-1] // MAX_REMEMBERED_BLOCKS).bit_length()
         thrash_before = counts.recoverable_tokens[-1]

@@ -44,7 +44,10 @@ class RankReport(Struct):
 
 
 class Process(Struct, frozen=True):
-    """What tells one run of an engine from the next. Either may be missing from its metrics."""
+    """What tells one engine process from the next: its start time, or else a counter that falls.
+
+    Either may be missing.
+    """
 
     started_s: float | None = None
     prompt_tokens: int | None = None
@@ -66,7 +69,7 @@ class Metrics(Struct):
     engine: EngineProfile | None = None  # whose metrics these are
 
 
-class Card(Struct, frozen=True):
+class ModelCard(Struct, frozen=True):
     """A model in `/v1/models`. An adapter has a `parent`, and its `root` is where its weights came from."""
 
     id: str
@@ -74,13 +77,13 @@ class Card(Struct, frozen=True):
     parent: str | None = None
 
 
-class _Cards(Struct):
-    data: list[Card]
+class _ModelList(Struct):
+    data: list[ModelCard]
 
 
-def read_cards(body: bytes) -> list[Card] | None:
+def read_cards(body: bytes) -> list[ModelCard] | None:
     try:
-        return msgspec.json.decode(body, type=_Cards).data
+        return msgspec.json.decode(body, type=_ModelList).data
     except (ValueError, RecursionError):
         return None
 

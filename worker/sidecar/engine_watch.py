@@ -3,7 +3,7 @@
 import aiohttp
 from msgspec.structs import replace
 
-from .engine_report import Card, Metrics, RankReport, read_cards, read_metrics, read_server_info
+from .engine_report import Metrics, ModelCard, RankReport, read_cards, read_metrics, read_server_info
 from .settings import SidecarSettings
 
 TIMEOUT_S = 3.0
@@ -11,14 +11,14 @@ MAX_REPLY_BYTES = 32 << 20
 
 
 class EngineWatch:
-    """Each attribute keeps its last good value while the engine is away."""
+    """What the engine's HTTP routes last said. Each attribute keeps its last good value while the engine is down."""
 
     def __init__(self, settings: SidecarSettings, session: aiohttp.ClientSession) -> None:
         self.up = False
         self.problems = [f"the engine at {settings.engine_url} has not answered yet"]
         self.metrics = Metrics()
         self.metrics_fresh = False
-        self.cards: list[Card] | None = None
+        self.cards: list[ModelCard] | None = None
         self._settings = settings
         self._session = session
         self._server_info: list[RankReport] = []
@@ -27,7 +27,8 @@ class EngineWatch:
     @property
     def ranks(self) -> list[RankReport]:
         """An engine's gauges may appear only as each rank gets work, and read 0 until then."""
-        reported, described = self.metrics.ranks, self._server_info
+        reported = self.metrics.ranks
+        described = self._server_info
         if len(reported) < len(described):
             return described
         return [_with_info(rank, described[0]) for rank in reported] if described else reported
@@ -36,21 +37,25 @@ class EngineWatch:
         url = self._settings.engine_url
         self.metrics_fresh = False
         try:
-            problems = await self._read_models() + await self._read_metrics()
+            problems = await self._read_models()
+            problems += await self._read_metrics()
             if self._info_due:
                 await self._read_server_info()
         except (aiohttp.ClientError, OSError) as error:
             reason = str(error) or f"no answer in {TIMEOUT_S:g} s"
-            self.up, self._info_due = False, True
+            self.up = False
+            self._info_due = True
             self.problems = [f"waiting for the engine at {url} ({reason}); if it is running, check --engine-url"]
         else:
-            self.up, self.problems = True, problems
+            self.up = True
+            self.problems = problems
 
     async def _read_models(self) -> list[str]:
         status, body = await self._get("/v1/models")
         if status >= 500:
             raise ConnectionError(f"/v1/models answers {status}")
-        if status == 200 and (cards := read_cards(body)) is not None:
+        cards = read_cards(body) if status == 200 else None
+        if cards is not None:
             self.cards = cards
             return []
         remedy = "give its key as --engine-api-key" if status in (401, 403) else "check --engine-url"
@@ -60,9 +65,11 @@ class EngineWatch:
         status, body = await self._get("/metrics")
         if status == 307:  # where the metrics are mounted as an application of their own
             status, body = await self._get("/metrics/")
-        metrics = read_metrics(body.decode(errors="replace")) if status == 200 else Metrics()
+        metrics = Metrics()
         if status == 200:
-            self.metrics, self.metrics_fresh = metrics, True
+            metrics = read_metrics(body.decode(errors="replace"))
+            self.metrics = metrics
+            self.metrics_fresh = True
         engine = self._settings.engine
         assert engine.flags is not None
         if metrics.engine is None:

@@ -1,4 +1,4 @@
-"""Reads a batch of KV events, in any dialect of the stock engines, into one form. No I/O."""
+"""Decodes a batch of KV events into one form, from any of vLLM's and SGLang's event formats. No I/O."""
 
 import math
 from array import array
@@ -29,7 +29,10 @@ class BatchError(Exception):
 
 
 class Stored(Struct, kw_only=True):
-    """Consecutive blocks of one chain. A key is the engine's hash of a block, as an unsigned 64-bit number."""
+    """A `BlockStored` event: consecutive blocks of one chain.
+
+    A key is the engine's own hash of a block, as an unsigned 64-bit number.
+    """
 
     keys: "array[int]"
     parent: int | None
@@ -45,19 +48,23 @@ class Stored(Struct, kw_only=True):
 
 
 class Removed(Struct):
+    """A `BlockRemoved` event: these blocks have left one medium."""
+
     keys: "array[int]"
     medium: str = DEVICE_MEDIUM
     group: int | None = None
 
 
 class Cleared(Struct):
-    pass
+    """An `AllBlocksCleared` event."""
 
 
 Event = Stored | Removed | Cleared
 
 
 class Batch(Struct):
+    """The events of one ZMQ message, with the engine's time of publishing."""
+
     time_s: float
     events: list[Event]
     unknown_events: int = 0  # of types that a later engine added
@@ -88,7 +95,7 @@ def _as_map(raw: object) -> dict[str, Any]:
     if not (type(raw) is list and raw and type(raw[0]) is str):
         raise BatchError("an event has no type")
     event = dict(zip(_ARRAY_FIELDS.get(raw[0], "type").split(), raw, strict=False))
-    if type(event.get("lora_name")) is dict:  # one dialect has a map with the salt in the adapter's place
+    if type(event.get("lora_name")) is dict:  # one event format has a map with the salt in the adapter's place
         event["cache_salt"] = event.pop("lora_name").get("cache_salt")
     return event
 
@@ -148,7 +155,7 @@ def _read_extra_keys(extra_keys: object, adapter: str | None, *, starts_chain: b
 def _keys(hashes: object) -> "array[int]":
     if type(hashes) is not list:
         raise BatchError("`block_hashes` is not a list")
-    for code in "qQ":
+    for code in "qQ":  # the fast path: all signed, or all unsigned
         try:
             return array("Q", array(code, hashes).tobytes())
         except (OverflowError, TypeError):

@@ -9,7 +9,11 @@ FRESH_S = 1.5  # three polls
 
 
 class LoadGauge:
-    """Routers read free tokens with an empty queue as room, so only a fresh queue gauge may yield any."""
+    """Turns the engine's latest metrics into a `Load`.
+
+    Routers take free tokens with an empty queue as room for more. So it reports no free tokens unless the engine's
+    queue length was read within the last 1.5 s.
+    """
 
     def __init__(self) -> None:
         self._report = RankReport()
@@ -28,7 +32,8 @@ class LoadGauge:
         self._read_s = -math.inf
 
     def load(self, now_s: float) -> Load:
-        report, prefills = self._report, self._prefills
+        report = self._report
+        prefills = self._prefills
         fresh = report.waiting is not None and now_s - self._read_s <= FRESH_S
         return Load(
             waiting=report.waiting or 0,

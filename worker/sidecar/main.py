@@ -58,7 +58,8 @@ async def serve_sidecar(settings: SidecarSettings, sock: socket.socket, renderer
 
 def _announce(settings: SidecarSettings, sock: socket.socket, renderer: Renderer | None) -> Announcement:
     url = settings.advertise_url or settings.engine_url
-    host, port = URL(url).host or "", URL(url).port or 80
+    host = URL(url).host or ""
+    port = URL(url).port or 80
     return Announcement(
         id=settings.id or join_host_port(host, port),
         url=url,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from .block_map import BlockMap, MapLayout
@@ -15,24 +15,34 @@ _WINDOWED_KINDS = ("sliding", "local", "mamba", "linear", "cross", "encoder")
 
 
 class MirrorRules(Struct, frozen=True):
+    """How to read one engine's events: whether each stored copy gets its own removal, and the least block size."""
+
     counts_copies: bool = True
     min_block_size: int = 1  # smaller pages are regrouped
 
     def block_pages(self, page_tokens: int) -> int:
         return max(1, -(-self.min_block_size // page_tokens))
 
+    def block_size(self, page_tokens: int) -> int:
+        """The block size to publish for an engine's page size. 0 while that is unknown."""
+        return page_tokens * self.block_pages(page_tokens) if page_tokens else 0
+
 
 class MirrorFacts(Struct):
+    """What the events have shown about the cache beside its blocks. It is saved in the state file."""
+
     page_tokens: int = 0  # the engine's own block size
     full_groups: dict[int, bool] = {}  # whether each group holds whole prefixes
     offloads: bool = False  # whether blocks have been stored off the device
-    complete: bool = True
-    # Blocks evicted since the last sign of an unknown block, and since blocks were doubted.
+    complete: bool = True  # false while the engine may hold blocks that the mirror lacks
+    # Blocks evicted since the last sign of an unknown block, and since blocks were invalidated.
     evicted_since_unknown: int = 0
-    evicted_since_doubt: int | None = None
+    evicted_since_invalidation: int | None = field(default=None, name="evicted_since_doubt")  # its released name
 
 
 class SavedMirror(Struct):
+    """A `Mirror` in the state file's header. Its blocks follow as binary records."""
+
     facts: MirrorFacts
     layout: MapLayout
     block_pages: int
@@ -41,7 +51,10 @@ class SavedMirror(Struct):
 
 
 class Mirror:
-    """`blocks` has the full-attention groups, and `checkpoints` a hybrid model's others."""
+    """A copy of one rank's KV cache state, built from its events.
+
+    `blocks` has the full-attention groups, and `checkpoints` a hybrid model's sliding-window and state-space groups.
+    """
 
     def __init__(self, rules: MirrorRules) -> None:
         self.rules = rules
@@ -54,7 +67,7 @@ class Mirror:
 
     @property
     def block_size(self) -> int:
-        return self.facts.page_tokens and self.facts.page_tokens * self.rules.block_pages(self.facts.page_tokens)
+        return self.rules.block_size(self.facts.page_tokens)
 
     @property
     def only_windows(self) -> bool:
@@ -93,16 +106,18 @@ class Mirror:
             self.checkpoints.review(event.keys)
         if event.tokens and event.block_size > self.facts.page_tokens:
             if self.facts.page_tokens and event.medium != DEVICE_MEDIUM:
-                return self._lacks(len(event.keys))  # an offload's larger chunks, which requests do not hit alone
+                return self._note_unplaced(
+                    len(event.keys)
+                )  # an offload's larger chunks, which requests do not hit alone
             self._resize(event.block_size)
         if event.tokens and event.block_size < self.facts.page_tokens:
             return 0  # part of a block
         if self._pages:
             regrouped = self._pages.store(event)
             if regrouped is None:
-                return self._lacks(len(event.keys))
+                return self._note_unplaced(len(event.keys))
             event = regrouped
-        return self._lacks(self.blocks.store(event, group))
+        return self._note_unplaced(self.blocks.store(event, group))
 
     def remove(self, event: Removed) -> None:
         if event.group in self.checkpoints.groups and event.medium == DEVICE_MEDIUM:
@@ -115,7 +130,10 @@ class Mirror:
             self._note_evictions(evicted)
 
     def check_counts(self) -> bool:
-        """More copies than the cache can hold mean that not every store gets a removal. True on finding that."""
+        """Stops counting copies if there are more than the cache can hold, and returns True if it did.
+
+        Such an engine announces every store of a block, but only its last removal.
+        """
         if not (self.blocks.counts_copies and self.capacity_tokens):
             return False
         copies = self.blocks.device_copies
@@ -134,15 +152,15 @@ class Mirror:
         self._resize(self.facts.page_tokens)
         return withdrawn
 
-    def doubt(self, adapter: str | None = None) -> None:
-        """Events were lost, or with `adapter`, its weights have changed."""
+    def invalidate(self, adapter: str | None = None) -> None:
+        """Withdraws every block after lost events, or only the blocks of an `adapter` whose weights have changed."""
         if adapter is None:
-            self.blocks.doubt_all()
-            self.facts.complete, self.facts.evicted_since_unknown = False, 0
+            self.blocks.invalidate_all()
+            self._mark_incomplete()
         else:
-            self.blocks.doubt_adapter(adapter)
+            self.blocks.invalidate_adapter(adapter)
         self.checkpoints.keep_only(self.blocks.holds)
-        self.facts.evicted_since_doubt = self.facts.evicted_since_doubt or 0
+        self.facts.evicted_since_invalidation = self.facts.evicted_since_invalidation or 0
 
     def export(self) -> tuple[SavedMirror, list[bytes]]:
         """A copy, which later events do not change."""
@@ -192,24 +210,32 @@ class Mirror:
     def _forget_windows(self) -> None:
         if self.hybrid:
             self.checkpoints.keep_only(lambda _: False)
-            self.facts.complete, self.facts.evicted_since_unknown = False, 0
+            self._mark_incomplete()
 
-    def _lacks(self, blocks: int) -> int:
+    def _note_unplaced(self, blocks: int) -> int:
+        """Notes that the engine holds this many blocks that could not be placed, and returns the number."""
         if blocks:
-            self.facts.complete, self.facts.evicted_since_unknown = False, 0
+            self._mark_incomplete()
         return blocks
 
+    def _mark_incomplete(self) -> None:
+        self.facts.complete = False
+        self.facts.evicted_since_unknown = 0
+
     def _note_evictions(self, blocks: int) -> None:
-        """A block that outlasts a whole cache of evictions is in use, and its use would have shown in a store."""
+        """After two caches' worth of evictions, the mirror counts as complete again and drops invalidated blocks.
+
+        A block that outlasts that many evictions is in use, and its use would have shown in a store.
+        """
         facts = self.facts
         cache_blocks = max(self.capacity_tokens // max(1, self.block_size), len(self.blocks)) * self._full_group_count
         if not facts.complete and self.capacity_tokens:
             facts.evicted_since_unknown += blocks
             facts.complete = facts.evicted_since_unknown >= 2 * cache_blocks
-        if facts.evicted_since_doubt is not None:
-            facts.evicted_since_doubt += blocks
-            if facts.evicted_since_doubt >= max(2 * cache_blocks, self.blocks.rows // 2):
-                facts.evicted_since_doubt = None
-                self.blocks.forget_doubted()
+        if facts.evicted_since_invalidation is not None:
+            facts.evicted_since_invalidation += blocks
+            if facts.evicted_since_invalidation >= max(2 * cache_blocks, self.blocks.rows // 2):
+                facts.evicted_since_invalidation = None
+                self.blocks.forget_invalidated()
                 if self._pages:
                     self._pages.prune(self.blocks.knows)

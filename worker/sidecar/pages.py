@@ -23,12 +23,15 @@ _HEADER = struct.Struct("=Q?BH4x")
 
 
 class Regrouper:
+    """Rewrites stores of small pages as stores of blocks, such as SGLang's 1-token pages as blocks of 64."""
+
     def __init__(self, page_tokens: int, block_pages: int, media: Iterable[str] = ()) -> None:
         self.page_tokens = page_tokens
         self.block_pages = block_pages
         self.media = list(media)
         self._runs = Runs(_own_keys, block_pages)
-        self._firsts: list[dict[int, int]] = [{} for _ in range(MAX_MEDIA)]  # a run lives as long as its first page
+        # For each medium, the run that starts with each page. A run is dropped when its first page is removed.
+        self._firsts: list[dict[int, int]] = [{} for _ in range(MAX_MEDIA)]
         self._same_first: dict[int, int] = {}  # the next run that starts with the same page
 
     def store(self, event: Stored) -> Stored | None:
@@ -78,13 +81,16 @@ class Regrouper:
         return list(self._runs)
 
     def add_run(self, run: bytes) -> None:
-        key, firsts = _own_keys(run)[0], self._firsts[_HEADER.unpack_from(run)[2]]
-        other = first = firsts.get(key)
+        key = _own_keys(run)[0]
+        firsts = self._firsts[_HEADER.unpack_from(run)[2]]
+        first = firsts.get(key)
+        other = first
         while other is not None:
             if self._runs[other] == run:
                 return
             other = self._same_first.get(other)
-        firsts[key] = number = self._runs.add(run)
+        number = self._runs.add(run)
+        firsts[key] = number
         if first is not None:
             self._same_first[number] = first
 

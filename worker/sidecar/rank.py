@@ -28,8 +28,14 @@ _NO_CHECKPOINTS = Checkpoints()
 
 
 class Rank:
+    """One data-parallel rank's sequencer, mirror and feed.
+
+    While the engine may have restarted unseen, the feed withholds the mirror's blocks.
+    """
+
     def __init__(self, settings: SidecarSettings, worker: Announcement, saved: tuple[Header, Mirror] | None) -> None:
-        header, self.mirror = saved or (None, Mirror(settings.rules))
+        header = saved[0] if saved else None
+        self.mirror = saved[1] if saved else Mirror(settings.rules)
         self.number = worker.rank
         self.sequencer = Sequencer(settings.replay is not None, header.position if header else None)
         self.churn = Churn(header.churn if header else None)
@@ -45,8 +51,8 @@ class Rank:
         self._hit_tokens: int | None = None
         self._engine_up = False
         self._moves: Moves = {}
-        self._shown = True  # whether the feed holds the mirror's blocks
-        self._renew = saved is not None
+        self._publishes_blocks = True  # false while the feed withholds the mirror's blocks
+        self._needs_new_epoch = saved is not None
         self.feed = Feed(worker, self._load)
         self.publish()
 
@@ -66,13 +72,13 @@ class Rank:
 
     @property
     def blocks(self) -> BlockMap:
-        """What the feed holds."""
-        return self.mirror.blocks if self._shown else _NO_BLOCKS
+        """The blocks that the feed lists."""
+        return self.mirror.blocks if self._publishes_blocks else _NO_BLOCKS
 
     @property
     def checkpoints(self) -> Checkpoints:
-        """Those that the feed holds."""
-        listed = self._shown and self.announced.hit_limits.checkpoints
+        """The checkpoints that the feed lists."""
+        listed = self._publishes_blocks and self.announced.hit_limits.checkpoints
         return self.mirror.checkpoints if listed else _NO_CHECKPOINTS
 
     def count(self, name: str) -> int:
@@ -85,14 +91,18 @@ class Rank:
             if isinstance(step, Batch):
                 self._apply_batch(step)
             elif step is Signal.LOST:
-                self._doubt(None)
+                self._invalidate(None)
             else:
                 log.info("rank %d: the engine has restarted, so its cache is empty", self.number)
-                self.mirror, self.churn, self._renew = Mirror(self._settings.rules), Churn(), True
+                self.mirror = Mirror(self._settings.rules)
+                self.churn = Churn()
+                self._needs_new_epoch = True
                 self._size_mirror()
 
     def note_engine(self, engine: EngineWatch, worker: Announcement) -> None:
-        self._worker, self._engine_up = worker, engine.up
+        """Takes in one poll of the engine's HTTP routes: restarts, sizes, load and adapters."""
+        self._worker = worker
+        self._engine_up = engine.up
         if engine.metrics_fresh:
             self._note_process(engine.metrics.process)
             self._note_hits(engine.metrics.hit_tokens // worker.ranks)
@@ -107,14 +117,17 @@ class Rank:
         if engine.cards is not None:
             adapters = {card.id: card.root for card in engine.cards if card.parent}
             for name, _ in self._adapters.items() - adapters.items():
-                log.info("rank %d: the adapter %r was unloaded or reloaded, so its blocks go", self.number, name)
-                self._doubt(name)
+                log.info(
+                    "rank %d: the adapter %r was unloaded or reloaded, so its blocks are invalidated", self.number, name
+                )
+                self._invalidate(name)
             self._adapters = adapters
         self.publish()
 
     def publish(self) -> None:
+        """Sends the pending moves to the feed, in a new epoch if routers must discard what they have."""
         page_tokens = self.mirror.facts.page_tokens or self._report.page_tokens
-        block_size = page_tokens and page_tokens * self._settings.rules.block_pages(page_tokens)
+        block_size = self._settings.rules.block_size(page_tokens)
         limits = HitLimits(
             hybrid=self._report.hybrid or self.mirror.hybrid,
             checkpoints=self.mirror.knows_checkpoints,
@@ -123,9 +136,12 @@ class Rank:
         capacity_tokens = self._report.capacity_tokens
         worker = replace(self._worker, block_size=block_size, capacity_tokens=capacity_tokens, hit_limits=limits)
         announced = self.announced
-        trusted = self.sequencer.suspicion is None
-        if self._renew or (block_size, limits, trusted) != (announced.block_size, announced.hit_limits, self._shown):
-            self._renew, self._shown, self._moves = False, trusted, {}
+        trusted = self.sequencer.possible_restart is None
+        shape_changed = block_size != announced.block_size or limits != announced.hit_limits
+        if self._needs_new_epoch or shape_changed or trusted != self._publishes_blocks:
+            self._needs_new_epoch = False
+            self._publishes_blocks = trusted
+            self._moves = {}
             self._start_epoch(worker)
         self._flush()
         self.feed.describe(worker, *self._coverage())
@@ -135,8 +151,11 @@ class Rank:
         self.feed.close()
 
     def version(self) -> tuple[object, ...] | None:
-        """Changes whenever the state to save does. None while what was saved before is the better guess."""
-        if self.sequencer.suspicion:
+        """A value that changes whenever the state to save does.
+
+        None while the engine may have restarted: the file that was saved before is then the better one to keep.
+        """
+        if self.sequencer.possible_restart:
             return None
         return self.sequencer.position, self._process, self._adapters
 
@@ -155,7 +174,8 @@ class Rank:
     def _start_epoch(self, worker: Announcement) -> None:
         self.feed.renew(worker)
         self._take_checkpoints()
-        blocks, hashes = self.blocks, iter(self.blocks)
+        blocks = self.blocks
+        hashes = iter(self.blocks)
         while page := {block_hash: blocks.tier(block_hash) for block_hash in islice(hashes, CHANGE_BLOCKS)}:
             self.feed.record(page, False)
         self._moves = dict.fromkeys(self.checkpoints, Tier.DEVICE)
@@ -185,33 +205,36 @@ class Rank:
                 self.churn.forget()
         if mirror.check_counts():
             log.warning("rank %d: the engine does not remove every copy that it stores; see --removals", self.number)
-        self._renew |= block_size not in (0, mirror.block_size)
+        if block_size not in (0, mirror.block_size):
+            self._needs_new_epoch = True
         self._take_delta()
 
     def _take_delta(self) -> None:
-        delta, block_size = self.mirror.blocks.take_delta(), self.mirror.block_size
+        delta = self.mirror.blocks.take_delta()
+        block_size = self.mirror.block_size
         if delta.moves:
             cache_blocks = max(self.mirror.capacity_tokens // block_size, len(self.mirror.blocks))
             self.churn.record(delta, block_size, cache_blocks, time.monotonic())
             if not self._moves.keys().isdisjoint(delta.arrived):
-                self._flush()  # a router that misses an eviction takes the miss that it caused for drift
+                self._flush()  # a router must see the eviction, or it would count the miss that followed as drift
             self._moves |= delta.moves
         self._moves |= self._take_checkpoints()
 
-    def _doubt(self, adapter: str | None) -> None:
-        self.mirror.doubt(adapter)
+    def _invalidate(self, adapter: str | None) -> None:
+        self.mirror.invalidate(adapter)
         self._withdraw(self.mirror.blocks.take_delta().moves)
 
     def _withdraw(self, moves: Moves) -> None:
-        """For blocks that were not evicted, so that no router counts their return as thrash."""
+        """Publishes removals that are not evictions as a reset, so that no router counts a return as thrash."""
         self._flush()
         self._moves = moves | self._take_checkpoints()
         self._flush(reset=True)
 
     def _flush(self, reset: bool = False) -> None:
-        moves, self._moves = self._moves, {}
-        in_this_epoch = not self._renew and self.mirror.block_size == self.announced.block_size
-        if moves and self._shown and in_this_epoch:
+        moves = self._moves
+        self._moves = {}
+        in_this_epoch = not self._needs_new_epoch and self.mirror.block_size == self.announced.block_size
+        if moves and self._publishes_blocks and in_this_epoch:
             self.feed.record(moves, reset)
 
     def _note_process(self, process: Process) -> None:
@@ -247,9 +270,10 @@ class Rank:
         if not self.connected and not self._engine_up:
             return f"waiting for the engine at {settings.engine_url}"
         if not self.connected:
-            side = (
-                "drop --events-bind if the engine binds" if settings.events_bind else "add --events-bind if it connects"
-            )
+            if settings.events_bind:
+                side = "drop --events-bind if the engine binds"
+            else:
+                side = "add --events-bind if it connects"
             return (
                 f"no KV events are published at {rank_endpoint(settings.events, self.number)}: start the engine with "
                 f"--kv-events-config and that endpoint, and {side}"
@@ -260,12 +284,12 @@ class Rank:
 
     def _why_partial(self) -> str | None:
         sequencer = self.sequencer
-        if sequencer.suspicion:
+        if sequencer.possible_restart:
             return "the engine may have restarted, so its blocks are withheld until it answers" + self._replay_remedy()
         if sequencer.behind:
             return "a batch of events is missing or corrupt" + self._replay_remedy()
         unused = sequencer.position == Position() and self._process.prompt_tokens == 0
-        if not sequencer.anchored and not unused:
+        if not sequencer.synced and not unused:
             return "the engine may have cached blocks before the sidecar subscribed" + self._replay_remedy()
         if not self.mirror.facts.complete:
             return (

@@ -23,6 +23,8 @@ from .statistics import SidecarMetrics, cache_stats
 
 
 class SidecarHealth(Health, kw_only=True):
+    """The reply of `GET /health`: what routers read, and what an operator needs beside it."""
+
     status: str = "ok"
     redis: str
     engine: str
@@ -31,6 +33,8 @@ class SidecarHealth(Health, kw_only=True):
 
 
 class Routes:
+    """The handlers of the sidecar's port: health, metrics, the feed, and views of the mirrored cache."""
+
     def __init__(self, sidecar: Sidecar, renderer: Renderer | None) -> None:
         self._sidecar = sidecar
         self._settings = sidecar.settings
@@ -87,11 +91,11 @@ class Routes:
             raise RequestError("cursor must be the `next` of an earlier page", param="cursor") from None
         later = filter(after.__lt__, array("Q", rank.blocks))
         page = await asyncio.to_thread(heapq.nsmallest, limit + 1, later)
-        blocks = [
-            {"hash": format_hash(block_hash), "tier": tier, "pinned": False}
-            for block_hash in page[:limit]
-            if (tier := rank.blocks.tier(block_hash))
-        ]
+        blocks = []
+        for block_hash in page[:limit]:
+            tier = rank.blocks.tier(block_hash)
+            if tier:  # it may have been evicted while the page was sorted
+                blocks.append({"hash": format_hash(block_hash), "tier": tier, "pinned": False})
         cursor = format_hash(page[limit - 1]) if len(page) > limit else None
         return json_reply({"block_size": rank.announced.block_size, "blocks": blocks, "next": cursor})
 

@@ -19,6 +19,8 @@ _SEGMENT_KEYS = 1 << 16
 
 
 class Runs:
+    """Holds the `Regrouper`'s runs of pages, and finds the run that contains a page's key."""
+
     def __init__(self, keys_of: Callable[[bytes], "array[int]"], most_keys: int) -> None:
         self._keys_of = keys_of
         self._segment_runs = max(1, min(1 << _PLACE_BITS, _SEGMENT_KEYS // most_keys))
@@ -53,7 +55,8 @@ class Runs:
     def find(self, key: int) -> bytes | None:
         packed = array("Q", [key]).tobytes()
         for number in self._candidates(key):
-            if packed in (run := self._runs[number]) and key in self._keys_of(run):
+            run = self._runs[number]
+            if packed in run and key in self._keys_of(run):
                 return run
         return None
 

@@ -15,6 +15,8 @@ _WILDCARDS = ("tcp://*:", "tcp://0.0.0.0:", "tcp://[::]:")
 
 
 class SidecarSettings(Struct, kw_only=True):
+    """The flags of `warmroute sidecar`, once checked."""
+
     engine: EngineProfile
     engine_url: str
     events: str
@@ -34,7 +36,7 @@ class SidecarSettings(Struct, kw_only=True):
 
 
 def check_endpoint(text: str, flag: str, *, binds: bool) -> str:
-    """A missing `tcp://` is forgiven."""
+    """Returns the endpoint as ZMQ needs it, or raises SetupError. `tcp://` may be left out."""
     endpoint = text.strip() if "://" in text else f"tcp://{text.strip()}"
     if endpoint.startswith("ipc://") and len(endpoint) > len("ipc://"):
         return endpoint
@@ -48,6 +50,7 @@ def check_endpoint(text: str, flag: str, *, binds: bool) -> str:
 
 
 def rank_endpoint(endpoint: str, rank: int) -> str:
+    """The engines' convention: rank N adds N to the port, or `_dpN` to the path."""
     if rank == 0:
         return endpoint
     if endpoint.startswith("ipc://"):

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from ..protocol.feed import Announcement
 from ..publisher.redis_writer import RedisWriter, redis_health
 from .engine_watch import EngineWatch
-from .keeper import Keeper
 from .rank import Rank
 from .settings import SidecarSettings
+from .state_checkpointer import StateCheckpointer
 from .state_file import StateError, read_state, state_path
 from .subscriber import Subscriber
 
@@ -28,13 +28,17 @@ REPORT_AFTER_S = 1.0  # many problems pass by themselves while the sockets conne
 
 
 class _Running(Struct):
+    """One rank, with the tasks that feed it, save it and publish it."""
+
     rank: Rank
-    keeper: Keeper
+    checkpointer: StateCheckpointer
     writer: RedisWriter | None
     tasks: list[asyncio.Task[None]]
 
 
 class Sidecar:
+    """Polls the engine twice a second, and starts or stops ranks to match the number that the engine reports."""
+
     def __init__(
         self,
         settings: SidecarSettings,
@@ -68,8 +72,8 @@ class Sidecar:
             prefix = f"rank {running.rank.number}: " if len(self._running) > 1 else ""
             if running.rank.problem and self.engine.up:
                 problems.append(prefix + running.rank.problem)
-            if running.keeper.problem:
-                problems.append(running.keeper.problem)
+            if running.checkpointer.problem:
+                problems.append(running.checkpointer.problem)
         return problems
 
     def redis_problems(self) -> list[str]:
@@ -80,7 +84,8 @@ class Sidecar:
 
     async def watch(self) -> None:
         while True:
-            waiters, self._waiters = self._waiters, []
+            waiters = self._waiters
+            self._waiters = []
             self._poll_wanted.clear()
             await self._poll()
             for waiter in waiters:
@@ -92,7 +97,8 @@ class Sidecar:
 
     async def refresh(self) -> None:
         """Returns once the engine has been polled anew, or soon in any case."""
-        self._waiters.append(polled := asyncio.Event())
+        polled = asyncio.Event()
+        self._waiters.append(polled)
         self._poll_wanted.set()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(REFRESH_S):
@@ -131,10 +137,12 @@ class Sidecar:
             log.warning("ignoring %s: %s", path, error)
             saved = None
         rank = Rank(settings, replace(self._worker, rank=number), saved)
-        keeper = Keeper(rank, path)
+        checkpointer = StateCheckpointer(rank, path)
         writer = RedisWriter(settings.redis_url, rank.feed, settings.fleet) if settings.redis_url else None
-        loops = [Subscriber(self._context, settings, rank).run(), keeper.run(), *([writer.run()] if writer else [])]
-        return _Running(rank, keeper, writer, [self._tasks.create_task(loop) for loop in loops])
+        loops = [Subscriber(self._context, settings, rank).run(), checkpointer.run()]
+        if writer:
+            loops.append(writer.run())
+        return _Running(rank, checkpointer, writer, [self._tasks.create_task(loop) for loop in loops])
 
     def _log_problems(self) -> None:
         now_s = time.monotonic()

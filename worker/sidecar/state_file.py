@@ -24,7 +24,8 @@ STATE_VERSION = 1
 
 _LABEL = b"warmroute-sidecar-state "
 _FIRST_LINE = _LABEL + f"{STATE_VERSION} {sys.byteorder}\n".encode()
-_LENGTH_BYTES, _CHECKSUM_BYTES = 4, 8
+_LENGTH_BYTES = 4
+_CHECKSUM_BYTES = 8
 _BUFFER_BYTES = 1 << 18
 
 
@@ -33,6 +34,8 @@ class StateError(Exception):
 
 
 class Header(Struct):
+    """The file's first record, in JSON. Its field names, and those of its parts, are the stored format."""
+
     position: Position
     process: Process
     adapters: dict[str, str | None]

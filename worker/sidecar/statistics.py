@@ -29,7 +29,8 @@ _COUNTERS = {
 
 def cache_stats(sidecar: Sidecar) -> CacheStats:
     """Over all ranks, since the engine started."""
-    ranks, metrics = sidecar.ranks, sidecar.engine.metrics
+    ranks = sidecar.ranks
+    metrics = sidecar.engine.metrics
     prompt_tokens = max(metrics.process.prompt_tokens or 0, metrics.hit_tokens)
     recoverable = [sum(each) for each in zip(*(rank.churn.counts.recoverable_tokens for rank in ranks), strict=True)]
     workers = [rank.announced for rank in ranks]
@@ -58,6 +59,8 @@ def cache_stats(sidecar: Sidecar) -> CacheStats:
 
 
 class SidecarMetrics(Collector):
+    """The Prometheus collector. It reads the ranks at each scrape."""
+
     def __init__(self, sidecar: Sidecar) -> None:
         self._sidecar = sidecar
 

@@ -14,9 +14,9 @@ from .settings import SidecarSettings, rank_endpoint
 
 SLICE_S = 0.01  # the longest that batches are applied before they are published and other tasks run
 REPLAY_TIMEOUT_S = 1.5
-PROBE_S = 2.0  # nothing follows a lost last batch to reveal it, so an idle engine is asked
+PROBE_S = 2.0  # an idle engine is asked for a replay this often, since no later batch would reveal a lost last one
 RETRY_S = 0.25
-REST_S = 0.02  # between requests, so that a stream of bad frames cannot keep the engine replaying
+REPLAY_COOLDOWN_S = 0.02  # between replay requests, so that bad frames cannot keep the engine replaying
 QUEUED_BATCHES = 256  # beyond these they wait in the engine's own, longer queue
 MAX_FRAME_BYTES = 256 << 20
 
@@ -24,6 +24,8 @@ _END = b"\xff" * 8
 
 
 class Subscriber:
+    """Feeds one rank's sequencer from the engine's event socket, and asks the replay socket to fill gaps."""
+
     def __init__(self, context: zmq.asyncio.Context, settings: SidecarSettings, rank: Rank) -> None:
         self._context = context
         self._rank = rank
@@ -39,7 +41,10 @@ class Subscriber:
             zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
         )
         try:
-            (self._events.bind if settings.events_bind else self._events.connect)(endpoint)
+            if settings.events_bind:
+                self._events.bind(endpoint)
+            else:
+                self._events.connect(endpoint)
         except zmq.ZMQError as error:
             self._close()
             remedy = "check --events"
@@ -64,7 +69,9 @@ class Subscriber:
         socket.maxmsgsize = MAX_FRAME_BYTES
         socket.ipv6 = "[" in endpoint
         # So that the loss of an engine's host shows as a disconnection.
-        socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 5, 1
+        socket.tcp_keepalive = 1
+        socket.tcp_keepalive_idle = 5
+        socket.tcp_keepalive_intvl = 1
         return socket
 
     def _close(self) -> None:
@@ -80,8 +87,9 @@ class Subscriber:
             await asyncio.sleep(0)
 
     def _read_queued(self) -> bool:
-        """False if its time ran out first."""
-        rank, deadline_s = self._rank, time.monotonic() + SLICE_S
+        """Applies queued batches for up to `SLICE_S`. Returns whether the queue is now empty."""
+        rank = self._rank
+        deadline_s = time.monotonic() + SLICE_S
         while time.monotonic() < deadline_s:
             try:
                 frames = self._ready.recv_multipart(zmq.NOBLOCK)
@@ -100,7 +108,7 @@ class Subscriber:
             else:
                 self._connections.discard(int(event["value"]))
                 if not self._connections:
-                    # What the old process sent is its own, and must not be taken for the next one's.
+                    # Apply the old process's queued batches first, or they would be taken for the next process's.
                     while not self._read_queued():
                         pass
                     rank.apply(rank.sequencer.disconnected())
@@ -112,7 +120,7 @@ class Subscriber:
         while True:
             self._replay_wanted.clear()
             await self._replay_once(endpoint)
-            await asyncio.sleep(REST_S)
+            await asyncio.sleep(REPLAY_COOLDOWN_S)
             while not (sequencer.wants_replay or self._replay_wanted.is_set()):
                 position = sequencer.position
                 with contextlib.suppress(TimeoutError):
@@ -123,27 +131,31 @@ class Subscriber:
 
     async def _replay_once(self, endpoint: str) -> None:
         """Each request has a socket of its own, so that no reply to an earlier one is taken for its answer."""
-        rank, sequencer = self._rank, self._rank.sequencer
+        rank = self._rank
+        sequencer = self._rank.sequencer
         with self._socket(zmq.DEALER, endpoint) as socket:
             try:
                 socket.connect(endpoint)
             except zmq.ZMQError as error:
                 raise SetupError(f"cannot open {endpoint} ({error.strerror}): check --replay") from None
             await socket.send_multipart([b"", sequencer.begin_replay().to_bytes(8, "big")])
-            answered = finished = False
+            answered = False
+            finished = False
             deadline_s = time.monotonic() + SLICE_S
             while sequencer.replaying and not finished and await socket.poll(int(REPLAY_TIMEOUT_S * 1000)):
                 frames = await socket.recv_multipart()
                 if len(frames) < 2 or len(frames[-2]) != len(_END):
                     break
-                answered, finished = True, frames[-2] == _END
+                answered = True
+                finished = frames[-2] == _END
                 if not finished:
                     rank.apply(sequencer.replayed(int.from_bytes(frames[-2], "big"), frames[-1]))
                 if time.monotonic() > deadline_s:
                     rank.publish()
                     await asyncio.sleep(0)
                     deadline_s = time.monotonic() + SLICE_S
-        rank.replay_answers = answered or (not sequencer.replaying and rank.replay_answers)
+        if answered or sequencer.replaying:  # a request that was abandoned unanswered shows nothing
+            rank.replay_answers = answered
         rank.apply(sequencer.end_replay(finished))
         rank.publish()
 

@@ -2,11 +2,12 @@ import asyncio
 import signal
 import sys
 
+import msgspec
 import pytest
 
 from tests.support.mirrored import Mirrored
 from tests.support.traffic import tokens
-from worker.sidecar.mirror import MirrorRules
+from worker.sidecar.mirror import MirrorFacts, MirrorRules
 from worker.sidecar.state_file import StateError, read_state, write_state
 
 PROMPT, OTHER = tokens(1, 40), tokens(2, 40)
@@ -59,7 +60,7 @@ async def test_a_file_that_cannot_be_used_is_refused_with_the_reason(path, chang
 # The first record is larger than the file's buffer, so that it is on disk when the writer dies.
 KILLED_WRITER = """
 import os, pathlib, signal, sys
-from worker.sidecar.mirror import MirrorRules
+from worker.sidecar.mirror import MirrorFacts, MirrorRules
 from worker.sidecar.state_file import read_state, write_state
 
 def records():
@@ -82,3 +83,10 @@ async def test_a_kill_in_mid_write_leaves_the_last_file_and_nothing_that_others_
     assert [file.stat().st_mode & 0o777 for file in path.parent.iterdir()] == [0o600, 0o600]
     write_state(path, *engine.rank.export())
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_the_count_of_evictions_since_an_invalidation_keeps_its_released_name():
+    stored = b'{"evicted_since_doubt":7}'
+    facts = msgspec.json.decode(stored, type=MirrorFacts)
+    assert facts.evicted_since_invalidation == 7
+    assert stored[1:-1] in msgspec.json.encode(facts)

@@ -9,10 +9,12 @@ from .rank import Rank
 from .state_file import Header, write_state
 
 INTERVAL_S = 0.5
-TIME_SHARE = 0.02  # a large map is saved less often
+TIME_SHARE = 0.02  # of the time spent saving: a map that takes 0.1 s to save is saved every 5 s
 
 
-class Keeper:
+class StateCheckpointer:
+    """Writes one rank's state file whenever the state has changed, at most twice a second."""
+
     def __init__(self, rank: Rank, path: Path) -> None:
         self.problem: str | None = None
         self._rank = rank
@@ -35,10 +37,11 @@ class Keeper:
 
     async def _save(self) -> None:
         version = self._rank.version()
-        if version is not None and version != self._saved:
-            writing = asyncio.get_running_loop().run_in_executor(self._thread, self._write, *self._rank.export())
-            if await writing:
-                self._saved = version
+        if version is None or version == self._saved:
+            return
+        header, records = self._rank.export()
+        if await asyncio.get_running_loop().run_in_executor(self._thread, self._write, header, records):
+            self._saved = version
 
     def _write(self, header: Header, records: list[bytes]) -> bool:
         try:
