@@ -29,12 +29,15 @@ class RequestError(Exception):
         self.headers = headers or {}
 
     def body(self, path: str = "") -> bytes:
+        """The JSON reply, in the error shape of the API that `path` belongs to."""
         message = self.message.encode(errors="replace").decode()
         if path.startswith("/v1/messages"):
-            kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
-            return _encode({"type": "error", "error": {"type": kind, "message": message}})
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return _encode({"error": {"message": message, "type": kind, "param": self.param, "code": self.code}})
+            error_type = _ANTHROPIC_TYPES.get(
+                self.status, "invalid_request_error" if self.status < 500 else "api_error"
+            )
+            return _encode({"type": "error", "error": {"type": error_type, "message": message}})
+        error_type = "invalid_request_error" if self.status < 500 else "server_error"
+        return _encode({"error": {"message": message, "type": error_type, "param": self.param, "code": self.code}})
 
     def event(self, path: str = "") -> bytes:
         """The error as the last event of a stream."""

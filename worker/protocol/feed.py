@@ -1,4 +1,4 @@
-"""The feed: the messages in which a worker tells routers what it holds.
+"""The feed: the messages in which a worker publishes its KV cache state to routers.
 
 Messages are JSON, the same in Redis and over HTTP. Readers skip unknown fields and unknown message types, so
 either may be added within a version. Every set of block hashes is closed under prefixes.
@@ -21,11 +21,15 @@ class FeedError(Exception):
 
 
 class Tier(StrEnum):
+    """Where a cached block's KV is: in the accelerator's memory, or offloaded to the host's."""
+
     DEVICE = "device"
     HOST = "host"
 
 
 class Coverage(StrEnum):
+    """How much of an engine's cache its feed lists."""
+
     EXACT = "exact"
     PARTIAL = "partial"  # what it lists is cached, and more may be
     NONE = "none"  # the engine's events cannot be read
@@ -36,7 +40,10 @@ Moves = dict[int, Tier | None]
 
 
 def checkpoint_hash(block_hash: int) -> int:
-    """Listed like a block, it says that a hybrid model's hit can end with this one. It equals no prompt's hash."""
+    """The feed entry that says a hybrid model's hit can end at this block.
+
+    It is listed like a block hash, and equals no prompt's hash.
+    """
     return block_hash ^ _CHECKPOINT_BITS
 
 
@@ -49,7 +56,7 @@ class HitLimits(Struct, frozen=True):
 
 
 class Announcement(Struct, frozen=True):
-    """Who a worker is, and how to compute its keys. A new block size needs a new epoch."""
+    """Who a worker is, and what a router needs to compute its block hashes. A new block size needs a new epoch."""
 
     id: str
     url: str  # where it serves inference
@@ -66,6 +73,8 @@ class Announcement(Struct, frozen=True):
 
 
 class Load(Struct, frozen=True):
+    """A worker's queue and free KV, sent with every status."""
+
     waiting: int = 0
     running: int = 0
     free_tokens: int = 0  # KV that no running request or pin holds
@@ -79,6 +88,8 @@ class Load(Struct, frozen=True):
 
 
 class Message(Struct, tag_field="type", kw_only=True):
+    """The fields that every feed message has."""
+
     version: int = FEED_VERSION
     epoch: str  # new at each start of the worker
     seq: int  # the number of the latest change
@@ -155,6 +166,8 @@ def decode_message(data: bytes) -> Status | Snapshot | Change | None:
     if isinstance(message, Status):
         if message.worker.block_size < 0:
             raise FeedError(f"the worker announces block size {message.worker.block_size}")
-    elif len(message.device) % 8 or len(message.host) % 8 or (isinstance(message, Change) and len(message.gone) % 8):
+        return message
+    gone = message.gone if isinstance(message, Change) else b""
+    if len(message.device) % 8 or len(message.host) % 8 or len(gone) % 8:
         raise FeedError("malformed feed message: hashes must be 8 bytes each")
     return message

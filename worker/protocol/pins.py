@@ -12,13 +12,15 @@ from .errors import RequestError
 MAX_NAME_CHARS = 128
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PREFIX_FIELDS = ("messages", "prompt", "tools", "chat_template_kwargs", "cache_salt")
-_FLEET_LABEL = re.compile(
-    r"fleet:.+:[0-9a-f]{12}(@[0-9a-f]+)?"
-)  # the name under which a router puts its pin on a worker
+# The name under which a router puts its pin on a worker.
+_FLEET_LABEL = re.compile(r"fleet:.+:[0-9a-f]{12}(@[0-9a-f]+)?")
 
 
 class NamedPin(Struct, omit_defaults=True):
-    """`model`, `replicas` and `tenants` concern only a router. A `ttl_s` of 0 or none means never."""
+    """A prefix that an operator wants kept in the cache.
+
+    `model`, `replicas` and `tenants` concern only a router. With a `ttl_s` of 0 or none, the pin never expires.
+    """
 
     name: str
     messages: list[Any] | None = None
@@ -50,22 +52,37 @@ class PinReport(Struct):
 
 
 def parse_pin(body: object) -> NamedPin:
-    for key in body if isinstance(body, dict) else ():
-        if key not in NamedPin.__struct_fields__:
-            near = difflib.get_close_matches(str(key).lower(), NamedPin.__struct_fields__, n=1)
-            raise RequestError(f"a pin has no field {key!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
+    """Validates a decoded JSON or YAML pin. Raises RequestError."""
+    if isinstance(body, dict):
+        _check_field_names(body)
     try:
         pin = msgspec.convert(body, NamedPin)
     except msgspec.ValidationError as error:
         raise RequestError(f"invalid pin: {error}") from None
     if (pin.messages is None) == (pin.prompt is None):
         raise RequestError("a pin needs either `messages` or `prompt`", param="messages")
-    if not (
-        0 < len(pin.name) <= MAX_NAME_CHARS and pin.name.replace("\u200d", "").isprintable() and pin.name.strip(". ")
-    ):
+    _check_name(pin.name)
+    _check_messages(pin)
+    return pin
+
+
+def _check_field_names(body: dict[Any, Any]) -> None:
+    for key in body:
+        if key not in NamedPin.__struct_fields__:
+            near = difflib.get_close_matches(str(key).lower(), NamedPin.__struct_fields__, n=1)
+            hint = f"; did you mean {near[0]!r}?" if near else ""
+            raise RequestError(f"a pin has no field {key!r}{hint}")
+
+
+def _check_name(name: str) -> None:
+    is_printable = name.replace("\u200d", "").isprintable()  # U+200D joins the parts of an emoji
+    if not (0 < len(name) <= MAX_NAME_CHARS and is_printable and name.strip(". ")):
         raise RequestError(f"a pin's name must be 1 to {MAX_NAME_CHARS} printable characters", param="name")
-    if pin.name.startswith("request:"):
+    if name.startswith("request:"):
         raise RequestError("names that start with `request:` are kept for pins made by `pin_prefix`", param="name")
+
+
+def _check_messages(pin: NamedPin) -> None:
     for number, message in enumerate(pin.messages or (), 1):
         if not isinstance(message, dict):
             continue
@@ -78,7 +95,6 @@ def parse_pin(body: object) -> NamedPin:
                 f"the `content` of message {number} is empty or missing: give it text, or remove the message",
                 param="messages",
             )
-    return pin
 
 
 def _is_empty(message: dict[str, Any]) -> bool:

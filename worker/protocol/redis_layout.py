@@ -1,4 +1,4 @@
-"""Where things are in Redis."""
+"""The Redis keys of a fleet, and of each worker's feed. Their spelling is a released format."""
 
 from urllib.parse import quote
 
@@ -21,11 +21,12 @@ class FleetKeys:
             prefix += f":fleet:{quote(str(fleet), safe='')}"
         self.prefix = prefix
         self.feeds = f"{prefix}:feeds"  # set: feed names, for discovery
-        # Stream: the names of feeds that have just changed. A cluster lets no one read wait on many workers' streams.
+        # The notification stream: it names the feeds that have just changed. Routers block on this one key, because
+        # Redis Cluster cannot block one read on the streams of many workers.
         self.bell = f"{prefix}:bell"
         self.pins = f"{prefix}:pins"  # hash
         self.rollout = f"{prefix}:{{routers}}:rollout"  # hash: revisions and drained workers
-        self.witnesses = f"{prefix}:{{routers}}:witnesses"  # hash: each router's counts for a rollout's gates
+        self.witnesses = f"{prefix}:{{routers}}:witnesses"  # hash: each replica's canary metrics
         self.load = f"{prefix}:{{routers}}:load"  # stream
         self.sessions = f"{prefix}:{{routers}}:sessions"  # stream
 
@@ -33,7 +34,7 @@ class FleetKeys:
         return FeedKeys(f"{self.prefix}:{{{name}}}")
 
     def stored_ids(self, tenant_digest: str) -> tuple[str, str]:
-        """Two hashes, the newer first, that name the worker of each of a tenant's stored responses and jobs."""
+        """Two hashes, the newer first, that name the worker of each of a tenant's stored responses and batches."""
         base = f"{self.prefix}:{{stored:{tenant_digest}}}"
         return f"{base}:newer", f"{base}:older"
 
@@ -49,5 +50,8 @@ class FeedKeys:
         self._base = base
 
     def staging(self, epoch: str, seq: int) -> tuple[str, str]:
-        """Named after their content, so that what an interrupted attempt left cannot pass for another's."""
+        """The two sets in which a snapshot is built before it is swapped in.
+
+        Their names include the epoch and the change number, so an interrupted attempt's leftovers are never reused.
+        """
         return f"{self._base}:staging:{epoch}:{seq}:blocks", f"{self._base}:staging:{epoch}:{seq}:host"

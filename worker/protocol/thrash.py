@@ -9,13 +9,13 @@ WINDOW_REQUESTS = 10_000
 
 
 class ThrashWindow:
-    """Thrashing: a tenth of recent prompt tokens missed on blocks that had been evicted.
+    """Says whether a cache is thrashing: over 10% of recent prompt tokens missed on blocks that had been evicted.
 
     Recent means the last five minutes, or as many prompt tokens as two caches hold if that is less.
     """
 
     def __init__(self) -> None:
-        self._requests: deque[tuple[float, int, int]] = deque()
+        self._requests: deque[tuple[float, int, int]] = deque()  # time, prompt tokens, thrash tokens
         self._prompt_tokens = 0
         self._thrash_tokens = 0
 
@@ -23,15 +23,21 @@ class ThrashWindow:
         self._requests.append((now_s, prompt_tokens, thrash_tokens))
         self._prompt_tokens += prompt_tokens
         self._thrash_tokens += thrash_tokens
-        while len(self._requests) > WINDOW_REQUESTS or (
-            capacity_tokens and self._prompt_tokens - self._requests[0][1] >= WINDOW_CACHES * capacity_tokens
-        ):
+        while self._is_overfull(capacity_tokens):
             self._forget_oldest()
 
     def thrashing(self, now_s: float) -> bool:
         while self._requests and self._requests[0][0] < now_s - WINDOW_S:
             self._forget_oldest()
         return self._thrash_tokens > THRASH_SHARE * self._prompt_tokens
+
+    def _is_overfull(self, capacity_tokens: int) -> bool:
+        if len(self._requests) > WINDOW_REQUESTS:
+            return True
+        if not capacity_tokens:
+            return False
+        _, oldest_tokens, _ = self._requests[0]
+        return self._prompt_tokens - oldest_tokens >= WINDOW_CACHES * capacity_tokens
 
     def _forget_oldest(self) -> None:
         _, prompt_tokens, thrash_tokens = self._requests.popleft()

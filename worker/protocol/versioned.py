@@ -13,9 +13,10 @@ class _Versioned(Struct):
 
 
 def decode_versioned(data: bytes, kind: type[T], version: int) -> T:
-    """Skips unknown fields. Its ValueError names another version, whatever shape that version has."""
+    """Skips unknown fields. Raises ValueError, which names the version if the data has another, whatever its shape."""
     try:
-        if (found := msgspec.json.decode(data, type=_Versioned).version) not in (None, version):
+        found = msgspec.json.decode(data, type=_Versioned).version
+        if found not in (None, version):
             raise ValueError(f"it has format version {found}, and this release reads {version}")
         return msgspec.json.decode(data, type=kind)
     except RecursionError:
