@@ -54,11 +54,15 @@ class ServerInfo(Struct, frozen=True, kw_only=True):
 
 
 class InfoRoute(Struct, frozen=True):
+    """An engine's route that gives its `ServerInfo`, such as SGLang's `/server_info`."""
+
     path: str
     read: Callable[[bytes], ServerInfo]  # raises ValueError
 
 
 class CacheRules(Struct, frozen=True, kw_only=True):
+    """One engine's kind of cache, and the metrics in which a sidecar finds its sizes and load."""
+
     # A radix cache holds each page once and drops leaves first, so its small pages can be grouped into blocks.
     radix: bool
     series: tuple[Series, ...]

@@ -22,6 +22,8 @@ class LaunchFlags(Struct, frozen=True, kw_only=True):
 
 
 class EngineProfile(Struct, frozen=True, kw_only=True, eq=False):
+    """All that the router and the sidecar need to know of one kind of engine: rendering, routes, cache and quirks."""
+
     name: str  # as in `--engine`, in the feed, and in `owned_by` of /v1/models
     title: str
     chat: ChatRules

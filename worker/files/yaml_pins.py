@@ -17,7 +17,8 @@ def read_pin(node: Node) -> NamedPin:
     pin = _data(node, None)
     if isinstance(node, Members) and isinstance(pin, dict):
         for key in _NEVER_TEXT_KEYS:
-            if isinstance(value := node.values.get(key), Scalar):
+            value = node.values.get(key)
+            if isinstance(value, Scalar):
                 pin[key] = _scalar(Scalar(value.line, value.text, bare=True), key)
     return parse_pin(pin)
 

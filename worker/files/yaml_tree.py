@@ -36,6 +36,8 @@ _SYNTAX_HINTS = (
 
 @dataclass(slots=True)
 class Scalar:
+    """A YAML scalar, as the text that was written. Its reader decides whether it is a number or a boolean."""
+
     line: int
     text: str
     bare: bool  # without quotes, so that it may stand for a number, a boolean or null
@@ -47,12 +49,16 @@ class Scalar:
 
 @dataclass(slots=True)
 class Items:
+    """A YAML sequence."""
+
     line: int
     items: list["Node"] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class Members:
+    """A YAML mapping, with the line of each key."""
+
     line: int
     values: dict[str, "Node"] = field(default_factory=dict)
     key_lines: dict[str, int] = field(default_factory=dict)
@@ -79,10 +85,12 @@ def parse_tree(text: str, max_bytes: int) -> tuple[Node, list[TextError]]:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> TextError:
-    line, began = (min(mark.line + 1, len(lines)) if mark else 0 for mark in (error.problem_mark, error.context_mark))
+    line = min(error.problem_mark.line + 1, len(lines)) if error.problem_mark else 0
+    began = min(error.context_mark.line + 1, len(lines)) if error.context_mark else 0
     problem = error.problem or "this is not YAML"
     if error.context == "while scanning a simple key":  # the parser notices only at the next line
-        line, problem = began, "expected `key: value`, with a space after the colon"
+        line = began
+        problem = "expected `key: value`, with a space after the colon"
     elif error.context and began != line:
         problem += f" ({error.context} from line {began})"
     elif problem.startswith("mapping values are not allowed"):
@@ -94,14 +102,20 @@ def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> TextError:
 
 
 class _Builder:
-    """Aliases share their node, but count as copies: no walk of the tree can cost more than the limits."""
+    """Builds the tree from the parser's events.
+
+    An alias shares its node but counts as a copy, so no walk of the tree can cost more than the limits allow.
+    """
 
     def __init__(self, text: str, max_bytes: int) -> None:
         self.faults: list[TextError] = []
         self._events = yaml.parse(text, _LOADER)
         self._anchors: dict[str, tuple[Node, int, int, int]] = {}  # with its values, characters and height
-        self._max_values, self._max_characters = max_bytes // 16, max_bytes * 4
-        self._values = self._characters = self._deepest = 0
+        self._max_values = max_bytes // 16
+        self._max_characters = max_bytes * 4
+        self._values = 0
+        self._characters = 0
+        self._deepest = 0
 
     def document(self) -> Node:
         root: Node = Scalar(0, "", True)
@@ -132,7 +146,9 @@ class _Builder:
             node, values, characters, height = self._anchors[event.anchor]
             self._count(line, values, characters, depth + height)
             return node
-        values, characters, deepest = self._values, self._characters, self._deepest
+        values = self._values
+        characters = self._characters
+        deepest = self._deepest
         self._deepest = depth
         node = self._written_node(event, line, depth)
         if event.anchor is not None:
@@ -152,12 +168,15 @@ class _Builder:
             return Scalar(line, event.value, not tag.endswith(":str") if tag else not event.style)
         self._count(line, 1, 0, depth)
         children = []
-        while isinstance(child := next(self._events), yaml.NodeEvent):
+        for child in self._events:
+            if not isinstance(child, yaml.NodeEvent):  # the end of this sequence or mapping
+                break
             children.append(self._node(child, depth + 1))
         return Items(line, children) if isinstance(event, yaml.SequenceStartEvent) else self._members(line, children)
 
     def _members(self, line: int, children: list[Node]) -> Members:
-        members, merged = Members(line), list[Node]()
+        members = Members(line)
+        merged = list[Node]()
         for key, value in zip(children[::2], children[1::2], strict=True):
             if not isinstance(key, Scalar):
                 self.faults.append(TextError(key.line, "a key must be text; text that starts with { needs quotes"))
@@ -169,7 +188,8 @@ class _Builder:
                 first = members.key_lines[key.text]
                 self.faults.append(TextError(key.line, f"the key {key.text[:60]!r} is repeated from line {first}"))
             else:
-                members.values[key.text], members.key_lines[key.text] = value, key.line
+                members.values[key.text] = value
+                members.key_lines[key.text] = key.line
         for source in merged:
             if isinstance(source, Members):
                 for name, value in source.values.items():

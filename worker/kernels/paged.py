@@ -25,12 +25,15 @@ class Paging:
     """A step's chunks as flat host arrays. The block tables lie end to end, so a long sequence pads no other."""
 
     def __init__(self, chunks: Sequence[Chunk], block_size: int) -> None:
-        tokens, tables = [chunk.tokens for chunk in chunks], [chunk.block_ids for chunk in chunks]
+        tokens = [chunk.tokens for chunk in chunks]
+        tables = [chunk.block_ids for chunk in chunks]
         count = len(chunks)
-        self.tables, self.tokens = _joined(tables), _joined(tokens)
+        self.tables = _joined(tables)
+        self.tokens = _joined(tokens)
 
         # One entry per chunk.
-        starts, sources = [chunk.start for chunk in chunks], [chunk.source for chunk in chunks]
+        starts = [chunk.start for chunk in chunks]
+        sources = [chunk.source for chunk in chunks]
         packed = struct.pack(f"{4 * count}q", *map(len, tokens), *map(len, tables), *starts, *sources)
         columns = np.frombuffer(packed, np.int64).reshape(4, count)
         self.query_tokens, table_lengths, self.starts, self.sources = columns
@@ -39,14 +42,16 @@ class Paging:
         assert (table_lengths * block_size >= self.context_tokens).all(), "a chunk's blocks do not cover its tokens"
 
         # One entry per new token.
-        self.token_chunks, self.positions = np.arange(count), self.starts
+        self.token_chunks = np.arange(count)
+        self.positions = self.starts
         if len(self.tokens) > count:
             self.token_chunks = self.token_chunks.repeat(self.query_tokens)
             self.positions = np.arange(len(self.tokens)) + (self.starts - self.first_tokens)[self.token_chunks]
 
     def pack(self, rows: int) -> NDArray[np.int32]:
         """What `Batch.of` reads, with the tokens padded to `rows`."""
-        count, width = len(self.tokens), _aligned(rows)
+        count = len(self.tokens)
+        width = _aligned(rows)
         packed = np.empty(BATCH_COLUMNS * width + len(self.tables), dtype=np.int32)
         columns = packed[: BATCH_COLUMNS * width].reshape(BATCH_COLUMNS, width)
         columns[:, count:] = ((0,), (-1,), (-1,), (0,))
@@ -86,6 +91,8 @@ class Rotation(Struct):
 
 
 class Norm(Struct):
+    """The parameters of an RMSNorm."""
+
     weight: Tensor
     eps: float
 

@@ -14,11 +14,15 @@ _CACHED_PROGRAMS = 2
 
 
 class Card(Struct, frozen=True):
+    """What the choice of tiles needs to know of a GPU."""
+
     capability: int  # 90 for sm_90
     multiprocessors: int
 
 
 class Tiling(Struct, frozen=True):
+    """The attention kernel's tile size, in query rows and keys, and its Triton launch options."""
+
     rows: int
     keys: int
     warps: int
@@ -27,12 +31,16 @@ class Tiling(Struct, frozen=True):
 
 
 class Tilings(Struct, frozen=True):
+    """One `Tiling` for each kind of chunk: a cold prefill, a prefill over a cached prefix, and a decode."""
+
     cold: Tiling
     cached: Tiling  # few queries over a long context
     decode: Tiling
 
 
 class Launch(Struct):
+    """One launch of the attention kernel, over all of a step's chunks of one kind."""
+
     tiling: Tiling
     tiles: NDArray[np.int32]
     splits: int

@@ -21,16 +21,20 @@ GATHER_TOKENS = 8192
 
 
 class TorchKernels:
+    """`Kernels` in plain torch. It groups the step's sequences by shape once, for all layers."""
+
     def __init__(self, cache: Tensor, paging: Paging, batch: Batch, heads: int) -> None:
         _, _, _, self._block_size, kv_heads, head_dim = cache.shape
         self._rows = cache.view(-1, kv_heads, head_dim)
         self._heads = heads
         self._new_slots = upload(_slots(cache, paging, paging.token_chunks, paging.positions), cache.device)
         in_place = cache.is_cpu and cache.dtype == torch.float32
-        self._groups = [
-            (_InPlace if in_place and paging.query_tokens[chunks[0]] == 1 else _Gathered)(cache, paging, chunks, heads)
-            for chunks in like_chunks(paging)
-        ]
+        self._groups: list[_InPlace | _Gathered] = []
+        for chunks in like_chunks(paging):
+            if in_place and paging.query_tokens[chunks[0]] == 1:
+                self._groups.append(_InPlace(cache, paging, chunks, heads))
+            else:
+                self._groups.append(_Gathered(cache, paging, chunks, heads))
 
     def add_norm(self, update: Tensor, residual: Tensor, norm: Norm) -> Tensor:
         residual.add_(update)
@@ -118,6 +122,8 @@ class _Group:
 
 
 class _Gathered(_Group):
+    """Copies each sequence's context out of the cache, and runs torch's fused attention on the copy."""
+
     def __init__(self, cache: Tensor, paging: Paging, members: list[int], heads: int) -> None:
         super().__init__(cache, paging, members)
         self._index = upload(self._slots.ravel(), cache.device)

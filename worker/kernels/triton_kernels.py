@@ -12,6 +12,8 @@ _OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 warns when this is left to i
 
 
 class TritonKernels:
+    """`Kernels` on a GPU. It plans the step's attention launches once, for all layers."""
+
     def __init__(self, card: Card, cache: Tensor, paging: Paging, batch: Batch, heads: int) -> None:
         _, _, _, block_size, kv_heads, head_dim = cache.shape
         self._heads, self._kv_heads, self._group, self._head_dim = heads, kv_heads, heads // kv_heads, head_dim

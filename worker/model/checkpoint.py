@@ -18,6 +18,8 @@ class _ShardIndex(Struct):
 
 
 class Checkpoint:
+    """A model's weights on disk. `load` checks a tensor's shape, and copies it to the device in the wanted dtype."""
+
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
@@ -46,7 +48,8 @@ class Checkpoint:
 
 
 def _shard_paths(folder: Path) -> list[Path]:
-    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    whole = folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
     if whole.is_file():
         return [whole]
     if index.is_file():

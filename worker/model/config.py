@@ -17,6 +17,8 @@ _ARCHITECTURES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwe
 
 
 class Llama3Scaling(Struct, frozen=True):
+    """The `rope_scaling` of Llama 3.1 and later, under the names that config.json gives it."""
+
     factor: _Positive
     low_freq_factor: _Positive
     high_freq_factor: _Positive
@@ -24,6 +26,8 @@ class Llama3Scaling(Struct, frozen=True):
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
+    """The shape of a Llama, Qwen2 or Qwen3 model, with each family's defaults filled in."""
+
     layers: int
     hidden_size: int
     mlp_size: int
@@ -130,7 +134,8 @@ def _family(identity: _Identity) -> str:
         name = identity.architectures[0]
         family = _ARCHITECTURES.get(name, "")
     else:
-        name = family = identity.model_type or "(none named)"
+        name = identity.model_type or "(none named)"
+        family = name
     if family not in _ARCHITECTURES.values():
         raise SetupError(f"the architecture {name} is not supported; use one of {', '.join(_ARCHITECTURES)}")
     if identity.quantization_config:

@@ -48,6 +48,8 @@ class CudaCapture:
 
 
 class DecodeGraphs:
+    """Captures the model's forward pass once for each bucket, and replays it for steps that only decode."""
+
     def __init__(
         self, model: Transformer, memory: KVMemory, backend: Backend, capture: Capture, buckets: Sequence[int] = BUCKETS
     ) -> None:

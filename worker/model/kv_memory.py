@@ -22,9 +22,10 @@ def _block_shape(model: Transformer, block_size: int) -> tuple[int, ...]:
 
 
 class KVMemory:
-    """Both tiers start uninitialised, so on a CPU a block costs memory only once it is used.
+    """The KV tensors of the device tier and the host tier, and the offloads and restores between them.
 
-    Copies run on a stream of their own. They wait for the step in flight only if it uses one of their blocks.
+    Both start uninitialised, so on a CPU a block costs memory only once it is used. Copies run on a stream of their
+    own, and wait for the step in flight only if it uses one of their blocks.
     """
 
     def __init__(self, model: Transformer, block_size: int, device_blocks: int, host_blocks: int = 0) -> None:
@@ -36,7 +37,8 @@ class KVMemory:
             _lock_pages(self.host, owner=self)
         self._streams: Any = torch.get_device_module(model.device)
         self._copy_stream = self._streams.Stream()
-        self._step_before_last, self._last_step = self._streams.Event(), self._streams.Event()
+        self._step_before_last = self._streams.Event()
+        self._last_step = self._streams.Event()
         self._last_blocks = np.empty(0, dtype=np.int32)
 
     def move(self, offloads: list[tuple[int, int]], restores: list[tuple[int, int]]) -> None:
@@ -54,7 +56,8 @@ class KVMemory:
     def note_step(self, blocks: NDArray[np.int32]) -> None:
         """Follows the launch of each step, with the blocks that it reads or writes."""
         if len(self.host):
-            self._step_before_last, self._last_step = self._last_step, self._streams.Event()
+            self._step_before_last = self._last_step
+            self._last_step = self._streams.Event()
             self._last_step.record()
             self._last_blocks = blocks
 

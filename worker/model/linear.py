@@ -14,7 +14,7 @@ _PACKED_FOR_ROWS = 512
 
 
 class Linear:
-    """On oneDNN the weight is packed once, which spares each call a pass over it."""
+    """A linear layer. On oneDNN the weight is packed once, which spares each call a pass over it."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self._packed = _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32

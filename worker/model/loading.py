@@ -30,7 +30,7 @@ PATHS = ("graphs", "triton", "torch")  # the fastest first
 
 
 class Sizes(Struct, frozen=True):
-    """Cache sizes round down to whole blocks. None is the default."""
+    """The sizes that the flags ask for. Cache sizes round down to whole blocks, and None asks for the default."""
 
     block_size: int = 16
     cache_tokens: int | None = None
@@ -39,7 +39,7 @@ class Sizes(Struct, frozen=True):
 
 
 class FastPaths(Struct, frozen=True):
-    """What to try beyond plain torch. Making either part may fail."""
+    """Factories for the Triton kernels and the CUDA graphs. If either raises, the worker takes a slower path."""
 
     backend: Callable[[], Backend]
     capture: Callable[[], Capture] | None
@@ -92,19 +92,22 @@ def triton_backend(card: Card) -> Backend:
 @torch.inference_mode()
 def start_runner(model: Transformer, sizes: Sizes, fast: FastPaths | None, threads: int | None = None) -> ModelRunner:
     backend: Backend = TorchKernels
-    path, graphs = "torch", None
+    path = "torch"
+    graphs = None
     fallbacks: list[str] = []
     if fast:
         with _or_fall_back("the Triton kernels", path, model.device, fallbacks):
             candidate = fast.backend()
             check_kernels(model, candidate, sizes.block_size)
-            backend, path = candidate, "triton"
+            backend = candidate
+            path = "triton"
     memory = _allocate(model, backend, sizes, sizes.step_tokens or default_step_tokens(path))
     if fast and fast.capture and path == "triton":
         with _or_fall_back("the CUDA graphs", path, model.device, fallbacks):
             captured = DecodeGraphs(model, memory, backend, fast.capture(), fast.buckets)
             check_graphs(model, memory, backend, captured)
-            graphs, path = captured, "graphs"
+            graphs = captured
+            path = "graphs"
     torch.get_device_module(model.device).synchronize()
     return ModelRunner(model, memory, backend, graphs=graphs, threads=threads, path=path, fallbacks=tuple(fallbacks))
 
@@ -120,7 +123,7 @@ def _or_fall_back(name: str, slower_path: str, device: torch.device, fallbacks: 
         fallbacks.append(reason)
         try:
             torch.get_device_module(device).synchronize()
-        except RuntimeError:  # an illegal access spoils the device for the whole process
+        except RuntimeError:  # after an illegal memory access, the process can no longer use the device
             raise SetupError(
                 f"{reason}; the GPU is unusable after it, so start with --gpu-path {slower_path}"
             ) from None
@@ -146,12 +149,12 @@ def _allocate(model: Transformer, backend: Backend, sizes: Sizes, step_tokens: i
 
 
 def measure_gpu_room(model: Transformer, backend: Backend, block_size: int, step_tokens: int) -> Room:
-    """Run the hungriest step on a scratch cache, and see what memory is left."""
-    hungriest = Sampling(top_p=0.5, min_p=0.1, repetition_penalty=2, logit_bias=((0, 1.0),), logprobs=20)
+    """Profiles the step that needs the most memory on a scratch cache, and returns what is left for the real one."""
+    costliest = Sampling(top_p=0.5, min_p=0.1, repetition_penalty=2, logit_bias=((0, 1.0),), logprobs=20)
     decodes = min(SAMPLE_ROWS, step_tokens) - 1
     block_ids, history = list(range(-(-step_tokens // block_size))), History([0], 1)
-    chunks = [Chunk([0] * (step_tokens - decodes), 0, block_ids, hungriest, history=history)]
-    chunks += [Chunk([0], 0, block_ids[:1], hungriest, history=history)] * decodes
+    chunks = [Chunk([0] * (step_tokens - decodes), 0, block_ids, costliest, history=history)]
+    chunks += [Chunk([0], 0, block_ids[:1], costliest, history=history)] * decodes
     trial = ModelRunner(model, KVMemory(model, block_size, len(block_ids)), backend)
 
     torch.cuda.empty_cache()

@@ -27,10 +27,14 @@ def adjust(logits: Tensor, chunks: Sequence[Chunk], samplings: Sequence[Sampling
 
 def _penalize(logits: Tensor, chunks: list[Chunk], last_tokens: Tensor) -> Tensor:
     """Repetition looks at the prompt and the output; presence and frequency, at the output alone."""
-    device, vocab_size = logits.device, logits.shape[1]
-    in_prompt, in_output, settings = [], [], []
+    device = logits.device
+    vocab_size = logits.shape[1]
+    in_prompt = []
+    in_output = []
+    settings = []
     for row, chunk in enumerate(chunks):
-        history, sampling = chunk.history, chunk.sampling
+        history = chunk.history
+        sampling = chunk.sampling
         assert history is not None and sampling is not None
         last = chunk.start + len(chunk.tokens) - 1
         prompt = history.tokens[: history.prompt_tokens if sampling.repetition_penalty != 1 else 0]

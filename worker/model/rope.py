@@ -24,5 +24,6 @@ def rope_frequencies(config: ModelConfig) -> Tensor:
 
 def rotation_at(frequencies: Tensor, positions: Tensor, dtype: torch.dtype) -> Rotation:
     angles = positions[:, None, None] * frequencies
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    cos = angles.cos().to(dtype)
+    sin = angles.sin().to(dtype)
     return Rotation(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))

@@ -78,7 +78,8 @@ class ModelRunner:
 
     def _forward(self, paging: Paging, chunks: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The final state and the id of the last token of each of these chunks."""
-        model, count = self._model, len(chunks)
+        model = self._model
+        count = len(chunks)
         graphs = self._graphs if self._graphs and self._graphs.takes(paging) and count == len(paging.tokens) else None
         batch = graphs.load(paging) if graphs else Batch.upload(paging, model.device)
         if paging.sources.max() >= 0:
@@ -101,7 +102,8 @@ class ModelRunner:
     ) -> Callable[[], Sampled]:
         asked = [sampling.logprobs for sampling in samplings if sampling.logprobs is not None]
         top = min(max(asked, default=0), self.vocab_size)
-        tokens, reports = [], []
+        tokens = []
+        reports = []
         for first in range(0, len(chunks), SAMPLE_ROWS):
             rows = slice(first, first + SAMPLE_ROWS)
             logits = self._model.logits(hidden[rows])
@@ -123,7 +125,8 @@ def _read(copied: Any, result: Tensor, samplings: list[Sampling]) -> Sampled:
     copied.synchronize()
     if result.dim() == 1:
         return Sampled(result.tolist())
-    sampled, most = Sampled(), (result.shape[1] - 2) // 2
+    sampled = Sampled()
+    most = (result.shape[1] - 2) // 2
     for row, ((token, chosen, *top), sampling) in enumerate(zip(result.tolist(), samplings, strict=True)):
         sampled.tokens.append(int(token))
         if sampling.logprobs is not None:

@@ -28,16 +28,18 @@ def sample(logits: Tensor, samplings: Sequence[Sampling], positions: ArrayLike) 
     """One token for each row of float32 `logits`. `positions` are those that the new tokens will have."""
     settings = np.frombuffer(b"".join([sampling.record for sampling in samplings]), dtype=RECORD)
     peaks, tokens = logits.max(dim=1)
-    if (drawn := settings["temperature"] >= _GREEDY_BELOW_TEMPERATURE).any():
+    drawn = settings["temperature"] >= _GREEDY_BELOW_TEMPERATURE
+    if drawn.any():
         # A row's route depends on its own settings alone, and only the truncated ones pay for a sort.
         truncated = (settings["top_p"] < 1) | (settings["top_k"] < logits.shape[1])
         streams = _mixed(_mixed(settings["seed"]) + np.asarray(positions, dtype=np.uint64) * np.uint64(_STRIDE))
         for chosen, truncate in ((drawn & ~truncated, False), (drawn & truncated, True)):
-            if len(rows := np.flatnonzero(chosen)):
+            rows = np.flatnonzero(chosen)
+            if len(rows):
                 own = settings[rows]
                 integers = upload(np.stack([rows, streams[rows].view(np.int64), own["top_k"]]), logits.device)
                 tokens.index_copy_(0, integers[0], _draw(logits, peaks, integers, own, truncate))
-    return tokens.masked_fill_((peaks - peaks).isnan(), NO_TOKEN)  # infinite peaks too
+    return tokens.masked_fill_((peaks - peaks).isnan(), NO_TOKEN)  # true for a NaN peak and for an infinite one
 
 
 def report_logprobs(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
@@ -50,7 +52,9 @@ def report_logprobs(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
 
 def _draw(logits: Tensor, peaks: Tensor, integers: Tensor, settings: NDArray[np.void], truncate: bool) -> Tensor:
     """Temperature, min-p, top-k and top-p, each over what the one before leaves. The likeliest token always stays."""
-    rows, streams, top_k = integers[0], integers[1, :, None], integers[2, :, None]
+    rows = integers[0]
+    streams = integers[1, :, None]
+    top_k = integers[2, :, None]
     top_p = np.where(settings["top_p"] < 1, settings["top_p"], np.inf)
     reals = np.stack([settings["temperature"], settings["min_p"], top_p]).astype(np.float32)
     temperature, min_p, most_mass = upload(reals, logits.device)[:, :, None].unbind()

@@ -49,7 +49,8 @@ def fit_blocks(flag: str, tokens: int | None, room: Room, block_size: int, block
         if room.default_bytes < block_bytes:
             raise SetupError(f"the model leaves too little {room.name} for a cache; use a smaller model or dtype")
         return room.default_bytes // block_bytes
-    blocks, most_blocks = tokens // block_size, max(0, room.limit_bytes // block_bytes)
+    blocks = tokens // block_size
+    most_blocks = max(0, room.limit_bytes // block_bytes)
     if blocks > most_blocks:
         raise SetupError(
             f"{flag} {tokens} needs {blocks * block_bytes / 2**30:.1f} GiB, "

@@ -13,6 +13,8 @@ from .rope import rope_frequencies, rotation_at
 
 
 class Weights(Protocol):
+    """Where the layers get their tensors: a `Checkpoint`, or random weights in tests and benchmarks."""
+
     device: torch.device
     dtype: torch.dtype
     loaded_bytes: int
@@ -33,14 +35,20 @@ def _norm(config: ModelConfig, weights: Weights, name: str) -> Norm:
 
 
 class _Layer:
-    """Each half takes the update that is still to be added to the residual, and leaves its own to the next."""
+    """One decoder layer.
+
+    Each half takes an update that is not yet added to the residual, so the add fuses with its norm.
+    """
 
     def __init__(self, config: ModelConfig, weights: Weights, layer: int) -> None:
         self._layer = layer
         self._head_dim = config.head_dim
-        name, size = f"model.layers.{layer}", config.hidden_size
-        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-        query_size, kv_size = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        name = f"model.layers.{layer}"
+        size = config.hidden_size
+        attention = f"{name}.self_attn"
+        mlp = f"{name}.mlp"
+        query_size = config.heads * config.head_dim
+        kv_size = config.kv_heads * config.head_dim
         qkv_sizes = {f"{attention}.q_proj": query_size, f"{attention}.k_proj": kv_size, f"{attention}.v_proj": kv_size}
         self._attention_norm = _norm(config, weights, f"{name}.input_layernorm")
         self._qkv = _projection(weights, size, qkv_sizes, config.qkv_bias)
@@ -67,6 +75,8 @@ class _Layer:
 
 
 class Transformer:
+    """The model's weights and forward pass. Attention and the fused operations come from the step's `Kernels`."""
+
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         self.config = config
         self.device = weights.device
@@ -89,7 +99,8 @@ class Transformer:
         for layer in self._layers:
             attended = layer.attend(update, residual, rotation, kernels)
             if wanted is not None and layer is self._layers[-1]:
-                attended, residual = attended[wanted], residual[wanted]
+                attended = attended[wanted]
+                residual = residual[wanted]
             update = layer.feed_forward(attended, residual, kernels)
         return kernels.add_norm(update, residual, self._norm)
 

@@ -22,7 +22,10 @@ def secret_digest(secret: str) -> bytes:
 
 
 class AdminRule:
-    """Goes by the address that the port is bound to: behind a mesh, every peer looks local."""
+    """Guards the admin routes: they need the token if there is one, and are otherwise open only on loopback.
+
+    Loopback means the address that the port is bound to, not the peer's: behind a service mesh, every peer looks local.
+    """
 
     def __init__(self, bound_host: str, token: str | None) -> None:
         self._loopback = is_loopback(bound_host)
@@ -30,9 +33,10 @@ class AdminRule:
         self.set_token(token)
 
     def set_token(self, token: str | None) -> None:
-        """Ends the token before. A port that has had one stays closed without one."""
+        """Replaces the token. Once a port has had a token, None closes it to everyone."""
         self._expected = secret_digest(f"Bearer {token}") if token else b""
-        self._needs_token |= bool(token)
+        if token:
+            self._needs_token = True
 
     def guard(self, handler: Handler) -> Handler:
         async def guarded(request: web.Request) -> web.StreamResponse:
@@ -52,8 +56,9 @@ class AdminRule:
         return guarded
 
     def _check_site(self, request: web.Request) -> None:
-        """A page in the operator's browser can reach loopback: from its own origin, or by a name that it rebinds."""
-        host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
+        """Refuses a web page in the operator's browser, which can reach loopback cross-origin or by DNS rebinding."""
+        host = request.headers.get("Host", "")
+        origin = request.headers.get("Origin")
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0].lower()
         if self._loopback and not (is_loopback(name) or name.endswith(".localhost")):
             raise RequestError("a loopback admin port answers only to a loopback name in `Host`", status=403)

@@ -19,7 +19,9 @@ def expect(value: object, kind: type[T], param: str) -> T:
 def required(parent: dict[str, Any], key: str, kind: type[T], where: str = "") -> T:
     """`where` is the path of `parent` in the request, such as `messages[2]`."""
     value = parent.get(key)
-    return value if isinstance(value, kind) else expect(value, kind, f"{where}.{key}" if where else key)
+    if isinstance(value, kind):
+        return value
+    return expect(value, kind, f"{where}.{key}" if where else key)
 
 
 def optional(parent: dict[str, Any], key: str, kind: type[T], where: str = "") -> T | None:

@@ -23,7 +23,8 @@ from yarl import URL
 from ..protocol.errors import RequestError, SetupError
 
 MAX_BODY_BYTES = 64 << 20
-DEFAULT_PAGE_BLOCKS, MAX_PAGE_BLOCKS = 1000, 10_000
+DEFAULT_PAGE_BLOCKS = 1000
+MAX_PAGE_BLOCKS = 10_000
 REQUEST_ID = "x-request-id"
 CACHED_TOKENS = "x-warmroute-cached-tokens"
 
@@ -133,7 +134,7 @@ def join_host_port(host: str, port: int) -> str:
 
 
 def normalize_url(text: str) -> str:
-    """A server's base URL. A missing scheme and a trailing `/v1` are forgiven."""
+    """A server's base URL. It adds a missing `http://`, and drops a trailing `/v1`."""
     try:
         url = URL(text.strip() if "://" in text else f"http://{text.strip()}")
         if url.scheme in ("http", "https") and url.host and url.port and not (url.query_string or url.user):
@@ -185,7 +186,8 @@ async def serving(
 
 def stop_event() -> asyncio.Event:
     """Set by the first SIGINT or SIGTERM. A second one ends the process at once."""
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
 
     def on_signal(number: signal.Signals) -> None:
         stop.set()

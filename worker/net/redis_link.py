@@ -1,7 +1,8 @@
-"""The one way to Redis: a single server, the master that Sentinels name, or the masters of a cluster.
+"""The client for every kind of Redis deployment: a single server, a Sentinel-managed master, or a cluster.
 
-redis-py owns the connections. Its Sentinel and Cluster clients retry and fail over unseen, and callers here must
-fail fast and know of a failover, since the new master may lack what they wrote. Replies are plain RESP2.
+redis-py owns the connections, but not the routing: its Sentinel and Cluster clients retry and fail over silently.
+Callers here must fail fast and learn of a failover, since the new master may lack what they wrote. Replies are plain
+RESP2.
 """
 
 import asyncio
@@ -21,8 +22,8 @@ from ..protocol.redis_layout import FleetKeys
 from .redis_url import Address, parse_redis_url
 from .timeouts import running_timeout
 
-TIMEOUT_S = 1.5  # which a blocking read must stay well under
-LOOK_AGAIN_S = 2.0
+TIMEOUT_S = 1.5  # for one exchange, so a blocking read must ask for much less
+REDISCOVER_S = 2.0
 REDIS_FAULTS = (RedisError, OSError, TimeoutError)
 
 _EXPIRING = "redis.call(ARGV[2], KEYS[1], unpack(ARGV, 3)) redis.call('PEXPIRE', KEYS[1], ARGV[1])"
@@ -41,18 +42,21 @@ def expiring(ttl_ms: int, name: str, key: str, *arguments: str | bytes | int) ->
 
 
 class RedisLink:
-    """Connects on first use. It holds one connection to a server for each call that is waiting on that server."""
+    """Sends commands to the master that owns their key, and discovers the masters again after an error.
+
+    It connects on first use, and holds one connection to a server for each call that is waiting on that server.
+    """
 
     def __init__(self, url: str, fleet: str | None = None) -> None:
         self.url = parse_redis_url(url)
         self.keys = FleetKeys(fleet)
-        self.interruptions = 0  # rises whenever the next command may reach another copy of the data
+        self.interruptions = 0  # counts errors and failovers, after which a command may reach another copy of the data
         self._pools: dict[tuple[Address, bool], ConnectionPool] = {}
         self._seeds = list(self.url.addresses)
         self._masters: Masters = []
-        self._sure = False
-        self._looked_s = 0.0
-        self._looking: asyncio.Task[Exception | None] | None = None
+        self._masters_known = False
+        self._discovered_s = 0.0
+        self._discovery: asyncio.Task[Exception | None] | None = None
 
     async def call(self, *command: str | bytes | int) -> Any:
         return (await self.batch([command]))[0]
@@ -64,29 +68,28 @@ class RedisLink:
         if moved and self.url.topology == "single":
             raise RedisError(_wrong_mode("cluster"))
         if moved:
-            self._sure = False
+            self._masters_known = False
             for number, reply in zip(moved, await self._send([commands[each] for each in moved]), strict=True):
                 replies[number] = reply
         for reply in replies:
             if isinstance(reply, ReadOnlyError):  # the name may have passed to another server
-                self._sure = False
+                self._masters_known = False
                 await asyncio.gather(*(pool.disconnect(inuse_connections=False) for pool in self._pools.values()))
             if isinstance(reply, ResponseError) and not keep_errors:
                 raise RedisError(self.url.redact(str(reply)))
         return replies
 
     async def aclose(self) -> None:
-        if self._looking:
-            self._looking.cancel()
-            await asyncio.wait([self._looking])
+        if self._discovery:
+            self._discovery.cancel()
+            await asyncio.wait([self._discovery])
         await asyncio.gather(*(pool.disconnect() for pool in self._pools.values()), return_exceptions=True)
 
     async def _send(self, commands: Sequence[Command]) -> list[Any]:
         masters = await self._known_masters()
         numbers: dict[Address, list[int]] = {}
         for number, command in enumerate(commands):
-            at = bisect_right(masters, _slot(command), key=lambda each: each[0]) - 1 if len(masters) > 1 else 0
-            numbers.setdefault(masters[at][1], []).append(number)
+            numbers.setdefault(_master_of(command, masters), []).append(number)
         replies: list[Any] = [None] * len(commands)
         try:
             for address, own in numbers.items():
@@ -94,36 +97,38 @@ class RedisLink:
                     replies[number] = reply
         except REDIS_FAULTS:
             self.interruptions += 1
-            self._sure = False
+            self._masters_known = False
             raise
         return replies
 
     async def _known_masters(self) -> Masters:
         """Where no Sentinel answers, the last master that they named is still tried."""
-        due = self.url.topology != "single" and time.monotonic() - self._looked_s > LOOK_AGAIN_S
-        if (due or not self._sure) and (self._looking is None or self._looking.done()):
-            self._looking = asyncio.create_task(self._look())
-        if self._looking and not self._sure:
-            error = await asyncio.shield(self._looking)
+        due = self.url.topology != "single" and time.monotonic() - self._discovered_s > REDISCOVER_S
+        if (due or not self._masters_known) and (self._discovery is None or self._discovery.done()):
+            self._discovery = asyncio.create_task(self._discover())
+        if self._discovery and not self._masters_known:
+            error = await asyncio.shield(self._discovery)
             if error and (self.url.topology == "single" or not self._masters):
                 raise error
-            self._sure = True
+            self._masters_known = True
         return self._masters
 
-    async def _look(self) -> Exception | None:
+    async def _discover(self) -> Exception | None:
         error = None
         for address in dict.fromkeys([*self._seeds, *self._cluster_nodes()]):
             try:
-                masters = await self._ask(address)
+                masters = await self._masters_according_to(address)
             except REDIS_FAULTS as fault:
                 error = fault
                 if address in self._seeds:
-                    self._seeds.sort(key=lambda seed: seed == address)
+                    self._seeds.sort(key=lambda seed: seed == address)  # try it last from now on
             else:
-                self.interruptions += masters != self._masters and bool(self._masters)
-                self._masters, error = masters, None
+                if self._masters and masters != self._masters:
+                    self.interruptions += 1
+                self._masters = masters
+                error = None
                 break
-        self._looked_s = time.monotonic()
+        self._discovered_s = time.monotonic()
         wanted = {*self._seeds, *(address for _, address in self._masters)}
         for key in [key for key in self._pools if key[0] not in wanted]:
             await self._pools.pop(key).disconnect(inuse_connections=False)
@@ -132,7 +137,7 @@ class RedisLink:
     def _cluster_nodes(self) -> list[Address]:
         return [address for _, address in self._masters] if self.url.topology == "cluster" else []
 
-    async def _ask(self, address: Address) -> Masters:
+    async def _masters_according_to(self, address: Address) -> Masters:
         url = self.url
         if url.topology == "single":
             [info] = await self._exchange(address, [("INFO", "server")])
@@ -156,7 +161,8 @@ class RedisLink:
         key = address, sentinel
         pool = self._pools.get(key) or self._pools.setdefault(key, self._new_pool(address, sentinel))
         packed = b"".join(map(pack_command, commands))  # type: ignore[arg-type]  # its stub allows only one word
-        connection, replies = None, list[Any]()
+        connection = None
+        replies = list[Any]()
         try:
             async with running_timeout(TIMEOUT_S):
                 connection = await pool.get_connection()  # type: ignore[no-untyped-call]
@@ -177,7 +183,9 @@ class RedisLink:
 
     def _new_pool(self, address: Address, sentinel: bool) -> ConnectionPool:
         host, port = address
-        kind: Any = UnixDomainSocketConnection if not port else SSLConnection if self.url.tls else Connection
+        kind: Any = UnixDomainSocketConnection
+        if port:
+            kind = SSLConnection if self.url.tls else Connection
         return ConnectionPool(
             kind,
             max_connections=1 << 16,
@@ -191,9 +199,19 @@ class RedisLink:
         )
 
 
-def _slot(command: Command) -> int:
-    at = 3 if command[0] == "EVAL" else command.index("STREAMS") + 1 if command[0] == "XREAD" else 1
-    return key_slot(str(command[at]).encode())
+def _master_of(command: Command, masters: Masters) -> Address:
+    if len(masters) == 1:
+        return masters[0][1]
+    slot = key_slot(str(_first_key(command)).encode())
+    return masters[bisect_right(masters, slot, key=lambda master: master[0]) - 1][1]
+
+
+def _first_key(command: Command) -> str | bytes | int:
+    if command[0] == "EVAL":
+        return command[3]
+    if command[0] == "XREAD":
+        return command[command.index("STREAMS") + 1]
+    return command[1]
 
 
 def _wrong_mode(mode: str) -> str:

@@ -27,6 +27,8 @@ _SHAPES = (
 
 
 class RedisUrl(Struct, kw_only=True):
+    """A parsed Redis URL. Its `repr` has no credentials, so it is safe to log."""
+
     shown: str  # without credentials
     topology: Topology
     addresses: list[Address]
@@ -39,7 +41,7 @@ class RedisUrl(Struct, kw_only=True):
         return self.shown
 
     def redact(self, text: str) -> str:
-        """A server that does not know a command quotes its arguments."""
+        """Removes passwords from an error message. A server that does not know a command quotes its arguments."""
         for options in (self.server_options, self.sentinel_options):
             if password := options["password"]:
                 text = text.replace(password, "***")
@@ -50,12 +52,14 @@ def parse_redis_url(url: str) -> RedisUrl:
     """Its errors quote nothing, since a misplaced password could be in any part."""
     if not (parts := _URL.fullmatch(url.strip())):
         raise _mistake(_SHAPES)
-    scheme, path = parts["scheme"].lower(), unquote(parts["path"] or "")
+    scheme = parts["scheme"].lower()
+    path = unquote(parts["path"] or "")
     options = dict(parse_qsl(parts["query"] or ""))
     if options.keys() - set(_OPTIONS) or "@" in "".join(re.findall(r"(?:^|&)([^=&]*)", parts["query"] or "")):
         raise _mistake(f"takes only these options after ?: {', '.join(_OPTIONS)}")
-    topology: Topology = "sentinel" if "sentinel" in scheme else "cluster" if "cluster" in scheme else "single"
-    service, db = "", "" if scheme == "unix" else path.strip("/")
+    topology = _topology(scheme)
+    service = ""
+    db = "" if scheme == "unix" else path.strip("/")
     if topology == "sentinel":
         service, _, db = db.partition("/")
         if not service:
@@ -79,6 +83,12 @@ def parse_redis_url(url: str) -> RedisUrl:
         sentinel_options=shared | {name: options.get(f"sentinel_{name}") for name in ("username", "password")},
         tls=tls,
     )
+
+
+def _topology(scheme: str) -> Topology:
+    if "sentinel" in scheme:
+        return "sentinel"
+    return "cluster" if "cluster" in scheme else "single"
 
 
 def _address(text: str, topology: Topology) -> Address:

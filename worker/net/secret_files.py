@@ -18,7 +18,10 @@ MAX_FILE_BYTES = 1 << 20
 
 
 class Secret:
-    """`value` is None if there is no secret, and also while its file holds none: `is_required` tells those apart."""
+    """A key or token, which follows its file if it has one.
+
+    `value` is None if there is no secret, and also while its file holds none: `is_required` tells those apart.
+    """
 
     def __init__(self, value: str | None = None) -> None:
         self.value = value
@@ -43,7 +46,7 @@ class Secret:
         return secret
 
     def change_check(self) -> Callable[[], bool]:
-        """A check that is true once the present value has ended, for a reply that outlasts its request's check."""
+        """Returns a check that turns true once the secret is rotated, so that a long stream can end itself."""
         value = self.value
         return lambda: self.value != value
 
@@ -68,7 +71,7 @@ class Secret:
                 return
             except SetupError as error:
                 if self.value is not None:
-                    log.error("%s, so its secret has ended, and there is none until it is mended", error)
+                    log.error("%s, so its old secret is revoked, and there is none until the file is fixed", error)
                 self.value = None
             await asyncio.sleep(INTERVAL_S)
 

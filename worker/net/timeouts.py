@@ -1,4 +1,4 @@
-"""Timeouts that count only the time in which the event loop ran, so that our own stall is no peer's fault."""
+"""Timeouts that count only the time in which the event loop ran, so that a stall of ours never times out a peer."""
 
 import asyncio
 import contextlib

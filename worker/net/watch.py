@@ -17,7 +17,10 @@ _Identity = tuple[int, ...] | None
 
 
 class FileWatch:
-    """It follows each path anew, so a replaced file or a mounted Secret's swapped link counts as an edit."""
+    """Polls files every 0.3 s, and reloads once a changed file has stopped changing.
+
+    It resolves each path anew, so a replaced file or a mounted Secret's swapped link counts as an edit.
+    """
 
     def __init__(self) -> None:
         self.error: str | None = None  # of the latest reading
@@ -31,12 +34,13 @@ class FileWatch:
 
     async def run(self, load: Callable[[], Awaitable[None]]) -> None:
         """`load` raises SetupError for settings that it cannot use."""
-        seen = self._look()
+        seen = self._identities()
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(INTERVAL_S):
                     await self.asked.wait()
-            before, seen = seen, self._look()
+            before = seen
+            seen = self._identities()
             being_written = seen != before
             if self.asked.is_set() or (seen != self._read and not being_written):
                 self.asked.clear()
@@ -45,16 +49,16 @@ class FileWatch:
     async def catch_up(self, load: Callable[[], Awaitable[None]]) -> None:
         """For a caller that must not act on settings that have just been changed."""
         async with self._lock:  # a reading may be under way
-            changed = self._look() != self._read
+            changed = self._identities() != self._read
         if changed:
             await self._reload(load)
 
-    def _look(self) -> dict[Path, _Identity]:
+    def _identities(self) -> dict[Path, _Identity]:
         return {path: _identity(path) for path in list(self._read)}
 
     async def _reload(self, load: Callable[[], Awaitable[None]]) -> None:
         async with self._lock:
-            self._read = self._look()
+            self._read = self._identities()
             try:
                 await load()
                 self.error = None

@@ -10,7 +10,10 @@ from .model_folder import ModelFolder
 if TYPE_CHECKING:  # Jinja is slow to import, and every command imports the engines' rules
     from .template import ChatTemplate
 
-CHAT, COMPLETIONS, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+MESSAGES = "/v1/messages"
+RESPONSES = "/v1/responses"
 MATCHED_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)  # the routes whose prompts a router matches
 
 Message = dict[str, Any]

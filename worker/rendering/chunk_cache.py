@@ -35,7 +35,7 @@ _NO_SALT = Salt()
 
 
 class ChunkCache:
-    """Thread-safe, and keyed by digest: it holds token ids but no text."""
+    """An LRU cache from chunks of text to their tokens. Thread-safe, and keyed by digest, so it holds no text."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class ChunkCache:
         self.used_bytes = 0
 
     def encode(self, text: str, salt: Salt = _NO_SALT) -> bytes:
-        """The packed tokens of `text`, with no special tokens added. Under another salt, no faster for being known."""
+        """The packed tokens of `text`, with no special tokens added. Chunks cached under another salt are not hit."""
         if salt.tokenizer and not self.can_cut(salt.tokenizer):
             return pack_tokens(salt.tokenizer.encode(text))
         return self._encode(text, salt, self._min_chunk_chars * STRETCH_CHUNKS)
@@ -84,8 +84,12 @@ class ChunkCache:
 
     def _encode(self, text: str, salt: Salt, min_chars: int) -> bytes:
         """Long stretches are remembered whole, and only a new one is cut into chunks."""
-        parts, start = [], 0
-        while self._cut and (match := self._cut.search(text, start + min_chars)):
+        parts = []
+        start = 0
+        while self._cut:
+            match = self._cut.search(text, start + min_chars)
+            if match is None:
+                break
             parts.append(self._recall(text[start : match.start()], salt, min_chars))
             start = match.start()
         # The end of a prompt is different on the next turn, so it is not worth keeping.

@@ -41,12 +41,14 @@ def _message_names(tree: nodes.Template) -> set[str]:
     assignments = [pair for node in tree.find_all(nodes.Assign) for pair in _assigned(node)]
     while aliases := {target for target, source in assignments if target and source in lists} - lists:
         lists |= aliases
-    return {name for loop in tree.find_all(nodes.For) if _name(loop.iter) in lists and (name := _name(loop.target))}
+    targets = (_name(loop.target) for loop in tree.find_all(nodes.For) if _name(loop.iter) in lists)
+    return set(filter(None, targets))
 
 
 def _assigned(node: nodes.Assign) -> list[tuple[str | None, str | None]]:
     """Each name that it sets, and the name that this is set from. `ns = namespace(rest=a)` sets `ns.rest`."""
-    target, value = _name(node.target), node.node
+    target = _name(node.target)
+    value = node.node
     if isinstance(value, nodes.Call) and _name(value.node) == "namespace":
         return [(f"{target}.{keyword.key}", _name(keyword.value)) for keyword in value.kwargs]
     return [(target, _name(value))]

@@ -30,7 +30,8 @@ def _named_tokens(model: ModelFolder) -> dict[str, str]:
     config = model.tokenizer_config
     if "added_tokens_decoder" not in config:
         config = config | model.special_tokens_map
-    if isinstance(extra := config.get("extra_special_tokens"), dict):
+    extra = config.get("extra_special_tokens")
+    if isinstance(extra, dict):
         config = config | extra
     tokens = {name: value for name, value in config.items() if name.endswith("_token")}
     texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in tokens.items()}

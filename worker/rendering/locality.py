@@ -21,10 +21,14 @@ def is_local(tree: nodes.Template) -> bool:
 
 
 class _Survey:
+    """Walks a template's syntax tree, and accepts only the constructs that are known to keep it local."""
+
     def __init__(self, tree: nodes.Template) -> None:
         self._lists = {"messages"}  # and its other names
         for _ in range(2):  # a macro may read a name that only later comes to stand for the messages
-            self._loops = self._dropped = self._farthest = 0
+            self._loops = 0  # over the messages
+            self._dropped = 0  # leading messages that slices such as `messages[1:]` leave out
+            self._farthest = 0  # the highest constant index, as in `messages[0]`
             allowed = all(map(self._statement, tree.body))
         self.is_local = allowed and self._loops == 1 and self._dropped + self._farthest < HEAD_MESSAGES - 1
 
@@ -36,12 +40,12 @@ class _Survey:
             case nodes.For(iter=nodes.Name(name=name), test=None, recursive=False) if name in self._lists:
                 self._loops += 1
                 return all(self._part(child, name) for child in (node.target, *node.body, *node.else_))
-            case nodes.Assign(target=nodes.Name(name=alias), node=value) if (
-                not self._loops and (dropped := self._dropped_by(value)) is not None
-            ):
-                self._lists.add(alias)
-                self._dropped += dropped
-                return True
+            case nodes.Assign(target=nodes.Name(name=alias), node=value) if not self._loops:
+                dropped = self._dropped_by(value)
+                if dropped is not None:
+                    self._lists.add(alias)
+                    self._dropped += dropped
+                    return True
         return self._part(node, None)
 
     def _dropped_by(self, node: nodes.Node) -> int | None:

@@ -25,12 +25,14 @@ _KIND_BY_PART_TYPE = {
     "video_url": "video",
     "video_embeds": "video",
 }
-_OPENING = "WARMROUTE_MEDIA_"
-_MARK = re.compile(_OPENING + "([0-9a-f]{32})")
+_MARK_PREFIX = "WARMROUTE_MEDIA_"
+_MARK = re.compile(_MARK_PREFIX + "([0-9a-f]{32})")
 _BEYOND_VOCABULARIES = 1 << 31
 
 
 class Mark(str):
+    """The placeholder text for one image, audio or video. `kind` says which of the three."""
+
     kind: str
 
 
@@ -88,7 +90,7 @@ def _marked(part: Any) -> object:
         return part
     # Clients move `cache_control` to the newest message on every turn.
     identity = {key: value for key, value in part.items() if key not in ("cache_control", "prompt_cache_breakpoint")}
-    mark = Mark(_OPENING + xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode()))
+    mark = Mark(_MARK_PREFIX + xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode()))
     mark.kind = kind
     return {"type": "text", "text": mark}
 

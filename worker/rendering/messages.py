@@ -58,15 +58,15 @@ def template_messages(body: dict[str, Any], *, as_parts: bool, knows_developer: 
     sent = required(body, "messages", list)
     if not sent:
         raise RequestError("`messages` must hold at least one message.", param="messages")
-    messages = [
-        {"role": role, "content": [{"type": "text", "text": text}] if as_parts else text}
-        if type(item) is dict
-        and len(item) == 2
-        and type(text := item.get("content")) is str
-        and (role := item.get("role")) in _PLAIN_ROLES
-        else _message(item, f"messages[{index}]", as_parts)
-        for index, item in enumerate(sent)
-    ]
+    messages: list[Message] = []
+    for index, item in enumerate(sent):
+        if type(item) is dict and len(item) == 2:  # the fast path, for a role and a text
+            role = item.get("role")
+            text = item.get("content")
+            if type(text) is str and role in _PLAIN_ROLES:
+                messages.append({"role": role, "content": [{"type": "text", "text": text}] if as_parts else text})
+                continue
+        messages.append(_message(item, f"messages[{index}]", as_parts))
     if not knows_developer and "developer" in map(_role, messages):
         return _developer_as_system(messages)
     return messages
@@ -76,8 +76,10 @@ def _message(item: object, where: str, as_parts: bool) -> Message:
     sent = expect(item, dict, where)
     role = required(sent, "role", str, where)
     texts = _texts(sent.get("content"), where)
-    if role == "assistant" and not sent.get("content") and (refusal := optional(sent, "refusal", str, where)):
-        texts = [refusal]
+    if role == "assistant" and not sent.get("content"):
+        refusal = optional(sent, "refusal", str, where)
+        if refusal:
+            texts = [refusal]
     if role == "system":
         texts = _without_billing_header(texts)
     message: Message = {"role": role}
@@ -97,8 +99,10 @@ def _message(item: object, where: str, as_parts: bool) -> Message:
         if reasoning is not None:
             # Since 5.21, transformers adds the name `thinking`, as a message's first key.
             message = {"thinking": reasoning} | message | {"reasoning": reasoning, "reasoning_content": reasoning}
-    elif role == "tool" and (call_id := optional(sent, "tool_call_id", str, where)) is not None:
-        message["tool_call_id"] = call_id
+    elif role == "tool":
+        call_id = optional(sent, "tool_call_id", str, where)
+        if call_id is not None:
+            message["tool_call_id"] = call_id
     if (name := optional(sent, "name", str, where)) is not None:
         message["name"] = name
     if role == "developer":

@@ -29,6 +29,8 @@ _TOKEN_ID_LIMIT = 1 << (8 * TOKEN_BYTES)
 
 
 class Prompt(msgspec.Struct, frozen=True):
+    """One prompt's token ids, packed as bytes."""
+
     tokens: bytes
     """As `pack_tokens` gives them. With media, only those before the first; otherwise never empty."""
     rest: bytes = b""
@@ -53,7 +55,10 @@ class LocalChat(msgspec.Struct, frozen=True):
 
 
 class Renderer:
-    """Thread-safe. Never changes a body, and raises only `RequestError` for what one may hold."""
+    """Applies a model's chat template and tokenizer to a request body, by the rules of a given engine.
+
+    Thread-safe. It never changes a body, and raises only `RequestError` for whatever a body holds.
+    """
 
     def __init__(
         self,

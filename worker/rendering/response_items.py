@@ -42,7 +42,8 @@ def item_texts(item: Item, key: str, where: str = "") -> list[str]:
 
 def item_content(item: Item, key: str, where: str) -> str | list[dict[str, Any]]:
     """A string, or parts under the names that a chat has for them."""
-    if isinstance(text := item.get(key), str):
+    text = item.get(key)
+    if isinstance(text, str):
         return text
     return [_chat_part(part, place) for place, part in objects(item, key, where)]
 

@@ -125,7 +125,8 @@ def read_processor_source(folder: Path) -> str | None:
 
 def read_chosen_template(setting: str) -> str:
     """The source that `--chat-template` gives: a file's path, or the template itself."""
-    if os.path.isfile(path := os.path.expanduser(setting)):
+    path = os.path.expanduser(setting)
+    if os.path.isfile(path):
         return load_text(Path(path))
     if not any(char in setting for char in "{}\n"):
         raise SetupError(f"there is no chat template at {setting!r}: give a Jinja file's path, or the template itself")

@@ -22,7 +22,7 @@ _BYTE_OF_LETTER = _byte_level_alphabet()
 
 
 class Tokenizer:
-    """Thread-safe. Never pads or truncates, whatever the file asks for."""
+    """A compiled Hugging Face tokenizer. Thread-safe, and it never pads or truncates, whatever the file asks for."""
 
     def __init__(self, definition: str, added: Sequence[AddedToken] = (), bos: str | None = None) -> None:
         """`definition` is the text of a tokenizer.json. A `bos` is added before what its post-processor adds."""

@@ -1,1 +1,1 @@
-"""The worker's HTTP routes."""
+"""The worker's HTTP server. A request passes through `inference_routes`, `generation` and `replies`."""

@@ -11,7 +11,7 @@ from ..protocol.errors import RequestError
 
 
 class KeyRule:
-    """Admits nobody while the key's file holds none."""
+    """Guards a route with `--api-key`. While the key's file is empty or missing, every request gets 401."""
 
     def __init__(self, key: Secret) -> None:
         self._key = key

@@ -13,6 +13,8 @@ from .served import ServedModel
 
 
 class CacheRoutes:
+    """The handlers of `/cache/blocks`, `/cache/lookup`, `/cache/requests`, `/cache/stats` and the reset."""
+
     def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._engine = model.engine
@@ -47,9 +49,8 @@ class CacheRoutes:
 
     async def _request(self, http: web.Request) -> web.Response:
         request_id = http.match_info["id"]
-        found = self._engine.request_blocks(request_id) or self._engine.request_blocks(
-            request_id.removeprefix("chatcmpl-").removeprefix("cmpl-")
-        )
+        bare_id = request_id.removeprefix("chatcmpl-").removeprefix("cmpl-")  # a reply's `id` works too
+        found = self._engine.request_blocks(request_id) or self._engine.request_blocks(bare_id)
         if found is None:
             raise RequestError(f"no running or recent request has the id {request_id!r}", status=404)
         return json_reply(found)

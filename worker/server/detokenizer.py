@@ -46,7 +46,11 @@ class Detokenizer:
         if not self._stops:
             return text
         # The stop string that ends first wins, so that the result does not depend on where tokens end.
-        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        found = []
+        for stop in self._stops:
+            start = text.find(stop)
+            if start >= 0:
+                found.append((start + len(stop), start))
         if found:
             self.stopped = True
             self._held = ""
@@ -57,7 +61,8 @@ class Detokenizer:
 
     def flush(self) -> str:
         """The text still held when the reply ends. A character that was cut short is dropped."""
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held
 
     def _decode(self, token: int) -> str:

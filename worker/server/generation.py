@@ -27,6 +27,8 @@ class Decoding(Struct, frozen=True):
 
 
 class Piece(Struct):
+    """What one token adds to choice number `index`: text, tool call deltas and logprobs. Any of them may be empty."""
+
     index: int
     text: str
     finish_reason: str | None
@@ -35,6 +37,8 @@ class Piece(Struct):
 
 
 class _Choice:
+    """Turns one request's tokens into pieces: detokenizes, applies stop strings and finds tool calls."""
+
     def __init__(self, index: int, model: ServedModel, request: Request, decoding: Decoding) -> None:
         tokenizer = model.renderer.tokenizer
         self._index = index
@@ -69,7 +73,7 @@ class _Choice:
 
 
 class Generation:
-    """Entering starts the requests; leaving aborts those that are still running."""
+    """One API request in the engine, as a context manager. Entering submits it; leaving aborts what still runs."""
 
     def __init__(self, model: ServedModel, request_id: str, requests: list[Request], decoding: Decoding) -> None:
         self.requests = requests
@@ -101,10 +105,11 @@ class Generation:
             if choice := self._unfinished.get(output.request):
                 if output.error:
                     raise output.error
-                self.completion_tokens += output.token is not None
+                if output.token is not None:
+                    self.completion_tokens += 1
                 piece = choice.piece(output)
                 if piece.finish_reason:
                     del self._unfinished[output.request]
-                    if not output.finish_reason:
+                    if not output.finish_reason:  # a stop string or a tool call ended it, which the engine cannot see
                         self._model.engine.abort([output.request])
                 yield piece

@@ -22,6 +22,8 @@ STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cach
 
 
 class InferenceRoutes:
+    """Validates and tokenizes a request, runs it as a `Generation`, and writes the `Reply`."""
+
     def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._started_s = int(time.time())
@@ -80,7 +82,8 @@ class InferenceRoutes:
 
     def _requests(self, prompts: list["array[int]"], options: Options, chat: bool) -> list[Request]:
         """The `n` choices of each prompt in turn. Those after the first find its blocks in the cache."""
-        engine, choices = self._model.engine, options.n or 1
+        engine = self._model.engine
+        choices = options.n or 1
         if len(prompts) * choices > MAX_BATCH_PROMPTS:
             raise RequestError(f"`n` times the number of prompts may be at most {MAX_BATCH_PROMPTS}", param="n")
         if max(map(len, prompts)) >= engine.runner.max_context_tokens:
@@ -112,7 +115,7 @@ async def _stream(http: web.Request, generation: Generation, reply: Reply) -> we
     response = web.StreamResponse(headers=STREAM_HEADERS | reply.headers())
     with contextlib.suppress(ConnectionError):
         await response.prepare(http)
-        await response.write(reply.opening() + reply.event(first))
+        await response.write(reply.preamble() + reply.event(first))
         try:
             async for piece in pieces:
                 if event := reply.event(piece):

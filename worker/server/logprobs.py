@@ -11,6 +11,8 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class ScoredToken(Struct):
+    """A generated token, its logprobs, and the character offset of its text in the reply."""
+
     token: int
     logprobs: Logprobs
     text_offset: int

@@ -51,7 +51,7 @@ async def serve_worker(loaded: LoadedModel, sock: socket.socket, settings: Worke
     stop = stop_event()
     worker = _announce(loaded, sock, settings)
 
-    def current_load() -> Load:  # first called once `model` exists
+    def current_load() -> Load:  # the feed first calls it for a status, when the engine is running
         return model.engine.current_load()
 
     feed = Feed(worker, current_load)

@@ -13,6 +13,8 @@ PREFIX = "warmroute_worker_"
 
 
 class EngineMetrics(Collector):
+    """The Prometheus collector for the `warmroute_worker_` metrics."""
+
     def __init__(self, engine: Engine, writer: RedisWriter | None) -> None:
         self._engine = engine
         self._writer = writer
@@ -20,7 +22,8 @@ class EngineMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats()
         with self._engine.loop.scheduler() as scheduler:
-            load, preemptions = scheduler.load(), scheduler.preemptions
+            load = scheduler.load()
+            preemptions = scheduler.preemptions
         counters = [
             ("miss_tokens", "Prompt tokens that were computed.", stats.miss_tokens),
             ("thrash_tokens", "Missed tokens whose blocks had been evicted.", stats.thrash_tokens),

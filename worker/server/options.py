@@ -23,11 +23,15 @@ LogitBias = Annotated[dict[str, Annotated[float, Meta(ge=-100, le=100)]], Meta(m
 
 
 class StreamOptions(Struct):
+    """A request's `stream_options`."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
 class Options(Struct, dict=True):
+    """A request's fields beside its prompt, with their valid ranges. None means that the field was not given."""
+
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -62,7 +66,7 @@ class Options(Struct, dict=True):
 
     def sampling(self, choice: int = 0) -> Sampling:
         return Sampling(
-            temperature=0.0 if self.top_p == 0 else 1.0 if self.temperature is None else self.temperature,
+            temperature=self._temperature,
             top_p=self.top_p or 1.0,
             top_k=max(0, self.top_k or 0),
             seed=secrets.randbits(64) if self.seed is None else (self.seed + choice * _CHOICE_SEED_STRIDE) % 2**64,
@@ -81,7 +85,15 @@ class Options(Struct, dict=True):
             if self.top_logprobs:
                 raise RequestError("`top_logprobs` needs `logprobs: true`", param="top_logprobs")
             return None
-        return self.top_logprobs or 0 if self.logprobs is True else self.logprobs
+        if self.logprobs is True:
+            return self.top_logprobs or 0
+        return self.logprobs
+
+    @property
+    def _temperature(self) -> float:
+        if self.top_p == 0:  # only the likeliest token is left, which is greedy
+            return 0.0
+        return 1.0 if self.temperature is None else self.temperature
 
     @cached_property
     def _biases(self) -> tuple[tuple[int, float], ...]:

@@ -15,7 +15,8 @@ MAX_FILE_BYTES = 16 << 20
 def read_pin_file(path: Path) -> list[NamedPin]:
     document = _read_document(path)
     members = document.values if isinstance(document, Members) else {}
-    version, entries = members.get("version"), members.get("pins")
+    version = members.get("version")
+    entries = members.get("pins")
     if len(members) != 2 or not isinstance(version, Scalar) or not isinstance(entries, Items):
         raise SetupError(f"{path} must have exactly two keys: `version: {PIN_FILE_VERSION}` and the list `pins`")
     if in_curly_quotes(version.text):

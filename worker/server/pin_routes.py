@@ -19,6 +19,8 @@ from .served import ServedModel
 
 
 class PinRoutes:
+    """The handlers of `/cache/pins`. Start-up also calls `add`, for each pin of `--pin-file`."""
+
     def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._engine = model.engine

@@ -18,6 +18,8 @@ MAX_HEADER_HASHES = 128  # 2.2 KB: all headers together stay within nginx's defa
 
 
 class Reply:
+    """Formats one `Generation` as a chat or text completion: its headers, and its JSON body or its events."""
+
     def __init__(self, generation: Generation, options: Options, request_id: str, model: str, chat: bool) -> None:
         self._generation = generation
         self._options = options
@@ -27,7 +29,7 @@ class Reply:
         self._prompt_tokens = sum(request.prompt_tokens for request in generation.prompts)
         self._head = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{request_id}",
-            "object": ("chat.completion.chunk" if options.stream else "chat.completion") if chat else "text_completion",
+            "object": _object_name(chat, bool(options.stream)),
             "created": int(time.time()),
             "model": model,
         }
@@ -63,8 +65,11 @@ class Reply:
             choices.append(self._choice(joined, {"message": message} if self._chat else {"text": joined.text}))
         return self._head | {"choices": choices, "usage": self._usage()} | self._sglext()
 
-    def opening(self) -> bytes:
-        indexes = range(len(self._generation.requests) if self._chat else 0)
+    def preamble(self) -> bytes:
+        """A chat stream starts with one chunk for each choice, which has only the role."""
+        if not self._chat:
+            return b""
+        indexes = range(len(self._generation.requests))
         delta = {"delta": {"role": "assistant", "content": ""}}
         return b"".join(self._chunk([self._choice(Piece(index, "", None), delta)]) for index in indexes)
 
@@ -79,7 +84,9 @@ class Reply:
         return self._chunk([self._choice(piece, {"delta": delta})])
 
     def ending(self) -> bytes:
-        events = [self._event({"choices": []} | sglext)] if (sglext := self._sglext()) else []
+        events = []
+        if sglext := self._sglext():
+            events.append(self._event({"choices": []} | sglext))
         if self._stream_options.include_usage:
             events.append(self._event({"choices": [], "usage": self._usage()}))
         return b"".join(events) + b"data: [DONE]\n\n"
@@ -87,7 +94,8 @@ class Reply:
     def _choice(self, piece: Piece, content: dict[str, Any]) -> dict[str, Any]:
         logprobs = None
         if piece.scored or (not self._options.stream and self._options.reported_logprobs is not None):
-            logprobs = (chat_logprobs if self._chat else completion_logprobs)(self._generation.tokenizer, piece.scored)
+            format_logprobs = chat_logprobs if self._chat else completion_logprobs
+            logprobs = format_logprobs(self._generation.tokenizer, piece.scored)
         return {"index": piece.index, **content, "logprobs": logprobs, "finish_reason": piece.finish_reason}
 
     def _chunk(self, choices: list[dict[str, Any]]) -> bytes:
@@ -100,7 +108,8 @@ class Reply:
         return b"data: " + msgspec.json.encode(self._head | fields) + b"\n\n"
 
     def _usage(self) -> dict[str, Any]:
-        hit, completion_tokens = self._generation.hit, self._generation.completion_tokens
+        hit = self._generation.hit
+        completion_tokens = self._generation.completion_tokens
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": completion_tokens,
@@ -112,6 +121,12 @@ class Reply:
         if not self._options.return_cached_tokens_details:
             return {}
         return {"sglext": {"cached_tokens_details": self._generation.hit}}
+
+
+def _object_name(chat: bool, stream: bool) -> str:
+    if not chat:
+        return "text_completion"
+    return "chat.completion.chunk" if stream else "chat.completion"
 
 
 def _call(delta: CallDelta) -> dict[str, Any]:

@@ -13,8 +13,11 @@ from msgspec import Struct
 
 from ..rendering.tokenizer import Tokenizer
 
-HERMES, LLAMA3 = "hermes", "llama3_json"
-OPEN_TAG, CLOSE_TAG, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
+HERMES = "hermes"
+LLAMA3 = "llama3_json"
+OPEN_TAG = "<tool_call>"
+CLOSE_TAG = "</tool_call>"
+PYTHON_TAG = "<|python_tag|>"
 
 _HEADER = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
@@ -41,14 +44,16 @@ class _Nesting:
 
     def __init__(self) -> None:
         self.depth = 0
-        self._in_string = self._escaped = False
+        self._in_string = False
+        self._escaped = False
 
     def step(self, char: str) -> int:
         """1 if the character opens an object, -1 if it closes one, and otherwise 0."""
         if self._escaped:
             self._escaped = False
         elif self._in_string:
-            self._escaped, self._in_string = char == "\\", char != '"'
+            self._escaped = char == "\\"
+            self._in_string = char != '"'
         elif char in "{}":
             change = 1 if char == "{" else -1
             self.depth += change
@@ -59,7 +64,10 @@ class _Nesting:
 
 
 class ToolCallParser:
-    """Once a call's name is known its arguments stream as they come, so a reply that is cut short ends in mid-call."""
+    """A state machine over a reply's characters, which splits them into text and tool call deltas.
+
+    Once a call's name is known its arguments stream as they come, so a reply that is cut short may end inside a call.
+    """
 
     def __init__(self, call_format: str, names: Collection[str], parallel: bool = True) -> None:
         self.calls = 0
@@ -87,8 +95,10 @@ class ToolCallParser:
             self._state(char)
         if last and self._state != self._after_call:
             self._release()
-        ready, deltas = "".join(self._text), self._deltas
-        self._text, self._deltas = [], []
+        ready = "".join(self._text)
+        deltas = self._deltas
+        self._text = []
+        self._deltas = []
         return ready, deltas
 
     def _in_text(self, char: str) -> None:
@@ -112,7 +122,9 @@ class ToolCallParser:
             self._release()
             self._in_text(char)
         elif char == "{":
-            self._state, self._nesting, self._object_start = self._in_object, _Nesting(), len(self._held)
+            self._state = self._in_object
+            self._nesting = _Nesting()
+            self._object_start = len(self._held)
             self._in_object(char)
         else:
             self._held.append(char)
@@ -148,7 +160,9 @@ class ToolCallParser:
             if not self._partial:
                 self._held.clear()
         elif self._partial or not (char.isspace() or char == ";"):
-            unread, self._held, self._partial = self._partial + char, [], ""
+            unread = self._partial + char
+            self._held = []
+            self._partial = ""
             self._state = self._in_text if self._hermes else self._before_object
             for each in unread:
                 self._state(each)
@@ -163,12 +177,15 @@ class ToolCallParser:
 
     def _release(self) -> None:
         self._text += self._held
-        self._held, self._partial, self._state = [], "", self._in_text
+        self._held = []
+        self._partial = ""
+        self._state = self._in_text
 
     def _begin_call(self, name: str, arguments: str, state: Callable[[str], None]) -> None:
         self._deltas.append(CallDelta(self.calls, arguments, f"call_{uuid.uuid4().hex[:24]}", name))
         self.calls += 1
-        self._held, self._state = [], state
+        self._held = []
+        self._state = state
 
     def _is_tool(self, name: str) -> bool:
         """Without tags, only the name tells a call from an answer in JSON."""
@@ -178,7 +195,8 @@ class ToolCallParser:
         """The name and arguments of a call whose members came in another order or form."""
         try:
             call = json.loads(text)
-            name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
+            name = call.get("name")
+            arguments = call.get("arguments", call.get("parameters", {}))
             if not (isinstance(name, str) and name and self._is_tool(name) and isinstance(arguments, dict | str)):
                 return None
             spelled = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

@@ -16,7 +16,8 @@ _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 def chat_of_messages(body: dict[str, Any], *, keeps_late_system: bool, reads_reasoning: bool) -> dict[str, Any]:
     """Takes the engine to have a reasoning parser, without which it refuses to think."""
     system = body.get("system")
-    opening = [] if isinstance(system, str) and not system.strip() else list(filter(None, block_texts(body, "system")))
+    is_blank = isinstance(system, str) and not system.strip()
+    system_texts = [] if is_blank else list(filter(None, block_texts(body, "system")))
     messages: list[Message] = []
     for where, sent in _uncleared(body):
         role = required(sent, "role", str, where)
@@ -26,9 +27,9 @@ def chat_of_messages(body: dict[str, Any], *, keeps_late_system: bool, reads_rea
             if messages:
                 _attach(messages, f"<system>{text}</system>")
             else:
-                opening.append(text)
-    if opening:
-        messages.insert(0, {"role": "system", "content": "\n".join(opening)})
+                system_texts.append(text)
+    if system_texts:
+        messages.insert(0, {"role": "system", "content": "\n".join(system_texts)})
     tools = [_tool(tool, where) for where, tool in objects(body, "tools") if not _is_server_tool(tool)]
     return {
         "messages": messages,
@@ -57,7 +58,8 @@ def _system_text(sent: dict[str, Any], where: str) -> str:
 def _turn(role: str, sent: dict[str, Any], where: str, reads_reasoning: bool) -> Iterator[Message]:
     """Tool results stay in their place, and split their message."""
     parts: list[Block] = []
-    calls, thoughts = [], []
+    calls = []
+    thoughts = []
     if isinstance(sent.get("content"), str):
         yield {"role": role, "content": sent["content"]}
         return
@@ -110,7 +112,8 @@ def _thinking(body: dict[str, Any]) -> dict[str, Any]:
     """As template variables: on this route an effort does not switch thinking on, as `reasoning_effort` would."""
     variables: dict[str, Any] = {}
     if (thinking := optional(body, "thinking", dict)) is not None:
-        variables["thinking"] = variables["enable_thinking"] = thinking.get("type") != "disabled"
+        enabled = thinking.get("type") != "disabled"
+        variables |= {"thinking": enabled, "enable_thinking": enabled}
     if (effort := (optional(body, "output_config", dict) or {}).get("effort")) is not None:
         variables["reasoning_effort"] = "max" if effort == "xhigh" else effort
     return variables

@@ -78,15 +78,16 @@ def _message(item: Item, where: str) -> Message | None:
             output = "".join(item_texts(item, "output", where))
         return {"role": "tool", "tool_call_id": item.get("call_id"), "content": output}
     if kind == "reasoning":
-        texts = [*filter(None, item_texts(item, "summary", where))] or [
-            *filter(None, item_texts(item, "content", where))
-        ]
+        texts = list(filter(None, item_texts(item, "summary", where)))
+        if not texts:
+            texts = list(filter(None, item_texts(item, "content", where)))
         if not texts and item.get("encrypted_content"):
             raise unknown_kind(where)
         return {"role": "assistant", "reasoning_content": "\n".join(texts)} if texts else None
     if kind != "message":
         raise unknown_kind(where)
-    role, content = required(item, "role", str, where), item_content(item, "content", where)
+    role = required(item, "role", str, where)
+    content = item_content(item, "content", where)
     if role == "developer":
         role = "system"
         if isinstance(content, str):

@@ -59,7 +59,8 @@ def _content(content: object, where: str, as_parts: bool, role: str) -> tuple[ob
     """A string stays one, whatever the template takes. Thinking parts come back apart."""
     if content is None or isinstance(content, str):
         return content or "", None
-    parts, thoughts = [], []
+    parts = []
+    thoughts = []
     for place, part in objects({"content": content}, "content", where):
         kind = required(part, "type", str, place)
         if kind in ("text", "input_text"):

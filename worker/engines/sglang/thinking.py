@@ -13,7 +13,7 @@ _MINIMAX_M3_EFFORTS = ("low", "medium", "high", "xhigh", "max")
 
 
 def thinking_variables(body: dict[str, Any]) -> dict[str, Any]:
-    """Three dialects ask for thinking; `thinking` outranks `reasoning`, which outranks `reasoning_effort`."""
+    """Three fields can ask for thinking: `thinking` outranks `reasoning`, which outranks `reasoning_effort`."""
     reasoning = optional(body, "reasoning", dict) or {}
     thinking = optional(body, "thinking", dict)
     efforts = [(thinking or {}).get("effort"), reasoning.get("effort"), reasoning.get("reasoning_effort")]

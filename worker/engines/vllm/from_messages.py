@@ -16,19 +16,19 @@ _TOOL_CHANGES = ("tool_addition", "tool_removal")
 def chat_of_messages(body: dict[str, Any], *, keeps_late_system: bool, least_effort: str) -> dict[str, Any]:
     """`least_effort` is the reasoning effort that stands for no thinking."""
     system = body.get("system")
-    opening = [system] if isinstance(system, str) else _unbilled(block_texts(body, "system"))
+    system_texts = [system] if isinstance(system, str) else _without_billing_header(block_texts(body, "system"))
     messages: list[Message] = []
     for where, sent in objects(body, "messages"):
         role = required(sent, "role", str, where)
         if role != "system":
             messages += _turn(role, sent, where)
-        elif text := "".join(_unbilled(block_texts(sent, "content", where))):
+        elif text := "".join(_without_billing_header(block_texts(sent, "content", where))):
             if keeps_late_system:
                 messages.append({"role": "system", "content": text})
             else:
-                opening.append(text)
-    if any(opening):
-        messages.insert(0, {"role": "system", "content": "".join(opening)})
+                system_texts.append(text)
+    if any(system_texts):
+        messages.insert(0, {"role": "system", "content": "".join(system_texts)})
     effort = (optional(body, "output_config", dict) or {}).get("effort")
     if (optional(body, "thinking", dict) or {}).get("type") in _NO_THINKING:
         effort = least_effort
@@ -42,7 +42,9 @@ def chat_of_messages(body: dict[str, Any], *, keeps_late_system: bool, least_eff
 
 def _turn(role: str, sent: dict[str, Any], where: str) -> Iterator[Message]:
     """Tool results come before the rest of their message."""
-    parts, calls, thoughts = [], [], []
+    parts = []
+    calls = []
+    thoughts = []
     if isinstance(sent.get("content"), str):
         yield {"role": role, "content": sent["content"]}
         return
@@ -76,7 +78,7 @@ def _result(block: Block, where: str) -> Iterator[Message]:
         yield {"role": "user", "content": images}
 
 
-def _unbilled(texts: list[str]) -> list[str]:
+def _without_billing_header(texts: list[str]) -> list[str]:
     return [text for text in texts if not text.startswith(BILLING_HEADER)]
 
 
@@ -106,7 +108,8 @@ def _changed(functions: list[dict[str, Any]], changes: list[tuple[str, Block]]) 
     by_name = {function["name"]: function for function in functions}
     is_offered = dict.fromkeys(by_name, True)
     for place, block in changes:
-        tool, where = required(block, "tool", dict, place), f"{place}.tool"
+        tool = required(block, "tool", dict, place)
+        where = f"{place}.tool"
         is_addition = block["type"] == "tool_addition"
         if tool.get("type") == "tool_definition":
             function = _function(required(tool, "definition", dict, where), f"{where}.definition")

@@ -9,8 +9,9 @@ def skips_cache(body: dict[str, Any]) -> bool:
         return True
     if not body.get("echo"):
         return False
-    # A chat's `top_logprobs` defaults to 0, which counts as given.
-    return body.get("top_logprobs", 0) is not None if "messages" in body else body.get("logprobs") is not None
+    if "messages" in body:  # a chat's `top_logprobs` defaults to 0, which counts as given
+        return body.get("top_logprobs", 0) is not None
+    return body.get("logprobs") is not None
 
 
 def tokenize_body(chat: dict[str, Any]) -> dict[str, Any]:
