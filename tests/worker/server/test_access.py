@@ -37,6 +37,8 @@ def test_only_the_key_opens_the_inference_routes(start, tiny_model, tmp_path):
     flags = ["--worker-urls", url, "--worker-ca", certificate, "--worker-api-key", KEY, "--api-keys", "client"]
     router = start(Router(*flags, "--model", tiny_model)).ready()
     body = {"model": "m", "prompt": tokens(1, 40), "max_tokens": 1}
+    # The router salts each tenant's prompts, so the direct request above has cached nothing for this one.
+    assert cached(router.post("/v1/completions", body, headers={"x-api-key": "client"})) == 0
     assert cached(router.post("/v1/completions", body, headers={"x-api-key": "client"})) == 32
     assert f"at {url}" in worker.log and KEY not in worker.log + https.get("/metrics").text
 
