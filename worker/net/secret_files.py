@@ -18,14 +18,16 @@ MAX_FILE_BYTES = 1 << 20
 
 
 class Secret:
-    """`value` is None if there is no secret, and also while its file holds none: `is_required` tells those apart."""
+    """A key or token, which follows its file if it has one.
+
+    `value` is None if there is no secret, and also while its file holds none: `is_required` tells those apart.
+    """
 
     def __init__(self, value: str | None = None) -> None:
         self.value = value
         self.is_required = value is not None
         self._path: Path | None = None
         self._watch = FileWatch()
-        self._listeners: list[Callable[[str | None], None]] = []
 
     @classmethod
     def from_flags(cls, flag: str, value: str | None, file: str | None) -> Self:
@@ -43,11 +45,8 @@ class Secret:
             raise SetupError(f"{flag}-file: {error}") from None
         return secret
 
-    def on_change(self, listener: Callable[[str | None], None]) -> None:
-        self._listeners.append(listener)
-
     def change_check(self) -> Callable[[], bool]:
-        """A check that is true once the present value has ended, for a reply that outlasts its request's check."""
+        """Returns a check that turns true once the secret is rotated, so that a long stream can end itself."""
         value = self.value
         return lambda: self.value != value
 
@@ -68,18 +67,13 @@ class Secret:
         """Tries until it has a value, since a fault such as a lack of descriptors passes with no change to the file."""
         while True:
             try:
-                self._set(await asyncio.to_thread(self._read, path))
+                self.value = await asyncio.to_thread(self._read, path)
                 return
             except SetupError as error:
                 if self.value is not None:
-                    log.error("%s, so its secret has ended, and there is none until it is mended", error)
-                self._set(None)
+                    log.error("%s, so its old secret is revoked, and there is none until the file is fixed", error)
+                self.value = None
             await asyncio.sleep(INTERVAL_S)
-
-    def _set(self, value: str | None) -> None:
-        self.value = value
-        for listener in self._listeners:
-            listener(value)
 
     def _read(self, path: Path) -> str:
         self._watch.note(path)

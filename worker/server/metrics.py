@@ -13,6 +13,8 @@ PREFIX = "warmroute_worker_"
 
 
 class EngineMetrics(Collector):
+    """The Prometheus collector for the `warmroute_worker_` metrics."""
+
     def __init__(self, engine: Engine, writer: RedisWriter | None) -> None:
         self._engine = engine
         self._writer = writer
@@ -20,7 +22,8 @@ class EngineMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats()
         with self._engine.loop.scheduler() as scheduler:
-            load, preemptions = scheduler.load(), scheduler.preemptions
+            load = scheduler.load()
+            preemptions = scheduler.preemptions
         counters = [
             ("miss_tokens", "Prompt tokens that were computed.", stats.miss_tokens),
             ("thrash_tokens", "Missed tokens whose blocks had been evicted.", stats.thrash_tokens),
@@ -39,7 +42,7 @@ class EngineMetrics(Collector):
         compute = self._engine.runner.compute
         gauges += [
             ("self_check_failures", "Faster paths given up at start-up.", len(compute.fallbacks)),
-            ("failed", "1 once the step loop has died.", self._engine.loop.failure is not None),
+            ("failed", "1 once the step loop has died.", self._engine.failure is not None),
         ]
         if self._writer:
             gauges.append(("redis_up", "1 while the feed reaches Redis.", self._writer.problem is None))
