@@ -1,4 +1,4 @@
-"""What the feeds say that workers hold, and have evicted."""
+"""The prefix index: the blocks that each worker's feed lists, and those that the fleet has evicted."""
 
 from bisect import bisect_left
 from collections.abc import Container, Sequence
@@ -8,9 +8,11 @@ from preshed.maps import PreshMap
 from worker.protocol.feed import Change, FeedError
 from worker.protocol.hashing import unpack_hashes
 
+HASH_BYTES = 8
 MAX_EVICTED_HASHES = 1 << 20
 PART_HASHES = 60_000  # a larger map would take too long to grow
-ON_DEVICE, ON_HOST = 1, 2
+ON_DEVICE = 1
+ON_HOST = 2
 
 
 def leading(hashes: Sequence[int], held: Container[int], start: int, end: int) -> int:
@@ -32,12 +34,13 @@ class FeedGapError(FeedError):
 
 
 class BlockIndex:
-    """A copy of one worker's two sets, as of change `seq`. A Python set would take twice the memory."""
+    """The blocks in one worker's cache, each with its tier, as of change `seq` of its feed."""
 
     def __init__(self, epoch: str, seq: int) -> None:
         self.epoch = epoch
         self.seq = seq
-        self.tiers = PreshMap()  # its own length counts removed entries
+        # A Python set would take twice the memory. The map's own length counts removed entries, hence `blocks`.
+        self.tiers = PreshMap()
         self.blocks = 0
         self.host_blocks = 0
 
@@ -47,12 +50,14 @@ class BlockIndex:
         for packed, tier in ((device, ON_DEVICE), (host, ON_HOST)):
             if packed:
                 hashes = unpack_hashes(packed)
-                before = [0, 0, 0]
+                came_from = [0, 0, 0]  # how many were absent, on the device and on the host
                 for block_hash in hashes:
-                    before[tiers[block_hash] or 0] += 1
+                    came_from[tiers[block_hash] or 0] += 1
                     tiers[block_hash] = tier
-                self.blocks += before[0]
-                self.host_blocks += len(hashes) * (tier == ON_HOST) - before[ON_HOST]
+                self.blocks += came_from[0]
+                self.host_blocks -= came_from[ON_HOST]
+                if tier == ON_HOST:
+                    self.host_blocks += len(hashes)
 
     def apply(self, change: Change) -> bool:
         """False for a change that is late, repeated or from another epoch, which is ignored."""
@@ -63,9 +68,9 @@ class BlockIndex:
         self.seq = change.seq
         self.place(change.device, change.host)
         if change.gone:
-            before = list(map(self.tiers.pop, unpack_hashes(change.gone)))
-            self.blocks -= len(before) - before.count(None)
-            self.host_blocks -= before.count(ON_HOST)
+            old_tiers = list(map(self.tiers.pop, unpack_hashes(change.gone)))
+            self.blocks -= len(old_tiers) - old_tiers.count(None)
+            self.host_blocks -= old_tiers.count(ON_HOST)
         return True
 
     def device_blocks(self, hashes: Sequence[int], held: int) -> int:
@@ -91,6 +96,7 @@ class EvictedHashes:
         for block_hash in hashes:
             part[block_hash] = 1
         if sum(map(len, self._newer)) >= min(3 * fleet_blocks, MAX_EVICTED_HASHES // 2):
-            self._older, self._newer = self._newer, [PreshMap()]
+            self._older = self._newer
+            self._newer = [PreshMap()]
         elif len(part) >= PART_HASHES:
             self._newer.append(PreshMap())

@@ -1,63 +1,57 @@
-"""One worker's cache as the router knows it: its index, and the prompts on their way there."""
+"""One worker's KV cache as the router knows it, and the hits that follow from that."""
 
 import math
-from collections import Counter
 from collections.abc import Container, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from worker.protocol.feed import Change, Coverage, HitLimits, checkpoint_hash
+from worker.protocol.feed import Announcement, Change, Coverage, HitLimits, Status, checkpoint_hash
 
-from .drift import Drift, Promise
-from .index import BlockIndex, leading
+from .drift import Drift, PredictedHit
+from .index import HASH_BYTES, BlockIndex, leading
 from .prefill import HOST_TOKEN_WORK, prefill_work
 from .request import Chain, TokenizedRequest
-from .sent import SentIndex
+from .speculative import SpeculativeEntry, SpeculativeIndex
 from .usable_hit import UsableHit
 
 APPROXIMATE_BLOCK_SIZE = 16
 APPROXIMATE_CAPACITY_TOKENS = 1 << 19
-CLAIM_GRACE_S = 5.0  # how long after its first token a prompt may take to show in the feed
+CONFIRMATION_WAIT_S = 5.0  # how long after its first token a prompt may take to show in the feed
 INFLOW_HALF_LIFE_S = 60.0
 
 Quality = Literal["exact", "partial", "approximate"]
 
 
 class Match(Struct):
+    """How much of a request one worker is expected to have cached."""
+
     request: TokenizedRequest  # as this worker tokenizes it
     tokens: int  # all that the worker is expected to find
-    confirmed_tokens: int  # those that its feed vouches for
-    host_tokens: int
-    work: float  # what is left to do, in the unit of `prefill_work`
-    unusable_tokens: int = 0  # held beyond `tokens`, where the engine cannot resume
-
-
-class Claim(Struct, eq=False):
-    """Blocks that count as cached because they were sent, until the feed confirms or denies them."""
-
-    hashes: Sequence[int]
-    lapses_s: float = math.inf
+    confirmed_tokens: int  # those that its feed lists
+    host_tokens: int  # those that must first be copied from the host tier
+    work: float  # the prefill that is left to do, in the unit of `prefill_work`
+    unusable_tokens: int = 0  # cached beyond `tokens`, where the engine cannot resume
 
 
 class KvCacheState:
-    """Predicts a worker's hits from its index, and from what was sent there where the index cannot speak."""
+    """Predicts a worker's cache hits from two indexes: a copy of its feed, and the speculative one of what was sent.
+
+    The worker's `Member` reports what the worker says of its cache. Scheduling reports the requests that go there.
+    """
 
     def __init__(self) -> None:
         self.block_size = APPROXIMATE_BLOCK_SIZE
         self.capacity_tokens = 0  # on the device; 0 while unknown
         self.host_capacity_tokens = 0
         self.index: BlockIndex | None = None
+        self.speculative = SpeculativeIndex()
         self.current = False  # whether the index is following the feed now
         self.comparable = True  # false when the worker's tokenizer or template is not the router's
         self.coverage = Coverage.EXACT
         self.drift = Drift()
         self.usable = UsableHit(HitLimits())
         self.checkpoints = 0  # how many of the index's hashes are not blocks
-        self._sent = SentIndex()
-        self._claims: dict[Claim, None] = {}
-        self._claimed: Counter[int] = Counter()
-        self._next_lapse_s = math.inf
         self._inflow_tokens = 0.0
         self._inflow_at_s = 0.0
 
@@ -68,36 +62,38 @@ class KvCacheState:
         return "exact" if self.current and self.coverage is Coverage.EXACT and not self.drift.cause else "partial"
 
     @property
-    def _believed(self) -> BlockIndex | None:
-        return self.index if self.comparable and not self.drift.cause else None
+    def cached_blocks(self) -> int:
+        return max(0, self.index.blocks - self.checkpoints) if self.index else len(self.speculative.presumed)
 
     @property
-    def cached_blocks(self) -> int:
-        return max(0, self.index.blocks - self.checkpoints) if self.index else len(self._sent.blocks)
+    def _trusted_index(self) -> BlockIndex | None:
+        return self.index if self.comparable and not self.drift.cause else None
 
     def inflow_tokens(self, now_s: float) -> float:
         """Tokens stored lately. The more there are for its size, the younger the blocks that a cache evicts."""
         return self._inflow_tokens * math.exp2((self._inflow_at_s - now_s) / INFLOW_HALF_LIFE_S)
 
     def match(self, request: TokenizedRequest, now_s: float) -> Match:
-        if now_s >= self._next_lapse_s:
-            self._lapse_claims(now_s)
-        self.drift.settle(now_s)
-        size, index = self.block_size, self._believed
+        speculative = self.speculative
+        if now_s >= speculative.next_expiry_s or self.drift.unexplained:
+            self.advance(now_s)
+        size = self.block_size
+        index = self._trusted_index
         tokens = confirmed_tokens = host_tokens = unusable_tokens = 0
         work = 0.0
         for chain in request.chains(size):
-            hashes, end = chain.hashes, chain.hittable
+            hashes = chain.hashes
+            end = chain.hittable
             confirmed = leading(hashes, index.tiers, 0, end) if index else 0
             held = confirmed
-            # What was sent counts only where the feed cannot speak.
-            if self._sent.blocks and (self.quality != "exact" or confirmed >= request.true_tokens // size):
-                held = leading(hashes, self._sent.blocks, confirmed, end)
-            listed = held == confirmed
-            if self._claimed:
-                held = leading(hashes, self._claimed, held, end)
+            # Presumed blocks count only where the feed may be silent: it is not exact, or they follow an image.
+            if speculative.presumed and (self.quality != "exact" or confirmed >= request.true_tokens // size):
+                held = leading(hashes, speculative.presumed, confirmed, end)
+            none_presumed = held == confirmed
+            if speculative.pending:
+                held = leading(hashes, speculative.pending, held, end)
             if self.usable.limited:
-                usable = self._usable_blocks(hashes, held, index if listed else None, self._claimed)
+                usable = self._usable_blocks(hashes, held, index if none_presumed else None, speculative.pending)
                 confirmed = min(usable, self._usable_blocks(hashes, confirmed, index))
                 unusable_tokens += (held - usable) * size
                 held = usable
@@ -108,7 +104,32 @@ class KvCacheState:
             work += prefill_work(held * size, chain.tokens) + HOST_TOKEN_WORK * on_host * size
         return Match(request, tokens, confirmed_tokens, host_tokens, work, unusable_tokens)
 
+    def advance(self, now_s: float) -> None:
+        """Does what has fallen due: pending blocks expire, and misses that the feed has not explained are drift."""
+        if now_s >= self.speculative.next_expiry_s:
+            self.speculative.drop_expired(now_s)
+        self.drift.judge_unexplained(now_s)
+
+    # What the worker and its feed say.
+
+    def note_announcement(self, worker: Announcement) -> None:
+        if worker.block_size not in (0, self.block_size):
+            self.forget()
+            self.block_size = worker.block_size
+        if worker.hit_limits != self.usable.limits:
+            self.usable = UsableHit(worker.hit_limits)
+        self.capacity_tokens = worker.capacity_tokens
+        self.host_capacity_tokens = worker.host_capacity_tokens
+
+    def note_status(self, status: Status) -> None:
+        self.checkpoints = status.load.checkpoints
+        self.coverage = status.coverage if status.worker.block_size else Coverage.NONE
+
+    def set_comparable(self, comparable: bool) -> None:
+        self.comparable = comparable
+
     def install(self, index: BlockIndex, now_s: float) -> None:
+        """Replaces the index with a whole snapshot."""
         if self.index and self.index.epoch != index.epoch:
             self.forget()
         if self.index is None:
@@ -116,153 +137,143 @@ class KvCacheState:
         self.index = index
         self.resume()
 
+    def apply(self, change: Change, now_s: float) -> bool:
+        """False for a change that the index ignores."""
+        assert self.index is not None
+        blocks_before = self.index.blocks
+        if not self.index.apply(change):
+            return False
+        self._note_inflow(self.index.blocks - blocks_before + len(change.gone) // HASH_BYTES, now_s)
+        self._drop_confirmed()
+        if change.reset:
+            if self._trusted_index:
+                self.speculative.drop_answered()
+            self.speculative.clear_presumed()
+            self.drift.note_removal(None)
+        elif change.gone:
+            self.drift.note_removal(self.index)
+        return True
+
+    def pause(self) -> None:
+        """The feed cannot be read. The index stays in use, though it grows stale."""
+        self.current = False
+
     def resume(self) -> None:
         """The index has caught up with the feed."""
         self.current = True
-        self._settle_claims(reset=False)
+        self._drop_confirmed()
 
-    def apply(self, change: Change, now_s: float) -> bool:
-        assert self.index is not None
-        before = self.index.blocks
-        if not self.index.apply(change):
-            return False
-        self._note_inflow(self.index.blocks - before + len(change.gone) // 8, now_s)
-        self._settle_claims(change.reset)
-        if change.reset:
-            self._sent = SentIndex()
-        if change.reset or change.gone:
-            self.drift.note_removal(None if change.reset else self.index)
-        return True
-
-    def distrust(self) -> None:
-        """The index has missed changes."""
-        self.index, self.current = None, False
+    def invalidate(self) -> None:
+        """The index has missed changes, so it is dropped."""
+        self.index = None
+        self.current = False
         self.drift.note_removal(None)
 
     def forget(self) -> None:
         """The worker has lost its cache."""
-        self.distrust()
+        self.invalidate()
         self._inflow_tokens = 0.0
-        self.forget_sent()
+        self.speculative.clear()
 
-    def forget_sent(self) -> None:
-        self._sent = SentIndex()
-        self.withdraw(list(self._claims))
+    # The life of a request: `predict_hit` and `add_pending`, then `note_computed` or `drop_pending`, then `check`.
 
-    def promise(self, match: Match) -> Promise | None:
-        """What the index says of a request that is being sent, believed or not, to be checked against the reply."""
-        request, size = match.request, self.block_size
-        if not (
-            self.index
-            and self.current
-            and self.quality != "approximate"
-            and request.exact
-            and len(request.prompts) == 1
-        ):
+    def predict_hit(self, match: Match) -> PredictedHit | None:
+        """What the index says of a request that is being sent, even while it is not trusted. None if it cannot say."""
+        request = match.request
+        if not (self.index and self.current and request.exact and len(request.prompts) == 1):
             return None
+        if self.quality == "approximate":
+            return None
+        size = self.block_size
         [chain] = request.chains(size)
         listed = leading(chain.hashes, self.index.tiers, 0, chain.hittable)
         held_tokens = max(match.tokens + match.unusable_tokens, listed * size)
         expected_tokens = held_tokens if self.coverage is Coverage.EXACT else request.tokens
         last_hash = chain.hashes[listed - 1] if listed else None
-        promise = Promise(request.tokens, listed * size, expected_tokens, last_hash, chain.hashes)
+        hit = PredictedHit(request.tokens, listed * size, expected_tokens, last_hash, chain.hashes)
         if self.usable.limited:
-            self._limit(promise, chain.hashes, listed)
-        self.drift.watch(promise)
-        return promise
+            self._apply_hit_limits(hit, listed)
+        self.drift.watch(hit)
+        return hit
 
-    def claim(self, request: TokenizedRequest) -> list[Claim]:
-        held = index.tiers if (index := self._believed) else self._sent.blocks
-        claims = []
+    def add_pending(self, request: TokenizedRequest) -> list[SpeculativeEntry]:
+        """Counts a request's new blocks as cached from now on, so that the next one with its prefix follows it."""
+        speculative = self.speculative
+        index = self._trusted_index
+        held = index.tiers if index else speculative.presumed
+        entries = []
         for chain in request.chains(self.block_size):
-            known = leading(chain.hashes, held, 0, len(chain.hashes))
+            known_blocks = leading(chain.hashes, held, 0, len(chain.hashes))
             if index and self.usable.limits.checkpoints:
-                claims += [self._add_claim([mark]) for mark in self._new_checkpoints(chain, known) if mark not in held]
-            if hashes := chain.hashes[known:]:
-                claims.append(self._add_claim(hashes))
-        return claims
+                for checkpoint in self._new_checkpoints(chain, known_blocks):
+                    if checkpoint not in held:
+                        entries.append(speculative.add_pending([checkpoint]))
+            if known_blocks < len(chain.hashes):
+                entries.append(speculative.add_pending(chain.hashes[known_blocks:]))
+        return entries
+
+    def drop_pending(self, entries: list[SpeculativeEntry]) -> None:
+        """The request ended before its first token."""
+        self.speculative.drop_pending(entries)
 
     def confirms(self, request: TokenizedRequest) -> bool:
         """Whether the feed will list the request's blocks."""
         return request.exact and self.quality == "exact"
 
-    def computed(self, request: TokenizedRequest, claims: list[Claim], now_s: float) -> None:
-        """The worker has answered, so it holds the prompt: either its feed will say so, or nothing will."""
+    def note_computed(self, request: TokenizedRequest, entries: list[SpeculativeEntry], now_s: float) -> None:
+        """The worker has answered, so it holds the prompt. Its blocks wait for the feed, or else become presumed."""
         self._note_inflow(len(request.prompts), now_s)  # the last, partial block takes a slot that no feed shows
         if self.confirms(request):
-            for claim in claims:
-                claim.lapses_s = now_s + CLAIM_GRACE_S
-            self._next_lapse_s = min(self._next_lapse_s, now_s + CLAIM_GRACE_S)
+            self.speculative.expire_at(entries, now_s + CONFIRMATION_WAIT_S)
             return
-        self.note_sent(request)
+        self._presume(request)
         if not self.current or self.coverage is Coverage.NONE:
-            self._note_inflow(sum(len(claim.hashes) for claim in claims), now_s)
-        self.withdraw(claims)
-
-    def note_sent(self, request: TokenizedRequest) -> None:
-        for chain in request.chains(self.block_size):
-            self.add_sent(chain.hashes)
-
-    def add_sent(self, hashes: Sequence[int]) -> None:
-        capacity_tokens = self.capacity_tokens + self.host_capacity_tokens or APPROXIMATE_CAPACITY_TOKENS
-        self._sent.add(hashes, capacity_tokens // self.block_size)
+            self._note_inflow(sum(len(entry.hashes) for entry in entries), now_s)
+        self.speculative.drop_pending(entries)
 
     def check(
         self,
         request: TokenizedRequest,
-        promise: Promise,
+        hit: PredictedHit,
         prompt_tokens: int | None,
         cached_tokens: int | None,
         now_s: float,
     ) -> None:
-        if promise.listed_tokens and cached_tokens is not None and not promise.withdrawn:
-            self.usable.note_reply(promise.listed_tokens, cached_tokens, self.block_size)
-        if not self.drift.check(promise, prompt_tokens, cached_tokens, self.block_size, now_s):
-            self.note_sent(request)  # which will count if the index is set aside
+        """Compares a predicted hit with the counts in the worker's reply."""
+        if hit.listed_tokens and cached_tokens is not None and not hit.evicted:
+            self.usable.note_reply(hit.listed_tokens, cached_tokens, self.block_size)
+        if not self.drift.check(hit, prompt_tokens, cached_tokens, self.block_size, now_s):
+            self._presume(request)  # so that it still matches if the index loses its trust
 
-    def withdraw(self, claims: list[Claim]) -> None:
-        claimed = self._claimed
-        for claim in claims:
-            if claim in self._claims:
-                del self._claims[claim]
-                for block_hash in claim.hashes:
-                    if claimed[block_hash] == 1:
-                        claimed.pop(block_hash)
-                    else:
-                        claimed[block_hash] -= 1
+    def _presume(self, request: TokenizedRequest) -> None:
+        capacity_tokens = (self.capacity_tokens + self.host_capacity_tokens) or APPROXIMATE_CAPACITY_TOKENS
+        for chain in request.chains(self.block_size):
+            self.speculative.presume(chain.hashes, capacity_tokens // self.block_size)
 
     def _usable_blocks(self, hashes: Sequence[int], held: int, index: BlockIndex | None, *more: Container[int]) -> int:
         """Without an index, nothing is known of checkpoints."""
         return self.usable.blocks(hashes, held, index.tiers, *more) if index else self.usable.blocks(hashes, held)
 
-    def _limit(self, promise: Promise, hashes: Sequence[int], listed: int) -> None:
+    def _apply_hit_limits(self, hit: PredictedHit, listed: int) -> None:
         size = self.block_size
-        usable = self._usable_blocks(hashes, listed, self.index)
-        promise.listed_tokens = listed * size
-        promise.indexed_tokens = self.usable.sure_tokens(usable * size, size)
+        usable = self._usable_blocks(hit.hashes, listed, self.index)
+        hit.listed_tokens = listed * size
+        hit.indexed_tokens = self.usable.sure_tokens(usable * size, size)
         if self.usable.limits.checkpoints and usable:
-            promise.checkpoint = checkpoint_hash(hashes[usable - 1])
+            hit.checkpoint = checkpoint_hash(hit.hashes[usable - 1])
 
-    def _new_checkpoints(self, chain: Chain, known: int) -> set[int]:
-        """An engine keeps one at the end of a prompt, and one where the prompt parts from what is cached."""
-        branch = min(chain.hittable, leading(chain.hashes, self._claimed, known, len(chain.hashes)))
-        ends = [blocks - self.usable.dropped_blocks for blocks in (branch, chain.hittable)]
+    def _new_checkpoints(self, chain: Chain, known_blocks: int) -> set[int]:
+        """An engine keeps one at the end of a prompt, and one at the branch point from what is cached."""
+        held = leading(chain.hashes, self.speculative.pending, known_blocks, len(chain.hashes))
+        branch_point = min(chain.hittable, held)
+        ends = [blocks - self.usable.dropped_blocks for blocks in (branch_point, chain.hittable)]
         return {checkpoint_hash(chain.hashes[blocks - 1]) for blocks in ends if blocks > 0}
 
-    def _add_claim(self, hashes: Sequence[int]) -> Claim:
-        claim = Claim(hashes)
-        self._claims[claim] = None
-        self._claimed.update(hashes)
-        return claim
-
-    def _lapse_claims(self, now_s: float) -> None:
-        self.withdraw([claim for claim in self._claims if claim.lapses_s <= now_s])
-        self._next_lapse_s = min((claim.lapses_s for claim in self._claims), default=math.inf)
-
-    def _settle_claims(self, reset: bool) -> None:
-        if self._claims and (index := self._believed):
-            blocks = index.tiers
-            self.withdraw([c for c in self._claims if c.hashes[-1] in blocks or (reset and c.lapses_s < math.inf)])
+    def _drop_confirmed(self) -> None:
+        if self.speculative.pending:
+            index = self._trusted_index
+            if index:
+                self.speculative.drop_confirmed(index.tiers)
 
     def _note_inflow(self, blocks: int, now_s: float) -> None:
         self._inflow_tokens = self.inflow_tokens(now_s) + blocks * self.block_size
@@ -270,11 +281,13 @@ class KvCacheState:
 
 
 def holders(caches: Sequence[KvCacheState], block_hash: int | None) -> list[int]:
-    """The numbers of those whose `match` could count the block, and perhaps of others."""
+    """The positions in `caches` of those whose `match` could count the block, and perhaps of a few more."""
+    if block_hash is None:
+        return []
     return [
-        number
-        for number, cache in enumerate(caches if block_hash is not None else ())
+        position
+        for position, cache in enumerate(caches)
         if (cache.index and cache.index.tiers[block_hash])
-        or block_hash in cache._sent.blocks
-        or block_hash in cache._claimed
+        or block_hash in cache.speculative.presumed
+        or block_hash in cache.speculative.pending
     ]

@@ -19,12 +19,13 @@ class UsableHit:
 
     @property
     def dropped_blocks(self) -> int:
-        return int(self._short_replies >= DROP_REPLIES)
+        """How many blocks at the end of a hit the engine computes again."""
+        return 1 if self._short_replies >= DROP_REPLIES else 0
 
-    def blocks(self, hashes: Sequence[int], held: int, *marks: Container[int]) -> int:
-        """Of the `held` leading blocks. `marks` say where the checkpoints are; without them, each block may be one."""
+    def blocks(self, hashes: Sequence[int], held: int, *indexes: Container[int]) -> int:
+        """How many of the `held` leading blocks it can use. `indexes` list the checkpoints, if they are known."""
         usable = max(0, held - self.dropped_blocks)
-        return last_checkpoint(hashes, usable, marks) if marks and self.limits.checkpoints else usable
+        return last_checkpoint(hashes, usable, indexes) if indexes and self.limits.checkpoints else usable
 
     def sure_tokens(self, tokens: int, block_size: int) -> int:
         """How much of a usable hit the engine must find, unless the index is wrong."""
@@ -42,10 +43,11 @@ class UsableHit:
             self._short_replies = max(0, self._short_replies - 1)
 
 
-def last_checkpoint(hashes: Sequence[int], held: int, marks: Sequence[Container[int]]) -> int:
+def last_checkpoint(hashes: Sequence[int], held: int, indexes: Sequence[Container[int]]) -> int:
+    """The most leading blocks, up to `held`, that end at a listed checkpoint."""
     for blocks in range(held, 0, -1):
-        mark = checkpoint_hash(hashes[blocks - 1])
-        for known in marks:
-            if mark in known:
+        checkpoint = checkpoint_hash(hashes[blocks - 1])
+        for index in indexes:
+            if checkpoint in index:
                 return blocks
     return 0

@@ -1,10 +1,13 @@
+"""Predicted hits against the counts in replies."""
+
 import pytest
 
 from tests.support.placing import Placing
 from tests.support.traffic import tokens
 from worker.protocol.feed import Coverage
 
-OLD, OTHER = tokens(1, 1000), tokens(2, 1000)
+OLD = tokens(1, 1000)
+OTHER = tokens(2, 1000)
 
 
 @pytest.fixture

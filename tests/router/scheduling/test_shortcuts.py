@@ -8,7 +8,7 @@ import pytest
 from router.prompts import hash_memory
 from router.prompts.hash_memory import HashMemory
 from router.scheduling.cost import EVICTION_WEIGHT, PREFILL_WEIGHT
-from router.scheduling.sent import SentIndex
+from router.scheduling.speculative import SpeculativeIndex
 from tests.support.placing import Placing, tokenized
 from tests.support.traffic import tokens
 from worker.protocol.hashing import block_hashes, hash_chain
@@ -26,7 +26,8 @@ def branching(rng, count, longest):
 
 def test_remembered_hashes_equal_computed_ones(monkeypatch):
     monkeypatch.setattr(hash_memory, "KEPT_STRETCHES", 10)
-    rng, memory = random.Random(0), HashMemory()
+    rng = random.Random(0)
+    memory = HashMemory()
     for sequence in branching(rng, 300, 6000):
         arguments = rng.choice([1, 2]), bytes(sequence), rng.choice([4, 8])
         assert list(memory.chain(*arguments)) == hash_chain(*arguments)
@@ -34,37 +35,47 @@ def test_remembered_hashes_equal_computed_ones(monkeypatch):
 
 @pytest.mark.parametrize("capacity_blocks", [1, 20, 100])
 def test_runs_age_as_single_blocks_would(capacity_blocks):
-    index, plain = SentIndex(), OrderedDict()
+    index = SpeculativeIndex()
+    plain = OrderedDict()
     for sequence in branching(random.Random(capacity_blocks), 2000, 30):
-        index.add(hashes := block_hashes(sequence, 1), capacity_blocks)
+        hashes = block_hashes(sequence, 1)
+        index.presume(hashes, capacity_blocks)
         for block_hash in reversed(hashes):
             plain[block_hash] = plain.pop(block_hash, None)
         while len(plain) > capacity_blocks:
             plain.popitem(last=False)
-        assert index.blocks.keys() == plain.keys()
+        assert index.presumed.keys() == plain.keys()
 
 
 def test_a_shortlist_keeps_the_longest_match_the_session_and_nearly_the_lowest_cost():
-    rng, fleet = random.Random(0), Placing([f"w{number}" for number in range(120)])
+    rng = random.Random(0)
+    fleet = Placing([f"w{number}" for number in range(120)])
     fleet.add("other size", block_size=32)
-    openings, actives, chats, shortened = [tokens(name, 600) for name in "abc"], [], [], 0
+    shared_prefixes = [tokens(name, 600) for name in "abc"]
+    actives = []
+    chats = []
+    shortened = 0
     for number in range(600):
-        earlier = rng.choice(chats) if chats and rng.random() < 0.6 else rng.choice(openings)
-        chats.append(prompt := earlier + tokens(number, rng.randrange(50, 900)))
+        earlier = rng.choice(chats) if chats and rng.random() < 0.6 else rng.choice(shared_prefixes)
+        prompt = earlier + tokens(number, rng.randrange(50, 900))
+        chats.append(prompt)
         arguments = (
             tokenized(prompt, session=number % 50 if number % 4 == 0 else None),
             fleet.placer.workers,
             fleet.now_s,
         )
-        short, full = fleet.placer.decide(*arguments), fleet.placer.decide(*arguments, score_all=True)
+        short = fleet.placer.decide(*arguments)
+        full = fleet.placer.decide(*arguments, score_all=True)
         assert (short.best.match.tokens, short.reason == "session") == (
             full.best.match.tokens,
             full.reason == "session",
         )
         [chosen] = (candidate for candidate in full.candidates if candidate.worker is short.chosen.worker)
         assert chosen.cost_s <= (1 + EVICTION_WEIGHT / PREFILL_WEIGHT) * full.chosen.cost_s  # the term it cannot see
-        shortened += len(short.candidates) < 30
-        actives.append(active := fleet.placer.dispatch(short, fleet.now_s))
+        if len(short.candidates) < 30:
+            shortened += 1
+        active = fleet.placer.dispatch(short, fleet.now_s)
+        actives.append(active)
         fleet.publish(active.worker.id, prompt)
         fleet.answer(active, 0.01)
         if len(actives) > 200:

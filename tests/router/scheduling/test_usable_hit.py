@@ -34,7 +34,7 @@ class Limited(Placing):
         return self.decide(prompt).chosen.match.tokens
 
     def reply(self, prompt, cached_tokens, meanwhile=lambda: None):
-        """Returns the misses. The claims lapse afterwards, so the cache stays as it was."""
+        """Returns the misses. The pending blocks expire afterwards, so the cache stays as it was."""
         decision = self.decide(prompt)
         prediction = Prediction.of(decision, 0)
         active = self.placer.dispatch(decision, self.now_s)
@@ -62,7 +62,8 @@ def test_a_hit_is_predicted_to_the_deepest_checkpoint_within_the_held_blocks():
 
 
 def test_prompts_in_flight_count_for_their_ends_and_their_branch_points():
-    placing, system = Limited(FOLLOWED), tokens(2, 1024)
+    placing = Limited(FOLLOWED)
+    system = tokens(2, 1024)
     first, second, third = (system + tokens(seed, 513) for seed in "abc")
     placing.send(first)
     assert [placing.predicted(prompt) for prompt in (first, second)] == [1536, 0]
@@ -78,7 +79,8 @@ def test_a_checkpoint_that_the_feed_withdraws_a_little_later_is_no_drift():
 
 
 def test_listed_checkpoints_that_keep_missing_are_drift_and_one_miss_is_not():
-    placing, causes = Limited(FOLLOWED), []
+    placing = Limited(FOLLOWED)
+    causes = []
     placing.checkpoint(SYSTEM)
     for seed in range(4):
         placing.reply(SYSTEM + tokens(("own", seed), 100), 0)
@@ -97,7 +99,8 @@ def test_a_shortfall_of_a_hit_that_is_only_bounded_is_neither_drift_nor_stale(li
 
 
 def test_a_dropped_block_is_no_drift_and_is_soon_predicted():
-    placing, predictions = Limited(HitLimits(speculative=True)), []
+    placing = Limited(HitLimits(speculative=True))
+    predictions = []
     for _ in range(5):
         predictions.append(placing.predicted(SECOND))
         assert placing.reply(SECOND, 1008) == Misses(new=512, partial_block=17)
