@@ -160,8 +160,8 @@ class Placer:
         request, worker = active.request, active.worker
         cached_tokens, output_tokens = usage.cached_tokens, usage.output_tokens
         worker.end(active, now_s)
-        if active.promise:
-            worker.kv_cache.check(request, active.promise, usage.prompt_tokens, cached_tokens, now_s)
+        if active.predicted_hit:
+            worker.kv_cache.check(request, active.predicted_hit, usage.prompt_tokens, cached_tokens, now_s)
         self.replicas.note_change(worker)
         if output_tokens and request.prompts:
             self._averaged_requests = min(self._averaged_requests + 1, AVERAGED_REQUESTS)

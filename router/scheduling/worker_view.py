@@ -28,10 +28,10 @@ class InFlightRequest:
 
     __slots__ = (
         "alone",
-        "claims",
         "first_token_s",
         "match",
-        "promise",
+        "pending",
+        "predicted_hit",
         "request",
         "reservation",
         "sent_s",
@@ -43,8 +43,8 @@ class InFlightRequest:
         self.request = match.request
         self.worker = worker
         self.match = match
-        self.promise = worker.kv_cache.promise(match)
-        self.claims = worker.kv_cache.claim(match.request)
+        self.predicted_hit = worker.kv_cache.predict_hit(match)
+        self.pending = worker.kv_cache.add_pending(match.request)
         self.reservation = reservation
         self.sent_s = now_s
         self.work_mark = 0.0  # its worker's `total_work`, less what was still queued, when it was sent
@@ -190,12 +190,12 @@ class WorkerView:
         active.first_token_s = self.answered_s = now_s
         self._end_prefill(active, now_s)
         self._sum_load()
-        self.kv_cache.computed(active.request, active.claims, now_s)
+        self.kv_cache.note_computed(active.request, active.pending, now_s)
 
     def end(self, active: InFlightRequest, now_s: float) -> None:
         if active.first_token_s is None:
             self._end_prefill(active, now_s)
-            self.kv_cache.withdraw(active.claims)
+            self.kv_cache.drop_pending(active.pending)
         self._kv.remove(active.reservation)
         self._own_kv.remove(active.reservation)
         self._sent_work -= active.match.work
