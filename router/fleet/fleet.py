@@ -10,6 +10,7 @@ from ..scheduling.placer import Placer
 from ..scheduling.shortlist import SMALL_FLEET
 from ..scheduling.worker_view import WorkerView
 from .catalog import Catalog, catalog_of
+from .lifecycle import Event
 from .member import Member
 from .route import ANY_MODEL, Route
 from .token_source import Verdict
@@ -44,20 +45,32 @@ class Fleet:
         return [member for member in members if member.usable and member.serves(model)]
 
     def candidates(self, model: str | None) -> list[WorkerView]:
-        """The workers that may take a request for `model`, or the error to answer with."""
+        """The workers that may take a request for `model`. Raises the client's error if there is none."""
         route = self.route(model)
-        if route and (workers := route.candidates(model or route.name or None)):
-            return workers
-        routes = () if route or model else self.routes.values()
-        if workers := [worker for each in routes for worker in each.candidates(each.name or None)]:
-            return list(dict.fromkeys(workers))
+        if route:
+            workers = route.candidates(model or route.name or None)
+        elif model:
+            workers = []
+        else:
+            of_any_route = [worker for each in self.routes.values() for worker in each.candidates(each.name or None)]
+            workers = list(dict.fromkeys(of_any_route))
+        if not workers:
+            raise self._no_candidates(model, route)
+        return workers
+
+    def _no_candidates(self, model: str | None, route: Route | None) -> RequestError:
         known = self.catalog().names
-        if model is not None and model not in known and (not route or (route.name == ANY_MODEL and self.ready())):
+        # Without a fleet file, only a ready worker can show that a model is not served.
+        knows_all_models = route is None or (route.name == ANY_MODEL and bool(self.ready()))
+        if model is not None and model not in known and knows_all_models:
             message = f"the model {model[:200]!r} is not served here; this fleet serves {', '.join(sorted(known))}"
-            raise RequestError(message, status=404, code="model_not_found", param="model")
-        message = "no worker is ready" + (f" for the model {model[:200]!r}" if model else "")
-        message += "" if self.members else ": none has been found"
-        raise RequestError(message, status=503, code="no_worker", headers={"Retry-After": "1"})
+            return RequestError(message, status=404, code="model_not_found", param="model")
+        message = "no worker is ready"
+        if model:
+            message += f" for the model {model[:200]!r}"
+        if not self.members:
+            message += ": none has been found"
+        return RequestError(message, status=503, code="no_worker", headers={"Retry-After": "1"})
 
     def is_unready(self, worker_id: str) -> bool:
         return any(member.view.id == worker_id and not member.usable for member in self.members.values())
@@ -68,7 +81,7 @@ class Fleet:
             for member in self.ready(route.name or None):
                 served = member.models or {}
                 cards |= {name: card for name, card in served.items() if not route.name or name in member.adapters}
-                for name in (route.name, *route.plan.spec.aliases) if route.name else ():
+                for name in route.names:
                     cards[name] = served.get(route.name, {"object": "model"}) | {"id": name}
         return list(cards.values())
 
@@ -82,16 +95,17 @@ class Fleet:
         return next((member for member in self.members.values() if member.view is worker), None)
 
     def revise_verdict(self, member: Member, verdict: Verdict) -> None:
-        """It holds for each of the pool's workers that has answered alike so far."""
-        for each in [each for each in member.pool.members if each.verdict == member.verdict]:
-            each.verdict = verdict
-            each.describe_view()
+        """Gives the new verdict to each worker of the member's pool whose /tokenize has answered alike so far."""
+        alike = [each for each in member.pool.members if each.verdict == member.verdict]
+        for each in alike:
+            each.note_verdict(verdict)
         self.regroup_soon()
 
     def report_unreachable(self, worker: WorkerView, problem: str) -> None:
+        """A request could not connect, which holds for every rank at that URL."""
         for member in self.members.values():
             if member.url == worker.url:
-                self.mark_down(member, problem)
+                self.report_failure(member, Event.REQUEST_REFUSED, problem)
 
     def report_ejected(self, worker: WorkerView, problem: str) -> None:
         log.warning("worker %s is ejected: %s", worker.id, problem)
@@ -103,21 +117,19 @@ class Fleet:
         for route in self.routes.values():
             route.note_fault(member, f"worker {member.view.id}: {problem}")
 
-    def mark_down(self, member: Member, problem: str) -> None:
-        if member.state == "ready":
-            log.warning("worker %s is down: %s", member.view.id, problem)
-            member.state = "down"
-            if not member.draining:
-                self.note_fault(member, problem)
-            if not member.view.kv_cache.current and not member.positions:  # nothing would tell of a restart
-                member.view.kv_cache.forget()
-            for route in self.routes.values():
-                route.regroup()
-            self.regroup_soon()
-        member.health_problem = problem
+    def report_failure(self, member: Member, event: Event, problem: str) -> None:
+        """If the failure takes the member down, it leaves every route's candidates at once."""
+        went_down = member.note_failure(event, problem)
+        if not went_down:
+            return
+        if not member.draining:
+            self.note_fault(member, problem)
+        for route in self.routes.values():
+            route.regroup()
+        self.regroup_soon()
 
     def set_routes(self, routes: dict[str, Route], drained: set[str]) -> None:
-        """Call `regroup` once the members have been brought into line."""
+        """`drained` has worker ids. Call `regroup` once members have been added and removed to match."""
         self.routes = routes
         self._drained = drained
 
@@ -132,9 +144,10 @@ class Fleet:
         """Works out again all that follows from the members and their states."""
         if self._regrouping:
             self._regrouping.cancel()
-        self._catalog = self._regrouping = None
+        self._regrouping = None
+        self._catalog = None
         for member in self.members.values():
-            member.drained = member.view.id in self._drained
+            member.set_drained(member.view.id in self._drained)
         for route in self.routes.values():
             for pool in route.shares:
                 pool.members = [member for member in self.members.values() if member.address in pool.endpoints]

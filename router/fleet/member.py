@@ -1,4 +1,4 @@
-"""One cache of the fleet, a worker or one rank of it: how to reach it, what it says of itself, and its view."""
+"""The one owner of a worker's state. Health checks, feeds, warm-up and the fleet report events to it."""
 
 import logging
 from collections import deque
@@ -8,58 +8,92 @@ from yarl import URL
 
 from worker.engines import KNOWN_ENGINES, EngineProfile, profile_of
 from worker.net.http import join_host_port
-from worker.protocol.feed import Announcement, FeedPosition
+from worker.protocol.feed import Announcement, FeedPosition, Status
 
+from ..scheduling.index import BlockIndex
+from ..scheduling.request import TokenizedRequest
 from ..scheduling.worker_view import RANK_HEADER, WorkerView
 from .discovery.endpoints import Presence
+from .lifecycle import Event, Lifecycle, ShownState, State
 from .pool import Pool, TokenizationProfile
 from .token_source import Facts, TokenSource, Verdict, choose_source
 
 log = logging.getLogger("warmroute.fleet")
 
-State = Literal["starting", "warming", "ready", "down"]
+KEPT_POSITIONS = 3
+
+FeedSourceName = Literal["redis", "http"]
+ModelCards = dict[str, dict[str, Any]]  # the entries of /v1/models, by name
 
 
 class Member:
+    """One KV cache of the fleet: a worker, or one data-parallel rank of it.
+
+    Anyone may read its attributes, and only its own methods write them. `view` is the same worker as scheduling sees
+    it. Scheduling keeps the load there, and the member keeps all that the worker says of itself and of its cache.
+    """
+
     def __init__(self, address: str, pool: Pool, rank: int = 0) -> None:
         """`address` is the URL that it was found by: the worker's, or its sidecar's."""
         self.address = address
         self.pool = pool
         self.rank = rank
-        self.feed_url: str | None = None
         self.view = WorkerView("", address)
-        self.state: State = "starting"
-        self.probed = False
-        self.has_served = False
-        self.drained = False  # by an operator
-        self.models: dict[str, dict[str, Any]] | None = None  # cards by name; None if the worker will not say
+        self.models: ModelCards | None = None  # None if the worker will not say
         self.announcement: Announcement | None = None
-        self.positions: deque[FeedPosition] = deque(maxlen=3)  # from the latest health checks, oldest first
-        self.feed_source: str | None = None  # "redis" or "http"
+        self.positions: deque[FeedPosition] = deque(maxlen=KEPT_POSITIONS)  # from health checks, oldest first
+        self.feed_url: str | None = None  # a sidecar's
+        self.feed_source: FeedSourceName | None = None
+        self.feed_problem: str | None = None
         self.verdict: Verdict | None = None
         self.tokens = TokenSource("none", TokenizationProfile(None, self.profile))
-        self.health_problem: str | None = None
-        self.feed_problem: str | None = None
-        self.coverage_problem: str | None = None
-        self.warming_problem: str | None = None
-        self.describe_view()
+        self._lifecycle = Lifecycle()
+        self._kv_cache = self.view.kv_cache
+        self._health_problem: str | None = None
+        self._coverage_problem: str | None = None
+        self._warmup_problem: str | None = None
+        self.refresh_view()
+
+    # Its place in the life cycle.
+
+    @property
+    def state(self) -> State:
+        return self._lifecycle.state
+
+    @property
+    def shown_state(self) -> ShownState:
+        return self._lifecycle.shown_state(self._presence)
+
+    @property
+    def usable(self) -> bool:
+        return self._lifecycle.is_usable(self._presence)
+
+    @property
+    def drained(self) -> bool:
+        return self._lifecycle.drained
+
+    @property
+    def draining(self) -> bool:
+        return self._lifecycle.is_draining(self._presence)
+
+    @property
+    def probed(self) -> bool:
+        return self._lifecycle.probed
+
+    @property
+    def has_served(self) -> bool:
+        return self._lifecycle.has_served
+
+    @property
+    def _presence(self) -> Presence | None:
+        return self.pool.endpoints.get(self.address)
+
+    # What is known of it.
 
     @property
     def url(self) -> str:
         """Where it serves inference."""
         return self.view.url
-
-    @property
-    def draining(self) -> bool:
-        return self.drained or self.pool.endpoints.get(self.address) is Presence.TERMINATING
-
-    @property
-    def usable(self) -> bool:
-        return self.state == "ready" and not self.drained and self.pool.endpoints.get(self.address) is Presence.READY
-
-    @property
-    def shown_state(self) -> str:
-        return "draining" if self.draining else "starting" if self.state == "ready" and not self.usable else self.state
 
     @property
     def ranks(self) -> int:
@@ -86,23 +120,44 @@ class Member:
         return self.verdict is not None and not self.verdict.unusable and self.pool.tokenizer != "local"
 
     @property
+    def first_model(self) -> str | None:
+        return next(iter(self.models or ()), None)
+
+    @property
+    def base_model(self) -> str | None:
+        """The first of its models that is not a LoRA adapter."""
+        return next((name for name in self.models or () if name not in self.adapters), None)
+
+    @property
     def adapters(self) -> dict[str, object]:
         """Where the weights of each LoRA adapter came from."""
         return {name: card.get("root") for name, card in (self.models or {}).items() if card.get("parent")}
 
     @property
+    def index(self) -> BlockIndex | None:
+        return self._kv_cache.index
+
+    @property
+    def awaits_index(self) -> bool:
+        """Whether it has a feed that the index is not following yet."""
+        return bool(self.positions) and not self._kv_cache.current
+
+    @property
     def problems(self) -> list[str]:
-        model = self.pool.model
-        misnamed = not self.serves(model or None) and f"it serves {', '.join(self.models or ())}, and not {model}"
-        found = self.health_problem, misnamed, self.tokens.problem, self.feed_problem, self.coverage_problem
+        found = [self._health_problem]
+        if not self.serves(self.pool.model or None):
+            found.append(f"it serves {', '.join(self.models or ())}, and not {self.pool.model}")
+        found += [self.tokens.problem, self.feed_problem, self._coverage_problem, self._warmup_problem]
         unsalted = ", ".join(path for path, obeys in self.view.obeys_salt.items() if not obeys)
-        shared = unsalted and f"it ignores cache_salt on {unsalted}, so it gets no tenant's requests there"
-        return [problem for problem in (*found, self.warming_problem, shared) if problem]
+        if unsalted:
+            found.append(f"it ignores cache_salt on {unsalted}, so it gets no tenant's requests there")
+        return [problem for problem in found if problem]
 
     def is_called(self, name: str) -> bool:
-        own_name = self.view.id.rpartition("/")[0] if self.ranks > 1 else self.view.id
+        """Whether an operator may mean this member by `name`: an id, with or without a rank, or an address."""
+        id_without_rank = self.view.id.rpartition("/")[0] if self.ranks > 1 else self.view.id
         urls = (self.url, self.address, self.url.partition("://")[2])
-        return name in (self.view.id, own_name) or name.rstrip("/") in urls
+        return name in (self.view.id, id_without_rank) or name.rstrip("/") in urls
 
     def serves(self, model: str | None) -> bool:
         if model is None or self.models is None or model in self.models:
@@ -110,37 +165,165 @@ class Member:
         base, _, adapter = model.partition(":")
         return base in self.models and adapter in self.adapters
 
-    def describe_view(self) -> None:
-        """Called whenever the member has learnt something of itself."""
+    # Events from the fleet.
+
+    def move_to(self, pool: Pool) -> None:
+        self.pool = pool
+        self.refresh_view()
+
+    def set_drained(self, drained: bool) -> None:
+        self._lifecycle.handle(Event.DRAINED if drained else Event.UNDRAINED)
+
+    def tick(self, now_s: float) -> None:
+        """Lets time pass for a worker that gets no requests, so that its drift is still judged."""
+        self._kv_cache.advance(now_s)
+
+    def note_failure(self, event: Event, problem: str) -> bool:
+        """A health check or a request has failed. True if that takes a ready worker down."""
+        was_ready = self.state == "ready"
+        self._lifecycle.handle(event)
+        if self.state == "ready":
+            return False
+        self._health_problem = problem
+        if was_ready:
+            log.warning("worker %s is down: %s", self.view.id, problem)
+            if not self._kv_cache.current and not self.positions:  # without a feed, a restart would go unseen
+                self._kv_cache.forget()
+        return was_ready
+
+    # Events from health checks and probes.
+
+    def note_sidecar(self, engine_url: str) -> None:
+        """The member's address has turned out to be the sidecar of the engine at `engine_url`."""
+        self.view.url = engine_url
+        self.feed_url = self.address
+
+    def note_sidecar_failure(self, problem: str) -> None:
+        self.positions.clear()
+        if not self._kv_cache.current:
+            self.feed_problem = problem
+
+    def note_position(self, position: FeedPosition | None) -> None:
+        """A new epoch is a new process with another cache, so the index goes, unless the feed has replaced it."""
+        epoch = position.epoch if position else None
+        if self.positions and epoch != self.positions[-1].epoch:
+            self.positions.clear()
+            if self.index is None or self.index.epoch != epoch:
+                self._kv_cache.forget()
+        if position:
+            self.positions.append(position)
+
+    def note_possible_restart(self) -> None:
+        """The worker may run another release now, so its handling of `cache_salt` must be checked again."""
+        self.view.obeys_salt.clear()
+
+    def note_models(self, models: ModelCards | None) -> None:
+        """An adapter that is gone, or has other weights, makes the blocks that were sent for it worthless."""
+        adapters_before = self.adapters
+        self.models = models
+        adapters = self.adapters
+        if any(name not in adapters or adapters[name] != weights for name, weights in adapters_before.items()):
+            self._kv_cache.speculative.clear()
+
+    def note_verdict(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+        self.refresh_view()
+
+    def note_salt_check(self, path: str, obeys: bool) -> None:
+        self.view.obeys_salt[path] = obeys
+
+    def note_answering(self) -> None:
+        """A worker that is not ready has answered a health check. Its warm-up comes next."""
+        self._health_problem = None
+        self._warmup_problem = None
+        self.view.counts_hits = False
+
+    def note_check_passed(self) -> None:
+        if self.state != "ready":
+            log.info("worker %s is ready (%s index)", self.view.id, self._kv_cache.quality)
+        self._lifecycle.handle(Event.CHECK_PASSED)
+
+    # Events from warm-up and pins.
+
+    def note_warmup_started(self) -> None:
+        self._lifecycle.handle(Event.WARMUP_STARTED)
+
+    def note_warmup_failure(self, problem: str) -> None:
+        log.warning("worker %s: %s", self.view.id, problem)
+        self._warmup_problem = problem
+
+    def note_prefill(self, request: TokenizedRequest, now_s: float) -> None:
+        """The worker has computed a prompt that the router itself sent."""
+        self._kv_cache.note_computed(request, self._kv_cache.add_pending(request), now_s)
+
+    # Events from its feed.
+
+    def note_status(self, status: Status) -> bool:
+        """True if the worker announces something new, such as its id, size or ranks."""
+        worker = status.worker
+        self._kv_cache.note_status(status)
+        problem = status.problem
+        if not problem and not worker.block_size:
+            problem = "it announces no block size"
+        if problem and problem != self._coverage_problem:
+            log.warning("the index of worker %s is %s: %s", worker.id, self._kv_cache.quality, problem)
+        self._coverage_problem = problem
+        if worker == self.announcement:
+            return False
+        self.announcement = worker
+        self.feed_url = self.feed_url or worker.feed_url
+        self._kv_cache.note_announcement(worker)
+        return True
+
+    def note_snapshot(self, index: BlockIndex, now_s: float) -> None:
+        self._kv_cache.install(index, now_s)
+
+    def note_following(self, source: FeedSourceName) -> None:
+        if self.index and not self._kv_cache.current:
+            self._kv_cache.resume()
+        self.feed_source = source
+        self.feed_problem = None
+
+    def note_no_feed(self) -> None:
+        self._kv_cache.pause()
+        self.feed_source = None
+
+    def note_feed_failure(self, problem: str) -> None:
+        if not self.feed_problem and self.state != "down":
+            log.warning("worker %s: %s", self.view.id, problem)
+        self.note_no_feed()
+        self.feed_problem = problem
+
+    def note_feed_gap(self) -> None:
+        """Changes were lost, and no source can supply them."""
+        self._kv_cache.invalidate()
+
+    def refresh_view(self) -> None:
+        """Works out the view's id, headers and tokenization again, after a round of events."""
         known = self.positions[-1] if self.positions else self.announcement
         name = known.id if known else join_host_port(URL(self.url).host or "", URL(self.url).port or 80)
         self.view.id = f"{name}/{self.rank}" if self.ranks > 1 else name
         self.view.headers = {RANK_HEADER: str(self.rank)} if self.ranks > 1 else {}
         self.view.omits_zero_count = self.profile.omits_zero_count
-        if feed_port := self.pool.spec.feed_port:
-            self.feed_url = str(URL(self.address).with_port(feed_port).origin())
-        self._choose_tokens()
+        if self.pool.spec.feed_port:
+            self.feed_url = str(URL(self.address).with_port(self.pool.spec.feed_port).origin())
+        self._choose_token_source()
 
-    def _choose_tokens(self) -> None:
-        """A fingerprint that cannot be checked is no mismatch."""
-        pool, mismatch = self.pool, None
-        ours = pool.renderer.fingerprint if pool.renderer else None
-        theirs = self.announcement.fingerprint if self.announcement else None
-        if ours and theirs and theirs != ours:
-            mismatch = f"its tokenizer or chat template (fingerprint {theirs}) is not the router's ({ours})"
+    def _choose_token_source(self) -> None:
+        pool = self.pool
+        mismatch = self._fingerprint_mismatch()
         has_feed = bool(self.positions or self.announcement)
         tokens = choose_source(Facts(pool.tokenizer, pool.renderer, self.profile, self.verdict, mismatch, has_feed))
         if tokens.problem and tokens.problem != self.tokens.problem:
             log.warning("worker %s: %s", self.view.id, tokens.problem)
-        self.tokens, self.view.tokenization = tokens, tokens.tokenization
-        self.view.kv_cache.comparable = tokens.source == "engine" or (tokens.source == "local" and not mismatch)
+        self.tokens = tokens
+        self.view.tokenization = tokens.tokenization
+        self._kv_cache.set_comparable(tokens.source == "engine" or (tokens.source == "local" and not mismatch))
 
-    def note_position(self, position: FeedPosition | None) -> None:
-        """A new epoch is a new process, whose cache may hold anything. Its feed may have said so first."""
-        if self.positions and (position is None or position.epoch != self.positions[-1].epoch):
-            self.positions.clear()
-            index = self.view.kv_cache.index
-            if not (position and index and index.epoch == position.epoch):
-                self.view.kv_cache.forget()
-        if position:
-            self.positions.append(position)
+    def _fingerprint_mismatch(self) -> str | None:
+        """None also if either side has no fingerprint."""
+        ours = self.pool.renderer.fingerprint if self.pool.renderer else None
+        theirs = self.announcement.fingerprint if self.announcement else None
+        if ours and theirs and theirs != ours:
+            return f"its tokenizer or chat template (fingerprint {theirs}) is not the router's ({ours})"
+        return None

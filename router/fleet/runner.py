@@ -11,10 +11,11 @@ from worker.protocol.feed import MAX_RANKS
 from ..scheduling.placer import Placer
 from .control import Control
 from .discovery.endpoints import Presence
-from .feeds.follower import Follower
+from .feeds.follower import Follower, feed_sources
 from .feeds.leases import Leases
 from .fleet import Fleet
 from .health import HealthCheck
+from .lifecycle import Event
 from .member import Member
 from .pool import Pool
 from .pools import Pools
@@ -23,12 +24,14 @@ from .route import ModelPlan, Route
 log = logging.getLogger("warmroute.fleet")
 
 SETTLE_S = 3.0
+TICK_S = 1.0
 
 
 class FleetRunner:
-    """Its tasks run in `tasks`: a bug in any of them ends the router, rather than leaving it blind.
+    """Adds and removes members as the pools find them, and runs their tasks. It implements `HealthListener`.
 
-    `warm` is awaited before a worker gets users. `abandon` gives up on the requests to a URL.
+    All its tasks run in `tasks`, so a bug in any of them ends the router and does not leave it blind.
+    `warm` is awaited before a worker gets clients' requests. `abandon` gives up on the requests in flight to a URL.
     """
 
     def __init__(
@@ -51,16 +54,19 @@ class FleetRunner:
         self._warm = warm
         self._abandon = abandon
         self._tasks: dict[Member, list[asyncio.Task[None]]] = {}
+        self._ticker = tasks.create_task(self._tick())
 
     async def configure(self, plans: list[ModelPlan], drained: set[str]) -> None:
         errors = await self.pools.fatal_errors(each.pool for plan in plans for each in plan.transitions)
         routes: dict[str, Route] = {}
         taken: list[Pool] = []
         for plan in plans:
-            route = routes[plan.spec.name] = self.fleet.routes.get(plan.spec.name) or Route(plan)
+            route = self.fleet.routes.get(plan.spec.name) or Route(plan)
+            routes[plan.spec.name] = route
             for transition in plan.transitions:
                 pool = self.pools.take(plan.spec, transition.pool, taken, self._reconcile)
-                pool.fatal_error = errors.get(transition.pool) or (pool.fatal_error if transition.pool.local else None)
+                failed_to_start = pool.fatal_error if transition.pool.local else None
+                pool.fatal_error = errors.get(transition.pool) or failed_to_start
                 taken.append(pool)
             route.configure(plan, taken[-len(plan.transitions) :])
         self.fleet.set_routes(routes, drained)
@@ -69,6 +75,7 @@ class FleetRunner:
         self._reconcile()
 
     def close(self) -> None:
+        self._ticker.cancel()
         self.pools.close(self._group)
         for tasks in self._tasks.values():
             for task in tasks:
@@ -83,7 +90,7 @@ class FleetRunner:
         return searched and all(member.probed for member in self.fleet.members.values())
 
     async def settle(self, sessions_read: asyncio.Event | None) -> None:
-        """Waits briefly for that, so that the first requests find workers."""
+        """Waits up to `SETTLE_S` for `has_settled`, so that the first requests find workers."""
         until_s = time.monotonic() + SETTLE_S
         while time.monotonic() < until_s:
             await asyncio.sleep(0.02)
@@ -107,8 +114,7 @@ class FleetRunner:
             wanted |= {address: pool for address in pool.endpoints if address not in wanted}
         for member in list(self.fleet.members.values()):
             if member.address in wanted:
-                member.pool = wanted[member.address]
-                member.describe_view()
+                member.move_to(wanted[member.address])
             else:
                 self._remove(member)
         for address, pool in wanted.items():
@@ -118,40 +124,54 @@ class FleetRunner:
 
     def _add(self, member: Member) -> None:
         self.fleet.members[_key(member.address, member.rank)] = member
-        on_change = partial(self._note_change, member)
-        health = HealthCheck(member, self._control, on_change, self._warm_up, self.fleet.mark_down, self._give_up)
-        follower = Follower(member, self._placer, self._control, self._leases, on_change)
+        health = HealthCheck(member, self._control, self)
+        sources = feed_sources(member, self._control, self._leases)
+        follower = Follower(member, self._placer, sources, partial(self.member_changed, member))
         self._tasks[member] = [self._group.create_task(health.run()), self._group.create_task(follower.run())]
 
     def _remove(self, member: Member) -> None:
-        """Its running requests go on."""
+        """The requests in flight to it go on."""
         log.info("worker %s has left", member.view.id)
         del self.fleet.members[_key(member.address, member.rank)]
         for task in self._tasks.pop(member):
             task.cancel()
 
-    def _give_up(self, member: Member) -> None:
-        """Only where another worker could take over: a silent one may yet finish."""
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            now_s = time.monotonic()
+            for member in self.fleet.members.values():
+                member.tick(now_s)
+
+    def check_failed(self, member: Member, event: Event, problem: str) -> None:
+        self.fleet.report_failure(member, event, problem)
+
+    def member_frozen(self, member: Member) -> None:
+        """Abandons its requests, but only if another worker could take them, since a frozen one may yet finish."""
         if any(member in route.members and route.candidates(None) for route in self.fleet.routes.values()):
             self._abandon(member.url)
 
-    async def _warm_up(self, member: Member) -> None:
+    async def warm_up(self, member: Member) -> None:
         self.fleet.regroup_soon()
         await self._warm(member)
 
-    def _note_change(self, member: Member) -> None:
-        """Rank 0 says how many ranks there are."""
-        members = self.fleet.members
+    def member_changed(self, member: Member) -> None:
         if member.rank == 0:
-            ranks = min(member.ranks, MAX_RANKS)
-            for rank in range(1, ranks):
-                if _key(member.address, rank) not in members:
-                    self._add(Member(member.address, member.pool, rank))
-            while surplus := members.get(_key(member.address, ranks)):
-                self._remove(surplus)
-                ranks += 1
-        member.describe_view()
+            self._match_ranks(member)
+        member.refresh_view()
         self.fleet.regroup_soon()
+
+    def _match_ranks(self, first: Member) -> None:
+        """Gives a worker as many members as its rank 0 announces data-parallel ranks."""
+        members = self.fleet.members
+        ranks = min(first.ranks, MAX_RANKS)
+        for rank in range(1, ranks):
+            if _key(first.address, rank) not in members:
+                self._add(Member(first.address, first.pool, rank))
+        surplus_rank = ranks
+        while _key(first.address, surplus_rank) in members:
+            self._remove(members[_key(first.address, surplus_rank)])
+            surplus_rank += 1
 
 
 def _key(address: str, rank: int) -> str:

@@ -28,7 +28,7 @@ _WORDS = "red blue green white black stone river cloud bread horse chair light".
 
 
 class SaltChecks:
-    """A worker is checked when a tenant first needs it on a route, and again after it has restarted."""
+    """Checks a worker when a tenant first needs it on a route, and again after it has restarted."""
 
     def __init__(self, fleet: Fleet, control: Control) -> None:
         self._fleet = fleet
@@ -45,7 +45,8 @@ class SaltChecks:
         workers = self._fleet.candidates(model)
         if all(path in worker.obeys_salt for worker in workers):
             return
-        pending = {task for member in self._fleet.ready(model) if (task := self._start(member, path))}
+        started = [self._start(member, path) for member in self._fleet.ready(model)]
+        pending = {task for task in started if task}
         waited = False
         while pending and not any(worker.obeys_salt.get(path) for worker in workers):
             _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
@@ -56,7 +57,7 @@ class SaltChecks:
     def _start(self, member: Member, path: str) -> asyncio.Task[None] | None:
         key = member.view, path
         if member.profile.obeys_salt:
-            member.view.obeys_salt[path] = True
+            member.note_salt_check(path, obeys=True)
         if path in member.view.obeys_salt or time.monotonic() - self._failed_s.get(key, -RETRY_S) < RETRY_S:
             return None
         if key not in self._running:
@@ -66,7 +67,8 @@ class SaltChecks:
     async def _check(self, member: Member, path: str) -> None:
         view = member.view
         try:
-            obeys = view.obeys_salt[path] = await self._obeys(member, path)
+            obeys = await self._obeys(member, path)
+            member.note_salt_check(path, obeys)
             self._failed_s.pop((view, path), None)
             if not obeys:
                 log.warning("worker %s ignores cache_salt on %s, so it gets no tenant's requests there", view.id, path)
@@ -85,7 +87,8 @@ class SaltChecks:
 
     async def _obeys(self, member: Member, path: str) -> bool:
         """Sends one new prompt with two salts. The second must hit no more than the first."""
-        body, salt = _new_request(member, path), secrets.token_hex(8)
+        body = _new_request(member, path)
+        salt = secrets.token_hex(8)
         try:
             first_tokens = await self._cached_tokens(member, path, body | {"cache_salt": salt})
             if await self._cached_tokens(member, path, body | {"cache_salt": secrets.token_hex(8)}) > first_tokens:
@@ -110,13 +113,14 @@ class SaltChecks:
         return False
 
     async def _cached_tokens(self, member: Member, path: str, body: dict[str, Any]) -> int:
-        usage, url = Usage(), member.url + path
+        usage = Usage()
+        url = member.url + path
         usage.read(await self._control.call("POST", url, timeout_s=TIMEOUT_S, body=body, headers=member.view.headers))
         return usage.cached_tokens or 0
 
 
 def _new_request(member: Member, path: str) -> dict[str, Any]:
-    """Long enough for a hit even on an engine that gives up a block or two of each."""
+    """A random prompt that is long enough for a hit, even on an engine that computes a hit's last block again."""
     kv_cache = member.view.kv_cache
     words = (2 + kv_cache.usable.dropped_blocks) * kv_cache.block_size + SPARE_WORDS
     text = " ".join([secrets.token_hex(8), *(secrets.choice(_WORDS) for _ in range(words))])
@@ -124,6 +128,6 @@ def _new_request(member: Member, path: str) -> dict[str, Any]:
     if path == COMPLETIONS:
         body = {"prompt": text, "max_tokens": 1}
     elif path == RESPONSES:
-        body = {"input": text, "max_output_tokens": 16, "store": False}  # OpenAI's least
-    model = next((name for name in member.models or () if name not in member.adapters), member.pool.model)
+        body = {"input": text, "max_output_tokens": 16, "store": False}  # the least that OpenAI allows
+    model = member.base_model or member.pool.model
     return body | {"model": model} if model else body
