@@ -43,11 +43,14 @@ class Worker:
     """It keeps its last two prompts on the device, and the one before on the host."""
 
     def __init__(self, name, history):
-        self.id, self.url = name, f"http://{name}:1"
+        self.id = name
+        self.url = f"http://{name}:1"
         self.feed = Feed(Announcement(name, self.url, ("m",), BLOCK_SIZE, 4096, fingerprint="same"), Load)
         self.writer = RedisWriter(REDIS_URL, self.feed)
         self.link = self.writer._redis
-        self.cache, self._chains, self._history = {}, [], history
+        self.cache = {}
+        self._chains = []
+        self._history = history
         self._publish(reset=False)
 
     async def run(self):
@@ -70,8 +73,10 @@ class Worker:
     def _publish(self, reset):
         tiers = {block: Tier.HOST for chain in self._chains[:-2] for block in chain}
         tiers |= {block: Tier.DEVICE for chain in self._chains[-2:] for block in chain}
-        before, self.cache = self.cache, {block: PLACES[tier] for block, tier in tiers.items()}
-        if moves := {block: tiers.get(block) for block in before | tiers if before.get(block) != self.cache.get(block)}:
+        before = self.cache
+        self.cache = {block: PLACES[tier] for block, tier in tiers.items()}
+        moves = {block: tiers.get(block) for block in before | tiers if before.get(block) != self.cache.get(block)}
+        if moves:
             self.feed.record(moves, reset)
         self._history[self.feed.log.epoch, self.feed.log.seq] = self.cache
 
@@ -84,22 +89,24 @@ def unwarmed_runner(fleet, placer, network, leases, pools, tasks):
 
 
 class Router:
+    """A router's fleet, placer, stores and rollout controller, without its proxy."""
+
     def __init__(self, network, models):
         self.leases = Leases(REDIS_URL)
         self.link = self.leases.redis
         self._load_changed = asyncio.Event()
         self.placer = Placer("cache_aware", Replicas(secrets.token_hex(8), self._load_changed.set))
-        self.store, self.pins = RolloutStore(self.link), PinStore(self.link)
+        self.store = RolloutStore(self.link)
+        self.pins = PinStore(self.link)
         self.serving = False
-        self._network, self._models = network, models
+        self._network = network
+        self._models = models
 
     async def run(self):
         async with asyncio.TaskGroup() as self.tasks:
             pools = Pools(Tokenizer(), None, True, None)
             self.fleet = Fleet(self.placer)
-            runner = self.runner = unwarmed_runner(
-                self.fleet, self.placer, self._network, self.leases, pools, self.tasks
-            )
+            runner = unwarmed_runner(self.fleet, self.placer, self._network, self.leases, pools, self.tasks)
             self.controller = Controller(runner, self.store, self.placer.replicas, self._models, "file", PolicyLoader())
             await self.controller.start()
             peers = Peers(self.placer, self.leases, self._load_changed, lambda: None)
@@ -123,18 +130,23 @@ class Router:
             self.tasks.create_task(attempt())
 
     async def request(self, prompt, session):
-        network, placer, now = self._network, self.placer, time.monotonic
-        workers, route = self.fleet.candidates("m"), self.fleet.route("m")
+        network = self._network
+        placer = self.placer
+        now = time.monotonic
+        workers = self.fleet.candidates("m")
+        route = self.fleet.route("m")
         decision = placer.decide(tokenized(prompt, session=session), workers, now(), split=route.split)
-        active, counts = placer.dispatch(decision, now()), Usage()
-        tally = route.new if route.role_of(active.worker) == "new" else route.old
+        active = placer.dispatch(decision, now())
+        counts = Usage()
+        canary_metrics = route.new if route.role_of(active.worker) == "new" else route.old
         await asyncio.sleep(network.rng.uniform(0, 0.1))
-        if (worker := network.workers.get(active.worker.url)) and not network.mishap():
+        worker = network.workers.get(active.worker.url)
+        if worker and not network.mishap():
             counts = Usage(len(prompt), worker.serve(prompt), 2)
             placer.first_token(active, now())
-            tally.count(None, 0.0, None, None)
+            canary_metrics.count(None, 0.0, None, None)
             network.counts["served"] += 1
             await asyncio.sleep(network.rng.uniform(0, 0.3))
         else:
-            tally.count_error()
+            canary_metrics.count_error()
         placer.finish(active, counts, now())

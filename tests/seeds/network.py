@@ -20,6 +20,8 @@ def _only_reads(command):
 
 
 class Network:
+    """Carries every call, and gives a share of them, `mishap_rate`, one of the `MISHAPS`."""
+
     def __init__(self, rng):
         self.rng = rng
         self.mishap_rate = 0.0
@@ -39,7 +41,8 @@ class Network:
     def mishap(self):
         if self.rng.random() >= self.mishap_rate:
             return None
-        self.counts[kind := self.rng.choice(MISHAPS)] += 1
+        kind = self.rng.choice(MISHAPS)
+        self.counts[kind] += 1
         return kind
 
     def replicate(self):
@@ -47,12 +50,14 @@ class Network:
 
     def fail_over(self, empty=False):
         """To a replica that is behind. The old master may go on taking writes for a while."""
-        old, self.master = self.master, self.master + 1
+        old = self.master
+        self.master += 1
         self.servers[self.master] = RedisModel() if empty else self.rng.choice(self._replicas).copy()
         asyncio.get_running_loop().call_later(self.rng.choice([0, 0, 1.5]), self.servers.pop, old)
 
     async def exchange(self, port, commands):
-        mishap, loop = self.mishap(), asyncio.get_running_loop()
+        mishap = self.mishap()
+        loop = asyncio.get_running_loop()
         if self.redis_state == "down" or port not in self.servers:
             raise ConnectionRefusedError
         if mishap in ("late", "repeated"):
@@ -82,19 +87,25 @@ class Network:
         return self._execute(port, [command])
 
     def _execute(self, port, commands):
+        if port not in self.servers:
+            return []
         replies = []
-        for command in commands if port in self.servers else ():
+        for command in commands:
             try:
                 if self.redis_state == "full" and command[0] not in READS and not _only_reads(command):
                     raise OutOfMemoryError("command not allowed when used memory > 'maxmemory'")
                 replies.append(self.servers[port].run(*command))
             except ResponseError as error:
                 replies.append(error)
-            for read, woken, timer in self._readers if "XADD" in command[1:] else ():
-                if command[3] in read and not woken.done():
-                    timer.cancel()
-                    woken.set_result(None)
+            if "XADD" in command[1:]:
+                self._wake_readers(command[3])
         return replies
+
+    def _wake_readers(self, key):
+        for read, woken, timer in self._readers:
+            if key in read and not woken.done():
+                timer.cancel()
+                woken.set_result(None)
 
 
 class Link(RedisLink):
@@ -132,7 +143,9 @@ class Control:
         return msgspec.json.encode(health if url.endswith("/health") else {"data": [{"id": "m"}]})
 
     async def lines(self, url, params):
-        network, feed, held = self._network, self._reach(url).feed, []
+        network = self._network
+        feed = self._reach(url).feed
+        held = []  # changes that come late, or again
         async with contextlib.aclosing(feed.messages(params.get("epoch"), int(params.get("after", -1)))) as batches:
             async for messages in batches:
                 for message in messages:

@@ -7,7 +7,8 @@ from lupa.lua51 import LuaRuntime
 from redis.exceptions import ResponseError
 
 SCAN_PAGES = 2
-_lua, _compiled = LuaRuntime(encoding=None), {}
+_lua = LuaRuntime(encoding=None)
+_compiled = {}
 
 
 def _bytes(value):
@@ -15,7 +16,9 @@ def _bytes(value):
 
 
 def _to_lua(reply):
-    return _lua.table(*map(_to_lua, reply)) if type(reply) is list else False if reply is None else reply
+    if type(reply) is list:
+        return _lua.table(*map(_to_lua, reply))
+    return False if reply is None else reply
 
 
 def _from_lua(value):

@@ -28,7 +28,9 @@ def main(seeds):
         world, failure = run_seed(int(seeds))
         print(*world.events, failure or "passed", sep="\n")
         return bool(failure)
-    numbers, totals, failures = range(*map(int, seeds.split(":"))), Counter(), 0
+    numbers = range(*map(int, seeds.split(":")))
+    totals = Counter()
+    failures = 0
     with multiprocessing.Pool() as pool:
         for counts, failure in pool.imap(_outcome, numbers, 10):
             totals += counts

@@ -24,14 +24,16 @@ from worker.protocol.redis_layout import FleetKeys
 
 
 async def test_redis_may_fail_just_after_a_router_has_read_of_a_new_rollout():
-    placer, store = Placer("cache_aware"), RolloutStore(None)
+    placer = Placer("cache_aware")
+    store = RolloutStore(None)
 
     async def read_and_fail():
         store.state = start(start(State(), BLUE, "file", 0.0), GREEN, "apply", 0.0)
         raise TimeoutError
 
     async with asyncio.TaskGroup() as tasks:
-        network, pools = Network(random.Random(0)), Pools(None, None, True, None)
+        network = Network(random.Random(0))
+        pools = Pools(None, None, True, None)
         runner = unwarmed_runner(Fleet(placer), placer, network, None, pools, tasks)
         controller = Controller(runner, store, placer.replicas, BLUE, "file", PolicyLoader())
         await controller.start()

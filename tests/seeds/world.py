@@ -31,13 +31,15 @@ SMALL_LIMITS = {  # so that a short run meets them
     "worker.publisher.log.SNAPSHOT_PAGE_BLOCKS": 4,
     "worker.publisher.redis_writer.KEPT_CHANGES": 5,
     "worker.publisher.redis_writer.CHANGES_PER_WRITE": 3,
-    "router.fleet.feeds.redis_feed.READ_CHANGES": 2,
-    "router.fleet.feeds.redis_feed.LOADS_AT_ONCE": 1,
-    "router.fleet.feeds.redis_feed.TURN_BYTES": 500,
+    "router.fleet.feeds.redis_reader.READ_CHANGES": 2,
+    "router.fleet.feeds.redis_reader.LOADS_AT_ONCE": 1,
+    "router.fleet.feeds.redis_reader.TURN_BYTES": 500,
 }
 
 
 class World:
+    """Three workers, two routers and a Redis. The seed decides every fault and every delay."""
+
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.network = Network(self.rng)
@@ -65,7 +67,8 @@ class World:
             (1800, {FleetKeys().pins, FleetKeys().rollout}),
         ):
             await asyncio.sleep(wait_s)
-            assert not (left := self.network.redis.live_keys() - allowed), f"left in Redis: {left}"
+            left = self.network.redis.live_keys() - allowed
+            assert not left, f"left in Redis: {left}"
 
     async def _storm(self):
         self.network.mishap_rate = self.rng.choice([0, 0.02, 0.05, 0.2])
@@ -81,14 +84,18 @@ class World:
 
     async def _heal(self):
         network = self.network
-        network.mishap_rate, network.http_down = 0, False
+        network.mishap_rate = 0
+        network.http_down = False
         self._note("calm")
         until_s = time.monotonic() + HEALING_S
-        while network.redis_state != "well" and (wrong := next(self._wrong_indexes(), None)):
+        while network.redis_state != "well":
+            wrong = next(self._wrong_indexes(), None)
+            if not wrong:
+                break
             assert time.monotonic() < until_s, f"without Redis, {wrong}"
             await self._tick()
         network.redis_state = "well"
-        while wrong := next(self._wrongs(), None):
+        while wrong := next(self._violations(), None):
             assert time.monotonic() < until_s, f"{HEALING_S} s after the last fault, {wrong}"
             for router in self.routers.values():
                 for name in router.store.state.drained:
@@ -105,7 +112,9 @@ class World:
         for router in self.routers.values():
             for view in router.placer.workers:
                 assert view.in_flight >= 0 and view.requests >= 0
-                if (index := view.kv_cache.index) and (cache := self.history.get((index.epoch, index.seq))) is not None:
+                index = view.kv_cache.index
+                cache = self.history.get((index.epoch, index.seq)) if index else None
+                if cache is not None:
                     assert dict(index.tiers.items()) == cache, f"the index of {view.id} is wrong at {index.seq}"
 
     def _send_request(self):
@@ -118,7 +127,8 @@ class World:
             self.rng.choice(list(self.routers.values())).start(call)
 
     def _inject(self, fault):
-        rng, network = self.rng, self.network
+        rng = self.rng
+        network = self.network
         if fault in ("worker", "router"):
             name = rng.choice(WORKERS if fault == "worker" else ("router-1", "router-2"))
             if name in self._processes:
@@ -135,7 +145,8 @@ class World:
         self._note(fault, network.redis_state if fault == "redis" else "")
 
     def _order(self, order):
-        rng, pin = self.rng, FleetPin(NamedPin(self.rng.choice("ab"), prompt="text"), self.rng.random())
+        rng = self.rng
+        pin = FleetPin(NamedPin(rng.choice("ab"), prompt="text"), rng.random())
         calls = {
             "apply": lambda router: router.controller.apply(rng.choice([GREEN, GREEN, BLUE])),
             "roll_back": lambda router: router.controller.roll_back(),
@@ -165,7 +176,7 @@ class World:
         self.network.counts[event] += 1
         self.events.append(f"{time.monotonic() - 1000:9.6f} {event} {detail}")
 
-    def _wrongs(self):
+    def _violations(self):
         if len(self._processes) < len(WORKERS) + 2 or not all(router.serving for router in self.routers.values()):
             yield "a process has not started"
         if len(self.network.servers) > 1:
@@ -183,28 +194,31 @@ class World:
             yield f"the routers disagree on the sessions: {homes}"
         yield from self._wrong_indexes()
         for router in (first, second):
-            yield from self._wrongs_of(router)
+            yield from self._router_violations(router)
 
     def _wrong_indexes(self):
         for router in self.routers.values():
             for view in router.placer.workers:
-                index, worker = view.kv_cache.index, self.network.workers.get(view.url)
+                index = view.kv_cache.index
+                worker = self.network.workers.get(view.url)
                 if worker and (
                     not index or (index.epoch, dict(index.tiers.items())) != (worker.feed.log.epoch, worker.cache)
                 ):
                     yield f"the index of {view.id} is not its cache"
 
-    def _wrongs_of(self, router):
+    def _router_violations(self, router):
         colour = router.store.state.stable.models[0].pools[0].name
         if sorted(view.id for view in router.placer.workers) != [name for name in WORKERS if name.startswith(colour)]:
             yield f"a router's workers are not those of the pool {colour}"
         if len(router.placer.replicas) != 2:
             yield "a router counts a dead peer, or misses a live one"
         for member in router.fleet.members.values():
-            view, kv_cache = member.view, member.view.kv_cache
+            view = member.view
+            kv_cache = view.kv_cache
+            speculative = kv_cache.speculative
             if (member.state, member.feed_source, kv_cache.current) != ("ready", "redis", True):
                 yield f"{view.id} is {member.state}, with its feed from {member.feed_source}"
-            kv_cache.match(tokenized([]), time.monotonic())  # which lets claims lapse
+            kv_cache.match(tokenized([]), time.monotonic())  # which lets pending blocks expire
             counters = (
                 view.in_flight,
                 view.requests,
@@ -212,5 +226,5 @@ class World:
                 view.step_work,
                 view.queued_s(time.monotonic()),
             )
-            if any((*counters, view._kv.private_tokens, view._kv.marks, kv_cache._claims, kv_cache._claimed)):
+            if any((*counters, view._kv.private_tokens, view._kv.marks, speculative._entries, speculative.pending)):
                 yield f"a counter of {view.id} is not zero"

@@ -1,170 +1,96 @@
 """Keeps one worker's index current: from Redis while that keeps up, and otherwise from the worker itself.
 
-Both carry the same numbered changes, so the follower moves between them without loading anything again.
+Both sources carry the same numbered changes, so the follower moves between them without loading anything again.
 """
 
 import asyncio
-import logging
 import time
-from collections.abc import Callable
-from contextlib import aclosing
-from functools import partial
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
-from worker.net.redis_link import REDIS_FAULTS
-from worker.protocol.feed import Announcement, Change, Coverage, FeedError, Snapshot, Status, decode_message
-from worker.protocol.redis_layout import feed_name
+from worker.protocol.feed import Change, Status
 
-from ...scheduling.index import BlockIndex, FeedGapError
+from ...scheduling.index import BlockIndex
 from ...scheduling.placer import Placer
-from ...scheduling.usable_hit import UsableHit
-from ..control import CONTROL_FAULTS, Control, RefusedError, describe
-from ..member import Member
+from ..control import Control
+from ..member import FeedSourceName, Member
+from .http_source import HttpSource
 from .leases import Leases
+from .redis_source import RedisSource
+from .sync import FeedSync
 
-log = logging.getLogger("warmroute.fleet")
+FIRST_POLL_S = 0.025  # short, since the first health check is about to say where the feed is
+MAX_POLL_S = 0.25
 
-RETRY_S = 0.25
-REDIS_REST_S = 2.0  # after a fault in Redis's copy of the feed
+
+class FeedSource(Protocol):
+    """A place to read one worker's feed from. It does the I/O, and leaves every decision to a `FeedSync`."""
+
+    name: FeedSourceName
+
+    def is_available(self) -> bool: ...
+
+    async def read(self, sync: FeedSync) -> None:
+        """Returns when a source should be chosen again. It reports its own faults to the member."""
+
+
+def feed_sources(member: Member, control: Control, leases: Leases | None) -> list[FeedSource]:
+    """In the order of preference."""
+    if leases is None:
+        return [HttpSource(member, control, should_yield=lambda: False)]
+    redis = RedisSource(member, leases)
+    return [redis, HttpSource(member, control, should_yield=redis.is_available)]
 
 
 class Follower:
+    """Reads from the first available source. It calls `on_announcement` when the worker says something new."""
+
     def __init__(
-        self, member: Member, placer: Placer, control: Control, leases: Leases | None, on_change: Callable[[], None]
+        self, member: Member, placer: Placer, sources: Sequence[FeedSource], on_announcement: Callable[[], None]
     ) -> None:
         self._member = member
-        self._kv_cache = member.view.kv_cache
         self._placer = placer
-        self._control = control
-        self._leases = leases
-        self._on_change = on_change
-        self._redis_after_s = 0.0
+        self._sources = sources
+        self._on_announcement = on_announcement
 
     async def run(self) -> None:
-        pause_s = RETRY_S / 10  # short at first, for the first health check
+        poll_s = FIRST_POLL_S
         while True:
-            if self._leases and self._lease():
-                await self._follow_redis(self._leases)
-            elif self._member.positions:
-                await self._follow_worker()
+            source = next((each for each in self._sources if each.is_available()), None)
+            if source:
+                owner = _MemberIndex(self._member, self._placer, source.name, self._on_announcement)
+                await source.read(FeedSync(owner))
             else:
-                self._kv_cache.current, self._member.feed_source = False, None
-                await asyncio.sleep(pause_s)
-                pause_s = min(2 * pause_s, RETRY_S)
+                self._member.note_no_feed()
+                await asyncio.sleep(poll_s)
+                poll_s = min(2 * poll_s, MAX_POLL_S)
 
-    def _lease(self) -> Status | None:
-        return self._leases.current(self._member) if self._leases and time.monotonic() >= self._redis_after_s else None
 
-    async def _follow_redis(self, leases: Leases) -> None:
-        try:
-            while lease := self._lease():
-                await self._read_redis(leases, lease)
-        except REDIS_FAULTS as error:
-            leases.report(error)
-            self._redis_after_s = time.monotonic() + REDIS_REST_S
-        except FeedError as error:
-            # Nothing after the fault was applied, so the worker's own feed can carry on from there.
-            log.info("cannot follow %s in Redis: %s", self._member.view.id, error)
-            self._redis_after_s = time.monotonic() + REDIS_REST_S
-            if self._member.feed_problem:
-                self._kv_cache.distrust()
+class _MemberIndex:
+    """Implements `IndexOwner`: it adds the time to what a `FeedSync` decides, and tells the member and the placer."""
 
-    async def _read_redis(self, leases: Leases, lease: Status) -> None:
-        name, epoch = feed_name(lease.worker.id, lease.worker.rank), lease.epoch
+    def __init__(
+        self, member: Member, placer: Placer, source: FeedSourceName, on_announcement: Callable[[], None]
+    ) -> None:
+        self._member = member
+        self._placer = placer
+        self._source: FeedSourceName = source
+        self._on_announcement = on_announcement
 
-        def same_lease() -> Status | None:
-            return current if (current := self._lease()) and current.epoch == epoch else None
+    @property
+    def index(self) -> BlockIndex | None:
+        return self._member.index
 
-        self._note_status(lease)
-        index = self._kv_cache.index
-        if index is None or index.epoch != epoch:
-            if loaded := await leases.feeds.load(name, epoch, lambda: bool(same_lease())):
-                self._install(loaded, "redis")
-            return
-        with leases.feeds.tailing(name, index, partial(self._apply, index)) as tail:
-            while self._kv_cache.index is index and (latest := same_lease()):
-                self._note_status(latest)
-                await leases.feeds.reach(tail, latest.seq)
-                self._following("redis")
-                await tail.wait()
+    def note_status(self, status: Status) -> None:
+        self._placer.note_report(self._member.view, status.load, time.monotonic())
+        if self._member.note_status(status):
+            self._on_announcement()
 
-    async def _follow_worker(self) -> None:
-        try:
-            await self._read_worker()
-        except (*CONTROL_FAULTS, RefusedError, FeedError) as error:
-            self._kv_cache.current = False
-            if isinstance(error, FeedError):
-                self._kv_cache.distrust()
-            problem = f"cannot read its feed: {describe(error)}"
-            if isinstance(error, RefusedError) and error.status in (401, 403):
-                problem += "; give the router that token as --worker-admin-token"
-            if not self._member.feed_problem and self._member.state != "down":
-                log.warning("worker %s: %s", self._member.view.id, problem)
-            self._member.feed_source, self._member.feed_problem = None, problem
-            await asyncio.sleep(RETRY_S)
+    def install(self, index: BlockIndex) -> None:
+        self._member.note_snapshot(index, time.monotonic())
 
-    async def _read_worker(self) -> None:
-        index = self._kv_cache.index
-        params = {"rank": str(self._member.rank)} | ({"epoch": index.epoch, "after": str(index.seq)} if index else {})
-        url = f"{self._member.feed_url or self._member.url}/cache/events"
-        loading: BlockIndex | None = None
-        owed = False  # the last line was a status with a later number, so the next must bring changes
-        async with aclosing(self._control.lines(url, params)) as lines:
-            async for line in lines:
-                message = decode_message(line)
-                if isinstance(message, Status):
-                    self._note_status(message)
-                    if index and index.epoch == message.epoch:
-                        if owed:
-                            raise FeedGapError(f"the changes after {index.seq} did not come")
-                        self._following("http")
-                elif isinstance(message, Snapshot):
-                    loading = BlockIndex(message.epoch, message.seq) if message.first or not loading else loading
-                    loading.place(message.device, message.host)
-                    if message.last:
-                        index, loading = loading, None
-                        self._install(index, "http")
-                elif message and self._kv_cache.index is index:
-                    self._apply(index, message)
-                owed = bool(
-                    isinstance(message, Status) and index and index.epoch == message.epoch and index.seq < message.seq
-                )
-                if not loading and (self._kv_cache.index is not index or self._lease()):
-                    return
-        raise ConnectionResetError("the worker closed it")
-
-    def _install(self, index: BlockIndex, source: str) -> None:
-        self._kv_cache.install(index, time.monotonic())
-        self._following(source)
-
-    def _apply(self, index: BlockIndex | None, change: Change) -> None:
-        if index is None or self._kv_cache.index is not index or change.epoch != index.epoch:
-            raise FeedGapError("the worker has restarted")
+    def apply(self, change: Change) -> None:
         self._placer.apply(self._member.view, change, time.monotonic())
 
-    def _following(self, source: str) -> None:
-        if not self._kv_cache.current and self._kv_cache.index:
-            self._kv_cache.resume()
-        self._member.feed_source, self._member.feed_problem = source, None
-
-    def _note_status(self, status: Status) -> None:
-        member, kv_cache, worker = self._member, self._kv_cache, status.worker
-        self._placer.note_report(member.view, status.load, time.monotonic())
-        kv_cache.checkpoints = status.load.checkpoints
-        kv_cache.coverage = status.coverage if worker.block_size else Coverage.NONE
-        problem = status.problem or (None if worker.block_size else "it announces no block size")
-        if problem and problem != member.coverage_problem:
-            log.warning("the index of worker %s is %s: %s", worker.id, kv_cache.quality, problem)
-        member.coverage_problem = problem
-        if worker != member.announcement:
-            self._note_announcement(worker)
-
-    def _note_announcement(self, worker: Announcement) -> None:
-        member, kv_cache = self._member, self._kv_cache
-        member.announcement, member.feed_url = worker, member.feed_url or worker.feed_url
-        if worker.block_size not in (0, kv_cache.block_size):
-            kv_cache.forget()
-            kv_cache.block_size = worker.block_size
-        if worker.hit_limits != kv_cache.usable.limits:
-            kv_cache.usable = UsableHit(worker.hit_limits)
-        kv_cache.capacity_tokens, kv_cache.host_capacity_tokens = worker.capacity_tokens, worker.host_capacity_tokens
-        self._on_change()
+    def note_following(self) -> None:
+        self._member.note_following(self._source)

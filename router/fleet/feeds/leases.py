@@ -13,8 +13,8 @@ from worker.protocol.feed import FeedError, Status, decode_message
 from worker.protocol.redis_layout import feed_name
 
 from ..control import describe
-from ..member import Member
-from .redis_feed import RedisFeeds
+from ..member import KEPT_POSITIONS, Member
+from .redis_reader import RedisReader
 
 log = logging.getLogger("warmroute.fleet")
 
@@ -23,12 +23,17 @@ LEASES_PER_READ = 128
 
 
 class Leases:
+    """Polls every lease twice a second. A lease says that a worker is alive, and how far its feed in Redis has got.
+
+    It also owns the router's link to Redis, and `problem` says why Redis is unavailable.
+    """
+
     def __init__(self, url: str, fleet: str | None = None) -> None:
         self.redis = RedisLink(url, fleet)
-        self.feeds = RedisFeeds(self.redis)
+        self.reader = RedisReader(self.redis)
         self.problem: str | None = None
         self.by_name: dict[str, Status] = {}
-        self.by_url: dict[tuple[str, int], Status] = {}  # and rank
+        self.by_url: dict[tuple[str, int], Status] = {}  # by the worker's URL and rank
         self.polled = asyncio.Event()
         self._url = self.redis.url.shown
         self._unreadable: set[str] = set()
@@ -40,11 +45,13 @@ class Leases:
         if not member.positions:  # its sidecar may be out of the router's reach
             lease = self.by_url.get((member.url, member.rank))
             return lease if lease and lease.worker.feed_url else None
-        settled = member.positions[0]
-        lease = self.by_name.get(feed_name(settled.id, settled.rank))
-        if lease is None or lease.epoch != settled.epoch:
+        oldest = member.positions[0]
+        lease = self.by_name.get(feed_name(oldest.id, oldest.rank))
+        if lease is None or lease.epoch != oldest.epoch:
             return None
-        return lease if lease.seq >= settled.seq or len(member.positions) < 3 else None
+        # Redis lags if it still lacks a change that the worker had two health checks ago.
+        lags = lease.seq < oldest.seq and len(member.positions) == KEPT_POSITIONS
+        return None if lags else lease
 
     def report(self, error: BaseException) -> None:
         if not self.problem:
@@ -54,7 +61,7 @@ class Leases:
 
     async def run(self, on_poll: Callable[[], None]) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.feeds.run())
+            tasks.create_task(self.reader.run())
             await self._watch(on_poll)
 
     async def _watch(self, on_poll: Callable[[], None]) -> None:
@@ -68,7 +75,7 @@ class Leases:
             except REDIS_FAULTS as error:
                 self.report(error)
             self.polled.set()
-            await self.feeds.wake_all()
+            await self.reader.note_leases_polled()
             await asyncio.sleep(INTERVAL_S)
 
     async def _poll(self) -> None:
@@ -81,9 +88,12 @@ class Leases:
         for start in range(0, len(names), LEASES_PER_READ):
             page = names[start : start + LEASES_PER_READ]
             rows = await self.redis.batch([("HMGET", keys.feed(name).lease, "seq", "status") for name in page])
-            leases |= {name: self._read(name, *row) for name, row in zip(page, rows, strict=True) if row[1]}
-        if lapsed := [name for name in names if name not in leases]:  # a live worker adds its name again in a second
-            await self.redis.batch([("SREM", keys.feeds, *lapsed)], keep_errors=True)
+            for name, (seq, status) in zip(page, rows, strict=True):
+                if status:
+                    leases[name] = self._read(name, seq, status)
+        expired = [name for name in names if name not in leases]
+        if expired:  # a live worker adds its name again within a second
+            await self.redis.batch([("SREM", keys.feeds, *expired)], keep_errors=True)
         self.by_name = {name: lease for name, lease in leases.items() if lease}
         self.by_url = {(lease.worker.url, lease.worker.rank): lease for lease in self.by_name.values()}
         self._unreadable &= leases.keys()

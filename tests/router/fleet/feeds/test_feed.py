@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
-from router.fleet.feeds.redis_feed import load_index
+from router.fleet.feeds.redis_reader import read_snapshot
+from router.fleet.feeds.sync import FeedSync
+from tests.support.index_owner import Owner
 from tests.support.publishing import NAME, Publisher, agrees, writing
 from tests.support.stand_in import live_router, until
 from worker.net.redis_link import RedisLink
@@ -19,14 +21,18 @@ async def test_a_reader_gets_a_true_copy_while_the_sets_change(enter, redis):
     worker.churn(40_000)
     await enter(writing(redis.url, worker.feed))
     await until(lambda: redis.client.exists(KEYS.blocks))
-    client, states = RedisLink(redis.url), {}
-    loading = asyncio.create_task(load_index(client, KEYS, worker.feed.log.epoch))
+    client = RedisLink(redis.url)
+    states = {}
+    owner = Owner()
+    sync = FeedSync(owner)
+    loading = asyncio.create_task(read_snapshot(client, KEYS, worker.feed.log.epoch, sync))
     while not loading.done():
         await asyncio.sleep(0)
         states[worker.feed.log.seq] = set(worker.tiers)
         worker.churn(20)
         await asyncio.sleep(0.001)
-    index = loading.result()
+    sync.finish_snapshot(loading.result())
+    index = owner.index
     assert index.seq > min(states) and set(index.tiers) == states[index.seq]
     await client.aclose()
 

@@ -1,0 +1,246 @@
+"""Fetches all workers' snapshots and changes from Redis, over a few connections and with one blocking read."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from redis.exceptions import ResponseError
+
+from worker.net.redis_link import REDIS_FAULTS, Command, RedisLink, script
+from worker.protocol.feed import Change, FeedError, decode_message
+from worker.protocol.redis_layout import FeedKeys
+
+from ...scheduling.index import HASH_BYTES, FeedGapError
+from .sync import FeedSync, SnapshotTotals
+
+SCAN_BLOCKS = 4096
+LOADS_AT_ONCE = 3
+READ_FEEDS = 64
+READ_CHANGES = 16
+READ_NOTIFICATIONS = 1024
+TURN_BYTES = 96 << 10  # of changes, applied before other tasks get a turn
+CHANGE_OVERHEAD_BYTES = 256  # what an empty change counts for
+WAIT_MS = 500
+RETRY_S = 0.5
+
+_TOTALS = """
+local lease = redis.call('HMGET', KEYS[1], 'epoch', 'seq')
+return {lease[1], lease[2], redis.call('SCARD', KEYS[2]), redis.call('SCARD', KEYS[3])}
+"""
+
+
+class Tail:
+    """A subscription to one worker's stream of changes. The reader passes them to `sync`, and a fault ends it."""
+
+    def __init__(self, key: str, sync: FeedSync) -> None:
+        self.key = key
+        self.sync = sync
+        self.open = True
+        self.is_catching_up = False  # whether its last wait was for changes, and not for the next poll of the leases
+        self._error: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def wait_for_changes(self) -> None:
+        self.is_catching_up = True
+        await self._wait()
+
+    async def wait_for_leases(self) -> None:
+        self.is_catching_up = False
+        await self._wait()
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def fail(self, error: Exception) -> None:
+        """The present wait, or else the next, raises `error`."""
+        self._error = error
+        self.open = False
+        self.wake()
+
+    async def _wait(self) -> None:
+        if not self._error:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        if self._error:
+            raise self._error
+
+
+class RedisReader:
+    """Reads for every `RedisSource` of a router.
+
+    It blocks on one notification stream, which names the feeds that changed, and then reads those in batches. If a
+    notification is lost, the change is read when the worker's lease shows its number.
+    """
+
+    def __init__(self, redis: RedisLink) -> None:
+        self._redis = redis
+        self._tails: dict[bytes, list[Tail]] = {}  # by feed name
+        self._due: dict[Tail, None] = {}  # those that may have changes to read, in order
+        self._any_due = asyncio.Event()
+        self._loads = asyncio.Semaphore(LOADS_AT_ONCE)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._listen())
+            while True:
+                await self._any_due.wait()
+                self._any_due.clear()
+                while self._due:
+                    await self._read(list(islice(self._due, READ_FEEDS)))
+
+    async def load(self, name: str, epoch: str, sync: FeedSync, is_wanted: Callable[[], bool]) -> None:
+        """Gives `sync` a snapshot, unless it is no longer wanted when its turn comes or when it has been read."""
+        async with self._loads:
+            if not is_wanted():
+                return
+            totals = await read_snapshot(self._redis, self._redis.keys.feed(name), epoch, sync)
+        if is_wanted():
+            sync.finish_snapshot(totals)
+
+    @contextlib.contextmanager
+    def tailing(self, name: str, sync: FeedSync) -> Iterator[Tail]:
+        tail = Tail(self._redis.keys.feed(name).changes, sync)
+        tails = self._tails.setdefault(name.encode(), [])
+        tails.append(tail)
+        self._schedule(tail)
+        try:
+            yield tail
+        finally:
+            tail.open = False
+            tails.remove(tail)
+            if not tails:
+                del self._tails[name.encode()]
+
+    async def catch_up(self, tail: Tail) -> None:
+        """Returns once the tail has the changes that it expects, or all that Redis has."""
+        if tail.sync.is_behind:
+            self._schedule(tail)
+            await tail.wait_for_changes()
+
+    async def note_leases_polled(self) -> None:
+        """Wakes the tails that wait for that, a few at a time, so that a large fleet holds up no request."""
+        all_tails = [tail for tails in self._tails.values() for tail in tails]
+        for number, tail in enumerate(all_tails, 1):
+            if not tail.is_catching_up:
+                tail.wake()
+            if number % READ_FEEDS == 0:
+                await asyncio.sleep(0)
+
+    def _schedule(self, tail: Tail) -> None:
+        self._due[tail] = None
+        self._any_due.set()
+
+    async def _listen(self) -> None:
+        last_id = b"0-0"
+        interruptions = self._redis.interruptions
+        while True:
+            if interruptions != self._redis.interruptions:  # after a failover, ids come from another server's clock
+                last_id = b"0-0"
+                interruptions = self._redis.interruptions
+            try:
+                reply = await self._redis.call(
+                    "XREAD", "COUNT", READ_NOTIFICATIONS, "BLOCK", WAIT_MS, "STREAMS", self._redis.keys.bell, last_id
+                )
+            except REDIS_FAULTS:  # the poll of the leases reports it
+                await asyncio.sleep(RETRY_S)
+                continue
+            for entry_id, fields in _entries(reply):
+                last_id = entry_id
+                for tail in self._tails.get(fields[1], ()):
+                    self._schedule(tail)
+
+    async def _read(self, due: list[Tail]) -> None:
+        for tail in due:
+            del self._due[tail]
+        tails = [tail for tail in due if tail.open]
+        try:
+            commands = [_read_after(tail.key, tail.sync.seq, READ_CHANGES) for tail in tails]
+            replies = await self._redis.batch(commands, keep_errors=True)
+        except REDIS_FAULTS as error:
+            for tail in (*tails, *self._due):
+                tail.fail(error)
+            return
+        applied_bytes = 0
+        for tail, reply in zip(tails, replies, strict=True):
+            seq_before = tail.sync.seq
+            try:
+                for change in _changes(reply):
+                    if not tail.open:
+                        break
+                    tail.sync.apply(change)
+                    applied_bytes += CHANGE_OVERHEAD_BYTES + len(change.device) + len(change.host) + len(change.gone)
+                    if applied_bytes > TURN_BYTES:
+                        applied_bytes = 0
+                        await asyncio.sleep(0)
+            except FeedError as error:
+                tail.fail(error)
+            if tail.sync.seq - seq_before == READ_CHANGES:  # a full page, so there may be more
+                self._schedule(tail)
+            may_get_more = tail.sync.is_behind and tail in self._due
+            if tail.is_catching_up and not may_get_more:
+                tail.wake()
+
+
+async def read_snapshot(redis: RedisLink, keys: FeedKeys, epoch: str, sync: FeedSync) -> SnapshotTotals:
+    """Notes the change number, scans the sets while they change, and then replays the changes from that number.
+
+    Returns what the snapshot must add up to, for `sync.finish_snapshot`.
+    """
+    at_start = await _read_totals(redis, keys, epoch)
+    sync.begin_snapshot(epoch, at_start.seq)
+    interruptions = redis.interruptions
+    await _scan(redis, keys.blocks, lambda packed: sync.add_page(device=packed, host=b""))
+    await _scan(redis, keys.host, lambda packed: sync.add_page(device=b"", host=packed))
+    totals = await _read_totals(redis, keys, epoch)
+    if redis.interruptions != interruptions:
+        raise FeedGapError("Redis was interrupted while the sets were read")
+    sync.expect(totals.seq)
+    while sync.is_behind:
+        seq_before = sync.seq
+        reply = await redis.call(*_read_after(keys.changes, seq_before, min(READ_CHANGES, totals.seq - seq_before)))
+        for change in _changes(reply):
+            sync.replay(change)
+            await asyncio.sleep(0)
+        if sync.seq == seq_before:  # Redis has no more
+            break
+    return totals
+
+
+async def _scan(redis: RedisLink, key: str, add_page: Callable[[bytes], None]) -> None:
+    cursor = None
+    while cursor != b"0":
+        cursor, members = await redis.call("SSCAN", key, cursor or 0, "COUNT", SCAN_BLOCKS)
+        packed = b"".join(members)
+        if len(packed) != HASH_BYTES * len(members):
+            raise FeedError(f"{key} holds something other than block hashes")
+        add_page(packed)
+
+
+async def _read_totals(redis: RedisLink, keys: FeedKeys, epoch: str) -> SnapshotTotals:
+    lease_epoch, seq, blocks, host_blocks = await redis.call(*script(_TOTALS, [keys.lease, keys.blocks, keys.host]))
+    if lease_epoch != epoch.encode() or not seq or not seq.isdigit():
+        raise FeedGapError("the lease has passed to another epoch")
+    return SnapshotTotals(int(seq), blocks, host_blocks)
+
+
+def _read_after(key: str, seq: int, count: int) -> Command:
+    return "XREAD", "COUNT", count, "STREAMS", key, f"{seq}-0"
+
+
+def _entries(reply: Any) -> list[tuple[bytes, list[bytes]]]:
+    """The entries in an XREAD of one stream: each has an id, and its fields' names and values in turn."""
+    return reply[0][1] if reply else []
+
+
+def _changes(reply: Any) -> Iterator[Change]:
+    if isinstance(reply, ResponseError):
+        raise FeedError(f"its changes cannot be read: {reply}")
+    for _, fields in _entries(reply):
+        names = fields[::2]
+        if b"change" in names:
+            message = decode_message(fields[2 * names.index(b"change") + 1])
+            if isinstance(message, Change):
+                yield message
