@@ -20,7 +20,7 @@ from worker.publisher import redis_writer
 @pytest.fixture(autouse=True)
 def quick_limits(monkeypatch):
     monkeypatch.setattr(redis_link, "TIMEOUT_S", 1.0)
-    monkeypatch.setattr("router.fleet.feeds.follower.REDIS_REST_S", 0.2)
+    monkeypatch.setattr("router.fleet.feeds.redis_source.COOLDOWN_S", 0.2)
 
 
 async def health(router):
