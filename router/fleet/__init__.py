@@ -1,1 +1,1 @@
-"""Which workers exist and what they hold: discovery, health and the feed."""
+"""Which workers exist and what they have cached: discovery, health checks and feeds."""

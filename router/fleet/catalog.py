@@ -13,6 +13,8 @@ from .route import Route
 
 
 class Address(Struct, frozen=True):
+    """Where to reach a worker."""
+
     worker_id: str
     url: str
 
@@ -29,6 +31,8 @@ Groups = dict[TokenizationProfile, Group]
 
 
 class Catalog(Struct):
+    """The fleet's models, aliases and LoRA adapters, and how the workers of each model tokenize."""
+
     names: set[str] = set()
     aliases: dict[str, str] = {}
     choices: list[str] = []  # the models to name in a request, unless it makes no difference
@@ -45,7 +49,7 @@ class Catalog(Struct):
         return self.adapters.get(self.adapter(model, None) or "", model)
 
     def groups(self, model: str | None) -> Groups:
-        """Never empty."""
+        """The model's workers, by tokenization profile. There is always at least one group."""
         found = (
             self.by_model.get(model) or self.by_model.get((model or "").partition(":")[0]) or self.by_model.get(None)
         )
@@ -59,22 +63,23 @@ class Catalog(Struct):
 
 
 def catalog_of(all_routes: Iterable[Route]) -> Catalog:
-    catalog, routes = Catalog(), list(all_routes)
+    catalog = Catalog()
+    routes = list(all_routes)
     if len(routes) > 1:
         catalog.choices = sorted(route.name for route in routes)
     elif routes and not routes[0].name:
         catalog.choices = _distinct_models(routes[0])
     for route in routes:
-        aliases = route.plan.spec.aliases
-        catalog.aliases |= dict.fromkeys(aliases, route.name)
-        catalog.names.update((route.name, *aliases) if route.name else ())
+        catalog.aliases |= dict.fromkeys(route.plan.spec.aliases, route.name)
+        catalog.names.update(route.names)
         # A request's first tokenization is its default, so the best comes first.
         for member in sorted(route.members, key=lambda each: (each.tokens.source == "none", not each.usable)):
             catalog.adapters |= dict.fromkeys(member.adapters, route.name)
             served = [route.name, *member.adapters] if route.name else list(member.models or ())
             catalog.names.update(served)
             for model in (None, *served):
-                _add(catalog.by_model.setdefault(model, {}).setdefault(member.tokenization, Group()), member)
+                groups = catalog.by_model.setdefault(model, {})
+                _add(groups.setdefault(member.tokenization, Group()), member)
     return catalog
 
 
@@ -91,4 +96,6 @@ def _add(group: Group, member: Member) -> None:
 def _distinct_models(route: Route) -> list[str]:
     """Empty if the workers share a name. One that is down counts too, or its model's requests would go to another."""
     served = [member.models.keys() - member.adapters.keys() for member in route.members if member.models]
-    return [] if not served or set.intersection(*served) else sorted(set.union(*served))
+    if not served or set.intersection(*served):
+        return []
+    return sorted(set.union(*served))

@@ -27,7 +27,9 @@ class RefusedError(Exception):
 
 
 def describe(error: BaseException) -> str:
-    return "no answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    return str(error) or type(error).__name__
 
 
 def _bearer(token: str | None) -> dict[str, str]:
@@ -35,6 +37,8 @@ def _bearer(token: str | None) -> dict[str, str]:
 
 
 class Control:
+    """The HTTP client for the router's own calls: health checks, feeds, probes, pins and warm-up."""
+
     def __init__(
         self, admin_token: str | None, api_key: str | None, tls: ssl.SSLContext, may_tokenize: bool = True
     ) -> None:
@@ -56,6 +60,7 @@ class Control:
     async def call(
         self, method: str, url: str, *, timeout_s: float, body: object = None, headers: Mapping[str, str] | None = None
     ) -> bytes:
+        """The reply's body. Raises `RefusedError` for any status but 2xx, or one of `CONTROL_FAULTS`."""
         request = self._session.request(
             method,
             url,
@@ -70,6 +75,7 @@ class Control:
         return reply
 
     async def lines(self, url: str, params: dict[str, str]) -> AsyncGenerator[bytes]:
+        """The lines of a streamed reply. It times out after `FEED_SILENCE_S` without a byte."""
         async with running_timeout(FEED_SILENCE_S):
             response = await self._session.get(url, params=params, headers=self.admin_headers, allow_redirects=False)
         async with response:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Pool:
+    """The running form of a `PoolSpec`. Discovery reports its workers, and it calls `on_change` when they change."""
+
     def __init__(self, model: str, spec: PoolSpec, on_change: Callable[[], None]) -> None:
         self.model = model
         self.spec = spec
@@ -21,20 +23,22 @@ class Pool:
         self.tokenizer: TokenizerMode = "auto"
         self.endpoints: Mapping[str, Presence] = {}
         self.members: list[Member] = []
-        self.searched = not (spec.dns or spec.kubernetes)  # whether it has had its first answer
+        self.searched = not (spec.dns or spec.kubernetes)  # whether discovery has answered or failed once
         self.problem: str | None = None  # in finding its workers
         self.fatal_error: str | None = None  # that only another revision can mend
         self._on_change = on_change
 
     def report(self, endpoints: Mapping[str, Presence] | None, problem: str | None) -> None:
-        self.searched, self.problem = True, problem
+        """With None, the last endpoints stay."""
+        self.searched = True
+        self.problem = problem
         if endpoints is not None and endpoints != self.endpoints:
             self.endpoints = dict(endpoints)
             self._on_change()
 
 
 class TokenizationProfile(NamedTuple):
-    """Workers with equal dialects make the same tokens of a request.
+    """Workers with equal profiles make the same tokens of a request.
 
     `asked` names a group of workers whose /tokenize makes the tokens, in place of a `renderer`.
     """

@@ -30,9 +30,10 @@ class RendererSource(Struct, frozen=True):
 
 
 class Pools:
-    """`default_renderer` serves pools that name no source. Only with `local` may pools start processes.
+    """The running pools, each with the task that discovers its workers.
 
-    `tokenizer` overrides each model's own setting.
+    `default_renderer` serves pools that name no source. Only with `local` may pools start processes. `tokenizer`
+    overrides each model's own setting.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Pools:
                 self._renderers[_source_of(spec)] = await asyncio.to_thread(load_renderer, _source_of(spec))
 
     async def fatal_errors(self, specs: Iterable[PoolSpec]) -> dict[PoolSpec, str]:
-        """Another router has accepted these, so this one does what it can with them."""
+        """Like `prepare`, but returns the errors: another router has accepted these specs, so this one must go on."""
         found = {}
         for spec in specs:
             try:
@@ -78,13 +79,14 @@ class Pools:
         if renderer is None and pool.tokenizer != "engine" and pool not in self.running:
             unless = ", unless a worker has a feed and a /tokenize" if pool.tokenizer == "auto" else ""
             log.warning("pool %s has no tokenizer (--model or source), so it is matched on text%s", spec.name, unless)
-        pool.spec, pool.renderer = spec, renderer
+        pool.spec = spec
+        pool.renderer = renderer
         if spec.urls is not None:
             pool.endpoints = dict.fromkeys(spec.urls, Presence.READY)
         return pool
 
     def source_of(self, renderer: Renderer) -> RendererSource | None:
-        """None for the default one."""
+        """None for the default renderer."""
         return next((source for source, each in self._renderers.items() if each is renderer), None)
 
     def close(self, tasks: asyncio.TaskGroup) -> None:
@@ -93,19 +95,25 @@ class Pools:
         self.keep([], tasks)
 
     def keep(self, wanted: list[Pool], tasks: asyncio.TaskGroup) -> None:
+        """Runs discovery for the `wanted` pools, and stops it for all others."""
         for pool in self.running.keys() - set(wanted):
             if task := self.running.pop(pool):
                 task.cancel()
-        finds = {pool: self.running.get(pool) or self._find(pool, tasks) for pool in wanted}
-        self.running = finds
-        self._renderers = {key: each for key, each in self._renderers.items() if any(p.renderer is each for p in finds)}
+        self.running = {pool: self.running.get(pool) or self._start_discovery(pool, tasks) for pool in wanted}
+        self._renderers = {
+            source: renderer
+            for source, renderer in self._renderers.items()
+            if any(pool.renderer is renderer for pool in wanted)
+        }
 
-    def _find(self, pool: Pool, tasks: asyncio.TaskGroup) -> asyncio.Task[None] | None:
+    def _start_discovery(self, pool: Pool, tasks: asyncio.TaskGroup) -> asyncio.Task[None] | None:
         if pool.spec.dns:
             return tasks.create_task(watch_dns(pool.spec.dns, pool.report))
         if pool.spec.kubernetes:
             return tasks.create_task(watch_kubernetes(pool.spec.kubernetes, pool.report))
-        return tasks.create_task(self._local.run(pool)) if pool.spec.local and self._local else None
+        if pool.spec.local and self._local:
+            return tasks.create_task(self._local.run(pool))
+        return None
 
 
 def _source_of(spec: PoolSpec) -> RendererSource:

@@ -30,10 +30,12 @@ class Readiness:
         fleet = self._fleet
         if self._stopping:
             raise RequestError("the router is stopping", status=503, code="stopping")
-        fleet.candidates(None)
-        well = all((member.usable or member.draining) and not member.view.ejected for member in fleet.members.values())
+        fleet.candidates(None)  # raises if no worker is ready
+        all_well = all(
+            (member.usable or member.draining) and not member.view.ejected for member in fleet.members.values()
+        )
         return {
-            "status": "ok" if well and self.redis != "down" else "degraded",
+            "status": "ok" if all_well and self.redis != "down" else "degraded",
             "workers": len(fleet.members),
             "ready_workers": len(fleet.ready()),
             "redis": self.redis,

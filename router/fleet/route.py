@@ -15,56 +15,68 @@ from .transitions import PoolTransition
 
 ANY_MODEL = ""  # the name of the one route of a router without a fleet file
 KEPT_FAULTS = 4
-KEPT_MODELS, MAX_NAME_CHARS = 256, 1024
+KEPT_MODELS = 256
+MAX_NAME_CHARS = 1024
 
 
 class ModelPlan(Struct):
-    """A model at one moment of a rollout, or at rest."""
+    """A model at one moment of a rollout, or between rollouts."""
 
     spec: ModelSpec
     transitions: list[PoolTransition]
-    pin_ends: dict[str, float] = {}  # the Unix time at which each pin with a time limit lapses, by its name
+    pin_ends: dict[str, float] = {}  # the Unix time at which each pin with a time limit expires, by its name
     percent: float = 100
     step: tuple[int, int] | None = None  # the revision, and the step of its rollout
     forcing_in_s: float = math.inf
 
 
 class Route:
+    """One model's members, and the traffic split between its pools."""
+
     def __init__(self, plan: ModelPlan) -> None:
         self.plan = plan
         self.name = plan.spec.name
         self.split = TrafficSplit()
         self.members: dict[Member, PoolShare] = {}
         self.workers: list[WorkerView] = []
-        self.new, self.old = CanaryMetrics(), CanaryMetrics()  # of this step on the new pools, and lately on the others
-        self._branches: dict[Pool, PoolShare] = {}
+        self.new = CanaryMetrics()  # of the new pools, in this rollout step
+        self.old = CanaryMetrics()  # of the other pools, lately
+        self._pool_shares: dict[Pool, PoolShare] = {}
         self._candidates: dict[str | None, list[WorkerView]] = {}
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """The model's name and its aliases. The route for any model has none."""
+        return (self.name, *self.plan.spec.aliases) if self.name else ()
+
+    @property
     def shares(self) -> dict[Pool, float]:
-        return {pool: branch.share for pool, branch in self._branches.items()}
+        return {pool: pool_share.share for pool, pool_share in self._pool_shares.items()}
 
     def configure(self, plan: ModelPlan, pools: list[Pool]) -> None:
+        """`pools` has the running pool of each of the plan's transitions."""
         if plan.step != self.plan.step:
             self.new = CanaryMetrics()
-        self.plan, split = plan, self.split
-        split.policy, split.pause_s = plan.spec.policy, plan.spec.rollout.pause_s
-        split.forcing_from_s = time.monotonic() + plan.forcing_in_s
-        self._branches = {
-            pool: PoolShare(
-                transition.share(plan.percent / 100), max(transition.before, transition.after), transition.role
-            )
-            for pool, transition in zip(pools, plan.transitions, strict=True)
-        }
+        self.plan = plan
+        self.split.policy = plan.spec.policy
+        self.split.pause_s = plan.spec.rollout.pause_s
+        self.split.forcing_from_s = time.monotonic() + plan.forcing_in_s
+        self._pool_shares = {}
+        for pool, transition in zip(pools, plan.transitions, strict=True):
+            share = transition.share(plan.percent / 100)
+            full_share = max(transition.before, transition.after)
+            self._pool_shares[pool] = PoolShare(share, full_share, transition.role)
 
     def regroup(self) -> None:
-        """Called when the pools' members or their states change. One that is in two pools counts for the first."""
-        self.members, self._candidates = {}, {}
-        for pool, branch in self._branches.items():
+        """Called when the pools' members or their states change. A member of two pools counts for the first."""
+        self.members = {}
+        self._candidates = {}
+        for pool, pool_share in self._pool_shares.items():
             own = [member for member in pool.members if member not in self.members]
-            self.members |= dict.fromkeys(own, branch)
-            branch.workers = pool.spec.size or max(1, sum(not member.draining for member in own))
-        self.split.share_of = {member.view: branch for member, branch in self.members.items()}
+            self.members |= dict.fromkeys(own, pool_share)
+            staying = [member for member in own if not member.draining]
+            pool_share.workers = pool.spec.size or max(1, len(staying))
+        self.split.share_of = {member.view: pool_share for member, pool_share in self.members.items()}
         self.workers = list(self.split.share_of)
 
     def candidates(self, model: str | None) -> list[WorkerView]:
@@ -77,44 +89,47 @@ class Route:
         return workers
 
     def _find_candidates(self, model: str | None) -> list[WorkerView]:
-        """A pool with no share takes nothing; a new one that has none yet stands in only if there is no other."""
-        ready = [
-            (m, branch) for m, branch in self.members.items() if m.usable and m.serves(model) and branch.full_share
-        ]
-        return [m.view for m, branch in ready if branch.share or branch.role == "old"] or [m.view for m, _ in ready]
+        """A pool of weight 0 takes nothing. A new pool that has no share yet is used only if there is no other."""
+        ready = {
+            member.view: pool_share
+            for member, pool_share in self.members.items()
+            if member.usable and member.serves(model) and pool_share.full_share
+        }
+        in_service = [worker for worker, pool_share in ready.items() if pool_share.share or pool_share.role == "old"]
+        return in_service or list(ready)
 
     def role_of(self, worker: WorkerView) -> Role:
-        branch = self.split.share_of.get(worker)
-        return branch.role if branch else "kept"
+        pool_share = self.split.share_of.get(worker)
+        return pool_share.role if pool_share else "kept"
 
     def readiness(self) -> PoolReadiness:
-        ready = dict.fromkeys(self._branches.values(), 0)
-        for member, branch in self.members.items():
-            ready[branch] += member.usable and member.serves(self.name)
-        new = [
-            (transition, branch)
-            for transition, branch in zip(self.plan.transitions, ready, strict=True)
-            if transition.role == "new"
-        ]
-        bearable = [
-            (transition.after * ready[b] / b.workers - transition.before) / (transition.after - transition.before)
-            for transition, b in new
-        ]
-        old_ready = sum(count for branch, count in ready.items() if branch.role == "old")
-        return PoolReadiness(
-            sum(ready[b] for _, b in new), sum(b.workers for _, b in new), 100 * min(bearable), old_ready
-        )
+        """How many workers of a rollout's new pools are ready, and how far those can carry it."""
+        ready = dict.fromkeys(self._pool_shares.values(), 0)
+        for member, pool_share in self.members.items():
+            if member.usable and member.serves(self.name):
+                ready[pool_share] += 1
+        new_ready = new_wanted = old_ready = 0
+        bearable_progress = []
+        for transition, pool_share in zip(self.plan.transitions, ready, strict=True):
+            if transition.role == "new":
+                new_ready += ready[pool_share]
+                new_wanted += pool_share.workers
+                bearable_share = transition.after * ready[pool_share] / pool_share.workers
+                bearable_progress.append((bearable_share - transition.before) / (transition.after - transition.before))
+            elif transition.role == "old":
+                old_ready += ready[pool_share]
+        return PoolReadiness(new_ready, new_wanted, 100 * min(bearable_progress), old_ready)
 
     def canary_metrics(self, sample: Sample) -> CanaryMetrics:
+        """Where a request's outcome is counted."""
         self.old.fade()
         return self.new if sample.role == "new" else self.old
 
     def fatal_errors(self) -> list[str]:
-        return [
-            pool.fatal_error for pool, branch in self._branches.items() if pool.fatal_error and branch.role == "new"
-        ]
+        new_pools = [pool for pool, pool_share in self._pool_shares.items() if pool_share.role == "new"]
+        return [pool.fatal_error for pool in new_pools if pool.fatal_error]
 
     def note_fault(self, member: Member, problem: str) -> None:
-        branch = self.members.get(member)
-        if branch and branch.role == "new" and len(self.new.faults) < KEPT_FAULTS:
+        pool_share = self.members.get(member)
+        if pool_share and pool_share.role == "new" and len(self.new.faults) < KEPT_FAULTS:
             self.new.faults.append(problem)

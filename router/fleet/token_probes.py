@@ -73,7 +73,7 @@ def read_tokens(reply: bytes) -> list[int]:
 async def ask_tokens(
     control: Control, url: str, body: object, timeout_s: float, headers: Mapping[str, str] | None = None
 ) -> bytes:
-    """Packed. Raises what `Control.call` does, or `NoTokensError`."""
+    """The packed tokens from a worker's /tokenize. Raises what `Control.call` does, or `NoTokensError`."""
     reply = await control.call("POST", f"{url}/tokenize", timeout_s=timeout_s, body=body, headers=headers)
     return pack_tokens(read_tokens(reply))
 
@@ -85,10 +85,10 @@ def describe_difference(ours: Sequence[int], theirs: Sequence[int]) -> str:
 
 
 async def probe_tokens(control: Control, member: Member) -> Verdict:
-    """Raises what `Control.call` does if the worker may give a verdict later."""
-    renderer, engine = member.pool.renderer, member.profile
-    base_model = next((name for name in member.models or () if name not in member.adapters), None)
-    named = {"model": base_model} if base_model else {}
+    """Compares the worker's tokens with the router's. Raises what `Control.call` does, if a later try may succeed."""
+    renderer = member.pool.renderer
+    engine = member.profile
+    named = {"model": member.base_model} if member.base_model else {}
 
     async def ask_chat(chat: dict[str, Any]) -> bytes | None:
         try:
@@ -124,7 +124,7 @@ def _compare(ours: Sequence[bytes | None], theirs: Sequence[bytes | None], diges
 
 
 def _own_answers(renderer: Renderer, engine: EngineProfile) -> list[bytes | None]:
-    """None where the router cannot render: it then asks the engine anyway."""
+    """The router's tokens for each probe. None where it cannot render one, since it then asks the engine anyway."""
 
     def render(path: str, body: dict[str, Any]) -> bytes | None:
         try:

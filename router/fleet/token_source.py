@@ -25,6 +25,8 @@ class Verdict(Struct, frozen=True):
 
 
 class TokenSource(Struct, frozen=True):
+    """The choice for one worker. With `none`, its prompts are matched on their text."""
+
     source: Source
     tokenization: TokenizationProfile
     problem: str | None = None
@@ -42,7 +44,8 @@ class Facts(Struct, frozen=True):
 
 
 def choose_source(facts: Facts) -> TokenSource:
-    renderer, verdict = facts.renderer, facts.verdict
+    renderer = facts.renderer
+    verdict = facts.verdict
     own = TokenizationProfile(renderer, facts.engine)
     if verdict is None or verdict.unusable or facts.mode == "local":
         return _without_engine(facts)
@@ -60,8 +63,11 @@ def choose_source(facts: Facts) -> TokenSource:
 
 
 def _without_engine(facts: Facts) -> TokenSource:
-    renderer, verdict = facts.renderer, facts.verdict
-    own, text = TokenizationProfile(renderer, facts.engine), TokenizationProfile(None, facts.engine)
+    """The choice when the worker's /tokenize cannot or may not be asked."""
+    renderer = facts.renderer
+    verdict = facts.verdict
+    own = TokenizationProfile(renderer, facts.engine)
+    text = TokenizationProfile(None, facts.engine)
     cannot_ask = verdict.unusable if verdict and facts.mode != "local" else None
     if renderer is None:
         wanted = cannot_ask and (facts.mode == "engine" or facts.has_feed)
@@ -70,7 +76,8 @@ def _without_engine(facts: Facts) -> TokenSource:
         return TokenSource("local", own, f"{facts.mismatch}, so it is matched approximately; {_REMEDY}")
     if verdict and verdict.difference:
         return TokenSource("local", own, f"{verdict.difference}; {_REMEDY}, or use --tokenizer auto")
-    if cannot_ask and (reason := renderer.needs_engine(facts.engine.chat)):
+    reason = renderer.needs_engine(facts.engine.chat) if cannot_ask else None
+    if reason:
         return TokenSource("none", text, f"{reason}, and {cannot_ask}, so prompts are matched on their text")
     if cannot_ask and facts.mode == "engine":
         return TokenSource("local", own, f"{cannot_ask}, so the router uses its own tokenizer")

@@ -16,13 +16,16 @@ class PoolTransition(Struct, frozen=True):
 
     @property
     def role(self) -> Role:
-        return "kept" if abs(self.after - self.before) < 1e-9 else "new" if self.after > self.before else "old"
+        if abs(self.after - self.before) < 1e-9:
+            return "kept"
+        return "new" if self.after > self.before else "old"
 
     def share(self, progress: float) -> float:
         return self.before + (self.after - self.before) * progress
 
 
 def pools_of(model: ModelSpec) -> dict[PoolSpec, float]:
+    """Each pool's share of the model's traffic."""
     total = sum(pool.weight for pool in model.pools)
     return {_inherit(pool, model): pool.weight / total for pool in model.pools}
 
@@ -44,10 +47,16 @@ def continues(old: PoolSpec, new: PoolSpec) -> bool:
     if old.urls is not None and new.urls is not None:
         return not set(old.urls).isdisjoint(new.urls) or not (old.urls or new.urls)
     if old.local and new.local:
-        started_with = [(p.source, p.revision, p.chat_template, p.local and p.local.args) for p in (old, new)]
-        return started_with[0] == started_with[1]
-    found_by = [(pool.leases, pool.dns, pool.kubernetes) for pool in (old, new)]
-    return found_by[0] == found_by[1] and any(each is not None for each in found_by[0])
+        return _model_files(old) == _model_files(new) and old.local.args == new.local.args
+    return _discovery(old) == _discovery(new) and any(each is not None for each in _discovery(old))
+
+
+def _model_files(pool: PoolSpec) -> tuple[object, ...]:
+    return pool.source, pool.revision, pool.chat_template
+
+
+def _discovery(pool: PoolSpec) -> tuple[object, ...]:
+    return pool.leases, pool.dns, pool.kubernetes
 
 
 def _inherit(pool: PoolSpec, model: ModelSpec) -> PoolSpec:

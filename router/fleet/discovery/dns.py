@@ -15,14 +15,16 @@ _NO_SUCH_NAME = (socket.EAI_NONAME, socket.EAI_NODATA)
 
 
 async def watch_dns(spec: DnsSource, report: Report) -> None:
-    """Until cancelled."""
-    report, loop = ChangesOnly(report), asyncio.get_running_loop()
+    """Looks the name up again and again, until cancelled."""
+    report = ChangesOnly(report)
+    loop = asyncio.get_running_loop()
     denied_since_s: float | None = None
     while True:
         lookup = asyncio.create_task(_look_up(spec))
         try:
             # A slow lookup is awaited, not repeated: it holds one of the resolver's few threads until it ends.
-            if not (await asyncio.wait([lookup], timeout=LOOKUP_TIMEOUT_S))[0]:
+            await asyncio.wait([lookup], timeout=LOOKUP_TIMEOUT_S)
+            if not lookup.done():
                 report(None, f"DNS has not answered for {spec.name} in {LOOKUP_TIMEOUT_S:g} s")
             urls = await lookup
         except (OSError, ValueError, SetupError) as error:
@@ -33,9 +35,10 @@ async def watch_dns(spec: DnsSource, report: Report) -> None:
                 denied_since_s = None
                 report(dict.fromkeys(urls, Presence.READY), None)
             else:
-                denied_since_s = loop.time() if denied_since_s is None else denied_since_s
-                lasted = loop.time() - denied_since_s >= NO_SUCH_NAME_S
-                report({} if lasted else None, f"DNS has no address for {spec.name}")
+                if denied_since_s is None:
+                    denied_since_s = loop.time()
+                is_gone = loop.time() - denied_since_s >= NO_SUCH_NAME_S
+                report({} if is_gone else None, f"DNS has no address for {spec.name}")
         finally:
             lookup.cancel()
         await asyncio.sleep(spec.interval_s)

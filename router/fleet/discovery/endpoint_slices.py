@@ -1,6 +1,7 @@
 """A service's EndpointSlices, and the workers that they add up to."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -28,6 +29,8 @@ class Conditions(Struct):
 
 
 class Endpoint(Struct, rename="camel"):
+    """One pod in a slice."""
+
     addresses: list[str] | None = None
     conditions: Conditions | None = None
     target_ref: Metadata | None = None
@@ -47,17 +50,27 @@ class SlicePort(Struct):
 
 
 class EndpointSlice(Struct, rename="camel"):
+    """The fields that the router reads of a `discovery.k8s.io/v1` EndpointSlice."""
+
     metadata: Metadata
     address_type: str = "IPv4"
     endpoints: list[Endpoint] | None = None
     ports: list[SlicePort] | None = None
 
 
+class _Sighting(NamedTuple):
+    """One pod, as one slice lists it."""
+
+    is_other_family: bool
+    url: str
+    presence: Presence
+
+
 def merge_slices(
     slices: Iterable[EndpointSlice], spec: KubernetesSource, family: str
 ) -> tuple[dict[str, Presence], str | None]:
     """The workers, and why any were left out. A pod with two addresses gets the one of `family`."""
-    pods: dict[str, list[tuple[bool, str, Presence]]] = {}
+    pods: dict[str, list[_Sighting]] = {}
     problem = None
     for part in slices:
         for endpoint in part.endpoints or ():
@@ -69,12 +82,12 @@ def merge_slices(
                 problem = f"in the EndpointSlice {part.metadata.name}, {error}"
                 continue
             pod = endpoint.target_ref or Metadata()
-            seen = (part.address_type != family, url, endpoint.presence())
-            pods.setdefault(pod.uid or pod.name or url, []).append(seen)
+            sighting = _Sighting(part.address_type != family, url, endpoint.presence())
+            pods.setdefault(pod.uid or pod.name or url, []).append(sighting)
     workers: dict[str, Presence] = {}
     for sightings in pods.values():
-        url = min(sighting[:2] for sighting in sightings)[1]
-        presence = min((sighting[2] for sighting in sightings), key=_OF_ONE_POD.index)
+        url = min(sightings, key=lambda each: (each.is_other_family, each.url)).url
+        presence = min((each.presence for each in sightings), key=_OF_ONE_POD.index)
         workers[url] = min(presence, workers.get(url, presence), key=_OF_ONE_ADDRESS.index)
     return dict(sorted(workers.items())), problem
 

@@ -25,7 +25,8 @@ CONNECT_TIMEOUT_S = 3.0
 LIST_TIMEOUT_S = 15.0
 WATCH_S = 30  # the server ends each watch after this long
 WATCH_GRACE_S = 5.0  # so one that outlasts that by this much is dead
-MIN_BACKOFF_S, MAX_BACKOFF_S = 0.25, 5.0
+MIN_BACKOFF_S = 0.25
+MAX_BACKOFF_S = 5.0
 PAGE_SLICES = 100
 MAX_MESSAGE_BYTES = 64 << 20
 
@@ -55,11 +56,13 @@ class _GoneError(Exception):
 
 
 async def watch_kubernetes(spec: KubernetesSource, report: Report) -> None:
-    """Until cancelled."""
+    """Reports the service's workers whenever they change, until cancelled."""
     await _Watcher(spec, ChangesOnly(report)).run()
 
 
 class _Watcher:
+    """Holds one service's slices, and the resource version to watch from."""
+
     def __init__(self, spec: KubernetesSource, report: Report) -> None:
         self._spec = spec
         self._report = report
@@ -80,7 +83,7 @@ class _Watcher:
                 self._report(None, self._problem)
             if time.monotonic() - started_s > MAX_BACKOFF_S:
                 backoff_s = MIN_BACKOFF_S
-            await asyncio.sleep(backoff_s * random.uniform(0.5, 1))  # routers that lost one server return apart
+            await asyncio.sleep(backoff_s * random.uniform(0.5, 1))  # jitter, so that routers retry apart
             backoff_s = min(backoff_s * 2, MAX_BACKOFF_S)
 
     async def _follow(self, access: Access) -> None:
@@ -105,7 +108,8 @@ class _Watcher:
             if not page.metadata.next:
                 break
             query["continue"] = page.metadata.next
-        self._slices, self._version = slices, page.metadata.resource_version
+        self._slices = slices
+        self._version = page.metadata.resource_version
         self._publish(access)
 
     async def _watch(self, client: httpx.AsyncClient, access: Access) -> None:

@@ -19,6 +19,8 @@ MAX_TOKEN_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Access:
+    """All that it takes to call the Kubernetes API."""
+
     api_url: str
     namespace: str
     token_file: Path | None
@@ -34,7 +36,7 @@ class Access:
 
 
 def find_access(spec: KubernetesSource) -> Access:
-    """Raises SetupError."""
+    """Fills in from the pod's service account what `spec` leaves out, or raises SetupError."""
     folder = Path(os.environ.get("WARMROUTE_SERVICE_ACCOUNT_DIR") or SERVICE_ACCOUNT_DIR)
     api_url = spec.api_url or _pod_api_url()
     token_file = Path(spec.token_file) if spec.token_file else None
@@ -46,7 +48,9 @@ def find_access(spec: KubernetesSource) -> Access:
         raise SetupError(f"the pod has no service-account token in {folder}: set automountServiceAccountToken: true")
     if spec.namespace is None and not (folder / "namespace").exists():
         raise SetupError(f"set `kubernetes.namespace`: there is no {folder / 'namespace'} to name the router's own")
-    ca_file = spec.ca_file or (folder / "ca.crt" if (folder / "ca.crt").exists() else None)
+    ca_file: str | Path | None = spec.ca_file or None
+    if ca_file is None and (folder / "ca.crt").exists():
+        ca_file = folder / "ca.crt"
     try:
         tls = ssl.create_default_context(cafile=ca_file)
     except OSError as error:
@@ -55,7 +59,8 @@ def find_access(spec: KubernetesSource) -> Access:
 
 
 def _pod_api_url() -> str:
-    host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT") or "443"
+    host = os.environ.get("KUBERNETES_SERVICE_HOST")
+    port = os.environ.get("KUBERNETES_SERVICE_PORT") or "443"
     if not host or not port.isdecimal():
         raise SetupError(
             "the router is not in a Kubernetes cluster (KUBERNETES_SERVICE_HOST and _PORT do not name one): "

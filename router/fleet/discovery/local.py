@@ -30,14 +30,18 @@ _PYTHON = (sys.executable, "-P")
 
 
 class LocalWorkers:
-    """`flags` go to every worker. Secrets go in `variables`, where other users cannot read them."""
+    """Runs the workers of every pool with `local`.
+
+    `flags` go to every worker. Secrets go in `variables`, where other users cannot read them.
+    """
 
     def __init__(self, flags: list[str], variables: dict[str, str]) -> None:
-        self.stopping = False  # the router is, so no request is left to wait for
+        self.stopping = False  # whether the router is stopping, so that no request is left to wait for
         self._flags = flags
-        self._variables = {k: v for k, v in os.environ.items() if not k.startswith("WARMROUTE_")} | variables
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("WARMROUTE_")}
+        self._variables = inherited | variables
         self._pools: set[Pool] = set()
-        self._seats: set[int] = set()  # one for each running worker; it decides the GPU
+        self._worker_indexes: set[int] = set()  # one for each running worker; it decides the GPU
         self._gpus: int | None = None
 
     async def run(self, pool: Pool) -> None:
@@ -56,7 +60,8 @@ class LocalWorkers:
                         url = _free_url()
                         running[url] = tasks.create_task(self._keep(pool, folder, url))
                     while len(running) > pool.spec.local.workers:
-                        running.popitem()[1].cancel()
+                        _, newest = running.popitem()
+                        newest.cancel()
                     pool.report(dict.fromkeys(running, Presence.READY), None)
                     await asyncio.sleep(INTERVAL_S)
         except SetupError as error:
@@ -65,12 +70,15 @@ class LocalWorkers:
             self._pools.discard(pool)
 
     async def _keep(self, pool: Pool, folder: Path, url: str) -> None:
-        """A worker that fails before it has ever served would only fail again."""
-        seat = next(number for number in itertools.count() if number not in self._seats)
-        self._seats.add(seat)
+        """Restarts the worker whenever it ends, unless it has never served: then it would only fail again."""
+        worker_index = next(number for number in itertools.count() if number not in self._worker_indexes)
+        self._worker_indexes.add(worker_index)
         command = [*_PYTHON, "-m", "router.cli", "worker", "--stop-with-stdin", f"--port={url.rpartition(':')[2]}"]
-        command += [f"--model={folder}", f"--served-model-name={pool.model or pool.spec.source}", *self._hardware(seat)]
-        command += [*(pool.spec.local.args if pool.spec.local else ()), *self._flags]
+        command += [f"--model={folder}", f"--served-model-name={pool.model or pool.spec.source}"]
+        command += self._hardware(worker_index)
+        if pool.spec.local:
+            command += pool.spec.local.args
+        command += self._flags
         try:
             while True:
                 status = await self._run_once(command)
@@ -80,7 +88,7 @@ class LocalWorkers:
                 log.warning("the worker at %s ended with status %d; starting it again", url, status)
                 await asyncio.sleep(RESTART_DELAY_S)
         finally:
-            self._seats.discard(seat)
+            self._worker_indexes.discard(worker_index)
 
     async def _run_once(self, command: list[str]) -> int:
         process = await asyncio.create_subprocess_exec(
@@ -93,18 +101,22 @@ class LocalWorkers:
                 process.terminate()
                 until_s = time.monotonic() + DRAIN_WAIT_S
                 while process.returncode is None and time.monotonic() < until_s:
-                    until_s = min(until_s, time.monotonic() + STOP_WAIT_S) if self.stopping else until_s
+                    if self.stopping:
+                        until_s = min(until_s, time.monotonic() + STOP_WAIT_S)
                     await asyncio.sleep(0.02)
                 process.kill()
             await process.wait()
 
-    def _hardware(self, seat: int) -> list[str]:
+    def _hardware(self, worker_index: int) -> list[str]:
         """A GPU where there are any, and otherwise a share of the cores."""
-        workers, gpus = sum(pool.spec.local.workers for pool in self._pools if pool.spec.local), self._gpus or 0
+        workers = sum(pool.spec.local.workers for pool in self._pools if pool.spec.local)
+        gpus = self._gpus or 0
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        flags = ["--device", f"cuda:{seat % gpus}" if gpus else "cpu", "--threads", str(max(1, cores // workers))]
-        # A worker that sized itself from free memory would leave its neighbour none.
-        return flags + (["--cache-tokens", str(SHARED_GPU_CACHE_TOKENS)] if 0 < gpus < workers else [])
+        device = f"cuda:{worker_index % gpus}" if gpus else "cpu"
+        flags = ["--device", device, "--threads", str(max(1, cores // workers))]
+        if 0 < gpus < workers:  # a worker that sized itself from free memory would leave its neighbour none
+            flags += ["--cache-tokens", str(SHARED_GPU_CACHE_TOKENS)]
+        return flags
 
 
 def _free_url() -> str:

@@ -1,4 +1,4 @@
-"""Passes on what a way of finding workers sees, when it has changed."""
+"""Passes on what discovery sees, when it has changed."""
 
 import logging
 from collections.abc import Mapping
@@ -11,12 +11,12 @@ log = logging.getLogger("warmroute.fleet")
 
 
 def server_url(scheme: str, host: str, port: int) -> str:
-    """Spelt as the same server is in `urls`."""
+    """Normalized as a pool's `urls` are, so that one server has one URL."""
     return normalize_url(f"{scheme}://{join_host_port(host, port)}")
 
 
 class ChangesOnly:
-    """A report that never raises, so that a fault in its receiver cannot end a watch."""
+    """Wraps a `Report` to drop repeats. It never raises, so that a fault in the receiver cannot end a watch."""
 
     def __init__(self, report: Report) -> None:
         self._report = report
