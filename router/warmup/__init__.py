@@ -1,1 +1,1 @@
-"""What is kept in workers' caches on purpose."""
+"""What is put into workers' caches on purpose: pins, and the warm-up of a worker that joins."""

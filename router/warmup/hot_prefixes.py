@@ -1,7 +1,7 @@
 """The few prefixes that many conversations share, kept in bounded memory so that a new worker can be warmed.
 
-Of two requests that part at one block, it keeps what they have in common, as a request of its own. That suits any
-tokenizer and template, and holds nothing that only one conversation said.
+Of two requests that branch at the same block, it keeps what they have in common, as a request of its own. That
+suits any tokenizer and template, and holds nothing that only one conversation said.
 """
 
 import math
@@ -28,11 +28,13 @@ _PROMPTS = ("messages", "input", "prompt")
 
 
 class HotPrefix(Struct):
+    """A shared prefix that ends at a branch point. Its heat is its tokens times its recent uses."""
+
     route: str
     path: str
     tokens: int
     body: bytes  # a whole request, until a second shows what is shared
-    shared: bool = False
+    shared: bool = False  # whether `body` has been cut down to what two requests share
     uses: float = 0.0
     at_s: float = 0.0
 
@@ -58,7 +60,7 @@ class HotPrefixes:
         return sorted(found, key=lambda each: -each.heat(now_s))
 
     def note_use(self, block_hash: int, tokens: int, now_s: float) -> bool:
-        """A request's match has ended at a block where conversations part. True if `note_body` should follow."""
+        """A request's match has ended at a branch point. True if `note_body` should follow."""
         if not self._enabled or tokens < MIN_TOKENS:
             return False
         known = self._by_hash.get(block_hash)
@@ -88,10 +90,12 @@ class HotPrefixes:
 def common_request(path: str, first_body: bytes, second_body: bytes) -> bytes | None:
     """The shortest request that starts as both do."""
     try:
-        first, second = parse_object(first_body), parse_object(second_body)
+        first = parse_object(first_body)
+        second = parse_object(second_body)
         fields = {name: first[name] for name in _SETTINGS if name in first and first[name] == second.get(name)}
         for name in ("system", "instructions"):
-            if name not in fields and (start := _common(first.get(name), second.get(name))):
+            start = None if name in fields else _common(first.get(name), second.get(name))
+            if start:
                 fields[name] = start
         name = next(name for name in _PROMPTS if name in first)
         prompt = _common(first[name], second.get(name))
@@ -99,7 +103,8 @@ def common_request(path: str, first_body: bytes, second_body: bytes) -> bytes | 
         return None
     if name == "prompt" and not prompt:
         return None
-    if name != "prompt" and isinstance(prompt := prompt or [], list) and not _ends_with_user(prompt):
+    prompt = prompt or []
+    if name != "prompt" and isinstance(prompt, list) and not _ends_with_user(prompt):
         prompt = [*prompt, {"role": "user", "content": "."}]
     limit = {"max_output_tokens": 1, "store": False} if path == "/v1/responses" else {"max_tokens": 1}
     return msgspec.json.encode(fields | {name: prompt} | limit)
@@ -116,11 +121,13 @@ def _common(first: Any, second: Any) -> Any:
     if isinstance(first, list) and isinstance(second, list):
         for index, (ours, theirs) in enumerate(zip(first, second, strict=False)):
             if ours != theirs:
-                return first[:index] + ([start] if (start := _common(ours, theirs)) else [])
+                start = _common(ours, theirs)
+                return [*first[:index], start] if start else first[:index]
         return first[: len(second)]
     if isinstance(first, dict) and isinstance(second, dict):
         labels = {key: first[key] for key in ("role", "type") if key in first}
         key = "content" if "content" in first else "text"
         if labels.items() <= second.items() and labels.get("role") != "tool":
-            return labels | {key: start} if (start := _common(first.get(key), second.get(key))) else None
+            start = _common(first.get(key), second.get(key))
+            return labels | {key: start} if start else None
     return None

@@ -1,71 +1,90 @@
-"""Pins on engines that have none: a one-token request now and then, and a measure of how well that works."""
+"""Pins on an engine that has none: a one-token request now and then, and a measure of how well that works."""
 
 import time
-from typing import Any
 
-from worker.protocol.errors import RequestError
-from worker.protocol.hashing import chain_root
-from worker.protocol.pins import NamedPin, PinReport
-from worker.protocol.stream_events import Usage
+from msgspec import Struct
 
-from ..fleet.control import Control
 from ..fleet.member import Member
+from ..fleet.pool import TokenizationProfile
 from ..scheduling.request import TokenizedRequest
+from .pin_copies import PinCopy
+from .pin_holder import PIN_FAULTS, PIN_TIMEOUT_S
+from .prefiller import Prefill, Prefiller
 
 REFRESH_S = 20.0  # each request also moves the prefix to the back of the engine's eviction order
 REWARM_S = 2.0  # the least time between two requests
 CHECKS_AVERAGED = 300
 
 
-class Warmth:
-    """One pin on one engine."""
+class _WarmPrefix(Struct):
+    """Implements `HeldPin`."""
 
-    def __init__(self, pin: NamedPin, member: Member) -> None:
-        self.residency: float | None = None  # the share of it that was cached, over the latest checks
+    prefill: Prefill
+    request: TokenizedRequest | None = None
+    rendered_for: TokenizationProfile | None = None
+    tokens: int = 0  # by the engine's count
+    sent_s: float = 0.0
+    residency: float | None = None
+    checks: int = 0
+
+    def note_check(self, cached_share: float) -> None:
+        self.checks = min(self.checks + 1, CHECKS_AVERAGED)
+        mean = self.residency or 0.0
+        self.residency = mean + (min(1.0, cached_share) - mean) / self.checks
+
+
+class KeptWarm:
+    """Implements `PinHolder`. It sends each prefix every 20 s, and sooner if the worker's feed shows it evicted."""
+
+    best_effort = True
+
+    def __init__(self, member: Member, prefiller: Prefiller) -> None:
+        self.held: dict[str, _WarmPrefix] = {}
         self._member = member
-        self._path, self._body = warming_request(pin.prefix_body(), pin.model or next(iter(member.models or ()), None))
-        self._request = self._render(pin)
-        self._tokens = 0
-        self._checks = 0
-        self._warmed_s = 0.0
+        self._kv_cache = member.view.kv_cache
+        self._prefiller = prefiller
 
-    def is_due(self) -> bool:
-        """Where there is a feed, each call is one check."""
-        age_s, view = time.monotonic() - self._warmed_s, self._member.view
-        if self._request and view.kv_cache.quality == "exact" and age_s >= REWARM_S / 2:
-            size = view.kv_cache.block_size
-            whole_tokens = size * max(0, self._request.chains(size)[0].hittable - view.kv_cache.usable.dropped_blocks)
-            cached_tokens = view.match(self._request, time.monotonic()).confirmed_tokens
-            self._note(cached_tokens / whole_tokens if whole_tokens else 0.0)
-            return age_s >= (REWARM_S if cached_tokens < whole_tokens else REFRESH_S)
+    async def refresh(self) -> None:
+        """The engine knows nothing of pins, so there is nothing to ask it."""
+
+    def is_due(self, copy: PinCopy) -> bool:
+        """Where the feed lists the prefix's blocks, each call is also one check of its residency."""
+        prefix = self.held.get(copy.label)
+        if prefix is None:
+            return True
+        age_s = time.monotonic() - prefix.sent_s
+        request = prefix.request
+        if request and request.rendered and self._kv_cache.quality == "exact" and age_s >= REWARM_S / 2:
+            hittable_tokens = self._hittable_tokens(request)
+            cached_tokens = self._kv_cache.match(request, time.monotonic()).confirmed_tokens
+            prefix.note_check(cached_tokens / hittable_tokens if hittable_tokens else 0.0)
+            if cached_tokens < hittable_tokens:
+                return age_s >= REWARM_S
         return age_s >= REFRESH_S
 
-    async def warm(self, control: Control, timeout_s: float) -> PinReport:
-        member, usage = self._member, Usage()
-        url, headers = member.url + self._path, member.view.headers
-        usage.read(await control.call("POST", url, timeout_s=timeout_s, body=self._body, headers=headers))
-        if self._warmed_s and member.view.kv_cache.quality != "exact" and usage.cached_tokens is not None:
-            self._note(usage.cached_tokens / (usage.prompt_tokens or 1))
-        self._warmed_s, self._tokens = time.monotonic(), usage.prompt_tokens or self._tokens
-        if self._request and member.view.kv_cache.quality != "exact":
-            member.view.kv_cache.note_sent(self._request)
-        return PinReport("", True, self._tokens, self._tokens // member.view.kv_cache.block_size, "", None)
-
-    def _note(self, share: float) -> None:
-        self._checks = min(self._checks + 1, CHECKS_AVERAGED)
-        self.residency = (self.residency or 0.0) + (min(1.0, share) - (self.residency or 0.0)) / self._checks
-
-    def _render(self, pin: NamedPin) -> TokenizedRequest | None:
-        renderer, engine, _ = self._member.tokenization
+    async def pin(self, copy: PinCopy) -> None:
+        member = self._member
+        is_renewal = copy.label in self.held
+        prefix = self.held[copy.label] if is_renewal else _WarmPrefix(Prefill.of_pin(copy.pin, member.first_model))
+        if prefix.rendered_for != member.tokenization:
+            prefix.rendered_for = member.tokenization
+            prefix.request = await self._prefiller.render_for(member, prefix.prefill)
         try:
-            prompts = renderer.prompts(self._path, self._body, engine.chat) if renderer else None
-        except RequestError:
-            return None
-        adapter = pin.model if pin.model in self._member.adapters else None
-        return TokenizedRequest([prompts[0].tokens], chain_root(pin.cache_salt, adapter)) if prompts else None
+            usage = await self._prefiller.send(member, prefix.prefill, prefix.request, PIN_TIMEOUT_S)
+        except PIN_FAULTS:
+            self.held.pop(copy.label, None)
+            raise
+        if is_renewal and self._kv_cache.quality != "exact" and usage.cached_tokens is not None:
+            prefix.note_check(usage.cached_tokens / (usage.prompt_tokens or 1))
+        prefix.sent_s = time.monotonic()
+        prefix.tokens = usage.prompt_tokens or prefix.tokens
+        self.held[copy.label] = prefix
 
+    async def unpin(self, label: str) -> None:
+        self.held.pop(label, None)
 
-def warming_request(prefix: dict[str, Any], model: str | None) -> tuple[str, dict[str, Any]]:
-    """The path and body that make any OpenAI server compute a prefix."""
-    path = "/v1/chat/completions" if "messages" in prefix else "/v1/completions"
-    return path, prefix | {"max_tokens": 1, "temperature": 0} | ({"model": model} if model else {})
+    def _hittable_tokens(self, request: TokenizedRequest) -> int:
+        """The most of the prefix that the feed can show as a hit. It shows nothing from the first image on."""
+        size = self._kv_cache.block_size
+        blocks = min(request.chains(size)[0].hittable, (request.true_tokens - 1) // size)
+        return size * max(0, blocks - self._kv_cache.usable.dropped_blocks)

@@ -3,40 +3,40 @@
 An isolated tenant's prompts have its own salt, so a pin is hit only through a copy with that salt.
 """
 
-import contextlib
 import time
 from collections.abc import Hashable
 
-import msgspec
 from msgspec import Struct
 
-from worker.protocol.errors import RequestError
 from worker.protocol.hashing import TOKEN_BYTES
 from worker.protocol.pins import NamedPin
 
 from ..fleet.fleet import Fleet
-from ..prompts.preprocessor import Preprocessor
 from ..scheduling.request import TokenizedRequest
 from ..scheduling.tenants import SALT_PREFIX, Tenants
-from .keep_warm import warming_request
+from .prefiller import Prefill, Prefiller
 
-LATELY_S = 3600.0
+SENDER_TTL_S = 3600.0  # how long a tenant keeps its copy after it last sent the prefix
 MAX_SENDERS = 64
-LOOSE_END_TOKENS = 4  # a prefix's last tokens can change with what follows them
+UNSTABLE_TOKENS = 4  # a prefix's last tokens can change with what follows them
 
 
 class _Prefix(Struct):
+    """A pin whose senders are watched for."""
+
     pin: NamedPin
-    tokenizations: Hashable  # for which it was tokenized
-    starts: tuple[bytes, ...]  # packed tokens, in each of them
+    tokenizations: Hashable  # the profiles that it was tokenized for
+    starts: tuple[bytes, ...]  # its packed tokens in each of those, less the unstable end
     senders: dict[str, float]  # when each tenant last sent it, the latest last
 
 
 class PinTenants:
-    def __init__(self, fleet: Fleet, tenants: Tenants, preprocessor: Preprocessor) -> None:
+    """A pin is kept for the tenants that it names, or else for each tenant that is seen to send its prefix."""
+
+    def __init__(self, fleet: Fleet, tenants: Tenants, prefiller: Prefiller) -> None:
         self._fleet = fleet
         self._tenants = tenants
-        self._preprocessor = preprocessor
+        self._prefiller = prefiller
         self._prefixes: dict[str, _Prefix] = {}  # of the pins that follow their senders, by name
 
     def of(self, pin: NamedPin) -> list[str] | None:
@@ -47,9 +47,10 @@ class PinTenants:
             return list(dict.fromkeys(pin.tenants))
         if sole_name := self._tenants.sole_name:
             return [sole_name]
-        prefix, now_s = self._prefixes.get(pin.name), time.monotonic()
+        prefix = self._prefixes.get(pin.name)
+        now_s = time.monotonic()
         senders = prefix.senders if prefix else {}
-        return [name for name, sent_s in senders.items() if now_s - sent_s < LATELY_S]
+        return [name for name, sent_s in senders.items() if now_s - sent_s < SENDER_TTL_S]
 
     def follows_senders(self, pin: NamedPin) -> bool:
         return not pin.tenants and self._tenants.keeps_several_apart and self.of(pin) is not None
@@ -68,10 +69,9 @@ class PinTenants:
             if known and (known.pin, known.tokenizations) == (pin, tokenizations):
                 prefixes[pin.name] = known
                 continue
-            path, body = warming_request(pin.prefix_body(), pin.model)
-            with contextlib.suppress(RequestError):
-                tokenized = await self._preprocessor.inspect(path, {}, msgspec.json.encode(body))
-                starts = tuple(each.prompts[0][: -LOOSE_END_TOKENS * TOKEN_BYTES] for each in _with_variants(tokenized))
+            tokenized = await self._prefiller.render(Prefill.of_pin(pin))
+            if tokenized:
+                starts = tuple(each.prompts[0][: -UNSTABLE_TOKENS * TOKEN_BYTES] for each in _with_variants(tokenized))
                 prefixes[pin.name] = _Prefix(pin, tokenizations, starts, known.senders if known else {})
         self._prefixes = prefixes
 
