@@ -58,8 +58,10 @@ from .telemetry.recorder import Recorder
 from .telemetry.request_log import RequestLog
 from .telemetry.watchers import watching
 from .warmup.hot_prefixes import HotPrefixes
+from .warmup.pin_placement import PinPlacement
 from .warmup.pin_tenants import PinTenants
 from .warmup.pins import PinKeeper
+from .warmup.prefiller import Prefiller
 from .warmup.warming import Warmer
 
 
@@ -170,12 +172,14 @@ class App:
         self._stack.callback(tokenizer.close)
         self.preprocessor = Preprocessor(self.fleet.catalog, tokenizer, prompt_rules(self.settings))
         self.tenants = Tenants()
-        self.pin_tenants = PinTenants(self.fleet, self.tenants, self.preprocessor)
+        prefiller = Prefiller(self.control, self.preprocessor)
+        self.pin_tenants = PinTenants(self.fleet, self.tenants, prefiller)
+        pin_placement = PinPlacement(self.fleet, self.control, prefiller)
         self.pins = PinKeeper(
-            self.fleet, self.control, self.pin_store, self.pin_tenants, lambda: self.readiness.redis == "down"
+            self.fleet, pin_placement, self.pin_store, self.pin_tenants, lambda: self.readiness.redis == "down"
         )
         self.hot_prefixes = HotPrefixes()
-        self.warmer = Warmer(self.fleet, self.control, self.preprocessor, self.pins.prefixes, self.hot_prefixes)
+        self.warmer = Warmer(self.fleet, prefiller, self.pins.prefixes, self.hot_prefixes)
 
     def _build_dispatcher(self) -> None:
         settings, stack = self.settings, self._stack

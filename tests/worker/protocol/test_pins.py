@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from router.replication.pin_store import PIN_VERSION, FleetPin
-from router.warmup.pins import _label
+from router.warmup.pin_copies import pin_label
 from worker.protocol.errors import RequestError
 from worker.protocol.pins import parse_pin
 from worker.protocol.versioned import decode_versioned
@@ -42,5 +42,5 @@ def test_a_stored_pin_without_content_opens_and_a_worker_takes_it():
     messages = [SYSTEM, {"role": "user", "content": ""}]
     stored = msgspec.json.encode({"pin": {"name": "p", "messages": messages}, "version": 1})
     pin = decode_versioned(stored, FleetPin, PIN_VERSION)
-    sent = msgspec.to_builtins(pin.pin) | {"name": _label(pin)}
+    sent = msgspec.to_builtins(pin.pin) | {"name": pin_label(pin)}
     assert parse_pin(sent).messages == messages
