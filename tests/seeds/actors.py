@@ -33,6 +33,8 @@ PLACES = {Tier.DEVICE: ON_DEVICE, Tier.HOST: ON_HOST}
 
 
 class Tokenizer:
+    """Stands in for a renderer. The simulated requests are token ids already."""
+
     fingerprint = "same"
 
     def chat_model(self, _rules):

@@ -9,6 +9,8 @@ UNIX_START_S = 1_700_000_000
 
 
 class VirtualLoop(asyncio.BaseEventLoop):
+    """It is its own selector, and moves the clock on where a real one would wait."""
+
     def __init__(self):
         super().__init__()
         self.now_s = 1000.0

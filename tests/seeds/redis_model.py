@@ -56,7 +56,8 @@ class RedisModel:
     def _eval(self, source, count, *rest):
         if source not in _compiled:
             _compiled[source] = _lua.eval(b"function(call, KEYS, ARGV) local redis = {call = call} %s\nend" % source)
-        keys, arguments = _lua.table(*rest[: int(count)]), _lua.table(*rest[int(count) :])
+        keys = _lua.table(*rest[: int(count)])
+        arguments = _lua.table(*rest[int(count) :])
         return _from_lua(_compiled[source](lambda *command: _to_lua(self.run(*command)), keys, arguments))
 
     def _time(self):
@@ -71,7 +72,8 @@ class RedisModel:
         return int(bool(self._get(key)))
 
     def _rename(self, old, new):
-        self.data[new], self.expiries[new] = self.data.pop(old), self.expiries.pop(old, 1e18)
+        self.data[new] = self.data.pop(old)
+        self.expiries[new] = self.expiries.pop(old, 1e18)
 
     def _pexpire(self, key, milliseconds):
         if self._get(key):
@@ -84,7 +86,8 @@ class RedisModel:
         self._get(key, dict).setdefault(field, value)
 
     def _hincrby(self, key, field, step):
-        self._hset(key, field, b"%d" % (total := int(self._hget(key, field) or 0) + int(step)))
+        total = int(self._hget(key, field) or 0) + int(step)
+        self._hset(key, field, b"%d" % total)
         return total
 
     def _hget(self, key, field):
@@ -137,7 +140,8 @@ class RedisModel:
         names = rest[rest.index(b"STREAMS") + 1 :]
         found = []
         for key, after in zip(names, map(_entry_id, names[len(names) // 2 :]), strict=False):
-            if (entries := self._get(key)) and entries[-1][0] > after:
+            entries = self._get(key)
+            if entries and entries[-1][0] > after:
                 later = [entry for entry in entries if entry[0] > after][: int(count)]
                 found.append([key, [[b"%d-%d" % number, fields] for number, fields in later]])
         return found or None

@@ -16,6 +16,8 @@ from ...scheduling.index import BlockIndex, FeedGapError
 
 
 class ResumePoint(NamedTuple):
+    """The last change that an index has."""
+
     epoch: str
     seq: int
 

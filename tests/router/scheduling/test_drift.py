@@ -66,7 +66,9 @@ def test_a_partial_index_still_matches_and_may_be_exceeded(placing):
 def test_a_hit_on_the_blocks_of_a_request_that_overtook_is_no_drift(placing, overtaker_ends_first):
     new = tokens("new", 1000)
     replies = [(placing.send(new), 992), (placing.send(new), 0)]
-    for active, cached_tokens in reversed(replies) if overtaker_ends_first else replies:
+    if overtaker_ends_first:
+        replies.reverse()
+    for active, cached_tokens in replies:
         placing.answer(active)
         placing.finish(active, len(new), cached_tokens)
     assert (placing.kv_cache.drift.checked, placing.kv_cache.drift.counts) == (2, {})

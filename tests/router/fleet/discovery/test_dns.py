@@ -13,8 +13,12 @@ SERVER_DOWN = socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resol
 
 
 class Resolver:
+    """Stands in for `getaddrinfo`."""
+
     def __init__(self):
-        self.answer, self.lookups, self.open = ["192.0.2.1"], 0, asyncio.Event()
+        self.answer = ["192.0.2.1"]
+        self.lookups = 0
+        self.open = asyncio.Event()
         self.open.set()
 
     async def __call__(self, host, port, **options):
@@ -27,7 +31,8 @@ class Resolver:
 
 @pytest.fixture
 async def resolver(monkeypatch):
-    monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", resolver := Resolver())
+    resolver = Resolver()
+    monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", resolver)
     return resolver
 
 
@@ -37,7 +42,8 @@ async def watch():
 
     def start(name="engines.example"):
         spec = DnsSource(name=name, port=8000, interval_s=0.005)
-        tasks.append(asyncio.create_task(dns.watch_dns(spec, reports := Reports())))
+        reports = Reports()
+        tasks.append(asyncio.create_task(dns.watch_dns(spec, reports)))
         return reports
 
     yield start
@@ -58,7 +64,8 @@ async def test_every_record_is_a_worker_and_only_changes_are_reported(resolver, 
     both = ONE | {"http://[2001:db8::2]:8000": "ready"}
     resolver.answer = ["2001:db8::2", "192.0.2.1", "192.0.2.1"]
     await reports.show(both)
-    resolver.answer, resolver.lookups = resolver.answer[::-1], 0
+    resolver.answer = resolver.answer[::-1]
+    resolver.lookups = 0
     await reports.until(lambda: resolver.lookups > 3)
     assert len(reports.calls) == 2
 
@@ -67,7 +74,8 @@ async def test_a_failed_lookup_keeps_the_last_answer_however_long_it_lasts(resol
     monkeypatch.setattr(dns, "NO_SUCH_NAME_S", 0)
     reports = watch()
     await reports.show(ONE)
-    resolver.answer, resolver.lookups = SERVER_DOWN, 0
+    resolver.answer = SERVER_DOWN
+    resolver.lookups = 0
     await reports.until(lambda: resolver.lookups > 3)
     assert reports.calls[1:] == [(None, "cannot look up engines.example: Temporary failure in name resolution")]
     resolver.answer = ["192.0.2.1"]
@@ -77,7 +85,8 @@ async def test_a_failed_lookup_keeps_the_last_answer_however_long_it_lasts(resol
 async def test_no_such_name_means_no_workers_only_once_it_has_lasted(resolver, watch, monkeypatch):
     reports = watch()
     await reports.show(ONE)
-    resolver.answer, resolver.lookups = NO_SUCH_NAME, 0
+    resolver.answer = NO_SUCH_NAME
+    resolver.lookups = 0
     await reports.until(lambda: resolver.lookups > 3)
     assert (reports.workers, reports.problem) == (ONE, "DNS has no address for engines.example")
     monkeypatch.setattr(dns, "NO_SUCH_NAME_S", 0.01)

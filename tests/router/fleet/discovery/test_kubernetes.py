@@ -147,7 +147,8 @@ async def test_refusals_are_named_and_keep_the_workers(api, watch, account):
     await reports.until(lambda: api.lists > 3)
     assert "verbs list and watch on endpointslices" in reports.problem
     assert len(reports.calls) == 2  # each new list does not clear the problem
-    api.token, api.verbs = "another", {"list", "watch"}
+    api.token = "another"
+    api.verbs = {"list", "watch"}
     await reports.say(f"refused the token in {account / 'token'} (401)")
     (account / "token").write_text("s3cret\nand more")
     await reports.say("must hold a token and nothing else")
