@@ -1,23 +1,25 @@
-"""Where fleet pins are kept: in the state file, and in Redis where there is one."""
+"""Stores the fleet's pins, as one replicated value."""
 
 import logging
 import secrets
-from collections.abc import Awaitable, Callable
 from itertools import chain
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from worker.net.redis_link import REDIS_FAULTS, Command, RedisLink, script
 from worker.protocol.errors import RequestError
 from worker.protocol.versioned import decode_versioned
 
 from ..fleet.control import describe
+from .replicated_value import Join, ReplicatedValue
 from .state_file import PIN_VERSION, FleetPin, SavedPins, StateFile
 
 log = logging.getLogger("warmroute.pins")
 
-_PIN = "pin:"
-_HEAD = b"origin", b"revision", b"stamp"
+_PIN_PREFIX = "pin:"
+_VERSION_FIELDS = b"origin", b"revision", b"stamp"
 
 _COMMIT = """
 redis.call('HSETNX', KEYS[1], 'origin', ARGV[1])
@@ -44,93 +46,105 @@ for i = 4, #ARGV, 2 do redis.call('HSETNX', KEYS[1], ARGV[i], ARGV[i + 1]) end
 )
 
 
+class _PinChange(Struct, frozen=True):
+    name: str
+    pin: FleetPin | None  # None removes it
+
+
 class PinStore:
-    """Redis's copy is the truth, unless it has been lost: then routers write back what they remember.
+    """The pins that operators have added. `ReplicatedValue` has the rules by which routers share them.
 
-    The hash's `origin` field is random, so a router can tell a new hash from one whose pins were removed.
-    A `revision` that has fallen shows a failover to a replica that was behind. The `stamp` is new at each
-    write, since the two sides of a failover can reach one revision by different writes. A hash that is written back
-    keeps its origin and revision, so a router that was down when a pin was removed cannot bring it back.
-
-    `join` is awaited before Redis is first used. It may change what the file holds.
+    `put` and `delete` raise RequestError for a change that cannot be stored.
     """
 
-    def __init__(
-        self, redis: RedisLink | None, file: StateFile | None = None, join: Callable[[], Awaitable[None]] | None = None
-    ) -> None:
-        self._redis = redis
-        self._file = file or StateFile()
-        self._join = join
-        self._read_at: list[bytes | None] = []  # the head of the last whole read
-        self._unreadable: dict[bytes, bytes] = {}
-        self._writes = 0
-        self._recall()
+    def __init__(self, redis: RedisLink | None, file: StateFile | None = None, join: Join | None = None) -> None:
+        self._replica = ReplicatedValue[SavedPins, _PinChange](_PinLayout(), "pins", redis, file or StateFile(), join)
+
+    @property
+    def pins(self) -> dict[str, FleetPin]:
+        """By name. Callers must not modify it."""
+        return self._replica.value.by_name
 
     async def put(self, pin: FleetPin) -> None:
-        await self._write(pin.pin.name, pin)
+        await self._change(_PinChange(pin.pin.name, pin))
 
     async def delete(self, name: str) -> None:
-        await self._write(name, None)
+        await self._change(_PinChange(name, None))
 
     async def refresh(self) -> None:
-        if self._redis:
-            await self._read(self._redis)
-        await self._file.keep(pins=self._to_save(self.pins))
+        await self._replica.refresh()
 
-    def _recall(self) -> None:
-        saved = self._file.saved.pins
-        self.pins = dict(saved.by_name)
-        self._origin, self._revision = saved.origin.encode("latin-1"), saved.revision  # of the latest read or write
-
-    def _to_save(self, pins: dict[str, FleetPin]) -> SavedPins:
-        return SavedPins(dict(pins), self._origin.decode("latin-1"), self._revision)
-
-    async def _read(self, redis: RedisLink) -> None:
-        if self._join:
-            await self._join()
-            self._join = None
-            self._recall()
-        writes = self._writes
-        head = await redis.call("HMGET", redis.keys.pins, *_HEAD)
-        if writes != self._writes or head == self._read_at:
-            return
-        origin, revision = head[0] or b"", _number(head[1])
-        kept = self._unreadable | {(_PIN + name).encode(): msgspec.json.encode(pin) for name, pin in self.pins.items()}
-        is_behind = revision < self._revision and origin in (self._origin, b"")
-        is_another = not origin or origin != self._origin
-        if is_behind or (is_another and kept):
-            stamp = secrets.token_hex(8)
-            remembered: Command = (self._origin or stamp, max(1, self._revision), *chain(*kept.items()))
-            await redis.call(*script(_RESTORE, [redis.keys.pins], stamp, *remembered))
-        flat = await redis.call("HGETALL", redis.keys.pins)
-        if writes == self._writes:  # or this read may predate a write of our own
-            fields = dict(zip(flat[::2], flat[1::2], strict=True))
-            self._origin, self._revision = fields.get(b"origin", b""), _number(fields.get(b"revision"))
-            pins = {field: _decode(field, value) for field, value in fields.items() if field.startswith(_PIN.encode())}
-            self.pins = {pin.pin.name: pin for pin in pins.values() if pin}
-            self._read_at = [fields.get(name) for name in _HEAD]
-            self._unreadable = {field: fields[field] for field, pin in pins.items() if not pin}
-
-    async def _write(self, name: str, pin: FleetPin | None) -> None:
-        if self._redis:
-            await self._write_to_redis(self._redis, name, pin)
-        pins = {each: kept for each, kept in self.pins.items() if each != name} | ({name: pin} if pin else {})
-        if self._redis is None and pins != self.pins:
-            await self._file.confirm(pins=self._to_save(pins))
-        self.pins = pins
-        await self._file.keep(pins=self._to_save(pins))
-
-    async def _write_to_redis(self, redis: RedisLink, name: str, pin: FleetPin | None) -> None:
-        value = [msgspec.json.encode(pin)] if pin else []
+    async def _change(self, change: _PinChange) -> None:
         try:
-            await self._read(redis)
-            write = script(_WRITE, [redis.keys.pins], secrets.token_hex(8), _PIN + name, *value)
-            self._origin, self._revision = await redis.call(*write)
+            await self._replica.change(change, must_last=True)
         except REDIS_FAULTS as error:
             message = f"pins are stored in Redis, which cannot be written now: {describe(error)}"
             raise RequestError(message, status=503, code="redis_unavailable") from None
-        self._writes += 1
-        self._read_at = []  # others may have written beside this router
+
+
+class _PinLayout:
+    """One hash, with a field `pin:NAME` for each pin, so that writes never conflict. Three more fields version it.
+
+    - `origin` is random, so that a router can tell a new hash from one whose pins were removed.
+    - `revision` counts the writes. One that has fallen shows a failover to a replica that was behind.
+    - `stamp` is new at each write, since the two sides of a failover can reach one revision by different writes.
+
+    A hash that is written back keeps its origin and revision. So a router that was down when a pin was removed cannot
+    bring that pin back.
+    """
+
+    def __init__(self) -> None:
+        self._version_read: list[bytes | None] = []  # the version fields, when the whole hash was last read
+        self._unreadable: dict[bytes, bytes] = {}  # pins in a later release's format; they are written back too
+
+    def apply(self, value: SavedPins, change: _PinChange) -> SavedPins:
+        """Even the removal of an unknown name is written, since it may name an unreadable pin."""
+        by_name = dict(value.by_name)
+        by_name.pop(change.name, None)
+        if change.pin:
+            by_name[change.name] = change.pin
+        return replace(value, by_name=by_name)
+
+    async def read(self, redis: RedisLink, remembered: SavedPins) -> SavedPins:
+        version = await redis.call("HMGET", redis.keys.pins, *_VERSION_FIELDS)
+        if version == self._version_read:
+            return remembered
+        await self._restore_if_lost(redis, remembered, version[0] or b"", _number(version[1]))
+        flat = await redis.call("HGETALL", redis.keys.pins)
+        return self._decode_hash(dict(zip(flat[::2], flat[1::2], strict=True)))
+
+    async def write(self, redis: RedisLink, changed: SavedPins, change: _PinChange) -> SavedPins:
+        encoded = [msgspec.json.encode(change.pin)] if change.pin else []
+        command = script(_WRITE, [redis.keys.pins], secrets.token_hex(8), _PIN_PREFIX + change.name, *encoded)
+        origin, revision = await redis.call(*command)
+        self._version_read = []  # another router may have written since the last read
+        return SavedPins(changed.by_name, origin.decode("latin-1"), revision)
+
+    async def _restore_if_lost(self, redis: RedisLink, remembered: SavedPins, origin: bytes, revision: int) -> None:
+        """`origin` and `revision` are what Redis holds now."""
+        fields = dict(self._unreadable)
+        for name, pin in remembered.by_name.items():
+            fields[(_PIN_PREFIX + name).encode()] = msgspec.json.encode(pin)
+        our_origin = remembered.origin.encode("latin-1")
+        is_behind = revision < remembered.revision and origin in (our_origin, b"")
+        is_another_hash = not origin or origin != our_origin
+        if is_behind or (is_another_hash and fields):
+            stamp = secrets.token_hex(8)
+            arguments: Command = (stamp, our_origin or stamp, max(1, remembered.revision), *chain(*fields.items()))
+            await redis.call(*script(_RESTORE, [redis.keys.pins], *arguments))
+
+    def _decode_hash(self, fields: dict[bytes, bytes]) -> SavedPins:
+        self._version_read = [fields.get(name) for name in _VERSION_FIELDS]
+        self._unreadable = {}
+        by_name = {}
+        for field, encoded in fields.items():
+            if not field.startswith(_PIN_PREFIX.encode()):
+                continue
+            if pin := _decode(field, encoded):
+                by_name[pin.pin.name] = pin
+            else:
+                self._unreadable[field] = encoded
+        return SavedPins(by_name, fields.get(b"origin", b"").decode("latin-1"), _number(fields.get(b"revision")))
 
 
 def _number(text: bytes | None) -> int:

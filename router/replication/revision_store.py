@@ -1,120 +1,99 @@
-"""Where the rollout's state and each router's counts are kept: in the state file, and in Redis if there is one."""
+"""Stores the fleet's revisions, its rollout and its drained workers, as one replicated value."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 from redis.exceptions import RedisError
 from xxhash import xxh3_64_hexdigest
 
-from worker.net.redis_link import RedisLink, expiring, script
+from worker.net.redis_link import RedisLink, script
 from worker.protocol.versioned import decode_versioned
 
-from ..scheduling.canary import CanaryMetrics
+from .replicated_value import Join, ReplicatedValue
 from .revisions import STATE_VERSION, State
 from .state_file import StateFile
 
-CANARIES_TTL_MS = 60_000
+Step = Callable[[State], State]
 
-_SWAP = """
+# ARGV: the stamp that the router last saw, the new stamp, and the new state.
+_COMPARE_AND_SET = """
 if (redis.call('HGET', KEYS[1], 'stamp') or '') ~= ARGV[1] then return 0 end
 redis.call('HSET', KEYS[1], 'stamp', ARGV[2], 'state', ARGV[3])
 return 1
 """
 
 
-class CanaryStep(Struct):
-    step: int
-    new: CanaryMetrics
-    old: CanaryMetrics
-
-
-class CanaryReport(Struct):
-    """What one router has seen of a rollout."""
-
-    revision: int
-    at: float
-    models: dict[str, CanaryStep]
-
-
 class RolloutStore:
-    """Redis's state is the truth, unless a router remembers a later one: then Redis has lost it.
+    """The fleet's revisions and drained workers. `ReplicatedValue` has the rules by which routers share them."""
 
-    `join` is awaited before Redis is first used. It may change what the file holds.
-    """
+    def __init__(self, redis: RedisLink | None, file: StateFile | None = None, join: Join | None = None) -> None:
+        self._replica = ReplicatedValue[State, Step](_RevisionLayout(), "revisions", redis, file or StateFile(), join)
 
-    def __init__(
-        self, redis: RedisLink | None, file: StateFile | None = None, join: Callable[[], Awaitable[None]] | None = None
-    ) -> None:
-        self._file = file or StateFile()
-        self.state = self._file.saved.revisions
-        self._redis = redis
-        self._join = join
-        self._stamp: bytes | None = None  # of what Redis holds, once that is known
-        self._unsaved = False
+    @property
+    def state(self) -> State:
+        """It stays the same object until the state changes."""
+        return self._replica.value
 
     async def refresh(self) -> None:
-        if self._redis:
-            await self._read(self._redis)
-        await self._file.keep(revisions=self.state)
+        await self._replica.refresh()
 
-    async def change(self, step: Callable[[State], State], *, must_last: bool = False) -> None:
+    async def change(self, step: Step, *, must_last: bool = False) -> None:
         """`step` is run again if another router changes the state first.
 
-        With `must_last`, a change that neither Redis nor the file can keep raises RequestError.
+        With `must_last`, a change that neither Redis nor the state file can keep raises RequestError.
         """
-        while True:
-            await self.refresh()
-            changed = step(self.state)
-            if changed == self.state:
-                return
-            changed = replace(changed, serial=self.state.serial + 1)
-            if must_last and self._redis is None:
-                await self._file.confirm(revisions=changed)
-            if await self._save(changed):
-                await self._file.keep(revisions=self.state)
-                return
+        await self._replica.change(step, must_last=must_last)
 
     async def change_alone(self, changed: State) -> None:
-        """For what cannot wait until Redis is back. It is written then, unless another router's got there first."""
-        self.state, self._unsaved = replace(changed, serial=self.state.serial + 1), True
-        await self._file.keep(revisions=self.state)
+        """Replaces the present state without Redis, for a change that cannot wait, such as a rollback in an outage.
 
-    async def _read(self, redis: RedisLink) -> None:
-        if self._join:
-            await self._join()
-            self._join, self.state = None, self._file.saved.revisions
-        if (await redis.call("HGET", redis.keys.rollout, "stamp") or b"") != self._stamp:
-            fields = await redis.call("HMGET", redis.keys.rollout, "stamp", "state")
-            stored = _decode(fields[1]) if fields[1] else State()
-            self._stamp, self._unsaved = fields[0] or b"", stored.serial < self.state.serial
-            self.state = self.state if self._unsaved else stored
-        if self._unsaved:
-            await self._save(self.state)
+        It reaches Redis later, unless another router has written first. It is dropped if another task has changed the
+        state in the meantime.
+        """
+        basis = self.state
+        await self._replica.change_locally(lambda state: changed if state is basis else state)
 
-    async def canaries(self, router_id: str, own: CanaryReport) -> dict[str, CanaryReport]:
-        if self._redis is None:
-            return {router_id: own}
-        tell = expiring(CANARIES_TTL_MS, "HSET", self._redis.keys.witnesses, router_id, msgspec.json.encode(own))
-        _, flat = await self._redis.batch([tell, ("HGETALL", self._redis.keys.witnesses)])
-        pairs = zip(flat[::2], flat[1::2], strict=True)
-        found = {name.decode(errors="replace"): _canary(value) for name, value in pairs}
-        current = {name: each for name, each in found.items() if each and each.revision >= own.revision}
-        if outdated := found.keys() - current.keys():
-            await self._redis.call("HDEL", self._redis.keys.witnesses, *outdated)
-        return {name: each for name, each in current.items() if each.revision == own.revision}
 
-    async def _save(self, state: State) -> bool:
-        if self._redis:
-            encoded = msgspec.json.encode(state)
-            stamp = xxh3_64_hexdigest(encoded).encode()
-            if not await self._redis.call(
-                *script(_SWAP, [self._redis.keys.rollout], self._stamp or b"", stamp, encoded)
-            ):
-                return False
-            self._stamp = stamp
-        self.state, self._unsaved = state, False
+class _RevisionLayout:
+    """One hash with two fields: `state`, as JSON, and `stamp`, its digest. A write is a compare-and-set on the stamp.
+
+    Each change raises the state's `serial`, so a lower serial in Redis shows that Redis has lost data.
+    """
+
+    def __init__(self) -> None:
+        # What Redis held at the last read or write.
+        self._stamp: bytes | None = None
+        self._serial = 0
+
+    def apply(self, value: State, change: Step) -> State | None:
+        changed = change(value)
+        return None if changed == value else replace(changed, serial=value.serial + 1)
+
+    async def read(self, redis: RedisLink, remembered: State) -> State:
+        stamp = await redis.call("HGET", redis.keys.rollout, "stamp") or b""
+        if stamp != self._stamp:
+            stamp, encoded = await redis.call("HMGET", redis.keys.rollout, "stamp", "state")
+            stored = _decode(encoded) if encoded else State()
+            self._stamp = stamp or b""
+            self._serial = stored.serial
+            if stored.serial >= remembered.serial:
+                return stored
+        if self._serial < remembered.serial:
+            await self._compare_and_set(redis, remembered)
+        return remembered
+
+    async def write(self, redis: RedisLink, changed: State, change: Step) -> State | None:
+        return changed if await self._compare_and_set(redis, changed) else None
+
+    async def _compare_and_set(self, redis: RedisLink, state: State) -> bool:
+        encoded = msgspec.json.encode(state)
+        stamp = xxh3_64_hexdigest(encoded).encode()
+        command = script(_COMPARE_AND_SET, [redis.keys.rollout], self._stamp or b"", stamp, encoded)
+        if not await redis.call(*command):
+            return False
+        self._stamp = stamp
+        self._serial = state.serial
         return True
 
 
@@ -123,10 +102,3 @@ def _decode(data: bytes) -> State:
         return decode_versioned(data, State, STATE_VERSION)
     except ValueError as error:
         raise RedisError(f"cannot read the fleet's revisions: {error}") from None
-
-
-def _canary(data: bytes) -> CanaryReport | None:
-    try:
-        return msgspec.json.decode(data, type=CanaryReport)
-    except (ValueError, RecursionError):
-        return None

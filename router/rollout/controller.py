@@ -24,7 +24,8 @@ from ..fleet.route import ModelPlan
 from ..fleet.runner import FleetRunner
 from ..fleet.transitions import pools_of, transitions
 from ..replication import revisions as states
-from ..replication.revision_store import CanaryReport, CanaryStep, RolloutStore
+from ..replication.canary_reports import CanaryReport, CanaryReports, CanaryStep
+from ..replication.revision_store import RolloutStore
 from ..replication.revisions import Models, Revision, State
 from ..scheduling.canary import CanaryMetrics, total
 from ..scheduling.replicas import Replicas
@@ -48,6 +49,7 @@ class Controller:
         models: Models,
         file_path: str | None,
         policies: PolicyLoader,
+        canary_reports: CanaryReports,
     ) -> None:
         """`file_path` is a digest of the fleet file's path, if `models` come from one."""
         from_file = file_path is not None
@@ -58,6 +60,7 @@ class Controller:
         self._fleet = runner.fleet
         self._policies = policies
         self._store = store
+        self._canary_reports = canary_reports
         self._replicas = replicas
         self._from_file = from_file
         self._file = models
@@ -240,7 +243,7 @@ class Controller:
         state = self._store.state
         if not (state.rollout and self._from_file):
             return
-        canaries = await self._store.canaries(self._replicas.id, self._canary())
+        canaries = await self._canary_reports.exchange(self._replicas.id, self._canary())
         live = [name for name, each in canaries.items() if time.time() - each.at < CANARY_LAPSE_S]
         self._leader = min(live, default=None)  # none, if this router stood still while it asked
         for model, verdict in self._judge(list(canaries.values())):

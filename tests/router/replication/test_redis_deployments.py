@@ -7,8 +7,8 @@ import signal
 import pytest
 from redis.crc import key_slot
 
+from router.replication.canary_reports import CanaryReport, CanaryReports
 from router.replication.pin_store import PinStore
-from router.replication.revision_store import CanaryReport, RolloutStore
 from router.replication.state_file import FleetPin
 from tests.support.processes import Router, Worker, wait_for
 from tests.support.publishing import Publisher, agrees, writing
@@ -58,14 +58,15 @@ async def lists_pins(router, *names):
 
 async def use_the_stores(url):
     link = RedisLink(url)
-    pins, rollouts = PinStore(link), RolloutStore(link)
+    pins = PinStore(link)
+    canary_reports = CanaryReports(link)
     for name in "ab":
         await pins.put(FleetPin(NamedPin(name, prompt="text")))
     await pins.delete("a")
     await (other := PinStore(link)).refresh()
     assert list(other.pins) == ["b"]
-    await rollouts.canaries("old", CanaryReport(1, 0, {}))
-    assert list(await rollouts.canaries("new", CanaryReport(2, 0, {}))) == ["new"]
+    await canary_reports.exchange("old", CanaryReport(1, 0, {}))
+    assert list(await canary_reports.exchange("new", CanaryReport(2, 0, {}))) == ["new"]
     await pins.delete("b")
     await link.aclose()
 

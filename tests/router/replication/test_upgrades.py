@@ -7,8 +7,9 @@ import msgspec
 import pytest
 from redis.exceptions import RedisError
 
+from router.replication.canary_reports import CanaryReport, CanaryReports
 from router.replication.pin_store import PinStore
-from router.replication.revision_store import CanaryReport, RolloutStore
+from router.replication.revision_store import RolloutStore
 from router.replication.revisions import State, start
 from router.replication.state_file import FleetPin
 from tests.support.publishing import Publisher, agrees, writing
@@ -101,7 +102,10 @@ async def test_a_rollout_of_a_later_release_is_read_or_else_named_and_left_alone
     redis.client.hset(FleetKeys().rollout, mapping={"stamp": "a", "state": encoded_later(state)})
     redis.client.hset(FleetKeys().witnesses, "peer", json.dumps({"revision": 1, "at": 0, "models": {}, "later": 1}))
     await store.refresh()
-    assert store.state == state and set(await store.canaries("own", CanaryReport(1, 0, {}))) == {"own", "peer"}
+    assert store.state == state and set(await CanaryReports(link).exchange("own", CanaryReport(1, 0, {}))) == {
+        "own",
+        "peer",
+    }
     redis.client.hset(FleetKeys().rollout, mapping={"stamp": "b", "state": UNKNOWN_VERSION})
     with pytest.raises(RedisError, match="format version 2"):
         await store.change(lambda _: State())
