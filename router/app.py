@@ -40,6 +40,7 @@ from .proxy.front_end import FrontEnd
 from .proxy.proxy import Proxy
 from .reloading import LiveSettings, prompt_rules, proxy_settings
 from .replication.aliases import WorkerAliases
+from .replication.canary_reports import CanaryReports
 from .replication.membership import Membership, source_digests
 from .replication.peers import Peers
 from .replication.pin_store import PinStore
@@ -96,7 +97,13 @@ class App:
         self._stack.callback(self.runner.close)
         file_path = path_digest(settings.fleet_file or Path()) if settings.models else None
         self.controller = Controller(
-            self.runner, self.revisions, self.placer.replicas, settings.served_models(), file_path, self.policy_loader
+            self.runner,
+            self.revisions,
+            self.placer.replicas,
+            settings.served_models(),
+            file_path,
+            self.policy_loader,
+            CanaryReports(leases.redis if leases else None),
         )
         self.live = LiveSettings(
             settings,

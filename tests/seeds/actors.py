@@ -10,6 +10,7 @@ from router.fleet.feeds.leases import Leases
 from router.fleet.fleet import Fleet
 from router.fleet.pools import Pools
 from router.fleet.runner import FleetRunner
+from router.replication.canary_reports import CanaryReports
 from router.replication.peers import Peers
 from router.replication.pin_store import PinStore
 from router.replication.revision_store import RolloutStore
@@ -100,7 +101,9 @@ class Router:
             runner = self.runner = unwarmed_runner(
                 self.fleet, self.placer, self._network, self.leases, pools, self.tasks
             )
-            self.controller = Controller(runner, self.store, self.placer.replicas, self._models, "file", PolicyLoader())
+            self.controller = Controller(
+                runner, self.store, self.placer.replicas, self._models, "file", PolicyLoader(), CanaryReports(self.link)
+            )
             await self.controller.start()
             peers = Peers(self.placer, self.leases, self._load_changed, lambda: None)
             self.tasks.create_task(self.leases.run(runner.follow_leases))

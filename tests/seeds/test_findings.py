@@ -6,6 +6,7 @@ import random
 from router.config.policy_loading import PolicyLoader
 from router.fleet.fleet import Fleet
 from router.fleet.pools import Pools
+from router.replication.canary_reports import CanaryReports
 from router.replication.pin_store import PinStore
 from router.replication.revision_store import RolloutStore
 from router.replication.revisions import State, start
@@ -27,13 +28,13 @@ async def test_redis_may_fail_just_after_a_router_has_read_of_a_new_rollout():
     placer, store = Placer("cache_aware"), RolloutStore(None)
 
     async def read_and_fail():
-        store.state = start(start(State(), BLUE, "file", 0.0), GREEN, "apply", 0.0)
+        await store.change_alone(start(start(State(), BLUE, "file", 0.0), GREEN, "apply", 0.0))
         raise TimeoutError
 
     async with asyncio.TaskGroup() as tasks:
         network, pools = Network(random.Random(0)), Pools(None, None, True, None)
         runner = unwarmed_runner(Fleet(placer), placer, network, None, pools, tasks)
-        controller = Controller(runner, store, placer.replicas, BLUE, "file", PolicyLoader())
+        controller = Controller(runner, store, placer.replicas, BLUE, "file", PolicyLoader(), CanaryReports(None))
         await controller.start()
         store.refresh = read_and_fail
         await controller.tick()
