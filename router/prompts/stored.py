@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from worker.protocol.errors import RequestError
-from worker.protocol.stream_events import EventCutter
+from worker.protocol.stream_events import data_lines
 
 from ..scheduling.request import NO_USE, StoredId, StoredUse
 
@@ -90,16 +90,9 @@ def ids_in(document: bytes, collection: str) -> list[StoredId]:
     return [StoredId(kind, value) for kind, value in pairs if isinstance(value, str)]
 
 
-class IdScanner:
-    """Finds the id in the first events of a stream."""
-
-    def __init__(self, collection: str) -> None:
-        self._collection = collection
-        self._cutter = EventCutter()
-
-    def feed(self, chunk: bytes) -> list[StoredId]:
-        lines = self._cutter.feed(chunk).splitlines() if chunk else []
-        for line in lines:
-            if line.startswith(b"data:") and (found := ids_in(line.removeprefix(b"data:"), self._collection)):
-                return found
-        return []
+def ids_in_events(events: bytes, collection: str) -> list[StoredId]:
+    """The ids in the first of these server-sent events that has any."""
+    for data in data_lines(events):
+        if found := ids_in(data, collection):
+            return found
+    return []

@@ -1,11 +1,11 @@
-"""Undoes what the router's asking for usage has changed in a stream."""
+"""Removes the usage event from a stream, where the router asked for it and the client did not."""
 
 import re
 from typing import Any
 
 import msgspec
 
-from worker.protocol.stream_events import EVENT, USAGE_MARK, EventCutter
+from worker.protocol.stream_events import USAGE_MARK, sole_data, split_events
 
 _FINISHED = re.compile(rb'"finish_reason": ?"')
 _FINGERPRINT = "system_fingerprint"
@@ -19,22 +19,21 @@ class UsageHider:
     """
 
     def __init__(self) -> None:
-        self._cutter = EventCutter()
         self._finishing = b""
 
-    def feed(self, chunk: bytes) -> bytes:
-        """An empty chunk is the end."""
-        events = self._cutter.feed(chunk)
+    def edit(self, events: bytes) -> bytes:
+        """Takes whole events, and returns what the client may have now. Call `release` at the end of the stream."""
         if self._finishing or USAGE_MARK in events or _FINISHED.search(events):
-            events = b"".join(map(self._pass, EVENT.findall(events)))
-        return events if chunk else events + self.release()
+            return b"".join(map(self._edit_event, split_events(events)))
+        return events
 
     def release(self) -> bytes:
-        """The event that is held, if there is one."""
-        held, self._finishing = self._finishing, b""
+        """Returns the finishing event, if it is still held back."""
+        held = self._finishing
+        self._finishing = b""
         return held
 
-    def _pass(self, event: bytes) -> bytes:
+    def _edit_event(self, event: bytes) -> bytes:
         fields = _only_usage(event) if USAGE_MARK in event else None
         held = self.release()
         if fields is not None:
@@ -46,8 +45,9 @@ class UsageHider:
 
 
 def _only_usage(event: bytes) -> dict[str, Any] | None:
+    """The members of an event that holds usage and nothing else that a client needs, or None."""
     try:
-        fields = msgspec.json.decode(event.strip().removeprefix(b"data:"), type=dict[str, Any])
+        fields = msgspec.json.decode(sole_data(event) or b"", type=dict[str, Any])
     except (ValueError, RecursionError):
         return None
     has_more = fields.get("choices") or fields.get("sglext") or fields.get("error")

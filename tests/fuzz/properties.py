@@ -24,7 +24,7 @@ from tests.support.placing import Placing
 from worker.protocol.errors import SetupError
 from worker.protocol.feed import Change, FeedError, Snapshot, Status, decode_message, encode_message
 from worker.protocol.hashing import unpack_hashes
-from worker.protocol.stream_events import EventCutter, StreamScanner, Usage
+from worker.protocol.stream_events import StreamScanner, Usage
 from worker.sidecar.events import BatchError, Removed, Stored, decode_batch
 from worker.sidecar.mirror import Mirror, MirrorRules
 
@@ -54,15 +54,18 @@ def _chunks(data):
 
 
 def _read_stream(chunks):
-    usage, cutter, hider, first, resumed = Usage(), EventCutter(), UsageHider(), Transcript(), Transcript()
+    usage, hider, first, resumed = Usage(), UsageHider(), Transcript(), Transcript()
     scanner = StreamScanner(usage)
-    resumed.feed(b'data: {"id":"first","choices":[{"text":"a "}]}\n\n')
+    resumed.edit(b'data: {"id":"first","choices":[{"text":"a "}]}\n\n')
     resumed.resume(5, " ")
-    for chunk in chunks:
-        scanner.feed(chunk)
-    passed = [b"".join(each.feed(chunk) for chunk in [*chunks, b""]) for each in (cutter, hider, first, resumed)]
-    passed[2] += first.rest()
-    passed[3] += resumed.rest()
+    runs = [scanner.feed(chunk) for chunk in chunks]
+    rest = scanner.finish()
+    passed = [
+        b"".join(runs) + rest,
+        b"".join(map(hider.edit, [*runs, rest])) + hider.release(),
+        b"".join(map(first.edit, runs)) + rest,
+        b"".join(map(resumed.edit, runs)) + rest,
+    ]
     for event in first.ending(True, 1, 1, True).split(b"\n\n")[:-2]:
         json.loads(event.removeprefix(b"data:"))
     return passed, usage, scanner.done, scanner.events, [(t.text, t.plain, t.finished) for t in (first, resumed)]

@@ -1,15 +1,22 @@
-"""Reads token counts from a reply as it passes. Nothing here can fail a request."""
+"""The one parser of server-sent events, and the token counts that a reply reports. Nothing here can fail a request.
+
+`EventCutter` cuts a stream at event boundaries. Everything else takes whole events, so a stream is cut only once.
+"""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-MAX_LINE_BYTES = 4 << 20
-USAGE_MARK = b'_tokens"'
-EVENT = re.compile(rb"[\r\n]+|.+?(?:\n\r?\n|\Z)", re.DOTALL)  # spare blank lines belong to no event
+MAX_EVENT_BYTES = 4 << 20
+DONE = b"[DONE]"  # the data of the last event of an OpenAI stream
+USAGE_MARK = b'_tokens"'  # an event without these bytes has no token counts, and need not be parsed
+EVENT_ENDS = (b"\n\n", b"\n\r\n")
+
+_DATA = b"data:"
+_EVENT = re.compile(rb"[\r\n]+|.+?(?:\n\r?\n|\Z)", re.DOTALL)
 
 
 class Usage(Struct):
@@ -31,16 +38,18 @@ class Usage(Struct):
             self.take(usage)
 
     def take(self, usage: Mapping[str, Any]) -> None:
-        """From a reply's `usage` member."""
+        """Takes the counts in a reply's `usage` member."""
         prompt_tokens = _count(usage, "prompt_tokens", "input_tokens")
         details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
         cached_tokens = _count(details, "cached_tokens") if isinstance(details, dict) else None
-        if (read_tokens := _count(usage, "cache_read_input_tokens")) is not None and cached_tokens is None:
+        read_tokens = _count(usage, "cache_read_input_tokens")
+        if read_tokens is not None and cached_tokens is None:
             cached_tokens = read_tokens  # Anthropic's `input_tokens` leaves out what was read or written
             if prompt_tokens is not None:
                 prompt_tokens += read_tokens + (_count(usage, "cache_creation_input_tokens") or 0)
         self.prompt_tokens = prompt_tokens or self.prompt_tokens
-        self.cached_tokens = self.cached_tokens if cached_tokens is None else cached_tokens
+        if cached_tokens is not None:
+            self.cached_tokens = cached_tokens
         self.output_tokens = _count(usage, "completion_tokens", "output_tokens") or self.output_tokens
 
 
@@ -49,63 +58,115 @@ class _Inner(Struct):
 
 
 class _Carrier(_Inner):
+    """The Responses API nests `usage` in `response`, and Anthropic's first event nests it in `message`."""
+
     response: _Inner | str | None = None
     message: _Inner | str | None = None
 
 
 def _count(parent: Mapping[str, Any], *names: str) -> int | None:
     for name in names:
-        if type(value := parent.get(name)) is int and 0 <= value < 1 << 40:
+        value = parent.get(name)
+        if type(value) is int and 0 <= value < 1 << 40:
             return value
     return None
 
 
+class EventCutter:
+    """Turns chunks that end at any byte into runs of whole events. It buffers at most one unfinished event."""
+
+    def __init__(self) -> None:
+        self.overflowed = False  # an event was over MAX_EVENT_BYTES, and was returned in pieces
+        self._unfinished = bytearray()
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Returns the events that `chunk` completes, byte for byte."""
+        buffer = self._unfinished
+        if not buffer and chunk.endswith(EVENT_ENDS):  # the usual case: an engine writes whole events
+            return chunk
+        start = len(buffer) - 2 if len(buffer) > 2 else 0  # the blank line may have begun in the previous chunk
+        buffer += chunk
+        end = len(buffer) if chunk.endswith(EVENT_ENDS) else _last_event_end(buffer, start)
+        if len(buffer) - end > MAX_EVENT_BYTES:
+            self.overflowed = True
+            end = len(buffer)
+        if not end:
+            return b""
+        events = bytes(buffer[:end])
+        del buffer[:end]
+        return events
+
+    def finish(self) -> bytes:
+        """Returns the unfinished event, once the stream has ended."""
+        rest = bytes(self._unfinished)
+        self._unfinished.clear()
+        return rest
+
+
+def _last_event_end(buffer: bytearray, start: int) -> int:
+    """The offset after the last blank line from `start` on, or 0 if there is none."""
+    newline = buffer.rfind(b"\n", start)
+    while newline >= 0 and not buffer.endswith(EVENT_ENDS, 0, newline + 1):
+        newline = buffer.rfind(b"\n", start, newline)
+    return newline + 1
+
+
+def split_events(events: bytes) -> list[bytes]:
+    """Each event with its blank line. Spare blank lines are items of their own, so the items add up to `events`."""
+    return _EVENT.findall(events)
+
+
+def data_lines(events: bytes) -> Iterator[bytes]:
+    """The value of each complete, non-empty `data:` line. An engine writes one JSON document on each."""
+    for line in events.split(b"\n")[:-1]:
+        if data := sole_data(line):
+            yield data
+
+
+def sole_data(event: bytes) -> bytes | None:
+    """The data of an event that is a single `data:` line, as OpenAI's are. None for any other event."""
+    line = event.strip()
+    if line.startswith(_DATA) and line.find(b"\n") < 0:
+        return line[len(_DATA) :].lstrip()
+    return None
+
+
 class StreamScanner:
-    """Looks for usage in server-sent events cut at any byte, and parses only the lines that may hold it."""
+    """Follows one stream: cuts it into events, counts them, and fills in `usage`.
+
+    It parses only the events that may hold usage or the end marker. `feed` returns the events, for other readers.
+    """
 
     def __init__(self, usage: Usage) -> None:
         self.done = False  # it has seen OpenAI's end marker
         self.events = 0  # about one for each token
         self._usage = usage
-        self._line = bytearray()
+        self._cutter = EventCutter()
 
-    def feed(self, chunk: bytes) -> None:
-        end = chunk.rfind(b"\n") + 1
-        if end:
-            lines = bytes(self._line) + chunk[:end] if self._line else chunk[:end]
-            self._line.clear()
-            self.events += lines.count(b"data:")
-            if USAGE_MARK in lines or b"[DONE]" in lines:
-                self._read(lines)
-        if len(self._line) < MAX_LINE_BYTES:
-            self._line += chunk[end:]
-
-    def _read(self, lines: bytes) -> None:
-        for line in lines.split(b"\n"):
-            if line.startswith(b"data:"):
-                if USAGE_MARK in line:
-                    self._usage.read(line[5:])
-                self.done = self.done or line[5:].strip() == b"[DONE]"
-
-
-class EventCutter:
-    """Gives a stream back in whole events. It holds back no more than one unfinished event."""
-
-    def __init__(self) -> None:
-        self.overflowed = False  # an event was too long to hold
-        self._unfinished = bytearray()
+    @property
+    def overflowed(self) -> bool:
+        return self._cutter.overflowed
 
     def feed(self, chunk: bytes) -> bytes:
-        """An empty chunk is the end."""
-        held = self._unfinished
-        if not held and chunk.endswith(b"\n\n"):
-            return chunk
-        start = max(0, len(held) - 2)
-        held += chunk
-        ends = [found + len(gap) for gap in (b"\n\n", b"\n\r\n") if (found := held.rfind(gap, start)) >= 0]
-        end = max(ends, default=0) if chunk else len(held)
-        if len(held) - end > MAX_LINE_BYTES:
-            end, self.overflowed = len(held), True
-        events = bytes(held[:end])
-        del held[:end]
+        """Returns the events that `chunk` completes, byte for byte."""
+        events = self._cutter.feed(chunk)
+        if events:
+            self.events += events.count(_DATA)
+            if events.find(USAGE_MARK) >= 0 or events.find(DONE) >= 0:  # on bytes, `find` is faster than `in`
+                self._read(events)
         return events
+
+    def finish(self) -> bytes:
+        """Returns the unfinished event, once the stream has ended. Its complete lines still count."""
+        rest = self._cutter.finish()
+        if rest:
+            self.events += rest.count(_DATA, 0, rest.rfind(b"\n") + 1)
+            self._read(rest)
+        return rest
+
+    def _read(self, events: bytes) -> None:
+        for data in data_lines(events):
+            if data == DONE:
+                self.done = True
+            elif USAGE_MARK in data:
+                self._usage.read(data)

@@ -127,7 +127,9 @@ def _one_token(model: str | None, prompt: str) -> dict[str, Any]:
 
 def _streams_usage(calls: Calls, worker: Worker, model: str | None, options: dict[str, Any]) -> bool:
     usage = Usage()
-    StreamScanner(usage).feed(calls.ask(worker, COMPLETIONS, _one_token(model, "Hello") | {"stream": True} | options))
+    scanner = StreamScanner(usage)
+    scanner.feed(calls.ask(worker, COMPLETIONS, _one_token(model, "Hello") | {"stream": True} | options))
+    scanner.finish()
     return usage.prompt_tokens is not None
 
 

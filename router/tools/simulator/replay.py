@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from worker.protocol.errors import SetupError
-from worker.protocol.stream_events import MAX_LINE_BYTES, Usage
+from worker.protocol.stream_events import DONE, MAX_EVENT_BYTES, EventCutter, Usage, data_lines
 
 from .prompts import Prompts
 from .results import Run, Served
@@ -165,8 +165,8 @@ async def read_stream(reply: aiohttp.ClientResponse) -> tuple[float, Usage]:
     if reply.status != 200:
         raise ReplyError(f"http_{reply.status}", _excerpt(await reply.content.read(MESSAGE_BYTES)) or "no body")
     usage, first_token_s, finished = Usage(), None, False
-    async for data in _events(reply.content):
-        if data == b"[DONE]":
+    async for data in _event_data(reply.content):
+        if data == DONE:
             finished = True
             continue
         try:
@@ -188,15 +188,16 @@ async def read_stream(reply: aiohttp.ClientResponse) -> tuple[float, Usage]:
     return first_token_s, usage
 
 
-async def _events(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
-    rest = b""
+async def _event_data(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    cutter = EventCutter()
     async for chunk in content.iter_any():
-        *lines, rest = (rest + chunk).split(b"\n")
-        if len(rest) > MAX_LINE_BYTES:
-            raise ReplyError("bad_reply", f"a line is over the limit of {MAX_LINE_BYTES} bytes")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[5:].strip()):
-                yield data
+        events = cutter.feed(chunk)
+        if cutter.overflowed:
+            raise ReplyError("bad_reply", f"an event is over the limit of {MAX_EVENT_BYTES} bytes")
+        for data in data_lines(events):
+            yield data
+    for data in data_lines(cutter.finish()):
+        yield data
 
 
 def _excerpt(data: bytes) -> str:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from router.prompts.edits import splice
 from router.proxy.usage_hider import UsageHider
 from tests.support.stand_in import USAGE, open_stream, sse
+from worker.protocol.stream_events import EventCutter
 
 TEXT = st.text('a"\\,:{}[] \xe9', max_size=6)
 VALUES = st.recursive(TEXT | st.integers() | st.none(), lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner))
@@ -29,7 +30,8 @@ def test_only_the_usage_event_is_hidden_wherever_the_stream_is_cut(newline):
     stream = (b": hello\n\n" + sse(*kept, {"choices": [], "usage": USAGE}, b"[DONE]")).replace(b"\n", newline)
     for cut in range(1, len(stream)):
         hider = UsageHider()
-        output = b"".join(map(hider.feed, (stream[:cut], stream[cut:], b"")))
+        cutter = EventCutter()
+        output = b"".join(hider.edit(cutter.feed(chunk)) for chunk in (stream[:cut], stream[cut:])) + hider.release()
         assert output == (b": hello\n\n" + sse(*kept, b"[DONE]")).replace(b"\n", newline)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.stand_in import sse
-from worker.protocol.stream_events import StreamScanner, Usage
+from worker.protocol.stream_events import EventCutter, StreamScanner, Usage, data_lines, sole_data, split_events
 
 OPENAI = (
     b": comment\r\n\r\n"
@@ -27,6 +27,31 @@ def test_usage_is_read_wherever_the_stream_is_cut(stream):
         scanner.feed(stream[:cut])
         scanner.feed(stream[cut:])
         assert (usage, scanner.done) == (Usage(70, 64, 3), stream is OPENAI)
+
+
+@pytest.mark.parametrize(("end", "done"), [(b"\n", True), (b"", False)])
+def test_the_complete_lines_of_an_unfinished_last_event_count(end, done):
+    scanner = StreamScanner(Usage())
+    assert scanner.feed(b"data: {}\n\ndata: [DONE]" + end) == b"data: {}\n\n"
+    assert scanner.finish() == b"data: [DONE]" + end
+    assert (scanner.done, scanner.events) == (done, 2 if done else 1)
+
+
+def test_an_event_is_returned_with_its_last_byte():
+    events = [b": comment\r\n\r\n", b"event: a\ndata: 1\n\n", b"data:2\n\r\n"]
+    cutter = EventCutter()
+    for event in events:
+        assert [cutter.feed(bytes([byte])) for byte in event] == [b""] * (len(event) - 1) + [event]
+    assert split_events(b"".join(events)) == events
+    assert list(data_lines(b"".join(events))) == [b"1", b"2"]
+    assert [sole_data(event) for event in events] == [None, None, b"2"]
+
+
+def test_an_event_over_the_limit_is_passed_on_in_pieces(monkeypatch):
+    monkeypatch.setattr("worker.protocol.stream_events.MAX_EVENT_BYTES", 8)
+    cutter = EventCutter()
+    assert (cutter.feed(b"data: 12"), cutter.overflowed) == (b"", False)
+    assert (cutter.feed(b"3"), cutter.overflowed) == (b"data: 123", True)
 
 
 @pytest.mark.parametrize("document", [b"", b"[]", b'{"usage": 1}', b'{"usage": {"prompt_tokens": -1}}', b"\xff"])
