@@ -1,1 +1,1 @@
-"""What outlasts one router: its state file, and what it shares with the other routers of its fleet."""
+"""State that outlives one router: its state file, and what the routers of a fleet share through Redis."""

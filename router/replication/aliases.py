@@ -16,7 +16,7 @@ INTERVAL_S = 1.0
 
 
 class WorkerAliases:
-    """Its key is kept with the revisions, once a router has tenants."""
+    """Gives each worker an alias, an HMAC of its id. Once a router has tenants, it shares the key with the fleet."""
 
     def __init__(self, store: RolloutStore) -> None:
         self._store = store
@@ -27,9 +27,11 @@ class WorkerAliases:
         return _alias(worker_id, self._store.state.alias_key or self._own_key)
 
     def need(self) -> None:
+        """Call it when the router has tenants. Until then, no key is stored."""
         self._needed = True
 
     async def share(self) -> None:
+        """Stores this router's key with the revisions, unless the fleet has one already."""
         if self._needed and self._store.state.alias_key is None:
             with contextlib.suppress(*REDIS_FAULTS):
                 await self._store.change(lambda state: replace(state, alias_key=state.alias_key or self._own_key))

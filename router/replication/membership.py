@@ -26,7 +26,10 @@ REMEDY = "give this fleet a name of its own with --fleet NAME, on its workers an
 
 
 class Membership:
-    """`named` says that the operator gave the fleet's name, which settles the question."""
+    """Checks once that the state in Redis is this router's fleet's, and notes that Redis in the state file.
+
+    `named` is true if the operator gave `--fleet`. The state under that name is then trusted without a check.
+    """
 
     def __init__(
         self, redis: RedisLink, file: StateFile, models: Models, fleet_file: Path | None, *, named: bool
@@ -54,7 +57,7 @@ class Membership:
             await self._refuse_another_fleet(_readable(encoded))
         is_new_here = self._file.saved.redis != self._address
         if is_new_here and (encoded or await self._redis.call("EXISTS", keys.pins)):
-            # What this router remembers from elsewhere must not replace what the fleet has.
+            # Revisions and pins from another Redis, or from running without one, must not replace the fleet's.
             await self._file.keep(redis=self._address, revisions=State(), pins=SavedPins())
         else:
             await self._file.keep(redis=self._address)
@@ -98,8 +101,11 @@ class Membership:
 
     async def _reports_after(self, start_ms: int) -> list[Report]:
         streams = await self._redis.call("XREAD", "STREAMS", self._redis.keys.load, f"{start_ms}-0")
+        if not streams:
+            return []
+        [(_, entries)] = streams
         reports = []
-        for _, fields in streams[0][1] if streams else ():
+        for _, fields in entries:
             entry = dict(zip(fields[::2], fields[1::2], strict=True))
             with contextlib.suppress(ValueError):
                 reports.append(decode_versioned(entry.get(b"report", b""), Report, REPLICAS_VERSION))
@@ -119,11 +125,14 @@ def source_digests(models: Models) -> list[int]:
 
 
 def _all_differ(reports: list[Report], ours: list[int]) -> bool:
+    """Whether other routers report, and none of them has any of our worker sources."""
     return bool(reports) and all(report.sources and set(report.sources).isdisjoint(ours) for report in reports)
 
 
 def _ever_served(state: State) -> set[tuple[str, str]]:
-    revisions = [state.stable, state.previous, state.rollout.target if state.rollout else None]
+    """The (model, worker source) pairs of every revision that `state` still holds."""
+    target = state.rollout.target if state.rollout else None
+    revisions = [state.stable, state.previous, target]
     return {pair for revision in revisions if revision for pair in _served(revision.models)}
 
 
@@ -142,7 +151,7 @@ def _sources(pool: PoolSpec) -> list[str]:
 
 
 def _readable(encoded: bytes | None) -> State:
-    """A state of another format says nothing here. Its store reports it, and never overwrites it."""
+    """A state in an unknown format counts as empty here. `RolloutStore` reports it, and never overwrites it."""
     try:
         return decode_versioned(encoded, State, STATE_VERSION) if encoded else State()
     except ValueError:

@@ -23,16 +23,18 @@ Outcome = Literal["running", "complete", "rolled_back"]
 
 
 class Revision(Struct, frozen=True):
+    """One numbered version of the fleet's models and their pools."""
+
     number: int
     models: Models
-    pinned_at: tuple[tuple[str, float], ...] = ()  # each pin with a time limit, and when it was first named as it is
+    pinned_at: tuple[tuple[str, float], ...] = ()  # for each pin with a TTL: its name, and when the TTL began
 
     def model(self, name: str) -> ModelSpec | None:
         return next((model for model in self.models if model.name == name), None)
 
 
 class Entry(Struct, frozen=True):
-    """Times are Unix times."""
+    """One revision's entry in the history. Times are Unix times."""
 
     revision: int
     origin: Origin
@@ -47,26 +49,33 @@ class Entry(Struct, frozen=True):
 
 
 class Progress(Struct, frozen=True):
+    """Which rollout step one model is in, and since what Unix time."""
+
     step: int  # how many steps have begun; 0 while the new workers get ready
     since: float
 
 
 class Rollout(Struct, frozen=True):
+    """The move of traffic to the revision `target`. Each model takes its steps on its own."""
+
     target: Revision
     progress: dict[str, Progress]  # of each model whose traffic moves
-    done: tuple[str, ...] = ()
-    gated: bool = True
+    done: tuple[str, ...] = ()  # the models that have finished their last step
+    gated: bool = True  # false for a return to the previous revision, which takes one step
 
     def rules(self, model: ModelSpec) -> RolloutSpec:
         return model.rollout if self.gated else replace(model.rollout, steps=(100,), step_s=0)
 
     def percent(self, model: ModelSpec) -> float:
+        """How much of the model's traffic has moved, from 0 to 100."""
         if model.name in self.done or model.name not in self.progress:
             return 100
         return (0, *self.rules(model).steps)[self.progress[model.name].step]
 
 
 class State(Struct, frozen=True):
+    """What `RolloutStore` replicates. Its field names are a released format, in Redis and in the state file."""
+
     serial: int = 0  # counts the changes, so that two writers cannot both make the next
     stable: Revision | None = None
     previous: Revision | None = None
@@ -93,18 +102,16 @@ def start(state: State, models: Models, origin: Origin, now: float) -> State:
     stable = state.stable
     if stable and digest(stable.models) == digest(models):
         return state
-    target = Revision(state.history[-1].revision + 1 if state.history else 1, models, _pin_times(stable, models, now))
-    moving = [
-        m.name
-        for m in models
-        if stable and any(transition.role != "kept" for transition in transitions(stable.model(m.name), m))
-    ]
+    number = state.history[-1].revision + 1 if state.history else 1
+    target = Revision(number, models, _pin_times(stable, models, now))
+    moving = [model.name for model in models if stable and _moves_traffic(stable, model)]
     rollout = Rollout(target, dict.fromkeys(moving, Progress(0, now)), gated=origin != "rollback")
     history = (*state.history, Entry(target.number, origin, now))[-KEPT_HISTORY:]
     return _complete_if_done(replace(state, rollout=rollout, history=history), now)
 
 
 def advance(state: State, model: ModelSpec, now: float, *, to_end: bool = False) -> State:
+    """Starts the model's next step. After its last, or with `to_end`, the model is done."""
     rollout = state.rollout
     assert rollout is not None
     step = rollout.progress[model.name].step
@@ -126,11 +133,16 @@ def set_drained(state: State, worker_ids: list[str], drained: bool) -> State:
     others = [each for each in state.drained if each not in worker_ids]
     if drained and len(others) + len(worker_ids) > MAX_DRAINED:
         raise RequestError(f"at most {MAX_DRAINED} workers can be drained: undrain those that are gone", status=409)
-    return replace(state, drained=tuple(sorted(others + worker_ids if drained else others)))
+    all_drained = others + worker_ids if drained else others
+    return replace(state, drained=tuple(sorted(all_drained)))
+
+
+def _moves_traffic(stable: Revision, model: ModelSpec) -> bool:
+    return any(transition.role != "kept" for transition in transitions(stable.model(model.name), model))
 
 
 def _pin_times(before: Revision | None, models: Models, now: float) -> tuple[tuple[str, float], ...]:
-    """A pin that a revision leaves as it was does not start its time again."""
+    """When each pin's TTL began. A pin that the new revision leaves unchanged keeps its time."""
     old_pins = [pin for model in before.models for pin in model.pins] if before else []
     old_times = dict(before.pinned_at if before else ())
     timed = [pin for model in models for pin in model.pins if pin.ttl_s]

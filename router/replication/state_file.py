@@ -31,6 +31,8 @@ RETRY_S = 5.0
 
 
 class FleetPin(Struct):
+    """A pin as it is stored, in Redis and in the state file."""
+
     pin: NamedPin
     expires_at: float | None = None  # Unix time
     version: int = PIN_VERSION
@@ -48,15 +50,17 @@ class SavedPins(Struct, frozen=True):
 
 
 class Saved(Struct, frozen=True, kw_only=True):
+    """The content of the state file. Its field names are a released format."""
+
     version: int = FILE_VERSION
-    redis: str | None = None  # where the fleet that this router belongs to is kept; never with a password
-    proof: Proof = Proof.NONE  # the most that the fleet file has asked of clients since it last opened the port
+    redis: str | None = None  # the address of the fleet that this router has joined; never with a password
+    proof: Proof = Proof.NONE  # the strictest client authentication since the fleet file last allowed open access
     revisions: State = State()
     pins: SavedPins = SavedPins()
 
 
 class _OnDisk(Saved, frozen=True, kw_only=True):
-    """Any other JSON object would pass for an empty state."""
+    """`Saved` with required fields. Without them, any JSON object would decode as an empty state."""
 
     version: int
     revisions: State
@@ -64,7 +68,9 @@ class _OnDisk(Saved, frozen=True, kw_only=True):
 
 
 class StateFile:
-    """Without a folder it keeps everything in memory, for a router that lives only as long as a demo or a test.
+    """Reads the state file at the start, and rewrites it atomically on each change.
+
+    Without a folder it keeps everything in memory, for a router that lives only as long as a demo or a test.
 
     A router holds a lock on its file. A second one that is started from the same fleet file begins with a copy, in a
     file of its own that is named after its port.
@@ -72,8 +78,8 @@ class StateFile:
 
     def __init__(self, folder: Path | None = None, port: int = 0) -> None:
         self.folder = folder
-        self.saved = Saved()  # what it should hold
-        self.problem: str | None = None  # why it does not
+        self.saved = Saved()  # what the file should hold
+        self.problem: str | None = None  # why the last write failed, if it did
         self._path: Path | None = None
         self._lock: int | None = None
         self._writer = ThreadPoolExecutor(1, "state")  # one thread, so that writes land in order
@@ -110,7 +116,8 @@ class StateFile:
                 await self._write(wanted)
 
     def _open(self, folder: Path, port: int) -> None:
-        shared, own = folder / "state.json", folder / f"state-{port}.json"
+        shared = folder / "state.json"
+        own = folder / f"state-{port}.json"
         self._path = own if os.path.exists(own) else shared
         self.saved = _read(self._path)
         try:
@@ -148,7 +155,8 @@ class StateFile:
             log.warning(
                 "%s: only Redis can keep revisions, pins and drains; give --state-dir a writable folder", problem
             )
-        self.problem, self._failed_s = problem, time.monotonic()
+        self.problem = problem
+        self._failed_s = time.monotonic()
 
 
 def _store(path: Path, saved: Saved) -> None:

@@ -13,14 +13,14 @@ _OWN_FILE = re.compile(r"(state|stored|trace)[-.].*|lost\+found")
 
 
 def state_home() -> Path:
-    """The XDG specification says to ignore a relative path."""
+    """`$XDG_STATE_HOME/warmroute`. The XDG specification says to ignore a relative path in that variable."""
     named = os.environ.get("XDG_STATE_HOME", "")
     base = named if os.path.isabs(named) else os.path.expanduser("~/.local/state")
     return Path(base, "warmroute")
 
 
 def default_folder(fleet_file: Path | None, port: int, fleet: str | None) -> Path:
-    """One for each fleet file, or else for each port."""
+    """Each fleet file has its own state folder. A router without a file has one for its port."""
     name = f"file-{path_digest(fleet_file)}" if fleet_file else f"port-{port}"
     return state_home() / (name if fleet in (None, DEFAULT_FLEET) else f"{name}-{fleet}")
 

@@ -54,6 +54,8 @@ end
 
 
 class Entry(Struct, frozen=True):
+    """One stored id: whose it is, and which worker has it."""
+
     tenant: str  # a digest of its name
     key: int  # a digest of the tenant and the id
     worker_id: str
@@ -98,22 +100,24 @@ class _Table:
 
 
 class StoredIds:
+    """The owners of stored ids. Writes go to SQLite and to Redis in the background; a lookup tries them in turn."""
+
     def __init__(self, folder: Path | None, redis: RedisLink | None) -> None:
         self._table = _Table(folder) if folder else None
         self._redis = redis
         self._thread = ThreadPoolExecutor(1, "stored")
-        self._unfiled: deque[Entry] = deque(maxlen=BACKLOG_ENTRIES)
-        self._unshared: deque[Entry] = deque(maxlen=BACKLOG_ENTRIES)
+        self._file_backlog: deque[Entry] = deque(maxlen=BACKLOG_ENTRIES)
+        self._redis_backlog: deque[Entry] = deque(maxlen=BACKLOG_ENTRIES)
         self._added = asyncio.Event()
         self._file_failed = False
 
     def add(self, entry: Entry) -> None:
         """Never waits, and never fails."""
         if self._table:
-            self._unfiled.append(entry)
-            self._thread.submit(self._file, self._table)
+            self._file_backlog.append(entry)
+            self._thread.submit(self._write_to_file, self._table)
         if self._redis:
-            self._unshared.append(entry)
+            self._redis_backlog.append(entry)
             self._added.set()
 
     async def worker_of(self, tenant: str, key: int) -> str | None:
@@ -142,19 +146,20 @@ class StoredIds:
         while self._redis:
             await self._added.wait()
             self._added.clear()
-            while self._unshared:
-                if not await self._share(self._redis):
+            while self._redis_backlog:
+                if not await self._write_to_redis(self._redis):
                     await asyncio.sleep(RETRY_S)
 
     async def close(self) -> None:
-        while self._redis and self._unshared and await self._share(self._redis):
-            pass
+        while self._redis and self._redis_backlog:
+            if not await self._write_to_redis(self._redis):
+                break
         if self._table:
             await self._on_thread(self._table.close)
         self._thread.shutdown()
 
-    async def _share(self, redis: RedisLink) -> bool:
-        batch = [self._unshared.popleft() for _ in range(min(BATCH_ENTRIES, len(self._unshared)))]
+    async def _write_to_redis(self, redis: RedisLink) -> bool:
+        batch = [self._redis_backlog.popleft() for _ in range(min(BATCH_ENTRIES, len(self._redis_backlog)))]
         written = False
         try:
             with contextlib.suppress(*REDIS_FAULTS):
@@ -162,12 +167,12 @@ class StoredIds:
                 written = True
         finally:
             if not written:
-                self._unshared.extendleft(reversed(batch))
+                self._redis_backlog.extendleft(reversed(batch))
         return written
 
-    def _file(self, table: _Table) -> None:
-        """Takes all that have gathered, so a slow disk gets fewer and larger writes."""
-        batch = [self._unfiled.popleft() for _ in range(len(self._unfiled))]
+    def _write_to_file(self, table: _Table) -> None:
+        """Writes the whole backlog at once, so a slow disk gets fewer and larger writes."""
+        batch = [self._file_backlog.popleft() for _ in range(len(self._file_backlog))]
         try:
             if batch:
                 table.add(batch, time.time())

@@ -25,8 +25,8 @@ def trace_key(trace: Path, given: str | None, folder: Path) -> str:
     with contextlib.suppress(OSError):
         kept = path.read_text()
     if not has_records and not (kept and _fits(kept, offered)):
-        with contextlib.suppress(OSError):
-            if kept is not None:
+        if kept is not None:  # the trace is empty, so its old key can be replaced
+            with contextlib.suppress(OSError):
                 path.unlink()
         kept = None
     if kept is None and (given or not has_records):
@@ -40,12 +40,12 @@ def trace_key(trace: Path, given: str | None, folder: Path) -> str:
 
 
 def _fits(kept: str, offered: str) -> bool:
-    """Any key that the router made will do in place of a new one."""
+    """A given key must match exactly. If neither key was given, the stored one is used in place of the new one."""
     return kept == offered or not (kept.startswith(_GIVEN) or offered.startswith(_GIVEN))
 
 
 def _keep(path: Path, key: str) -> str:
-    """Where it cannot be kept, this run records, and the next one is refused."""
+    """If the key cannot be stored, this run still records, and the next run on the same trace is refused."""
     try:
         make_private(path.parent)
         return write_once(path, key.encode()).decode()

@@ -1,7 +1,7 @@
-"""Compares the new pools with the old, and says whether a rollout goes on. Pure.
+"""The rollout gates: compares the new pools' canary metrics with the old pools', and gives a verdict. Pure.
 
 New pools get the first turns and old ones keep the running conversations, so raw figures would condemn any new pool.
-Each kind of request is therefore compared with the same kind.
+Each kind of request (first or returning, streamed or whole) is therefore compared with the same kind.
 """
 
 import math
@@ -14,15 +14,18 @@ from ..replication.revisions import Progress
 from ..scheduling.canary import CanaryMetrics, PoolReadiness, Sums
 
 MIN_KIND_SAMPLES = 3
-EARLY_ERRORS = 3  # with this many, a step need not run to its end to fail
+EARLY_ERRORS = 3  # with this many errors, `error_rate` can fail a step before its time is over
 _NO_COUNTS = (
     "report no cached tokens: `warmroute doctor` names the engine's flag, `--stream-usage` asks other engines for "
     "them, and `max_hit_rate_drop: 1` does without this gate"
 )
 
 
+Action = Literal["wait", "advance", "finish", "roll_back"]
+
+
 class Gate(Struct):
-    """`value` is None while there is nothing to compare, and the gate then does not fail."""
+    """One figure and its limit. `value` is None while there is nothing to compare, and the gate then does not fail."""
 
     value: float | None
     limit: float
@@ -33,7 +36,9 @@ class Gate(Struct):
 
 
 class Verdict(Struct):
-    action: Literal["wait", "advance", "finish", "roll_back"]
+    """What one model's rollout should do next, and why. `finish` skips the remaining steps."""
+
+    action: Action
     message: str
     samples: int = 0
     gates: dict[str, Gate] = {}
@@ -42,70 +47,99 @@ class Verdict(Struct):
 def judge(
     rules: RolloutSpec, progress: Progress, readiness: PoolReadiness, new: CanaryMetrics, old: CanaryMetrics, now: float
 ) -> Verdict:
-    limits, elapsed_s, samples = rules.gates, now - progress.since, round(new.samples)
+    limits = rules.gates
+    elapsed_s = now - progress.since
+    samples = round(new.samples)
     gates = {
         "error_rate": Gate(_error_rise(new, old), limits.max_error_rate),
         "ttft_ratio": Gate(_ttft_ratio(new, old, limits.min_samples), limits.max_ttft_ratio),
         "hit_rate_drop": Gate(_hit_rate_drop(new, old, limits.min_samples), limits.max_hit_rate_drop),
     }
 
-    def verdict(action: Literal["wait", "advance", "finish", "roll_back"], message: str) -> Verdict:
+    def verdict(action: Action, message: str) -> Verdict:
         return Verdict(action, message, samples, gates)
 
     if not readiness.old_ready and readiness.ready:
         return verdict("finish", "the old pools have no ready worker")
     if new.faults:
         return verdict("roll_back", new.faults[0])
-    over = elapsed_s >= rules.step_s
-    if progress.step and samples >= limits.min_samples:
+    has_traffic = progress.step > 0  # in step 0, the new workers only get ready
+    step_is_over = elapsed_s >= rules.step_s
+    if has_traffic and samples >= limits.min_samples:
         for name, gate in gates.items():
-            if gate.fails and (over or (name == "error_rate" and new.errors >= EARLY_ERRORS)):
+            may_fail_early = name == "error_rate" and new.errors >= EARLY_ERRORS
+            if gate.fails and (step_is_over or may_fail_early):
                 reason = f"the gate {name} failed: {gate.value:.3g} against a limit of {gate.limit:g}"
                 return verdict("roll_back", f"{reason}, over {samples} requests")
-    next_percent = rules.steps[min(progress.step, len(rules.steps) - 1)]
-    if readiness.bearable_percent < next_percent - 1e-6 and (over or not progress.step):
-        lack = f"{readiness.ready} of {readiness.wanted} new workers are ready, too few for {next_percent:g}%"
-        late = elapsed_s > rules.ready_timeout_s + (rules.step_s if progress.step else 0)
-        return verdict("roll_back", f"after {rules.ready_timeout_s:g} s, {lack}") if late else verdict("wait", lack)
-    if progress.step and not over:
+    if has_traffic and not step_is_over:
         return verdict("wait", f"watching this step for {rules.step_s:g} s")
-    if progress.step and samples < limits.min_samples:
+    next_percent = rules.steps[min(progress.step, len(rules.steps) - 1)]
+    if readiness.bearable_percent < next_percent - 1e-6:
+        lack = f"{readiness.ready} of {readiness.wanted} new workers are ready, too few for {next_percent:g}%"
+        deadline_s = rules.ready_timeout_s + (rules.step_s if has_traffic else 0)
+        if elapsed_s > deadline_s:
+            return verdict("roll_back", f"after {rules.ready_timeout_s:g} s, {lack}")
+        return verdict("wait", lack)
+    if has_traffic and samples < limits.min_samples:
         return verdict("wait", f"waiting for traffic: {samples} of {limits.min_samples} requests on the new pools")
-    if progress.step and limits.max_hit_rate_drop < 1 and (side := _uncounted_side(new, old, limits.min_samples)):
-        return verdict("wait", f"the hit rate cannot be compared, since the {side} pools {_NO_COUNTS}")
+    if has_traffic and limits.max_hit_rate_drop < 1:
+        side = _uncounted_side(new, old, limits.min_samples)
+        if side:
+            return verdict("wait", f"the hit rate cannot be compared, since the {side} pools {_NO_COUNTS}")
     return verdict("advance", "the gates hold")
 
 
 def _uncounted_side(new: CanaryMetrics, old: CanaryMetrics, min_samples: int) -> str | None:
-    """Which pools, if either, have served enough to compare but told too little of their hits."""
+    """Which pools, if either, have served enough requests to compare, but too few with a count of cached tokens."""
     pairs = _pairs(new, old, min_samples)
-    for side, name in enumerate(("new", "old")):
-        if pairs and sum(pair[side].counted for pair in pairs) < min_samples / 2:
-            return name
-    return "new" if pairs and min_samples and _hit_rate_drop(new, old, min_samples) is None else None
+    if not pairs:
+        return None
+    if sum(canary.counted for canary, _ in pairs) < min_samples / 2:
+        return "new"
+    if sum(baseline.counted for _, baseline in pairs) < min_samples / 2:
+        return "old"
+    if min_samples and _hit_rate_drop(new, old, min_samples) is None:
+        return "new"
+    return None
 
 
 def _error_rise(new: CanaryMetrics, old: CanaryMetrics) -> float | None:
-    return new.errors / new.samples - old.errors / max(1.0, old.samples) if new.samples else None
+    """The new pools' error rate, less the old pools'."""
+    if not new.samples:
+        return None
+    return new.errors / new.samples - old.errors / max(1.0, old.samples)
 
 
 def _pairs(new: CanaryMetrics, old: CanaryMetrics, min_samples: int) -> list[tuple[Sums, Sums]]:
-    """The kinds that both have, if those are enough to mean something."""
-    pairs = [(sums, old.kinds[kind]) for kind, sums in new.kinds.items() if kind in old.kinds]
-    pairs = [(ours, theirs) for ours, theirs in pairs if theirs.requests >= MIN_KIND_SAMPLES]
-    return pairs if all(sum(pair[side].requests for pair in pairs) >= min_samples / 2 for side in (0, 1)) else []
+    """The (canary, baseline) sums of each kind of request that both sides served. Empty if either side has too few."""
+    pairs = []
+    for kind, canary in new.kinds.items():
+        baseline = old.kinds.get(kind)
+        if baseline is not None and baseline.requests >= MIN_KIND_SAMPLES:
+            pairs.append((canary, baseline))
+    canary_requests = sum(canary.requests for canary, _ in pairs)
+    baseline_requests = sum(baseline.requests for _, baseline in pairs)
+    return pairs if min(canary_requests, baseline_requests) >= min_samples / 2 else []
 
 
 def _ttft_ratio(new: CanaryMetrics, old: CanaryMetrics, min_samples: int) -> float | None:
-    """Of geometric means, which one very long prompt cannot sway."""
+    """The ratio of the geometric mean times to first token, which one very long prompt cannot sway."""
     pairs = _pairs(new, old, min_samples)
-    excess = sum(ours.log_ttft - ours.requests * theirs.log_ttft / theirs.requests for ours, theirs in pairs)
-    return math.exp(excess / sum(ours.requests for ours, _ in pairs)) if pairs else None
+    if not pairs:
+        return None
+    log_excess = 0.0
+    for canary, baseline in pairs:
+        log_excess += canary.log_ttft - canary.requests * baseline.log_ttft / baseline.requests
+    return math.exp(log_excess / sum(canary.requests for canary, _ in pairs))
 
 
 def _hit_rate_drop(new: CanaryMetrics, old: CanaryMetrics, min_samples: int) -> float | None:
-    pairs = [
-        (ours, theirs) for ours, theirs in _pairs(new, old, min_samples) if ours.prompt_tokens * theirs.prompt_tokens
-    ]
-    lost = sum(a.prompt_tokens * b.cached_tokens / b.prompt_tokens - a.cached_tokens for a, b in pairs)
-    return lost / sum(ours.prompt_tokens for ours, _ in pairs) if pairs else None
+    """The share of the new pools' prompt tokens that missed, and would have hit at the old pools' rates."""
+    lost_tokens = 0.0
+    prompt_tokens = 0.0
+    for canary, baseline in _pairs(new, old, min_samples):
+        if canary.prompt_tokens and baseline.prompt_tokens:
+            expected_tokens = canary.prompt_tokens * baseline.cached_tokens / baseline.prompt_tokens
+            lost_tokens += expected_tokens - canary.cached_tokens
+            prompt_tokens += canary.prompt_tokens
+    return lost_tokens / prompt_tokens if prompt_tokens else None

@@ -1,4 +1,4 @@
-"""What applying a file would change, in words."""
+"""The output of `warmroute plan`: what applying a fleet file would change, in words."""
 
 from msgspec.structs import asdict
 
@@ -12,36 +12,50 @@ def changes(old: Models, new: Models) -> list[str]:
     lines = []
     for model in new:
         earlier = before.pop(model.name, None)
-        added = [f"add it, on {', '.join(_pool_words(pool) for pool in model.pools)}"]
-        lines += [f"{model.name}: {line}" for line in (_model_changes(earlier, model) if earlier else added)]
+        if earlier:
+            lines += [f"{model.name}: {line}" for line in _model_changes(earlier, model)]
+        else:
+            lines.append(f"{model.name}: add it, on {', '.join(_pool_words(pool) for pool in model.pools)}")
     return lines + [f"{name}: stop serving it" for name in before]
 
 
 def _model_changes(old: ModelSpec, new: ModelSpec) -> list[str]:
     lines = _setting_changes(old, new, "pools", "pins", "source", "revision", "chat_template")
-    moves, kept = transitions(old, new), pools_of(new)
-    for transition in moves:
-        earlier = next((pool for pool in pools_of(old) if continues(pool, transition.pool)), None)
-        if transition.pool not in kept:
-            lines.append(f"remove {_pool_words(transition.pool)}, which has {transition.before:.0%} of the traffic")
-        elif earlier is None:
-            lines.append(f"add {_pool_words(transition.pool)}, for {transition.after:.0%} of the traffic")
-        else:
-            lines += [
-                f"pool {transition.pool.name}: {line}" for line in _setting_changes(earlier, transition.pool, "weight")
-            ]
-            if transition.role != "kept":
-                lines.append(
-                    f"pool {transition.pool.name}: from {transition.before:.0%} to "
-                    f"{transition.after:.0%} of the traffic"
-                )
-    old_pins, new_pins = ({pin.name: pin for pin in model.pins} for model in (old, new))
-    for name in old_pins | new_pins:
-        if old_pins.get(name) != new_pins.get(name):
-            lines.append(f"{'add' if name not in old_pins else 'change' if name in new_pins else 'remove'} pin {name}")
-    if any(transition.role != "kept" for transition in moves):
+    lines += _pool_changes(old, new)
+    lines += _pin_changes(old, new)
+    if any(transition.role != "kept" for transition in transitions(old, new)):
         steps = ", ".join(f"{step:g}%" for step in new.rollout.steps)
         lines.append(f"move the traffic in steps of {steps}, each for {new.rollout.step_s:g} s or more")
+    return lines
+
+
+def _pool_changes(old: ModelSpec, new: ModelSpec) -> list[str]:
+    lines = []
+    for transition in transitions(old, new):
+        pool = transition.pool
+        earlier = next((each for each in pools_of(old) if continues(each, pool)), None)
+        if pool not in pools_of(new):
+            lines.append(f"remove {_pool_words(pool)}, which has {transition.before:.0%} of the traffic")
+        elif earlier is None:
+            lines.append(f"add {_pool_words(pool)}, for {transition.after:.0%} of the traffic")
+        else:
+            lines += [f"pool {pool.name}: {line}" for line in _setting_changes(earlier, pool, "weight")]
+            if transition.role != "kept":
+                lines.append(f"pool {pool.name}: from {transition.before:.0%} to {transition.after:.0%} of the traffic")
+    return lines
+
+
+def _pin_changes(old: ModelSpec, new: ModelSpec) -> list[str]:
+    old_pins = {pin.name: pin for pin in old.pins}
+    new_pins = {pin.name: pin for pin in new.pins}
+    lines = []
+    for name in old_pins | new_pins:
+        if name not in old_pins:
+            lines.append(f"add pin {name}")
+        elif name not in new_pins:
+            lines.append(f"remove pin {name}")
+        elif old_pins[name] != new_pins[name]:
+            lines.append(f"change pin {name}")
     return lines
 
 
@@ -58,7 +72,9 @@ def _setting_changes(old: Section, new: Section, *ignored: str) -> list[str]:
 
 
 def _shown(value: object) -> str:
-    text = f"[{', '.join(map(str, value))}]" if isinstance(value, tuple) else "unset" if value is None else str(value)
+    if value is None:
+        return "unset"
+    text = f"[{', '.join(map(str, value))}]" if isinstance(value, tuple) else str(value)
     return text if len(text) <= 200 else text[:200] + "..."
 
 
@@ -67,5 +83,8 @@ def _pool_words(pool: PoolSpec) -> str:
         return f"pool {pool.name} {_shown(pool.urls)}"
     if pool.local:
         return f"pool {pool.name} ({pool.local.workers} local)"
-    found_by = pool.dns.name if pool.dns else f"service {pool.kubernetes.service}" if pool.kubernetes else "leases"
-    return f"pool {pool.name} ({found_by})"
+    if pool.dns:
+        return f"pool {pool.name} ({pool.dns.name})"
+    if pool.kubernetes:
+        return f"pool {pool.name} (service {pool.kubernetes.service})"
+    return f"pool {pool.name} (leases)"

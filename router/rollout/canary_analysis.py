@@ -1,0 +1,43 @@
+"""Collects a rollout's canary metrics from this router's routes, and judges each model on those of all routers."""
+
+from ..config.schema import ModelSpec
+from ..fleet.fleet import Fleet
+from ..replication.canary_reports import CanaryReport, CanaryStep
+from ..replication.revisions import Rollout
+from ..scheduling.canary import CanaryMetrics, total
+from .gates import Verdict, judge
+
+
+def own_report(rollout: Rollout, fleet: Fleet, now: float) -> CanaryReport:
+    """Leaves out a model whose route is not yet configured for this rollout."""
+    models = {}
+    for name in rollout.progress:
+        route = fleet.routes.get(name)
+        if not (route and route.plan.step):
+            continue
+        revision, step = route.plan.step
+        if revision == rollout.target.number:
+            models[route.name] = CanaryStep(step, route.new, route.old)
+    return CanaryReport(rollout.target.number, now, models)
+
+
+def judge_models(
+    rollout: Rollout, fleet: Fleet, reports: list[CanaryReport], now: float
+) -> list[tuple[ModelSpec, Verdict]]:
+    """A verdict for each model whose traffic is still moving. The new pools are judged on the present step alone."""
+    verdicts = []
+    for model in rollout.target.models:
+        route = fleet.routes.get(model.name)
+        progress = rollout.progress.get(model.name)
+        if route is None or progress is None or model.name in rollout.done:
+            continue
+        rules = rollout.rules(model)
+        reported = [report.models[model.name] for report in reports if model.name in report.models]
+        old = total(each.old for each in reported)
+        if rollout.gated:
+            new = total(each.new for each in reported if each.step == progress.step)
+            new.faults += route.fatal_errors()
+        else:
+            new = CanaryMetrics(samples=rules.gates.min_samples)  # passes every gate, so that only readiness counts
+        verdicts.append((model, judge(rules, progress, route.readiness(), new, old, now)))
+    return verdicts
