@@ -82,11 +82,16 @@ class EventCutter:
     def feed(self, chunk: bytes) -> bytes:
         """Returns the events that `chunk` completes, byte for byte."""
         buffer = self._unfinished
-        if not buffer and chunk.endswith(EVENT_ENDS):  # the usual case: an engine writes whole events
-            return chunk
-        start = len(buffer) - 2 if len(buffer) > 2 else 0  # the blank line may have begun in the previous chunk
+        if chunk.endswith(EVENT_ENDS):
+            if buffer:
+                chunk = b"".join((buffer, chunk))
+                buffer.clear()
+            return chunk  # the usual case: an engine writes whole events, so nothing is copied
+        start = len(buffer)
         buffer += chunk
-        end = len(buffer) if chunk.endswith(EVENT_ENDS) else _last_event_end(buffer, start)
+        end = buffer.rfind(b"\n", start) + 1
+        while end and not buffer.endswith(EVENT_ENDS, 0, end):  # back to the last newline that ends a blank line
+            end = buffer.rfind(b"\n", start, end - 1) + 1
         if len(buffer) - end > MAX_EVENT_BYTES:
             self.overflowed = True
             end = len(buffer)
@@ -101,14 +106,6 @@ class EventCutter:
         rest = bytes(self._unfinished)
         self._unfinished.clear()
         return rest
-
-
-def _last_event_end(buffer: bytearray, start: int) -> int:
-    """The offset after the last blank line from `start` on, or 0 if there is none."""
-    newline = buffer.rfind(b"\n", start)
-    while newline >= 0 and not buffer.endswith(EVENT_ENDS, 0, newline + 1):
-        newline = buffer.rfind(b"\n", start, newline)
-    return newline + 1
 
 
 def split_events(events: bytes) -> list[bytes]:
