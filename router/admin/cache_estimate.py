@@ -1,7 +1,6 @@
-"""What a larger cache would buy a fleet that thrashes, by its workers' own estimates."""
+"""The hit rate that a thrashing fleet would have with larger caches, by its workers' own estimates."""
 
 import asyncio
-import operator
 import time
 from collections import deque
 
@@ -12,8 +11,8 @@ from ..fleet.control import CONTROL_FAULTS, Control, RefusedError
 from ..fleet.fleet import Fleet
 from ..telemetry.miss_attribution import MissAttribution
 
-CHECK_S = 1.0
-REST_S = 5.0
+IDLE_INTERVAL_S = 1.0
+POLL_INTERVAL_S = 5.0
 TIMEOUT_S = 2.0
 ASKED_WORKERS = 16
 KEPT_READINGS = 60
@@ -23,6 +22,8 @@ Reading = tuple[float, ...]  # a worker's tokens since its start: prompt, hit, a
 
 
 class CacheEstimate(Struct):
+    """The present hit rate, and the one expected at each of `MULTIPLES` of the cache's size."""
+
     hit_rate: float
     estimated_hit_rate: dict[str, float]
 
@@ -34,9 +35,14 @@ class _Stats(Struct):
 
 
 def estimate(readings: list[deque[Reading]]) -> CacheEstimate | None:
-    """Over what each worker has served between its readings, or since its start until there is any of that."""
-    lately = [tuple(map(operator.sub, each[-1], each[0])) for each in readings if each[-1][0] > each[0][0]]
-    totals = [sum(column) for column in zip(*lately or [each[-1] for each in readings], strict=True)]
+    """Covers the tokens served between each worker's first and last reading. If there are none, it covers all."""
+    recent = []
+    for of_worker in readings:
+        first, last = of_worker[0], of_worker[-1]
+        if last[0] > first[0]:
+            recent.append(tuple(after - before for before, after in zip(first, last, strict=True)))
+    rows = recent or [of_worker[-1] for of_worker in readings]
+    totals = [sum(column) for column in zip(*rows, strict=True)]
     if not totals or totals[0] <= 0:
         return None
     hit_rate, *larger = (tokens / totals[0] for tokens in totals[1:])
@@ -44,6 +50,8 @@ def estimate(readings: list[deque[Reading]]) -> CacheEstimate | None:
 
 
 class Estimator:
+    """Polls `/cache/stats` on a sample of the workers while the fleet thrashes, and keeps the result in `latest`."""
+
     def __init__(self, fleet: Fleet, misses: MissAttribution, control: Control) -> None:
         self.latest: CacheEstimate | None = None
         self._fleet = fleet
@@ -51,18 +59,26 @@ class Estimator:
         self._control = control
 
     async def run(self) -> None:
-        """Workers are asked only while the fleet thrashes."""
         readings: dict[str, deque[Reading]] = {}
         while True:
             thrashing = self._misses.thrashing(time.monotonic())
-            urls, earlier, readings = self._sample() if thrashing else [], readings, {}
-            for url, reading in zip(urls, await asyncio.gather(*map(self._read, urls)), strict=True):
-                if reading:
-                    goes_on = url in earlier and earlier[url][-1][0] <= reading[0]  # or else it has restarted
-                    readings[url] = earlier[url] if goes_on else deque(maxlen=KEPT_READINGS)
-                    readings[url].append(reading)
+            readings = await self._poll(readings) if thrashing else {}
             self.latest = estimate(list(readings.values()))
-            await asyncio.sleep(REST_S if thrashing else CHECK_S)
+            await asyncio.sleep(POLL_INTERVAL_S if thrashing else IDLE_INTERVAL_S)
+
+    async def _poll(self, earlier: dict[str, deque[Reading]]) -> dict[str, deque[Reading]]:
+        """Adds a reading for each sampled worker, by URL. Workers that give none are dropped."""
+        urls = self._sample()
+        readings = {}
+        for url, reading in zip(urls, await asyncio.gather(*map(self._read, urls)), strict=True):
+            if reading is None:
+                continue
+            of_worker = earlier.get(url)
+            if of_worker is None or reading[0] < of_worker[-1][0]:  # a count that fell shows a restart
+                of_worker = deque(maxlen=KEPT_READINGS)
+            of_worker.append(reading)
+            readings[url] = of_worker
+        return readings
 
     def _sample(self) -> list[str]:
         members = self._fleet.ready()
@@ -70,7 +86,7 @@ class Estimator:
         return urls[:: max(1, len(urls) // ASKED_WORKERS)][:ASKED_WORKERS]
 
     async def _read(self, url: str) -> Reading | None:
-        """None also from a worker that has served nothing, whose estimates are null."""
+        """None if the call fails, or if the worker has served nothing, so that its estimates are null."""
         control = self._control
         try:
             reply = await control.call("GET", f"{url}/cache/stats", timeout_s=TIMEOUT_S, headers=control.admin_headers)

@@ -22,7 +22,7 @@ _CAUSES = {
     "new": "new: no worker has held them lately",
     "evicted": "evicted: they were cached, and pushed out before they were wanted again; more cache would keep them",
     "elsewhere": "elsewhere: another worker held them",
-    "stale": "stale: the index promised them, and the worker did not find them",
+    "stale": "stale: the index predicted them, and the worker did not find them",
     "partial_block": "partial block: only whole blocks of {size} tokens hit, and the last token is always computed",
     "unknown": "unknown: the worker gave no count of cached tokens",
 }
@@ -31,7 +31,7 @@ _CAUSES = {
 def explain_placement(placement: Placement) -> dict[str, Any]:
     prediction = placement.prediction
     expected = break_down(prediction, None, prediction.predicted_tokens)
-    lines = _placement_lines(placement, "would go") + _account_lines(placement, expected, "would be")
+    lines = _placement_lines(placement, "would go") + _breakdown_lines(placement, expected, "would be")
     return _placement_fields(placement) | {"missed_tokens": expected.missed_tokens, "explanation": lines}
 
 
@@ -46,13 +46,16 @@ def explain_record(record: Record) -> dict[str, Any]:
     if record.placement:
         fields |= _placement_fields(record.placement)
         lines += _placement_lines(record.placement, "went")
-        if entry := record.breakdown:
-            fields["prompt_tokens"], fields["missed_tokens"] = entry.prompt_tokens, entry.missed_tokens
-            fields["cached_tokens"] = entry.cached_tokens
-            lines += _account_lines(record.placement, entry, "were")
-    if record.outcome != "served":
+        if breakdown := record.breakdown:
+            fields["prompt_tokens"] = breakdown.prompt_tokens
+            fields["missed_tokens"] = breakdown.missed_tokens
+            fields["cached_tokens"] = breakdown.cached_tokens
+            lines += _breakdown_lines(record.placement, breakdown, "were")
+    if record.outcome == "running":
+        lines.append("It is still running.")
+    elif record.outcome != "served":
         status = f" (HTTP {record.status})" if record.status else ""
-        lines.append("It is still running." if record.outcome == "running" else f"Outcome: {record.outcome}{status}.")
+        lines.append(f"Outcome: {record.outcome}{status}.")
     return fields | {"explanation": lines}
 
 
@@ -88,16 +91,16 @@ def _placement_lines(placement: Placement, verb: str) -> list[str]:
     return lines
 
 
-def _account_lines(placement: Placement, entry: Breakdown, verb: str) -> list[str]:
-    missed_tokens = entry.prompt_tokens - entry.cached_tokens
-    if entry.missed_tokens.unknown:
+def _breakdown_lines(placement: Placement, breakdown: Breakdown, verb: str) -> list[str]:
+    missed_tokens = breakdown.prompt_tokens - breakdown.cached_tokens
+    if breakdown.missed_tokens.unknown:
         lines = ["Its hit was not reported:"]
     else:
-        lines = [f"{entry.cached_tokens} tokens {verb} served from the cache, and {missed_tokens} missed:"]
+        lines = [f"{breakdown.cached_tokens} tokens {verb} served from the cache, and {missed_tokens} missed:"]
     for cause in CAUSES:
-        if tokens := getattr(entry.missed_tokens, cause):
+        if tokens := getattr(breakdown.missed_tokens, cause):
             lines.append(f"  {tokens} {_CAUSES[cause].format(size=placement.block_size)}")
-    if unusable_tokens := _unusable_tokens(placement.prediction, entry):
+    if unusable_tokens := _unusable_tokens(placement.prediction, breakdown):
         lines.append(
             f"The worker held {unusable_tokens} of the missed tokens and could not use them. A hybrid model resumes "
             "only where it kept a window or a state, and speculative decoding may compute a hit's last block again."
@@ -105,15 +108,16 @@ def _account_lines(placement: Placement, entry: Breakdown, verb: str) -> list[st
     return lines + _advice(placement)
 
 
-def _unusable_tokens(prediction: Prediction, entry: Breakdown) -> int:
-    if entry.missed_tokens.unknown or not (prediction.unsure_tokens or prediction.unusable_tokens):
+def _unusable_tokens(prediction: Prediction, breakdown: Breakdown) -> int:
+    if breakdown.missed_tokens.unknown or not (prediction.unsure_tokens or prediction.unusable_tokens):
         return 0
     held_tokens = prediction.predicted_tokens + prediction.unusable_tokens
-    return max(0, held_tokens - entry.cached_tokens - entry.missed_tokens.stale)
+    return max(0, held_tokens - breakdown.cached_tokens - breakdown.missed_tokens.stale)
 
 
 def _advice(placement: Placement) -> list[str]:
-    divergence, size = placement.divergence, placement.block_size
+    divergence = placement.divergence
+    size = placement.block_size
     if placement.prediction.prompt_tokens and placement.skips_cache:
         return ["It asks for the prompt's logprobs, for which the engine computes the whole prompt and uses no cache."]
     if divergence and divergence.prompts >= UNSTABLE_PROMPTS:

@@ -55,6 +55,8 @@ _WORKER_GAUGES: tuple[tuple[str, str, Callable[[Member], float | None]], ...] = 
 
 
 class RouterMetrics(Collector):
+    """The collector behind `/metrics`. docs/monitoring.md lists every metric."""
+
     def __init__(
         self,
         fleet: Fleet,
@@ -78,13 +80,15 @@ class RouterMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._requests()
         yield from self._tokens()
-        yield from self._trials()
+        yield from self._observing_and_recording()
         yield from self._workers()
-        yield from self._shared()
+        yield from self._pins_and_redis()
         yield from self._rollout()
 
     def _requests(self) -> Iterable[Metric]:
-        dispatcher, log, front = self._dispatcher, self._dispatcher.log, self._front.stats()
+        dispatcher = self._dispatcher
+        log = dispatcher.log
+        front = self._front.stats()
         placer = dispatcher.placer
         reasons = dict.fromkeys(REASONS, 0) | log.reasons
         policy_faults = dict.fromkeys(placer.policies.users, 0) | placer.policies.faults
@@ -109,9 +113,10 @@ class RouterMetrics(Collector):
             CounterMetricFamily(PREFIX + "replaced_processes", "Those that crashed.", front.replaced_processes),
         ]
 
-    def _trials(self) -> Iterator[Metric]:
+    def _observing_and_recording(self) -> Iterator[Metric]:
         if self._shadow:
-            text, tokens = "Prompt tokens that cache_aware would have hit.", self._shadow.total.cache_aware_tokens
+            text = "Prompt tokens that cache_aware would have hit."
+            tokens = self._shadow.total.cache_aware_tokens
             yield CounterMetricFamily(PREFIX + "observed_cache_aware_tokens", text, tokens)
         if self._recorder:
             text = "Requests left out of the trace."
@@ -142,7 +147,7 @@ class RouterMetrics(Collector):
                 drifted.add_metric([worker_id, cause], drift.counts.get(cause, 0))
         yield drifted
 
-    def _shared(self) -> Iterator[Metric]:
+    def _pins_and_redis(self) -> Iterator[Metric]:
         pins = self._pins.statuses()
         yield _gauges("pin_replicas_wanted", "Workers that should hold it.", "pin", {p.name: p.replicas for p in pins})
         yield _gauges("pin_replicas_actual", "Workers that hold it.", "pin", {p.name: p.actual for p in pins})
@@ -153,7 +158,8 @@ class RouterMetrics(Collector):
 
     def _rollout(self) -> Iterator[Metric]:
         report = self._controller.report()
-        failed_at = next((entry.ended_at for entry in report["history"][-1:] if entry.failed), 0)
+        history = report["history"]
+        failed_at = history[-1].ended_at if history and history[-1].failed else 0
         for name, text, value in (
             ("revision", "The revision that the fleet is at; 0 without a fleet file.", report["revision"] or 0),
             ("rollout_running", "1 while a revision rolls out.", report["target"] is not None),

@@ -8,11 +8,13 @@ from msgspec import Struct
 from ..warmup.pins import PinStatus
 from .cache_estimate import CacheEstimate
 
-NAMED = 3
+MAX_NAMED = 3  # a notice names at most this many workers, pins or pools
 ROLLBACK_SHOWN_S = 3600.0
 
 
 class Notice(Struct):
+    """One warning or fault. `kind` is a stable name for scripts."""
+
     kind: str
     level: Literal["warning", "fault"]
     title: str
@@ -41,9 +43,10 @@ def cache_notices(stats: dict[str, Any], estimate: CacheEstimate | None) -> Iter
         text = "Feeds are read from the workers. Routers share no load, sessions, pins or rollouts until it is back."
         yield Notice("redis", "fault", "Redis is down", text)
     if stats["thrashing"]:
-        text = f"Prompts return after their blocks were evicted. {_gain(stats, estimate)}"
+        text = f"Prompts return after their blocks were evicted. {_gain_from_more_cache(stats, estimate)}"
         yield Notice("thrash", "warning", "The caches are thrashing", text)
-    for prefix in stats["unstable_prefixes"][:1]:
+    if stats["unstable_prefixes"]:
+        prefix = stats["unstable_prefixes"][0]  # the costliest
         text = (
             f"{prefix.prompts:,} prompts differ near token {prefix.position:,} and then agree again, which cost "
             f"{prefix.lost_tokens:,} tokens. Move any timestamp or id there to the end of the prompt."
@@ -67,14 +70,16 @@ def policy_fault_notices(stats: dict[str, Any]) -> Iterator[Notice]:
 
 
 def pin_notices(pins: list[PinStatus]) -> Iterator[Notice]:
-    if short := [pin for pin in pins if pin.actual < pin.replicas]:
+    short = [pin for pin in pins if pin.actual < pin.replicas]
+    if short:
         title = "A pin is short of replicas" if len(short) == 1 else f"{len(short):,} pins are short of replicas"
         text = _named([f"{pin.name} is on {pin.actual} of {pin.replicas} workers" for pin in short])
         yield Notice("pins", "warning", title, f"{text}.")
 
 
 def rollout_notices(rollout: dict[str, Any], at: float) -> Iterator[Notice]:
-    for entry in rollout["history"][-1:]:
+    if rollout["history"]:
+        entry = rollout["history"][-1]
         if entry.failed and at - entry.ended_at < ROLLBACK_SHOWN_S:
             yield Notice("rollout", "warning", f"Revision {entry.revision} was rolled back", f"{entry.reason}.")
     if rollout["file_error"]:
@@ -85,11 +90,12 @@ def rollout_notices(rollout: dict[str, Any], at: float) -> Iterator[Notice]:
     if rollout["restart_needed"]:
         text = f"Only a restart changes {', '.join(rollout['restart_needed'])}."
         yield Notice("restart", "warning", "The router needs a restart", text)
-    for pool in [pool for pool in rollout["pools"] if pool["problem"]][:NAMED]:
+    troubled = [pool for pool in rollout["pools"] if pool["problem"]]
+    for pool in troubled[:MAX_NAMED]:
         yield Notice("pool", "warning", f"The pool {pool['name']} has a problem", pool["problem"])
 
 
-def _gain(stats: dict[str, Any], estimate: CacheEstimate | None) -> str:
+def _gain_from_more_cache(stats: dict[str, Any], estimate: CacheEstimate | None) -> str:
     if estimate:
         rates = ", ".join(f"{rate:.0%} at {multiple}" for multiple, rate in estimate.estimated_hit_rate.items())
         return f"By the workers' estimate, more cache would take the hit rate from {estimate.hit_rate:.0%} to {rates}."
@@ -98,4 +104,7 @@ def _gain(stats: dict[str, Any], estimate: CacheEstimate | None) -> str:
 
 
 def _named(names: list[str]) -> str:
-    return ", ".join(names[:NAMED]) + (f" and {len(names) - NAMED:,} more" if len(names) > NAMED else "")
+    listed = ", ".join(names[:MAX_NAMED])
+    if len(names) > MAX_NAMED:
+        return f"{listed} and {len(names) - MAX_NAMED:,} more"
+    return listed

@@ -16,7 +16,7 @@ from ..scheduling.shadow import Observation, Shadow
 
 
 class Reports:
-    """`url` is the inference port's."""
+    """Builds the replies of `/stats` and `/workers`, which `/status` includes too. `url` is the inference port's."""
 
     def __init__(
         self,
@@ -36,7 +36,8 @@ class Reports:
 
     def stats(self) -> dict[str, Any]:
         dispatcher = self._dispatcher
-        log, misses = dispatcher.log, dispatcher.log.misses
+        log = dispatcher.log
+        misses = log.misses
         return {
             "prompt_tokens": misses.total.prompt_tokens,
             "cached_tokens": misses.total.cached_tokens,
@@ -76,7 +77,9 @@ def _observed_fields(total: Observation) -> dict[str, Any]:
 
 
 def _worker_fields(member: Member, alias: str | None) -> dict[str, Any]:
-    view, cache, announced = member.view, member.view.kv_cache, member.announcement
+    view = member.view
+    cache = view.kv_cache
+    announced = member.announcement
     return {
         "id": view.id,
         "alias": alias,
@@ -98,7 +101,7 @@ def _worker_fields(member: Member, alias: str | None) -> dict[str, Any]:
         "other_in_flight": view.requests - view.in_flight,
         "cached_blocks": cache.cached_blocks,
         "host_blocks": cache.index.host_blocks if cache.index else 0,
-        "block_size": announced.block_size or None if announced else None,
+        "block_size": announced.block_size if announced and announced.block_size else None,
         "capacity_tokens": announced.capacity_tokens if announced else None,
         "hit_limits": announced.hit_limits if announced else None,
         "load": view.reported if announced else None,
@@ -110,11 +113,12 @@ def _worker_fields(member: Member, alias: str | None) -> dict[str, Any]:
 
 
 def _problems(member: Member) -> list[str]:
-    view, problems = member.view, member.problems
+    view = member.view
+    problems = member.problems
     if view.ejected:
         problems.append(f"its breaker is open: {view.ejected}")
     if cause := view.kv_cache.drift.cause:
-        problems.append(f"its index is set aside, since {CAUSES[cause]}")
+        problems.append(f"its index is not trusted, since {CAUSES[cause]}")
     if view.rate_at_bound and view.token_s > DEFAULT_TOKEN_S:
         rate = round(1 / view.token_s)
         problems.append(f"its learned prefill rate is at its bound, {rate} tokens/s, so its costs may be wrong")

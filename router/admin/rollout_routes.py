@@ -19,6 +19,8 @@ from ..rollout.controller import Controller
 
 
 class RolloutRoutes:
+    """The routes behind `warmroute plan`, `apply`, `rollback`, `drain` and `undrain`, and `GET /rollout`."""
+
     def __init__(self, controller: Controller, fleet: Fleet, live: LiveSettings, state_file: StateFile) -> None:
         self._controller = controller
         self._fleet = fleet
@@ -59,23 +61,27 @@ class RolloutRoutes:
 
     async def _apply(self, request: web.Request) -> web.Response:
         models = await self._models_in(request)
-        return json_reply(await self._controller.apply(models) | self._kept())
+        return json_reply(await self._controller.apply(models) | self._access_field())
 
     async def _plan(self, request: web.Request) -> web.Response:
         models = await self._models_in(request)
-        return json_reply(self._controller.plan(models) | self._kept())
+        return json_reply(self._controller.plan(models) | self._access_field())
 
     async def _models_in(self, request: web.Request) -> tuple[ModelSpec, ...]:
-        """A revision is only models. Whoever meant it to change more, such as to revoke a key, must not be told yes."""
+        """A revision holds only models. A request that would change more, such as revoking a key, is refused."""
         body = await read_object(request)
         models = parse_models(body.get("models"))
         digests = body.get("setting_digests", {})
         if not isinstance(digests, dict):
             raise RequestError("`setting_digests` must be an object", param="setting_digests")
-        if sections := [name for name in OWN_SECTIONS if name in body]:
+        sections = [name for name in OWN_SECTIONS if name in body]
+        if sections:
             message = f"a revision holds only `models`: put {', '.join(sections)} in each router's own fleet file"
             raise RequestError(message, param=sections[0])
-        if self._live.settings.models and (names := await self._live.differing(digests)):
+        if not self._live.settings.models:
+            return models
+        names = await self._live.differing(digests)
+        if names:
             message = (
                 f"the file also changes {', '.join(names)[:500]}, which a revision cannot carry. Nothing is "
                 "applied: change that in each router's own fleet file, or apply one with only `version` and `models`"
@@ -83,12 +89,13 @@ class RolloutRoutes:
             raise RequestError(message, status=409, code="settings_differ")
         return models
 
-    def _kept(self) -> dict[str, bool]:
+    def _access_field(self) -> dict[str, bool]:
         return {"has_access": ACCESS in self._live.settings.digests}
 
     async def _roll_back(self, _: web.Request) -> web.Response:
         return json_reply(await self._controller.roll_back())
 
     async def _drain(self, request: web.Request) -> web.Response:
-        worker, drained = required(await read_object(request), "worker", str), request.match_info["action"] == "drain"
+        worker = required(await read_object(request), "worker", str)
+        drained = request.match_info["action"] == "drain"
         return json_reply({"workers": await self._controller.drain(worker, drained), "drained": drained})

@@ -88,17 +88,20 @@ class Admin:
         return json_reply(report)
 
     def _sender(self, named: str | None, fields: dict[str, Any]) -> Caller:
-        """A body that has a tenant's salt already is taken as it is."""
+        """The tenant to explain a request for. A body that has a tenant's salt already gets no second one."""
         tenants = self._dispatcher.tenants
         has_salt = str(fields.get("cache_salt")).startswith(SALT_PREFIX)
-        tenant = named or (None if has_salt else tenants.sole_name)
+        tenant = named
+        if not tenant and not has_salt:
+            tenant = tenants.sole_name
         return Caller(tenant, may_pin=True, isolated=tenants.isolated) if tenant else ANYONE
 
     async def _stats(self, _: web.Request) -> web.Response:
         return json_reply(self._reports.stats() | {"url": self._reports.url})
 
     async def _request(self, request: web.Request) -> web.Response:
-        request_id, recent = request.match_info["id"], self._dispatcher.log.recent
+        request_id = request.match_info["id"]
+        recent = self._dispatcher.log.recent
         record = recent.get(request_id) or recent.get(request_id.removeprefix("chatcmpl-").removeprefix("cmpl-"))
         if record is None:
             raise RequestError(f"no recent request on this router has the id {request_id!r}", status=404)

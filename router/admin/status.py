@@ -25,6 +25,8 @@ SHOWN_REQUESTS = 25
 
 
 class StatusRoutes:
+    """Serves the page and `/status`. `rollout` gives the reply of `GET /rollout`."""
+
     def __init__(
         self,
         reports: Reports,
@@ -59,21 +61,26 @@ class StatusRoutes:
         return [web.get("/", page), web.get("/status", admin.guard(self._status))]
 
     async def _status(self, _: web.Request) -> web.Response:
-        estimate, now_s = self.estimator.latest, time.monotonic()
-        stats, workers = self._reports.stats(), self._reports.workers()
-        pins, rollout, at = self._pins.statuses(), self._rollout(), time.time()
+        now_s = time.monotonic()
+        at = time.time()
+        estimate = self.estimator.latest
+        stats = self._reports.stats()
+        workers = self._reports.workers()
+        pins = self._pins.statuses()
+        rollout = self._rollout()
         notices = (
             *worker_notices(workers),
             *cache_notices(stats, estimate),
             *policy_notices(stats),
             *policy_fault_notices(stats),
             *pin_notices(pins),
+            *rollout_notices(rollout, at),
         )
         recent = itertools.islice(reversed(self._log.recent.values()), SHOWN_REQUESTS)
         report = {
             "url": self._reports.url,
             "at": at,
-            "notices": sorted((*notices, *rollout_notices(rollout, at)), key=lambda notice: notice.level != "fault"),
+            "notices": sorted(notices, key=lambda notice: notice.level != "fault"),  # faults first
             "stats": stats,
             "cache_estimate": estimate,
             "history": list(self.history.points),
@@ -86,8 +93,13 @@ class StatusRoutes:
 
 
 def _request_fields(record: Record, now_s: float) -> dict[str, Any]:
-    placement, entry = record.placement, record.breakdown
-    prompt_tokens = entry.prompt_tokens if entry else placement.prediction.prompt_tokens if placement else None
+    placement = record.placement
+    breakdown = record.breakdown
+    prompt_tokens = None
+    if breakdown:
+        prompt_tokens = breakdown.prompt_tokens
+    elif placement:
+        prompt_tokens = placement.prediction.prompt_tokens
     return {
         "id": record.id,
         "age_s": now_s - record.arrival_s,
@@ -98,7 +110,7 @@ def _request_fields(record: Record, now_s: float) -> dict[str, Any]:
         "worker": placement.chosen if placement else None,
         "reason": placement.reason if placement else None,
         "prompt_tokens": prompt_tokens,
-        "cached_tokens": entry.cached_tokens if entry and not entry.missed_tokens.unknown else None,
+        "cached_tokens": breakdown.cached_tokens if breakdown and not breakdown.missed_tokens.unknown else None,
         "ttft_s": record.first_byte_s if record.streamed else None,
         "duration_s": record.duration_s,
     }

@@ -1,1 +1,1 @@
-"""What a router tells of its requests: the request log, miss attribution, traces and recordings."""
+"""What a router reports about its requests: the request log, miss attribution, traces and recordings."""

@@ -17,7 +17,7 @@ KEPT_BYTES = 16 << 20
 KEPT_KEYS = 1024
 PROMPTS_PER_KEY = 3
 PROBE_BYTES = 24 * TOKEN_BYTES
-PROBE_OFFSETS_TOKENS = (8, 32, 96)  # how long the part that varies may be
+PROBE_OFFSETS_TOKENS = (8, 32, 96)  # how far past a difference to look for agreement
 SEARCH_BYTES = 256 * TOKEN_BYTES
 UNSTABLE_PROMPTS = 2
 SHOWN_PREFIXES = 10
@@ -32,12 +32,16 @@ class Divergence(Struct):
 
 
 class UnstablePrefix(Struct):
+    """A position at which prompts keep diverging and then agree again, as after a timestamp in a system prompt."""
+
     position: int
     prompts: int
     lost_tokens: int
 
 
 class Divergences:
+    """Keeps a few recent prompts for each shared prefix, and compares new prompts with them."""
+
     def __init__(self) -> None:
         self._recent: OrderedDict[int, list[bytes]] = OrderedDict()
         self._recent_bytes = 0
@@ -49,6 +53,7 @@ class Divergences:
         return sorted(repeated, key=lambda each: -each.lost_tokens)[:SHOWN_PREFIXES]
 
     def inspect(self, tokenized: TokenizedRequest, block_size: int, matched_tokens: int) -> Divergence | None:
+        """Compares a prompt without remembering it, as `/explain` needs."""
         return self._compare(_keys(tokenized, block_size, matched_tokens), tokenized, block_size, matched_tokens)
 
     def _compare(
@@ -56,10 +61,13 @@ class Divergences:
     ) -> Divergence | None:
         if not keys:
             return None
-        prompt, start = tokenized.prompts[0], matched_tokens * TOKEN_BYTES
-        block = slice(start, start + block_size * TOKEN_BYTES)
-        matched, found = prompt[:start], []
-        for earlier in {id(each): each for key in keys for each in self._recent.get(key, ())}.values():
+        prompt = tokenized.prompts[0]
+        start = matched_tokens * TOKEN_BYTES
+        block = slice(start, start + block_size * TOKEN_BYTES)  # the first one that missed
+        matched = prompt[:start]
+        similar = {id(each): each for key in keys for each in self._recent.get(key, ())}
+        found = []
+        for earlier in similar.values():
             if earlier.startswith(matched):
                 shared = start + _common_bytes(prompt[block], earlier[block])
                 if shared < min(block.stop, len(prompt), len(earlier)):
@@ -67,11 +75,14 @@ class Divergences:
         rejoined, shared = max(found, default=(0, start))
         if not rejoined and shared == start:
             return None
-        seen = self._unstable.get(keys[0])
-        prompts = 1 + (seen.prompts if seen else 0) if rejoined else 0
+        prompts = 0
+        if rejoined:
+            seen = self._unstable.get(keys[0])
+            prompts = seen.prompts + 1 if seen else 1
         return Divergence(shared // TOKEN_BYTES, rejoined // TOKEN_BYTES, prompts)
 
     def record(self, tokenized: TokenizedRequest, block_size: int, matched_tokens: int) -> Divergence | None:
+        """Compares a prompt, counts what it finds, and remembers the prompt."""
         keys = _keys(tokenized, block_size, matched_tokens)
         divergence = self._compare(keys, tokenized, block_size, matched_tokens)
         if divergence and divergence.rejoined_tokens:
@@ -92,7 +103,8 @@ class Divergences:
         if len(prompts) > PROMPTS_PER_KEY:
             self._recent_bytes -= len(prompts.pop())
         while self._recent_bytes > KEPT_BYTES or len(self._recent) > KEPT_KEYS:
-            self._recent_bytes -= sum(map(len, self._recent.popitem(last=False)[1]))
+            _, oldest_prompts = self._recent.popitem(last=False)
+            self._recent_bytes -= sum(map(len, oldest_prompts))
 
 
 def _keys(tokenized: TokenizedRequest, block_size: int, matched_tokens: int) -> tuple[int, ...]:
@@ -100,9 +112,9 @@ def _keys(tokenized: TokenizedRequest, block_size: int, matched_tokens: int) -> 
     if len(tokenized.prompts) != 1 or not tokenized.rendered or matched_tokens > EARLY_TOKENS:
         return ()
     hashes = tokenized.chains(block_size)[0].hashes
-    return hashes[matched_tokens // block_size - 1] if matched_tokens else tokenized.root, hashes[
-        0
-    ] if hashes else tokenized.root
+    end_of_match = hashes[matched_tokens // block_size - 1] if matched_tokens else tokenized.root
+    first_block = hashes[0] if hashes else tokenized.root
+    return end_of_match, first_block
 
 
 def _common_bytes(left: bytes, right: bytes) -> int:
@@ -113,9 +125,13 @@ def _common_bytes(left: bytes, right: bytes) -> int:
 
 
 def _rejoined_bytes(prompt: bytes, earlier: bytes, shared: int) -> int:
+    """For how long two prompts agree again, soon after they part at the offset `shared`."""
     for offset_tokens in PROBE_OFFSETS_TOKENS:
         start = shared + offset_tokens * TOKEN_BYTES
         probe = prompt[start : start + PROBE_BYTES]
-        if len(probe) == PROBE_BYTES and (found := earlier.find(probe, shared, shared + SEARCH_BYTES)) >= 0:
+        if len(probe) < PROBE_BYTES:
+            break
+        found = earlier.find(probe, shared, shared + SEARCH_BYTES)
+        if found >= 0:
             return _common_bytes(prompt[start:KEPT_PROMPT_BYTES], earlier[found:])
     return 0

@@ -21,8 +21,10 @@ class Prediction(Struct):
 
     @classmethod
     def of(cls, decision: Decision, once_cached_tokens: int) -> "Prediction":
-        match, kv_cache = decision.chosen.match, decision.chosen.worker.kv_cache
-        request, size = match.request, kv_cache.block_size
+        match = decision.chosen.match
+        kv_cache = decision.chosen.worker.kv_cache
+        request = match.request
+        size = kv_cache.block_size
         hittable_tokens = size * sum(chain.hittable for chain in request.chains(size))
         prediction = cls(request.tokens, match.tokens, decision.best.match.tokens, once_cached_tokens, hittable_tokens)
         if kv_cache.usable.limited:
@@ -33,6 +35,8 @@ class Prediction(Struct):
 
 
 class Misses(Struct):
+    """Missed prompt tokens, by cause. docs/diagnosis.md defines the causes."""
+
     new: int = 0
     evicted: int = 0
     elsewhere: int = 0
@@ -53,14 +57,15 @@ class Breakdown(Struct):
 
 
 def break_down(prediction: Prediction, prompt_tokens: int | None, cached_tokens: int | None) -> Breakdown:
-    """Splits a prompt by the worker's counts, where it gave any. The causes lie end to end after the hit."""
+    """Splits a prompt by the worker's counts, where it gave any. Each cause covers one span after the hit."""
     total = prediction.prompt_tokens if prompt_tokens is None else prompt_tokens
     if cached_tokens is None:
         return Breakdown(total, 0, Misses(unknown=total))
     position = cached_tokens = min(cached_tokens, total)
     lengths = []
     predicted = prediction.predicted_tokens
-    sure, held = predicted - prediction.unsure_tokens, predicted + prediction.unusable_tokens
+    sure = predicted - prediction.unsure_tokens
+    held = predicted + prediction.unusable_tokens
     for end in (
         sure,
         predicted,
@@ -74,7 +79,7 @@ def break_down(prediction: Prediction, prompt_tokens: int | None, cached_tokens:
         lengths.append(scaled_end - position)
         position = scaled_end
     stale, unsure, elsewhere, unusable, evicted, new = lengths
-    # What was held past the last point where the engine could resume is lost to granularity, as a block's rest is.
+    # Tokens cached past the engine's last checkpoint are lost to granularity, like those of a partial last block.
     partial_block = unsure + unusable + total - position
     return Breakdown(total, cached_tokens, Misses(new, evicted, elsewhere, stale, partial_block))
 
@@ -97,13 +102,14 @@ class MissAttribution:
     def thrashing(self, now_s: float) -> bool:
         return self._window.thrashing(now_s)
 
-    def add(self, prediction: Prediction, entry: Breakdown, capacity_tokens: int, now_s: float) -> None:
-        self.total.prompt_tokens += entry.prompt_tokens
-        self.total.cached_tokens += entry.cached_tokens
+    def add(self, prediction: Prediction, breakdown: Breakdown, capacity_tokens: int, now_s: float) -> None:
+        self.total.prompt_tokens += breakdown.prompt_tokens
+        self.total.cached_tokens += breakdown.cached_tokens
         self.predicted_tokens += prediction.predicted_tokens
         self.best_tokens += prediction.best_tokens
-        totals, misses = self.total.missed_tokens, entry.missed_tokens
+        totals = self.total.missed_tokens
+        misses = breakdown.missed_tokens
         for cause in CAUSES:
             setattr(totals, cause, getattr(totals, cause) + getattr(misses, cause))
         if not misses.unknown:
-            self._window.record(entry.prompt_tokens, misses.evicted, capacity_tokens, now_s)
+            self._window.record(breakdown.prompt_tokens, misses.evicted, capacity_tokens, now_s)

@@ -24,7 +24,7 @@ ID_BYTES = 6  # an id stays exact in tools that read every JSON number as a floa
 
 
 class Recorder:
-    """Hashes and writes on a thread of its own. A slow or full disk costs records, and never a request."""
+    """Implements `--record-trace`, on a thread of its own. A slow or full disk costs records, and never a request."""
 
     def __init__(self, path: Path, key: str) -> None:
         if path.suffix.lower() == ".gz":
@@ -72,9 +72,15 @@ class Recorder:
             hashes = hash_chain(tokenized.root, prompt, BLOCK_SIZE * TOKEN_BYTES)
             if rest := prompt[len(hashes) * BLOCK_SIZE * TOKEN_BYTES :]:
                 hashes.append(hash_block(hashes[-1] if hashes else tokenized.root, rest))
-            lengths = len(prompt) // TOKEN_BYTES, output_tokens // len(tokenized.prompts)
-            ids: list[int | str] = [self._keyed(block_hash) for block_hash in hashes]
-            records.append(TraceRecord(round(arrival_unix_s * 1000), *lengths, ids, BLOCK_SIZE, TRACE_VERSION))
+            record = TraceRecord(
+                timestamp=round(arrival_unix_s * 1000),
+                input_length=len(prompt) // TOKEN_BYTES,
+                output_length=output_tokens // len(tokenized.prompts),
+                hash_ids=[self._keyed(block_hash) for block_hash in hashes],
+                block_size=BLOCK_SIZE,
+                version=TRACE_VERSION,
+            )
+            records.append(record)
         return msgspec.json.Encoder().encode_lines(records)
 
     def _keyed(self, block_hash: int) -> int:

@@ -1,4 +1,4 @@
-"""What happened to requests: the recent ones singly, and all of them in the ledger and the counters."""
+"""The request log: a record of each recent request, and counters and miss attribution over all requests."""
 
 import logging
 from bisect import bisect_left
@@ -28,7 +28,7 @@ Outcome = Literal["running", "served", "refused", "failed", "broken", "cancelled
 
 
 class Histogram:
-    """Prometheus's own takes two locks and scans its buckets, several times for each request."""
+    """A cheap histogram of seconds. prometheus_client's takes two locks and scans its buckets for each observation."""
 
     def __init__(self, bounds_s: tuple[float, ...]) -> None:
         self.bounds_s = bounds_s
@@ -41,6 +41,8 @@ class Histogram:
 
 
 class CandidateRecord(Struct):
+    """One worker's match and score for a request, as `/explain` shows them."""
+
     id: str
     cached_tokens: int
     confirmed_tokens: int
@@ -52,7 +54,8 @@ class CandidateRecord(Struct):
 
     @classmethod
     def of(cls, candidate: Candidate) -> "CandidateRecord":
-        match, worker = candidate.match, candidate.worker
+        match = candidate.match
+        worker = candidate.worker
         terms_s = {
             "queue": candidate.queue_s,
             "prefill": candidate.prefill_s,
@@ -87,7 +90,7 @@ class Record(Struct):
     tenant: str = ""
     traceparent: str = ""
     streamed: bool = False
-    names_session: bool = False  # and not a stored response, which must go where it is
+    names_session: bool = False  # the client named a session; false for affinity to a stored response
     rendered: bool = True  # false if it could only be matched on its text
     placement: Placement | None = None
     failed_on: list[str] = []
@@ -102,7 +105,10 @@ class Record(Struct):
 
 
 class RequestLog:
-    """`watchers` are told of each record once it has ended. With `compares_prompts`, it looks for near misses."""
+    """Keeps the last `KEPT_REQUESTS` records, and the totals behind `/stats` and `/metrics`.
+
+    Each of `watchers` is called with each record once it has ended. With `compares_prompts`, it looks for near misses.
+    """
 
     def __init__(
         self, placer: Placer, watchers: Sequence[Callable[[Record], None]] = (), *, compares_prompts: bool = True
@@ -116,11 +122,14 @@ class RequestLog:
         self.outcomes: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
         self.sessions_over_policy: Counter[str] = Counter()  # requests that a session placed, by baseline policy
-        self.retries = self.resumed = 0
-        self.first_token, self.duration, self.held = (Histogram(SECONDS_BUCKETS) for _ in range(3))
+        self.retries = 0
+        self.resumed = 0
+        self.first_token = Histogram(SECONDS_BUCKETS)
+        self.duration = Histogram(SECONDS_BUCKETS)
+        self.held = Histogram(SECONDS_BUCKETS)  # time in the router's queue
         self.output_token = Histogram(OUTPUT_TOKEN_BUCKETS)
         self.output_tokens = 0
-        self.first_tokens_s: deque[float] = deque(maxlen=KEPT_FIRST_TOKENS)  # until the history takes them
+        self.first_tokens_s: deque[float] = deque(maxlen=KEPT_FIRST_TOKENS)  # the status page's `History` drains it
         self._placer = placer
 
     def open(self, record: Record) -> None:
@@ -130,15 +139,13 @@ class RequestLog:
             self.recent.popitem(last=False)
 
     def describe(self, decision: Decision, *, remember: bool = False, every_worker: bool = False) -> Placement:
-        """With `remember`, later prompts are compared with this one."""
-        candidates, best = decision.candidates, decision.best
+        """Turns a decision into plain data. With `remember`, later prompts are compared with this one."""
+        candidates = decision.candidates
+        best = decision.best
         if len(candidates) > KEPT_CANDIDATES and not every_worker:
-            shown = [
-                decision.chosen,
-                decision.best,
-                *sorted(candidates, key=lambda candidate: candidate.cost_s)[:KEPT_CANDIDATES],
-            ]
-            candidates = list({id(candidate): candidate for candidate in shown}.values())[:KEPT_CANDIDATES]
+            cheapest = sorted(candidates, key=lambda candidate: candidate.cost_s)[:KEPT_CANDIDATES]
+            distinct = {id(candidate): candidate for candidate in (decision.chosen, best, *cheapest)}
+            candidates = list(distinct.values())[:KEPT_CANDIDATES]
         compare = self.divergences.record if remember else self.divergences.inspect
         divergence = None
         if self._compares_prompts:

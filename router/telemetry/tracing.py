@@ -1,4 +1,4 @@
-"""OpenTelemetry spans, made from the journal's finished records so that the request path never waits for them."""
+"""OpenTelemetry spans, made from the request log's finished records, so that no request waits for them."""
 
 import time
 
@@ -20,6 +20,8 @@ Attributes = dict[str, str | int | float | list[str] | None]
 
 
 class Tracing:
+    """Exports one span for each finished request to an OTLP/HTTP collector."""
+
     def __init__(self, endpoint: str) -> None:
         resource = Resource.create({SERVICE_NAME: "warmroute"}).merge(OTELResourceDetector().detect())
         exporter = OTLPSpanExporter(endpoint.removesuffix("/v1/traces") + "/v1/traces", timeout=EXPORT_TIMEOUT_S)
@@ -58,16 +60,17 @@ def _request(record: Record) -> Attributes:
         "warmroute.outcome": record.outcome,
         "warmroute.failed_on": record.failed_on or None,
     }
-    if entry := record.breakdown:
-        attributes["gen_ai.usage.input_tokens"] = entry.prompt_tokens
-        attributes["warmroute.cached_tokens"] = None if entry.missed_tokens.unknown else entry.cached_tokens
+    if breakdown := record.breakdown:
+        attributes["gen_ai.usage.input_tokens"] = breakdown.prompt_tokens
+        attributes["warmroute.cached_tokens"] = None if breakdown.missed_tokens.unknown else breakdown.cached_tokens
         for cause in CAUSES:
-            attributes[f"warmroute.missed_tokens.{cause}"] = getattr(entry.missed_tokens, cause) or None
+            attributes[f"warmroute.missed_tokens.{cause}"] = getattr(breakdown.missed_tokens, cause) or None
     return attributes
 
 
 def _placement(record: Record) -> Attributes:
-    if not (placement := record.placement):
+    placement = record.placement
+    if placement is None:
         return {}
     attributes: Attributes = {
         "warmroute.worker": placement.chosen,

@@ -1,4 +1,4 @@
-"""Decides who is told of each finished request. By default, nobody is."""
+"""Sets up the optional consumers of finished requests: the debug log and OpenTelemetry. Both are off by default."""
 
 import contextlib
 import logging
@@ -18,7 +18,7 @@ def watching(otlp_endpoint: str | None) -> Iterator[list[Callable[[Record], None
         yield watchers
         return
     try:
-        from .tracing import Tracing
+        from .tracing import Tracing  # OpenTelemetry is an optional dependency
     except ImportError:
         raise SetupError('traces need OpenTelemetry: in the checkout, run pip install ".[tracing]"') from None
     with contextlib.closing(Tracing(normalize_url(otlp_endpoint))) as tracing:

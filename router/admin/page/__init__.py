@@ -1,4 +1,4 @@
-"""The status page as one document. Its policy admits that document's own style and script, by hash, and no other."""
+"""The status page as one document. Its Content-Security-Policy allows only its own style and script, by hash."""
 
 import base64
 import functools
@@ -23,7 +23,8 @@ def page_reply(status: int) -> web.Response:
 
 @functools.cache
 def _assemble() -> tuple[str, str]:
-    style, script = _read("style.css"), "\n".join(map(_read, _SCRIPTS))
+    style = _read("style.css")
+    script = "\n".join(map(_read, _SCRIPTS))
     document = _read("index.html").replace("<style></style>", f"<style>{style}</style>")
     document = document.replace("></script>", f">{script}</script>")
     policy = (

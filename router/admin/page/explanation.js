@@ -1,6 +1,6 @@
 // The dialog that says where a request went or would go, and why.
 
-const SHOWN_OFFERS = 16;
+const SHOWN_CANDIDATES = 16;
 
 function tokenSplit({ prompt_tokens: all, missed_tokens: missed }) {
   if (!all || !missed) return [];
@@ -12,27 +12,27 @@ function tokenSplit({ prompt_tokens: all, missed_tokens: missed }) {
   ];
 }
 
-function offerTable({ workers, chosen }) {
-  const offers = workers.toSorted((a, b) => (b.id === chosen) - (a.id === chosen) || a.cost_s - b.cost_s);
+function candidateTable({ workers, chosen }) {
+  const candidates = workers.toSorted((a, b) => (b.id === chosen) - (a.id === chosen) || a.cost_s - b.cost_s);
   const columns = [
     ["Worker", ({ id }) => [el("span.mono", {}, named(id)), " ", id === chosen && pill("chosen", "good")]],
-    ["Cached tokens", (offer) => whole(offer.cached_tokens), "number"],
-    ["In flight", (offer) => whole(offer.in_flight), "number"],
-    ...Object.keys(offers[0].terms_s).map((term) => [term, (offer) => quiet(seconds(offer.terms_s[term])), "number"]),
-    ["Cost", (offer) => seconds(offer.cost_s), "number"],
+    ["Cached tokens", (candidate) => whole(candidate.cached_tokens), "number"],
+    ["In flight", (candidate) => whole(candidate.in_flight), "number"],
+    ...Object.keys(candidates[0].terms_s).map((term) => [term, (candidate) => quiet(seconds(candidate.terms_s[term])), "number"]),
+    ["Cost", (candidate) => seconds(candidate.cost_s), "number"],
   ];
-  const marked = (row, offer) => fill(row, offer.id === chosen ? { class: "chosen" } : {}, []);
+  const marked = (row, candidate) => fill(row, candidate.id === chosen ? { class: "chosen" } : {}, []);
   return [
-    el("div.scroll", {}, table(columns, offers.slice(0, SHOWN_OFFERS), marked)),
-    offers.length > SHOWN_OFFERS && el("p.quiet", {}, `${whole(offers.length - SHOWN_OFFERS)} more workers cost no less.`),
+    el("div.scroll", {}, table(columns, candidates.slice(0, SHOWN_CANDIDATES), marked)),
+    candidates.length > SHOWN_CANDIDATES && el("p.quiet", {}, `${whole(candidates.length - SHOWN_CANDIDATES)} more workers cost no less.`),
   ];
 }
 
 function showExplanation(title, report) {
-  const isOffer = (line) => line.startsWith("  ") && line.includes(" in flight; cost "); // the table has these
-  const lines = report.explanation.filter((line) => !isOffer(line));
+  const isCandidate = (line) => line.startsWith("  ") && line.includes(" in flight; cost "); // the table has these
+  const lines = report.explanation.filter((line) => !isCandidate(line));
   const paragraphs = lines.map((line) => el(line.startsWith("  ") ? "p.part" : "p", {}, line));
   show("dialog-title", title);
-  show("explanation", tokenSplit(report), paragraphs, report.workers ? offerTable(report) : []);
+  show("explanation", tokenSplit(report), paragraphs, report.workers ? candidateTable(report) : []);
   if (!$("dialog").open) $("dialog").showModal();
 }

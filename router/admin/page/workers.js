@@ -20,7 +20,7 @@ function workerColumns(workers) {
   const feeds = { redis: " over Redis", http: " over HTTP" };
   return [
     ["Worker", (worker) => el("span.mono", {}, named(worker.id))],
-    ["State", (w) => (w.breaker === "open" && w.state === "ready" ? pill("set aside", "warn") : pill(w.state, STATES[w.state]))],
+    ["State", (w) => (w.breaker === "open" && w.state === "ready" ? pill("ejected", "warn") : pill(w.state, STATES[w.state]))],
     ["Model", (worker) => named(worker.model ?? NONE), "minor"],
     ["Pool", (worker) => named(worker.pool), "minor"],
     ["In flight", (worker) => meter(whole(requestsOn(worker)), requestsOn(worker) / busiest, "elsewhere")],

@@ -32,12 +32,13 @@ ROOT = Path(__file__).parents[3]
 NAME = "[red]w\x1b[2J"
 
 
-def book(log, *, cached_tokens=0, evicted_tokens=0, first_byte_s=0.1, now_s=0.0, **fields):
+def log_request(log, *, cached_tokens=0, evicted_tokens=0, first_byte_s=0.1, now_s=0.0, **fields):
     placement = Placement("w", "cold", "cache_aware", True, 16, Prediction(100, 0, 0, evicted_tokens, 96), [], None)
     fields = {"streamed": True, "outcome": "served", "duration_s": first_byte_s + 1} | fields
     record = Record("id", "/v1/completions", "m", now_s, placement=placement, first_byte_s=first_byte_s, **fields)
     usage = Usage()
-    usage.prompt_tokens, usage.cached_tokens = 100, cached_tokens
+    usage.prompt_tokens = 100
+    usage.cached_tokens = cached_tokens
     log.add(record, usage)
 
 
@@ -47,10 +48,11 @@ async def status(router, capsys, *flags):
 
 
 def test_a_point_covers_the_recent_steps_and_a_pause_is_a_gap():
-    history = History(log := RequestLog(Placer("cache_aware")), 0.0)
+    log = RequestLog(Placer("cache_aware"))
+    history = History(log, 0.0)
     for number in range(10):
-        book(log, cached_tokens=80 if number % 2 else None, first_byte_s=float(number))
-    book(log, cached_tokens=20, first_byte_s=99.0, streamed=False)
+        log_request(log, cached_tokens=80 if number % 2 else None, first_byte_s=float(number))
+    log_request(log, cached_tokens=20, first_byte_s=99.0, streamed=False)
     for step in range(1, SMOOTHED_STEPS + 2):
         history.sample(step * STEP_S, 1000 + step)
     first, *_, last, idle = history.points
@@ -64,9 +66,9 @@ def test_a_point_covers_the_recent_steps_and_a_pause_is_a_gap():
 
 def test_time_per_output_token_counts_only_whole_streams():
     log = RequestLog(Placer("cache_aware"))
-    book(log, output_tokens=21)
+    log_request(log, output_tokens=21)
     for fields in ({"streamed": False}, {"outcome": "cancelled"}, {"resumed": 1}, {"output_tokens": 1}):
-        book(log, **{"output_tokens": 5} | fields)
+        log_request(log, **{"output_tokens": 5} | fields)
     assert (sum(log.output_token.counts), log.output_token.total_s) == (1, pytest.approx(0.05))
 
 
@@ -119,17 +121,19 @@ async def test_thrash_comes_with_the_workers_estimate_weighted_by_their_traffic(
     router = await enter(live_router([await enter(worker) for worker in workers], renderer))
     await until(lambda: all(member.announcement for member in router.app.fleet.members.values()))
     assert (await router.admin("/status"))["notices"] == []
-    book(router.app.log, evicted_tokens=64, now_s=asyncio.get_running_loop().time())
+    log_request(router.app.log, evicted_tokens=64, now_s=asyncio.get_running_loop().time())
 
     async def estimated():
-        return (report := await router.admin("/status"))["cache_estimate"] and report
+        report = await router.admin("/status")
+        return report if report["cache_estimate"] else None
 
     [notice] = (await until(estimated))["notices"]
     assert "from 30% to 60% at 1.5x" in notice["text"]
 
 
 def test_the_estimate_is_of_recent_traffic_once_there_is_any():
-    busy, idle = [(9000, 8000, 8000, 8000, 8000), (9100, 8020, 8030, 8050, 8090)], [(500, 0, 0, 0, 0)] * 2
+    busy = [(9000, 8000, 8000, 8000, 8000), (9100, 8020, 8030, 8050, 8090)]
+    idle = [(500, 0, 0, 0, 0)] * 2
     assert estimate([busy, idle]) == CacheEstimate(0.2, {"1.5x": 0.3, "2x": 0.5, "4x": 0.9})
 
 
@@ -151,7 +155,8 @@ def test_only_a_recent_rollback_that_nobody_asked_for_needs_attention(reason, at
 
 async def test_status_in_a_pipe_is_plain_text_with_the_down_worker_first(enter, renderer, capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
-    well, ill = await enter(FedStandIn(name=NAME)), await enter(FedStandIn(name="zed"))
+    well = await enter(FedStandIn(name=NAME))
+    ill = await enter(FedStandIn(name="zed"))
     router = await enter(live_router([well, ill], renderer))
     await ill.stop()
     await until(lambda: any(member.state == "down" for member in router.app.fleet.members.values()))

@@ -13,7 +13,8 @@ from router.cli.logs import start_logging
 from tests.support.processes import Router, free_port
 from tests.support.stand_in import StandIn, failing, until
 
-TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+TRACE = "0af7651916cd43dd8448eb211c80319c"
+PARENT = "b7ad6b7169203331"
 CONTEXT = {"traceparent": f"00-{TRACE}-{PARENT}-01", "tracestate": "vendor=1"}
 BODY = {"model": "m", "prompt": "a secret prompt"}
 
@@ -100,7 +101,8 @@ def test_a_name_in_a_log_stays_text(form, capsys, monkeypatch):
     except ValueError:
         logging.getLogger("warmroute.fleet").exception("worker %s is down", "w\x1b[2J\n12:00:00 INFO forged")
     sys.stderr.flush()
-    first, *rest = (text := capsys.readouterr().err).splitlines()
+    text = capsys.readouterr().err
+    first, *rest = text.splitlines()
     assert "\x1b" not in text and "ValueError: why" in text
     assert all(line.startswith("    ") for line in rest)
     assert json.loads(first)["level"] == "error" if form == "json" else " ERROR worker w\\x1b[2J" in first
