@@ -1,4 +1,4 @@
-"""Remembers the tokens that engines made of prompts, by digest. It keeps no text."""
+"""A cache of engines' answers to `/tokenize`, keyed by a digest of the prompt. It keeps no text."""
 
 from collections import OrderedDict
 
@@ -8,6 +8,8 @@ FRESH_S = 60.0  # a template may print the date, so an old answer is only a good
 
 
 class Answers:
+    """Packed token ids by key. The oldest are dropped beyond `KEPT_BYTES`."""
+
     def __init__(self) -> None:
         self._by_key: OrderedDict[bytes, tuple[bytes, float]] = OrderedDict()
         self._used_bytes = 0

@@ -1,4 +1,4 @@
-"""A request's body as its labels describe it: compressed or not, JSON or a form."""
+"""Reads a request's body as its Content-Encoding and Content-Type describe it, within limits on its size and shape."""
 
 import zlib
 from collections.abc import Mapping
@@ -34,6 +34,7 @@ def decoded(headers: Mapping[str, str], body: bytes, limit_bytes: int) -> bytes:
 
 
 def content_label(headers: Mapping[str, str]) -> Message:
+    """The Content-Type header, in a form that parses its parameters, such as a form's boundary."""
     label = Message()
     label["Content-Type"] = headers.get("Content-Type", "")
     return label
@@ -44,7 +45,7 @@ def is_json(label: Message) -> bool:
 
 
 class Form:
-    """The short text fields of a multipart form. Its files are passed over, and never copied."""
+    """The short text fields of a multipart form. Its files are skipped, and never copied."""
 
     def __init__(self, label: Message, body: bytes) -> None:
         self._body = body
@@ -78,14 +79,18 @@ class Form:
         if head_end < 0:
             raise RequestError(f"a part of the form has no headers, or over {MAX_PART_HEAD_BYTES} bytes of them")
         head = BytesHeaderParser().parsebytes(self._body[start:head_end].lstrip())
-        name, value_start = head.get_param("name", header="Content-Disposition"), head_end + 4
+        name = head.get_param("name", header="Content-Disposition")
+        value_start = head_end + 4
         if isinstance(name, str) and head.get_filename() is None:
             self._spans[name] = slice(value_start, min(end, value_start + MAX_FORM_TEXT_BYTES))
 
 
 def check_shape(fields: dict[str, Any], body: bytes) -> None:
-    if len(body) < MAX_MESSAGES and len(body) - len(body.translate(None, b"[{")) < MAX_JSON_DEPTH:
-        return
+    """Raises RequestError for a body with too many messages, or nested too deeply."""
+    if len(body) < MAX_MESSAGES:
+        opening_brackets = len(body) - len(body.translate(None, b"[{"))
+        if opening_brackets < MAX_JSON_DEPTH:
+            return
     for name in ("messages", "input", "prompt"):
         items = fields.get(name)
         if type(items) is list and len(items) > MAX_MESSAGES and type(items[0]) is not int:

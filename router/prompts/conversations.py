@@ -1,7 +1,8 @@
-"""Recognises a returning conversation by the start of its body, so that its middle is not read again.
+"""Recognises a returning conversation by the start of its body, so that its middle is not parsed or tokenized again.
 
-The body is read with that middle cut out. Under a local template, the short conversation ends as the whole one does,
-so its tokens are the remembered ones and those of that end. Only digests and tokens are kept, and no text.
+The middle messages are cut out, and only the short body that is left is rendered. If the chat template renders each
+message without regard to distant ones, the short conversation's text ends as the whole one's does. So the prompt is the
+remembered tokens, followed by the tokens of that end. Only digests and tokens are kept, and no text.
 """
 
 import threading
@@ -20,11 +21,12 @@ from worker.rendering.renderer import MAX_ROUTED_CHARS, Prompt
 from ..fleet.pool import TokenizationProfile
 from .bodies import MAX_MESSAGES
 
-MIN_BODY_BYTES, MAX_BODY_BYTES = 8 << 10, MAX_ROUTED_CHARS // 2
+MIN_BODY_BYTES = 8 << 10
+MAX_BODY_BYTES = MAX_ROUTED_CHARS // 2
 KEPT_BYTES = 64 << 20
-LANDMARK_BYTES = 512  # a start is looked up by its last whole stretch of this length
+LANDMARK_BYTES = 512  # a remembered body is keyed by a hash of its last aligned span of this length
 SEARCHED_BYTES = 128 << 10  # from the body's end
-END_MESSAGES = 2  # or one more, so that an even number is cut
+END_MESSAGES = 2  # kept at the end; or one more, so that an even number is cut and roles still alternate
 MIN_CUT_MESSAGES = 6  # beyond what is cut already
 
 
@@ -33,7 +35,7 @@ class ChangedError(Exception):
 
 
 class _Lead(Struct):
-    """The text of the short conversation up to a special token, and the whole one's tokens up to there."""
+    """A prefix that ends at a special token: its text in the short conversation, and its tokens in the whole one."""
 
     chars: int
     digest: int
@@ -41,10 +43,12 @@ class _Lead(Struct):
 
 
 class _Start(Struct):
+    """A remembered body, up to the end of its last message. The conversation's next turn starts with those bytes."""
+
     landmark: int
-    size_bytes: int  # up to the end of its last message
+    size_bytes: int
     digest: int
-    cut: tuple[int, int]  # where the middle lies
+    cut: tuple[int, int]  # the offsets at which the middle starts and ends
     cut_messages: int
     leads: dict[TokenizationProfile, _Lead]
 
@@ -58,16 +62,19 @@ class _Messages(Struct):
 
 
 class Known(Struct):
-    """A body whose start is remembered."""
+    """A body whose start is remembered. `short` is that body with its middle messages cut out."""
 
     start: _Start
     short: bytes
 
     def prompts(self, tokenization: TokenizationProfile, fields: dict[str, Any]) -> list[Prompt]:
         """`fields` are those of the short body."""
-        lead, renderer = self.start.leads.get(tokenization), tokenization.renderer
-        chat = renderer.local_chat(fields, tokenization.engine.chat) if renderer and lead else None
-        if not (renderer and lead and chat) or len(fields["messages"]) + self.start.cut_messages > MAX_MESSAGES:
+        lead = self.start.leads.get(tokenization)
+        renderer = tokenization.renderer
+        if not (renderer and lead):
+            raise ChangedError
+        chat = renderer.local_chat(fields, tokenization.engine.chat)
+        if not chat or len(fields["messages"]) + self.start.cut_messages > MAX_MESSAGES:
             raise ChangedError
         if chat.digest(lead.chars) != lead.digest or not renderer.chunks.cuts_at(chat.text, lead.chars):
             raise ChangedError
@@ -75,7 +82,10 @@ class Known(Struct):
 
 
 class Conversations:
-    """Thread-safe. Bodies are known only within one `scope`, so that no tenant can time another's."""
+    """The remembered conversations, within `KEPT_BYTES`. Thread-safe.
+
+    A body is found only within its own `scope`, so that no tenant can learn of another's prompts by timing.
+    """
 
     def __init__(self) -> None:
         self._starts: OrderedDict[int, _Start] = OrderedDict()
@@ -85,7 +95,8 @@ class Conversations:
     def find(self, body: bytes, scope: str) -> Known | None:
         if not (self._starts and MIN_BODY_BYTES <= len(body) <= MAX_BODY_BYTES):
             return None
-        view, seed = memoryview(body), xxh3_64_intdigest(scope.encode())
+        view = memoryview(body)
+        seed = xxh3_64_intdigest(scope.encode())
         for end in range(len(body), max(LANDMARK_BYTES, len(body) - SEARCHED_BYTES), -LANDMARK_BYTES):
             start = self._starts.get(_landmark(view, end, seed))
             if start and xxh3_128_intdigest(view[: start.size_bytes], seed) == start.digest:
@@ -108,15 +119,18 @@ class Conversations:
         kept = messages[:HEAD_MESSAGES] + messages[HEAD_MESSAGES + cut_messages :]
         try:
             leads = {tokenization: _lead(tokenization, fields, kept, whole) for tokenization, whole in tokens.items()}
-            first, last, end = _offsets(known.short if known else body, kept)
+            cut_start, cut_end, end = _offsets(known.short if known else body, kept)
         except (ChangedError, RequestError):
             return
         if known:
-            moved_bytes = len(body) - len(known.short)
-            last, end, cut_messages = last + moved_bytes, end + moved_bytes, cut_messages + known.start.cut_messages
-        view, seed = memoryview(body), xxh3_64_intdigest(scope.encode())
+            already_cut_bytes = len(body) - len(known.short)
+            cut_end += already_cut_bytes
+            end += already_cut_bytes
+            cut_messages += known.start.cut_messages
+        view = memoryview(body)
+        seed = xxh3_64_intdigest(scope.encode())
         digest = xxh3_128_intdigest(view[:end], seed)
-        start = _Start(_landmark(view, end, seed), end, digest, (first, last), cut_messages, leads)
+        start = _Start(_landmark(view, end, seed), end, digest, (cut_start, cut_end), cut_messages, leads)
         with self._lock:
             if known:
                 self._forget(known.start.landmark)
@@ -139,7 +153,10 @@ def _landmark(body: memoryview, end: int, seed: int) -> int:
 def _lead(tokenization: TokenizationProfile, fields: dict[str, Any], kept: list[Any], tokens: bytes) -> _Lead:
     renderer = tokenization.renderer
     chat = renderer.local_chat(fields, tokenization.engine.chat, kept) if renderer else None
-    if not (renderer and chat) or (chars := renderer.chunks.last_cut(chat.text)) < 0:
+    if not (renderer and chat):
+        raise ChangedError
+    chars = renderer.chunks.last_cut(chat.text)
+    if chars < 0:
         raise ChangedError
     rest = renderer.chunks.encode(chat.text[chars:], chat.salt)
     if not tokens.endswith(rest):
@@ -148,17 +165,18 @@ def _lead(tokenization: TokenizationProfile, fields: dict[str, Any], kept: list[
 
 
 def _offsets(body: bytes, kept: list[Any]) -> tuple[int, int, int]:
-    """Where the head's messages end, where those to be cut do, and where all do."""
+    """The offsets in `body` at which the cut starts, the cut ends, and the last message ends."""
     try:
         raw = msgspec.json.decode(body, type=_Messages).messages
-        first, last = 0, len(body)
+        first = 0
+        last = len(body)
         for message in raw[:HEAD_MESSAGES]:
             first = body.index(bytes(message), first) + len(message)
         ends = []
         for message in reversed(raw[HEAD_MESSAGES - len(kept) - 1 :]):
             last = body.rindex(bytes(message), 0, last)
             ends.append(last + len(message))
-        # The same bytes may stand elsewhere in the body.
+        # A message's bytes may also occur elsewhere in the body, so the offsets are checked.
         if msgspec.json.decode(body[:first] + body[ends[-1] :]).get("messages") == kept:
             return first, ends[-1], ends[0]
     except ValueError:

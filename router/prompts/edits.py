@@ -21,13 +21,16 @@ def splice(body: bytes, fields: Mapping[str, object], members: Mapping[str, obje
         spans = [(start, end) for key, start, end in _members(body) if key == name]
         if len(spans) > 1:  # the router and the engine might each read a different one
             raise RequestError(f"the body has `{name}` twice", param=name)
-        body = body[: spans[0][0]] + encoded + body[spans[0][1] :]
+        start, end = spans[0]
+        body = body[:start] + encoded + body[end:]
     return body
 
 
 def _members(body: bytes) -> Iterator[tuple[str, int, int]]:
     """Each top-level key, and where its value starts and ends."""
-    depth, key, start = 0, b"", 0
+    depth = 0
+    key = b""
+    start = 0  # of the present value; 0 while a key is expected
     for piece in _PIECE.finditer(body):
         first = body[piece.start()]
         if depth == 1:
@@ -38,4 +41,7 @@ def _members(body: bytes) -> Iterator[tuple[str, int, int]]:
                 start = 0
             elif not start:
                 key = piece.group()
-        depth += (first in b"{[") - (first in b"}]")
+        if first in b"{[":
+            depth += 1
+        elif first in b"}]":
+            depth -= 1

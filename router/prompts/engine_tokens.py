@@ -27,7 +27,10 @@ _UNKNOWN_TOKEN = b"\xff" * TOKEN_BYTES
 
 
 class EngineTokenizer:
-    """Requests stop waiting for a worker that keeps missing the budget, until it answers one in time again."""
+    """Tokenizes through the workers, where the router has no tokenizer or template that agrees with theirs.
+
+    After a worker has missed the budget twice in a row, requests stop waiting for it until it answers in time again.
+    """
 
     def __init__(self, control: Control, budget_s: float) -> None:
         self._control = control
@@ -35,7 +38,7 @@ class EngineTokenizer:
         self._answers = Answers()
         self._calls: dict[bytes, asyncio.Task[bytes | None]] = {}
         self._open_calls: Counter[Address] = Counter()
-        self._turn = 0
+        self._rotation = 0
         self.misses: Counter[Address] = Counter()  # calls in a row that failed or missed the budget
 
     async def prompts(
@@ -58,10 +61,10 @@ class EngineTokenizer:
             call.cancel()
 
     def _least_busy(self, workers: list[Address]) -> Address:
-        """Equals take turns."""
-        self._turn = (self._turn + 1) % len(workers)
-        in_turn = workers[self._turn :] + workers[: self._turn]
-        return min(in_turn, key=lambda each: (each in self.misses, self._open_calls[each]))
+        """Prefers workers that answer in time. Ties go round robin."""
+        self._rotation = (self._rotation + 1) % len(workers)
+        rotated = workers[self._rotation :] + workers[: self._rotation]
+        return min(rotated, key=lambda each: (each in self.misses, self._open_calls[each]))
 
     async def _wait(self, worker: Address, calls: list[asyncio.Task[bytes | None] | None]) -> None:
         started = [call for call in calls if call]
@@ -110,6 +113,6 @@ class EngineTokenizer:
 
 
 def _continued(earlier: bytes, query: Query) -> Prompt:
-    """The rest stands for the new messages: of about their length, and equal only for an equal prompt."""
+    """The previous turn's tokens, then filler of about the new messages' length that only an equal prompt shares."""
     rest_tokens = max(0, (len(query.body) - len(earlier)) // TOKEN_BYTES)
     return Prompt(earlier, _UNKNOWN_TOKEN + query.keys[-1] + _UNKNOWN_TOKEN * rest_tokens)

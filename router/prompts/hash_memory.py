@@ -1,4 +1,4 @@
-"""Remembers block hashes by long stretches of tokens, so that a returning conversation hashes only its end."""
+"""Caches block hashes for runs of 32 or 512 blocks, so that a returning conversation hashes only its new blocks."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ KEPT_STRETCHES = 32_768  # in each of two generations, so that forgetting costs 
 
 
 class HashMemory:
-    """Threads may share it: a race can only lose an entry."""
+    """A memo for `hash_chain`. A stretch is a run of blocks. Threads may share it: a race can only lose an entry."""
 
     def __init__(self) -> None:
         self._newer: dict[int, bytes] = {}
@@ -28,8 +28,10 @@ class HashMemory:
         """Stretches of this length are remembered whole, and a new one is made of shorter ones."""
         if stretch_blocks < STRETCH_BLOCKS:
             return pack_hashes(hash_chain(parent, bytes(packed), block_bytes))
-        step, shorter_blocks = stretch_blocks * block_bytes, stretch_blocks // LONG_STRETCHES
-        parts, end = [], len(packed) // step * step
+        step = stretch_blocks * block_bytes
+        shorter_blocks = stretch_blocks // LONG_STRETCHES
+        end = len(packed) // step * step
+        parts = []
         for start in range(0, end, step):
             stretch = packed[start : start + step]
             key = xxh3_128_intdigest(stretch, parent) ^ block_bytes
@@ -44,5 +46,6 @@ class HashMemory:
 
     def _keep(self, key: int, hashes: bytes) -> None:
         if len(self._newer) >= KEPT_STRETCHES:
-            self._older, self._newer = self._newer, {}
+            self._older = self._newer
+            self._newer = {}
         self._newer[key] = hashes

@@ -25,7 +25,7 @@ _NOT_IN_THE_PROMPT = frozenset(
 
 
 class Query(Struct):
-    """One prompt."""
+    """The `/tokenize` body for one prompt, and its cache keys."""
 
     body: msgspec.Raw
     keys: list[bytes]  # of the prompt up to each of its messages; the last is that of the whole
@@ -45,11 +45,13 @@ def queries(path: str, fields: dict[str, Any], tokenization: TokenizationProfile
 def given_tokens(fields: dict[str, Any]) -> list[Prompt] | None:
     """The prompts of a completion that gives token ids, which need no tokenizer."""
     prompt = fields.get("prompt")
-    if not (isinstance(prompt, list) and prompt) or _is_cut(fields):
+    if not (isinstance(prompt, list) and prompt) or _is_truncated(fields):
         return None
     batch = prompt if isinstance(prompt[0], list) else [prompt]
+    if not all(ids and type(ids) is list for ids in batch):
+        return None
     try:
-        return [Prompt(pack_tokens(ids)) for ids in batch] if all(ids and type(ids) is list for ids in batch) else None
+        return [Prompt(pack_tokens(ids)) for ids in batch]
     except (TypeError, ValueError, OverflowError):
         return None
 
@@ -57,7 +59,7 @@ def given_tokens(fields: dict[str, Any]) -> list[Prompt] | None:
 def _completions(fields: dict[str, Any]) -> list[dict[str, Any]]:
     prompt = fields.get("prompt")
     texts = prompt if isinstance(prompt, list) else [prompt]
-    if len(texts) > MAX_BATCH_PROMPTS or not all(isinstance(text, str) for text in texts) or _is_cut(fields):
+    if len(texts) > MAX_BATCH_PROMPTS or not all(isinstance(text, str) for text in texts) or _is_truncated(fields):
         return []
     common = {name: fields[name] for name in ("model", "add_special_tokens") if fields.get(name) is not None}
     return [common | {"prompt": text} for text in texts]
@@ -65,13 +67,15 @@ def _completions(fields: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _chats(path: str, fields: dict[str, Any], tokenization: TokenizationProfile) -> list[dict[str, Any]]:
     chat = tokenization.engine.chat.chat_body(path, fields, tokenization.renderer)
-    if mark_media(chat) or not chat["messages"] or _is_cut(fields):  # an engine would download media, only to count it
+    if mark_media(chat):  # the engine would download the media, only to count its tokens
+        return []
+    if not chat["messages"] or _is_truncated(fields):
         return []
     chat = chat | {"model": fields.get("model")}
     return [{name: value for name, value in chat.items() if value is not None and name not in _NOT_IN_THE_PROMPT}]
 
 
-def _is_cut(fields: dict[str, Any]) -> bool:
+def _is_truncated(fields: dict[str, Any]) -> bool:
     return fields.get("truncate_prompt_tokens") is not None
 
 

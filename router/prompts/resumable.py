@@ -1,4 +1,4 @@
-"""Which requests another worker can go on with, and the members of the body that ask it to."""
+"""Which streams another worker can resume after a break, and the members of the body that ask it to."""
 
 from typing import Any
 
@@ -30,7 +30,8 @@ def continuing(fields: dict[str, Any], text: str) -> dict[str, Any]:
     """The members of the body that make a worker go on after `text`."""
     if not text:
         return {}
-    if not (messages := fields.get("messages")):
+    messages = fields.get("messages")
+    if not messages:
         return {"prompt": fields["prompt"] + text}
     if fields.get("continue_final_message"):
         return {"messages": [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + text}]}
@@ -39,5 +40,6 @@ def continuing(fields: dict[str, Any], text: str) -> dict[str, Any]:
 
 
 def remaining_limits(fields: dict[str, Any], sent_tokens: int) -> dict[str, int]:
+    """The request's limits on output tokens, less those that the client has had."""
     given = fields if "messages" in fields else {"max_tokens": COMPLETION_TOKENS} | fields
-    return {name: limit - sent_tokens for name in _LIMIT_FIELDS if type(limit := given.get(name)) is int}
+    return {name: given[name] - sent_tokens for name in _LIMIT_FIELDS if type(given.get(name)) is int}

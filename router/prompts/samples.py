@@ -27,13 +27,15 @@ BURST_INTERVAL_S = 60.0
 
 
 class TokenSample(Struct):
+    """A request that is kept until its reply, to be sent to `/tokenize` then."""
+
     path: str
     body: bytes
     credentials: Mapping[str, str]
 
 
 class TokenSampler:
-    """A sample is checked after its reply, so no request waits for it."""
+    """Samples one request in every `INTERVAL_S`, by a token bucket. It is checked after its reply, so nothing waits."""
 
     def __init__(self, fleet: Fleet, control: Control) -> None:
         self._fleet = fleet
@@ -55,9 +57,11 @@ class TokenSampler:
         if not (tokenized.exact and len(tokenized.prompts) == 1):
             return
         if sample is None:
-            if prompt_tokens not in (None, tokenized.tokens) and time.monotonic() >= self._next_burst_s:
-                self._due_s, self._next_burst_s = -INTERVAL_S * BURST, time.monotonic() + BURST_INTERVAL_S
-        elif (member := self._fleet.member_of(worker)) and member.may_be_asked and member.tokens.source == "local":
+            if prompt_tokens not in (None, tokenized.tokens):
+                self._allow_burst(time.monotonic())
+            return
+        member = self._fleet.member_of(worker)
+        if member and member.may_be_asked and member.tokens.source == "local":
             check = asyncio.create_task(self._check(sample, member, tokenized.prompts[0], prompt_tokens))
             self._checks.add(check)
             check.add_done_callback(self._checks.discard)
@@ -66,10 +70,15 @@ class TokenSampler:
         for check in self._checks:
             check.cancel()
 
+    def _allow_burst(self, now_s: float) -> None:
+        if now_s >= self._next_burst_s:
+            self._due_s = -INTERVAL_S * BURST
+            self._next_burst_s = now_s + BURST_INTERVAL_S
+
     async def _check(self, sample: TokenSample, member: Member, ours: bytes, prompt_tokens: int | None) -> None:
         try:
             asked = queries(sample.path, parse_object(sample.body), member.tokenization, "")
-        except RequestError:  # it is compressed
+        except RequestError:  # the body is compressed
             return
         verdict = member.verdict
         if not (verdict and asked):

@@ -13,12 +13,14 @@ from worker.protocol.stream_events import data_lines
 
 from ..scheduling.request import NO_USE, StoredId, StoredUse
 
-RESPONSES, FILES, CONVERSATIONS = "responses", "files", "conversations"
+RESPONSES = "responses"
+FILES = "files"
+CONVERSATIONS = "conversations"
 _STATELESS = frozenset(
     "chat completions messages embeddings rerank score classify pooling tokenize detokenize moderations audio "
     "decisions".split()
 )
-# Their lists have every client's items, and a POST below them names an item.
+# A GET of one of these lists every client's items, and the next segment of a path is an item's id.
 _COLLECTIONS = frozenset(
     "responses conversations files uploads batches videos images meshes vector_stores threads assistants "
     "containers".split()
@@ -31,8 +33,10 @@ _CHOSEN_ID_FIELDS = ("request_id", "rid", "id")
 
 
 def stored_use(method: str, path: str, fields: dict[str, Any]) -> StoredUse:
+    """Which stored items a request names, and whether it creates one. `path` is such as /v1/responses/ID."""
     segments = path.strip("/").split("/")[1:]
-    collection, item = segments[0].lower(), next(iter(segments[1:]), None)
+    collection = segments[0].lower()
+    item = segments[1] if len(segments) > 1 else None
     if method != "POST":
         if item is None or segments in _SHARED_READS:
             return StoredUse(lists=collection in _COLLECTIONS and method in ("GET", "HEAD"))
@@ -63,7 +67,8 @@ def _named_in_body(fields: dict[str, Any]) -> tuple[StoredId, ...]:
     named = []
     for name, collection in _ID_FIELDS.items():
         value = fields.get(name)
-        value = value.get("id") if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            value = value.get("id")
         if value not in (None, ""):
             named.append(StoredId(collection, str(value)))
     return tuple(named)
@@ -80,7 +85,7 @@ class _Document(_Item):
 
 
 def ids_in(document: bytes, collection: str) -> list[StoredId]:
-    """Those that one JSON reply or event gives its client."""
+    """The stored ids that one JSON reply or event gives its client."""
     try:
         found = msgspec.json.decode(document, type=_Document)
     except (ValueError, RecursionError):

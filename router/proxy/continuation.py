@@ -15,7 +15,7 @@ from ..scheduling.request import TokenizedRequest
 from .http.connection import HttpRequest
 from .transcript import Transcript
 
-END_TOKENS = 4
+END_TOKENS = 4  # decoded to see whether a prompt ends in white space
 
 
 class Continuation:
@@ -30,29 +30,35 @@ class Continuation:
 
     @property
     def possible(self) -> bool:
-        """An unknown engine might answer the unfinished message instead of continuing it."""
+        """Needs a plain-text reply and known engines: another might answer the unfinished message, not continue it."""
         groups = self._preprocessor.catalog().groups(self._first.request.traits.model)
         return self.transcript.plain and all(group.can_continue for group in groups.values())
 
     async def rest(self, broken_leg: Leg) -> Prepared | bytes:
         """The next request, or the stream's last events if no text is missing."""
-        request, first, transcript, text = self._request, self._first, self.transcript, self.transcript.text
+        request = self._request
+        first = self._first
+        transcript = self.transcript
+        text = transcript.text
         first_leg = self._first_leg = self._first_leg or broken_leg
         limit_bytes = self._preprocessor.rules.limits.max_body_bytes
         fields = parse_object(first.edited_body or decoded(request.headers, request.body, limit_bytes))
         fields |= continuing(fields, text)
         prepared = await self._preprocessor.reread(request.path, msgspec.json.encode(fields), first)
-        tokenized, prompt_tokens = _seen_by(first_leg, prepared.request), _seen_by(first_leg, first.request).tokens
+        tokenized = _seen_by(first_leg, prepared.request)
+        prompt_tokens = _seen_by(first_leg, first.request).tokens
         sent_tokens = max(0, tokenized.tokens - prompt_tokens)
         limits = remaining_limits(fields, sent_tokens)
         if transcript.finished or min(limits.values(), default=1) < 1:
             options = fields.get("stream_options")
             with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
             return transcript.ending(request.path == CHAT, prompt_tokens, sent_tokens, with_usage)
-        if type(least := fields.get("min_tokens")) is int:
-            limits["min_tokens"] = max(0, least - sent_tokens)
+        min_tokens = fields.get("min_tokens")
+        if type(min_tokens) is int:
+            limits["min_tokens"] = max(0, min_tokens - sent_tokens)
         prepared.edited_body = msgspec.json.encode(fields | limits)
-        transcript.resume(prompt_tokens, "" if _ends_in_space(first_leg, tokenized) else text[len(text.rstrip()) :])
+        dropped_space = "" if _ends_in_space(first_leg, tokenized) else text[len(text.rstrip()) :]
+        transcript.resume(prompt_tokens, dropped_space)
         return prepared
 
 

@@ -14,7 +14,11 @@ PACKED = [base64.b64encode(b"".join(n.to_bytes(8, "little") for n in each)).deco
 
 
 def _slots(value):
-    keys = list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    keys = ()
+    if isinstance(value, dict):
+        keys = list(value)
+    elif isinstance(value, list):
+        keys = range(len(value))
     for key in keys:
         yield value, key
         yield from _slots(value[key])
@@ -52,7 +56,8 @@ def _one_part(data, gap, rng, change):
 
 def json_lines(data, rng):
     def change(line):
-        if (start := line.find(b"{")) < 0:
+        start = line.find(b"{")
+        if start < 0:
             return line
         return line[:start] + json.dumps(_change(json.loads(line[start:]), rng, ODD + PACKED)).encode()
 

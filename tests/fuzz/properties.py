@@ -46,7 +46,8 @@ def _file(data):
 
 
 def _chunks(data):
-    rng, start = random.Random(zlib.crc32(data)), 0
+    rng = random.Random(zlib.crc32(data))
+    start = 0
     while start < len(data):
         end = start + rng.choice([1, 1, 2, 3, 17, 200])
         yield data[start:end]
@@ -54,7 +55,10 @@ def _chunks(data):
 
 
 def _read_stream(chunks):
-    usage, hider, first, resumed = Usage(), UsageHider(), Transcript(), Transcript()
+    usage = Usage()
+    hider = UsageHider()
+    first = Transcript()
+    resumed = Transcript()
     scanner = StreamScanner(usage)
     resumed.edit(b'data: {"id":"first","choices":[{"text":"a "}]}\n\n')
     resumed.resume(5, " ")
@@ -90,7 +94,8 @@ def engine_events(data):
         except BatchError as error:
             assert SECRET not in str(error)
     for rules in (MirrorRules(), MirrorRules(counts_copies=False, min_block_size=4)):
-        mirror, published = Mirror(rules), {}
+        mirror = Mirror(rules)
+        published = {}
         mirror.capacity_tokens = 16
         for event in decoded:
             blocks = mirror.blocks
@@ -110,13 +115,15 @@ def engine_events(data):
 
 def feed(data):
     """Only FeedError is raised, a message survives encoding, the index equals a plain dict, and placement works."""
-    placing, expected = Placing("AB"), {}
+    placing = Placing("AB")
+    expected = {}
     view = placing.workers["A"]
     for line in data.split(b"\n"):
         try:
             message = decode_message(line)
             assert message is None or decode_message(encode_message(message)) == message
-            index, seq = view.kv_cache.index, view.kv_cache.index.seq
+            index = view.kv_cache.index
+            seq = view.kv_cache.index.seq
             if isinstance(message, Status):
                 view.note_report(message.load, 0.0)
                 view.kv_cache.block_size = message.worker.block_size or 16
@@ -129,7 +136,8 @@ def feed(data):
                 placing.finish(active)
                 continue
             if isinstance(message, Snapshot):
-                index, expected = BlockIndex(message.epoch, message.seq), {}
+                index = BlockIndex(message.epoch, message.seq)
+                expected = {}
                 index.place(message.device, message.host)
                 view.kv_cache.install(index, 0.0)
             elif isinstance(message, Change):

@@ -34,7 +34,8 @@ models:
 
 
 def _batches(name, size):
-    dialect, tokens = Dialect(name), range(6 * size)
+    dialect = Dialect(name)
+    tokens = range(6 * size)
     digests = chain_digests(tokens, size)
     events = [
         [dialect.stored(digests[:4], None, tokens[: 4 * size], size, salt=properties.SECRET, adapter="x")],

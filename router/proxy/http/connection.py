@@ -24,7 +24,10 @@ _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
 class HttpRequest:
-    """Its reply is one `respond`, or else `begin`, any number of `write`, and `end`. Nothing here blocks."""
+    """A client's request, and the means to answer it. Nothing here blocks.
+
+    Answer with one `respond`, or else with `begin`, any number of `write`, and `end`.
+    """
 
     def __init__(self, connection: "Connection", method: str, target: str, headers: Headers) -> None:
         self.method = method
@@ -50,12 +53,14 @@ class HttpRequest:
             self._on_pause(paused)
 
     def hold(self, size_bytes: int) -> None:
+        """Counts bytes against the server's limit on bodies in memory, until `drop_body`. Raises RequestError."""
         self._connection.server.hold(size_bytes)
         self.held_bytes += size_bytes
 
     def drop_body(self) -> None:
         self._connection.server.held_bytes -= self.held_bytes
-        self.body, self.held_bytes = b"", 0
+        self.body = b""
+        self.held_bytes = 0
 
     def respond(self, status: int, headers: Headers, body: bytes) -> None:
         if status not in (204, 304):
@@ -71,7 +76,8 @@ class HttpRequest:
         if connection.version == "1.0":
             connection.keep_alive = False
         else:
-            self._chunked, headers["Transfer-Encoding"] = True, "chunked"
+            self._chunked = True
+            headers["Transfer-Encoding"] = "chunked"
         self._send(self._head(status, headers))
 
     def write(self, data: bytes) -> None:
@@ -103,7 +109,10 @@ class HttpRequest:
 
 
 class Connection(asyncio.Protocol):
-    """One request at a time. A pipelined one is not read: the connection closes, so the client sends it again."""
+    """A client's HTTP/1.1 connection. httptools calls the `on_*` methods as it parses.
+
+    It serves one request at a time. A pipelined one is not read: the connection closes, so the client sends it again.
+    """
 
     def __init__(self, server: "Server[Any]") -> None:
         self.server = server
@@ -115,11 +124,14 @@ class Connection(asyncio.Protocol):
         self.deadline_s = server.now_s + server.limits.client_timeout_s
         self._parser = httptools.HttpRequestParser(self)
         self._task: asyncio.Task[None] | None = None
-        self._reading = self._deaf = self._lingers = False
-        self._target, self._headers = b"", Headers()
+        self._reading = False  # in the middle of a request
+        self._discards_input = False  # after a refusal, or once it is closing
+        self._lingers = False  # see LINGER_S
+        self._target = b""
+        self._headers = Headers()
         self._parts: list[bytes] = []
         self._head_bytes = 0
-        self._framing_bytes = 0  # received since the parser last had anything to show for it
+        self._framing_bytes = 0  # received since the last complete head or piece of body; bounds endless headers
         self._backlog_bytes = 0  # while the client is behind in reading
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -133,11 +145,12 @@ class Connection(asyncio.Protocol):
             self._task.cancel()
         elif self.request:
             self.request.drop_body()
-        self.request, self._parts = None, []
+        self.request = None
+        self._parts = []
         del self._parser  # it refers back to this, and would keep the buffers until a collection
 
     def data_received(self, data: bytes) -> None:
-        if self._deaf:
+        if self._discards_input:
             return
         self._framing_bytes += len(data)
         try:
@@ -156,23 +169,29 @@ class Connection(asyncio.Protocol):
     def on_message_begin(self) -> None:
         if self._task or self._backlog_bytes:
             raise RequestError("pipelining is not supported")
-        self._reading, self._target, self._headers, self._head_bytes = True, b"", Headers(), 0
+        self._reading = True
+        self._target = b""
+        self._headers = Headers()
+        self._head_bytes = 0
         self.deadline_s = self.server.now_s + self.server.limits.client_timeout_s
 
     def on_url(self, part: bytes) -> None:
         self._target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self.request is None:  # and not a trailer
+        if self.request is None:  # later ones are trailers, which are ignored
             self._head_bytes += len(name) + len(value) + 4
             self._headers.add(name.decode("latin-1"), value.decode("latin-1").rstrip(" \t"))
 
     def on_headers_complete(self) -> None:
-        parser, headers, limits = self._parser, self._headers, self.server.limits
+        parser = self._parser
+        headers = self._headers
+        limits = self.server.limits
         self._framing_bytes = 0
         if parser.should_upgrade() and "upgrade" in headers:
             return
-        self.version, self.keep_alive = parser.get_http_version(), parser.should_keep_alive()
+        self.version = parser.get_http_version()
+        self.keep_alive = parser.should_keep_alive()
         self.request = HttpRequest(self, parser.get_method().decode(), self._target.decode("latin-1"), headers)
         if self._head_bytes + len(self._target) > MAX_HEAD_BYTES:
             raise _head_too_large()
@@ -183,7 +202,8 @@ class Connection(asyncio.Protocol):
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, part: bytes) -> None:
-        request, server = self.request, self.server
+        request = self.request
+        server = self.server
         assert request is not None
         if request.held_bytes + len(part) > server.limits.max_body_bytes:
             raise too_large(server.limits.max_body_bytes)
@@ -198,8 +218,11 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         if request := self.request:
-            request.body, self._parts = b"".join(self._parts), []
-            self._reading, self._framing_bytes, self.deadline_s = False, 0, math.inf
+            request.body = b"".join(self._parts)
+            self._parts = []
+            self._reading = False
+            self._framing_bytes = 0
+            self.deadline_s = math.inf
             self._task = self.server.start(request, self._screened)
 
     def pause_writing(self) -> None:
@@ -218,8 +241,8 @@ class Connection(asyncio.Protocol):
         self.request = self._task = None
         if self._lingers:
             self.deadline_s = self.server.now_s + LINGER_S
-        elif not self.keep_alive or self._deaf:
-            self._deaf = True
+        elif not self.keep_alive or self._discards_input:
+            self._discards_input = True
             self._note_backlog()
             self.transport.close()
         elif not self._backlog_bytes:
@@ -231,8 +254,8 @@ class Connection(asyncio.Protocol):
             self.transport.close()
 
     def expire(self) -> None:
-        """Its deadline has passed."""
-        if self._reading and not self._deaf:
+        """Called when `deadline_s` has passed: the client is idle, or too slow in sending or in reading."""
+        if self._reading and not self._discards_input:
             timeout_s = self.server.limits.client_timeout_s
             message = (
                 f"the request paused for over {timeout_s:g} s, or came slower than {SLOWEST_UPLOAD_BYTES_PER_S} B/s"
@@ -258,16 +281,19 @@ class Connection(asyncio.Protocol):
 
     def _refuse(self, error: RequestError) -> None:
         """Reads no more. A request that is being served still gets its reply."""
-        if self._deaf:
+        if self._discards_input:
             return
-        self._deaf, self.keep_alive, self._parts = True, False, []
+        self._discards_input = True
+        self.keep_alive = False
+        self._parts = []
         if self._task:
             return
         if self._backlog_bytes:
             self.transport.close()
             return
         self.server.refusals[error.code or "bad_request"] += 1
-        request, self._lingers = self.request or HttpRequest(self, "", "", Headers()), True
+        self._lingers = True
+        request = self.request or HttpRequest(self, "", "", Headers())
         request.drop_body()
         request.refuse(error)
         if self.transport.can_write_eof() and not self.transport.is_closing():

@@ -26,7 +26,7 @@ Screened = TypeVar("Screened")
 
 
 class Handler(Protocol[Screened]):
-    """Who answers the requests: the `Proxy`."""
+    """Answers the server's requests. The `Proxy` implements it."""
 
     def screen(self, request: HttpRequest) -> Screened:
         """Sees each request before its body, and may raise RequestError. `handle` gets what it returns."""
@@ -84,7 +84,8 @@ class Server(Generic[Screened]):
         request = self._running.pop(task)
         request.drop_body()
         request.follow_pauses(None)
-        if not task.cancelled() and (error := task.exception()):
+        error = None if task.cancelled() else task.exception()
+        if error:
             log.error("a request to %s met a fault in the router", request.path[:200], exc_info=error)
         if request.open:
             request.cut()
@@ -94,7 +95,8 @@ class Server(Generic[Screened]):
             await asyncio.sleep(SWEEP_S)
             now_s = self.now_s
             self.now_s += SWEEP_S
-            for connection in [each for each in self.connections if each.deadline_s < now_s]:
+            expired = [connection for connection in self.connections if connection.deadline_s < now_s]
+            for connection in expired:
                 connection.expire()
 
     async def _drain(self, drain_s: float) -> None:

@@ -30,20 +30,30 @@ class UpstreamError(Exception):
 
 
 class Reply:
-    """It starts with a JSON reply whole, and of any other only the first bytes."""
+    """A worker's reply. When `Transport.send` returns it, a JSON body is whole, and any other has its first bytes."""
 
-    __slots__ = ("_link", "content_type", "ended", "framed", "headers", "parts", "size_bytes", "status", "was_paused")
+    __slots__ = (
+        "_connection",
+        "content_type",
+        "ended",
+        "framed",
+        "headers",
+        "parts",
+        "size_bytes",
+        "status",
+        "was_paused",
+    )
 
-    def __init__(self, link: "_Link") -> None:
+    def __init__(self, connection: "_WorkerConnection") -> None:
         self.status = 0
         self.headers = Headers()
         self.content_type = ""
         self.parts: list[bytes] = []
         self.size_bytes = 0  # on the wire
         self.ended = False
-        self.framed = True  # if not, a worker's death looks like its end
+        self.framed = True  # it has a length or chunks; without either, a worker's death looks like the end
         self.was_paused = False
-        self._link = link
+        self._connection = connection
 
     def take(self) -> bytes:
         data = b"".join(self.parts)
@@ -54,20 +64,22 @@ class Reply:
         """Calls `sink` as bytes arrive, straight from the socket's callback, until the end."""
         sink(self.take())
         if not self.ended:
-            await self._link.wait(sink)
+            await self._connection.wait(sink)
 
     def pause(self, paused: bool) -> None:
         self.was_paused = True
-        if self._link.reply is self:
-            self._link.pause(paused)
+        if self._connection.reply is self:
+            self._connection.pause(paused)
 
     def close(self) -> None:
         """Before the end, this drops the connection, which is how a worker learns to stop."""
-        if self._link.reply is self:
-            self._link.drop("it was closed")
+        if self._connection.reply is self:
+            self._connection.drop("it was closed")
 
 
-class _Link(asyncio.Protocol):
+class _WorkerConnection(asyncio.Protocol):
+    """One HTTP/1.1 connection to a worker, with one request at a time. httptools calls the `on_*` methods."""
+
     def __init__(self, owner: "Transport", url: str) -> None:
         self.url = url
         self.reply: Reply | None = None
@@ -78,11 +90,13 @@ class _Link(asyncio.Protocol):
         self._waiter: asyncio.Future[None] | None = None
         self._sink: Callable[[bytes], None] | None = None
         self._error: UpstreamError | None = None
-        self._bodiless = self._reusable = self._paused = False
+        self._bodiless = False  # the request is a HEAD
+        self._reusable = False
+        self._paused = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._owner.links.add(self)
+        self._owner.connections.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
         reply = self.reply
@@ -94,20 +108,26 @@ class _Link(asyncio.Protocol):
 
     def send(self, head: bytes, body: bytes, timeout_s: float) -> Reply:
         reply = self.reply = Reply(self)
-        self._bodiless, self.deadline_s = head.startswith(b"HEAD "), self._owner.now_s + timeout_s
+        self._bodiless = head.startswith(b"HEAD ")
+        self.deadline_s = self._owner.now_s + timeout_s
         self.transport.writelines((head, body))
         return reply
 
     def wait(self, sink: Callable[[bytes], None] | None) -> asyncio.Future[None]:
         if self._error:
             raise self._error
-        self._sink, self._waiter = sink, self._owner.loop.create_future()
+        self._sink = sink
+        self._waiter = self._owner.loop.create_future()
         return self._waiter
 
     def pause(self, paused: bool) -> None:
         self._paused = paused
-        self.deadline_s = math.inf if paused else self._owner.now_s + self._owner.limits.stall_timeout_s
-        (self.transport.pause_reading if paused else self.transport.resume_reading)()
+        if paused:
+            self.deadline_s = math.inf
+            self.transport.pause_reading()
+        else:
+            self.deadline_s = self._owner.now_s + self._owner.limits.stall_timeout_s
+            self.transport.resume_reading()
 
     def drop(self, reason: str, *, timed_out: bool = False) -> None:
         self._owner.forget(self)
@@ -121,7 +141,7 @@ class _Link(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         reply = self.reply
         if reply is None:
-            self.drop("it spoke out of turn")
+            self.drop("it sent data without a request")
             return
         try:
             self._parser.feed_data(data)
@@ -139,14 +159,15 @@ class _Link(asyncio.Protocol):
             self.drop(f"its headers are over {MAX_HEAD_BYTES} bytes")
         if reply.ended:
             self._wake()
-            self._rest()
+            self._return_to_pool()
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self.reply and not self.reply.status:
             self.reply.headers.add(name.decode("latin-1"), value.decode("latin-1"))
 
     def on_headers_complete(self) -> None:
-        reply, status = self.reply, self._parser.get_status_code()
+        reply = self.reply
+        status = self._parser.get_status_code()
         assert reply is not None
         if reply.status:
             raise ValueError("a second reply to one request")
@@ -154,7 +175,8 @@ class _Link(asyncio.Protocol):
             reply.headers.clear()
             return
         headers = reply.headers
-        reply.status, reply.ended = status, self._bodiless
+        reply.status = status
+        reply.ended = self._bodiless
         reply.content_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         reply.framed = "content-length" in headers or "transfer-encoding" in headers
         self._reusable = self._parser.should_keep_alive() and not self._bodiless
@@ -171,7 +193,7 @@ class _Link(asyncio.Protocol):
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    def _rest(self) -> None:
+    def _return_to_pool(self) -> None:
         self.reply = self._sink = self._waiter = None
         if self._reusable and not (self._paused or self.transport.get_write_buffer_size()):
             self.deadline_s = self._owner.now_s + KEEP_ALIVE_S - 2 * SWEEP_S
@@ -186,8 +208,8 @@ class Transport:
     def __init__(self, limits: Limits, tls: ssl.SSLContext) -> None:
         self.limits = limits
         self.loop = asyncio.get_running_loop()
-        self.links: set[_Link] = set()
-        self.idle: dict[str, dict[_Link, None]] = {}
+        self.connections: set[_WorkerConnection] = set()
+        self.idle: dict[str, dict[_WorkerConnection, None]] = {}
         self.now_s = SWEEP_S  # the next sweep, on a clock that stops while the event loop is stalled
         self._tls = tls
         self._addresses: dict[str, tuple[URL, str, str]] = {}  # with the Host header and the path's prefix
@@ -198,51 +220,57 @@ class Transport:
                 await asyncio.sleep(SWEEP_S)
                 now_s = self.now_s
                 self.now_s += SWEEP_S
-                for link in [each for each in self.links if each.deadline_s < now_s]:
-                    begun = link.reply and link.reply.status
-                    link.drop("its reply stalled" if begun else "it did not answer in time", timed_out=True)
+                expired = [connection for connection in self.connections if connection.deadline_s < now_s]
+                for connection in expired:
+                    begun = connection.reply and connection.reply.status
+                    connection.drop("its reply stalled" if begun else "it did not answer in time", timed_out=True)
         finally:
-            for link in list(self.links):
-                link.drop("the router is stopping")
+            for connection in list(self.connections):
+                connection.drop("the router is stopping")
 
     def configure(self, limits: Limits) -> None:
         self.limits = limits
 
-    def forget(self, link: _Link) -> None:
-        self.links.discard(link)
-        if idle := self.idle.get(link.url):
-            idle.pop(link, None)
+    def forget(self, connection: _WorkerConnection) -> None:
+        self.connections.discard(connection)
+        if idle := self.idle.get(connection.url):
+            idle.pop(connection, None)
         if not idle:
-            self.idle.pop(link.url, None)
-            self._addresses.pop(link.url, None)
+            self.idle.pop(connection.url, None)
+            self._addresses.pop(connection.url, None)
 
     def abandon(self, url: str) -> None:
         """The worker has gone silent, so its requests need not wait out their timeouts."""
-        for link in [each for each in self.links if each.url == url]:
-            link.drop("it has gone silent", timed_out=True)
+        for connection in [each for each in self.connections if each.url == url]:
+            connection.drop("it has gone silent", timed_out=True)
 
     async def send(
         self, url: str, method: str, target: str, headers: Headers, body: bytes, timeout_s: float, *, once: bool = False
     ) -> Reply:
-        """With `once` it uses a new connection, so that a break is never mistaken for an idle one's closing."""
-        address, headers["Host"], prefix = self._addresses.get(url) or self._address(url)
+        """Raises UpstreamError. A request is sent again if its reused connection turns out to be closed.
+
+        With `once` it uses a new connection, so that the request is never sent twice.
+        """
+        address, host, prefix = self._addresses.get(url) or self._address(url)
+        headers["Host"] = host
         if body or method not in ("GET", "HEAD", "DELETE"):
             headers["Content-Length"] = str(len(body))
         head = head_bytes(f"{method} {prefix}{target} HTTP/1.1", headers)
         idle = None if once else self.idle.get(url)
-        link = idle.popitem()[0] if idle else None
+        connection = idle.popitem()[0] if idle else None
         while True:
-            reused = link is not None and not link.transport.is_closing()
-            link = link if link and reused else await self._connect(url, address)
-            reply = link.send(head, body, timeout_s)
+            reused = connection is not None and not connection.transport.is_closing()
+            if connection is None or not reused:
+                connection = await self._connect(url, address)
+            reply = connection.send(head, body, timeout_s)
             try:
-                await link.wait(None)
+                await connection.wait(None)
                 return reply
             except UpstreamError as error:
                 # A worker may close an idle connection just as it is reused, which is no fault.
                 if not reused or reply.size_bytes or error.timed_out:
                     raise
-                link = None
+                connection = None
             except asyncio.CancelledError:
                 reply.close()
                 raise
@@ -252,16 +280,16 @@ class Transport:
         self._addresses[url] = address, address.raw_authority, address.raw_path.rstrip("/")
         return self._addresses[url]
 
-    async def _connect(self, url: str, address: URL) -> _Link:
+    async def _connect(self, url: str, address: URL) -> _WorkerConnection:
         tls = self._tls if address.scheme == "https" else None
         try:
             async with running_timeout(self.limits.connect_timeout_s):
-                opened = await self.loop.create_connection(
-                    partial(_Link, self, url), address.raw_host or "", address.port or 80, ssl=tls
+                transport, connection = await self.loop.create_connection(
+                    partial(_WorkerConnection, self, url), address.raw_host or "", address.port or 80, ssl=tls
                 )
         except (OSError, TimeoutError) as error:
             self._addresses.pop(url, None)
             raise UpstreamError(f"cannot connect: {describe(error)}", unreachable=True) from error
-        if opened[0].is_closing():
+        if transport.is_closing():
             raise UpstreamError("it closed the connection")
-        return opened[1]
+        return connection

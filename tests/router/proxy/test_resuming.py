@@ -17,14 +17,18 @@ class Reciters:
 
     def __init__(self, renderer, dies_after, delta=None):
         self.bodies = []
-        self._renderer, self._dies_after, self._delta = renderer, dies_after, delta or {}
+        self._renderer = renderer
+        self._dies_after = dies_after
+        self._delta = delta or {}
 
     async def answer(self, request):
-        self.bodies.append(body := await request.json())
+        body = await request.json()
+        self.bodies.append(body)
         chat = "messages" in body
         said = (self._renderer.chat_text(body) if chat else body["prompt"]).rpartition("Count.")[2]
         start = max(count for count in range(len(PIECES) + 1) if said.endswith("".join(PIECES[:count])))
-        pieces, prompt_tokens = PIECES[start:][: body.get("max_tokens")], self._renderer.render(body)[0].token_count
+        pieces = PIECES[start:][: body.get("max_tokens")]
+        prompt_tokens = self._renderer.render(body)[0].token_count
         choices = [{"delta": {"role": "assistant"} | self._delta}] if chat else []
         choices += [{"delta": {"content": piece}} if chat else {"text": piece} for piece in pieces]
         choices.append({"delta": {}, "finish_reason": "stop" if start + len(pieces) == len(PIECES) else "length"})
@@ -44,7 +48,8 @@ class Reciters:
 @pytest.fixture
 def stream(enter, renderer):
     async def run(body, dies_after, path=PATH, owner="vllm", renderer=renderer, delta=None, **settings):
-        reciters, workers = Reciters(renderer, dies_after, delta), [await enter(StandIn(owner=owner)) for _ in "ab"]
+        reciters = Reciters(renderer, dies_after, delta)
+        workers = [await enter(StandIn(owner=owner)) for _ in "ab"]
         for worker in workers:
             worker.answer = reciters.answer
         router = await enter(live_router(workers, renderer, **{"resume_streams": True} | settings))
@@ -71,7 +76,8 @@ def summary(lines):
 @pytest.mark.parametrize(("limit", "dies_after"), [(None, 1), (None, 5), (None, 9), (None, 10), (5, 3), (5, 6)])
 async def test_the_client_reads_what_an_undisturbed_stream_would_say(stream, renderer, limit, dies_after):
     lines, _ = await stream(CHAT | {"max_tokens": limit}, dies_after)
-    prompt_tokens, output_tokens = renderer.chat(CHAT).token_count, limit or len(PIECES)
+    prompt_tokens = renderer.chat(CHAT).token_count
+    output_tokens = limit or len(PIECES)
     usage = {"prompt_tokens": prompt_tokens, "completion_tokens": output_tokens}
     assert summary(lines) == {
         "text": "".join(PIECES[:limit]),
