@@ -12,7 +12,9 @@ from worker.protocol.errors import SetupError
 from ..simulator.replay import KEEPALIVE_S, WORKER_HEADER, ReplyError, read_stream
 from ..simulator.results import Run, Served
 
-DOCUMENT_WORDS, QUESTION_WORDS, REPLY_TOKENS = 300, 30, 8
+DOCUMENT_WORDS = 300
+QUESTION_WORDS = 30
+REPLY_TOKENS = 8
 TURN_TIMEOUT_S = 600.0
 _WORDS = """
 order invoice refund parcel address account payment delivery warranty receipt customer product price discount
@@ -41,12 +43,14 @@ def rounds(chats: int, turns: int) -> list[list[Messages]]:
 
 
 async def play(url: str, played: list[list[Messages]], clients: int, on_end: Callable[[], None] = lambda: None) -> Run:
-    seats, start_s = asyncio.Semaphore(clients), time.monotonic()
+    """Sends one round after another, with at most `clients` requests in flight."""
+    concurrency = asyncio.Semaphore(clients)
+    start_s = time.monotonic()
 
     async def take_turn(messages: Messages) -> Served:
         body = {"messages": messages, "max_tokens": REPLY_TOKENS, "ignore_eos": True, "temperature": 0}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        async with seats:
+        async with concurrency:
             sent_s = time.monotonic()
             try:
                 async with session.post(f"{url}/v1/chat/completions", json=body) as reply:
@@ -54,10 +58,19 @@ async def play(url: str, played: list[list[Messages]], clients: int, on_end: Cal
             except (ReplyError, aiohttp.ClientError, TimeoutError) as error:
                 raise SetupError(f"a chat failed: {error.args[-1] if error.args else 'no answer in time'}") from None
         on_end()
-        times_s = sent_s - start_s, first_token_s - sent_s, time.monotonic() - sent_s
-        return Served(*times_s, usage.prompt_tokens or 0, usage.cached_tokens, reply.headers[WORKER_HEADER])
+        return Served(
+            arrival_s=sent_s - start_s,
+            ttft_s=first_token_s - sent_s,
+            latency_s=time.monotonic() - sent_s,
+            prompt_tokens=usage.prompt_tokens or 0,
+            cached_tokens=usage.cached_tokens,
+            worker_id=reply.headers[WORKER_HEADER],
+        )
 
-    connector, timeout = aiohttp.TCPConnector(keepalive_timeout=KEEPALIVE_S), aiohttp.ClientTimeout(TURN_TIMEOUT_S)
+    connector = aiohttp.TCPConnector(keepalive_timeout=KEEPALIVE_S)
+    timeout = aiohttp.ClientTimeout(TURN_TIMEOUT_S)
+    served: list[Served] = []
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-        served = [turn for each in played for turn in await asyncio.gather(*map(take_turn, each))]
+        for chats in played:
+            served += await asyncio.gather(*map(take_turn, chats))
     return Run(served, {}, sorted({turn.worker_id for turn in served}), None)

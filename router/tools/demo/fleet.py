@@ -26,7 +26,7 @@ async def running_workers(model: str, count: int, flags: list[str]) -> AsyncIter
     """Gives their URLs once each has answered."""
     pool = Pool("", PoolSpec(source=model, local=LocalSource(workers=count)), lambda: None)
     local = LocalWorkers(flags, {})
-    keeper = asyncio.create_task(local.run(pool))
+    supervising = asyncio.create_task(local.run(pool))
     try:
         while not (pool.endpoints and all(await asyncio.gather(*map(_answers, pool.endpoints)))):
             if pool.fatal_error:
@@ -36,8 +36,8 @@ async def running_workers(model: str, count: int, flags: list[str]) -> AsyncIter
         yield list(pool.endpoints)
     finally:
         local.stopping = True
-        keeper.cancel()
-        await asyncio.wait([keeper])
+        supervising.cancel()
+        await asyncio.wait([supervising])
 
 
 @contextlib.asynccontextmanager

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class CallError(Exception):
-    """`status` is None when there was no answer."""
+    """A call failed. `status` is the HTTP status, or None if there was no answer."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -27,12 +27,16 @@ class CallError(Exception):
 
 
 class Drift(Struct):
+    """How often a worker's replies disagreed with the router's predicted hit."""
+
     checked: int = 0
     counts: dict[str, int] = {}
     cause: str | None = None
 
 
 class Worker(Struct):
+    """One entry of the router's `/workers`."""
+
     id: str
     url: str
     state: str
@@ -56,6 +60,8 @@ class Worker(Struct):
 
 
 class Stats(Struct):
+    """The router's `/stats`."""
+
     url: str
     redis: str
     stream_usage: bool
@@ -63,6 +69,8 @@ class Stats(Struct):
 
 
 class Prediction(Struct):
+    """The router's `/explain`, for one worker."""
+
     prompt_tokens: int
     predicted_tokens: int
     token_ids: list[int] | None = None  # None if the router has only the text
@@ -77,6 +85,8 @@ class _Lookup(Struct):
 
 
 class Access(Struct, frozen=True):
+    """Where the router's admin port is, and the credentials for it and for the workers."""
+
     admin_url: str
     admin_token: str | None = None
     api_key: str | None = None
@@ -87,7 +97,7 @@ class Access(Struct, frozen=True):
 
 
 class Calls:
-    """Thread-safe. Every method raises `CallError`."""
+    """A blocking client of the router and its workers. Thread-safe. Any call may raise `CallError`."""
 
     def __init__(self, access: Access) -> None:
         self.access = access

@@ -20,13 +20,15 @@ _WORKERS_AT_ONCE = 8
 def examine(calls: Calls, url: str | None, model: str | None) -> Iterator[Finding]:
     """With `model`, only the workers that serve it."""
     try:
-        stats, workers = calls.stats(), calls.workers()
+        stats = calls.stats()
+        workers = calls.workers()
     except CallError as error:
         raise SetupError(f"{error}: set --admin-url to a router of this release") from None
     served = sorted({name for worker in workers for name in worker.models})
     if model and served and model not in served:
         raise SetupError(f"no worker serves {model!r}: set --model to one of {', '.join(served)}")
-    workers = [worker for worker in workers if not model or not worker.models or model in worker.models]
+    if model:
+        workers = [worker for worker in workers if not worker.models or model in worker.models]
     yield check_redis(stats.redis)
     if not workers:
         remedy = "name them with the router's --worker-urls, or give them and the router the same --redis-url"
@@ -50,23 +52,24 @@ def _examine_worker(calls: Calls, worker: Worker, model: str | None, stats: Stat
     if worker.state != "ready":
         return [Finding("skipped", "health", f"it is {worker.state}")]
     health = Finding("ok", "health", f"it is ready, and runs {worker.engine or worker.profile.title}")
-    asked: list[Finding] = []
+    probed: list[Finding] = []
     try:
-        asked += check_tokens(calls, worker, model)
+        probed += check_tokens(calls, worker, model)
         probe = send_probe(calls, worker, model)
         # A sidecar may learn its engine's block size only from the first prompt.
-        before, worker = worker, next((each for each in calls.workers() if each.id == worker.id), worker)
-        if worker.block_size != before.block_size:
+        earlier_block_size = worker.block_size
+        worker = next((each for each in calls.workers() if each.id == worker.id), worker)
+        if worker.block_size != earlier_block_size:
             probe = send_probe(calls, worker, model)
-        asked.append(check_counts(worker, probe))
-        asked.append(check_streams(calls, worker, model, stats))
-        if any(finding.check == "tokenizer" and finding.status == "fault" for finding in asked):
-            asked.append(Finding("skipped", "probe", "no hit can be predicted until the tokenizers agree"))
+        probed.append(check_counts(worker, probe))
+        probed.append(check_streams(calls, worker, model, stats))
+        if any(finding.check == "tokenizer" and finding.status == "fault" for finding in probed):
+            probed.append(Finding("skipped", "probe", "no hit can be predicted until the tokenizers agree"))
         else:
-            asked.append(check_probe(calls, worker, probe))
+            probed.append(check_probe(calls, worker, probe))
     except CallError as error:
-        asked.append(Finding("fault", "probe", str(error), _remedy(error)))
-    return [health, check_feed(worker, stats.redis), check_blocks(worker), *asked, check_drift(worker)]
+        probed.append(Finding("fault", "probe", str(error), _remedy(error)))
+    return [health, check_feed(worker, stats.redis), check_blocks(worker), *probed, check_drift(worker)]
 
 
 def _remedy(error: CallError) -> str:
@@ -84,4 +87,6 @@ def _model_of(worker: Worker, model: str | None) -> str | None:
 def _reachable(url: str, admin_url: str) -> str:
     """A router that listens on every address names none, so it is reached where its admin port was."""
     listed = URL(url)
-    return str(listed.with_host(URL(admin_url).host or "")).rstrip("/") if listed.host in ("0.0.0.0", "::") else url
+    if listed.host not in ("0.0.0.0", "::"):
+        return url
+    return str(listed.with_host(URL(admin_url).host or "")).rstrip("/")

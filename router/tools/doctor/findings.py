@@ -13,6 +13,8 @@ Status = Literal["ok", "skipped", "warning", "fault"]
 
 
 class Finding(Struct, frozen=True):
+    """The result of one check: a line of the doctor's output."""
+
     status: Status
     check: str
     detail: str
@@ -21,7 +23,7 @@ class Finding(Struct, frozen=True):
 
 
 def start_with(purpose: Callable[[LaunchFlags], str], engine: str | None) -> str:
-    """For an engine of unknown make, every stock engine's flags."""
+    """A remedy such as "start vLLM with --block-size". For an unknown engine, it lists every stock engine's flags."""
     profiles = [STOCK_ENGINES[engine]] if engine in STOCK_ENGINES else STOCK_ENGINES.values()
     return "start " + ", or ".join(f"{each.title} with {purpose(each.flags)}" for each in profiles if each.flags)
 
@@ -33,5 +35,6 @@ def publish_events(engine: str | None) -> str:
 
 
 COUNT_FLAGS = attrgetter("counts")
-CACHE_FLAGS, BLOCK_FLAGS = attrgetter("caching"), attrgetter("block_size")
+CACHE_FLAGS = attrgetter("caching")
+BLOCK_FLAGS = attrgetter("block_size")
 METRIC_FLAGS = attrgetter("metrics")

@@ -24,6 +24,8 @@ _WORDS = (
 
 
 class Probe(Struct):
+    """A prompt that was sent twice, the hit that the router predicted for the second time, and the worker's counts."""
+
     body: dict[str, Any]
     prediction: Prediction
     usage: Usage  # of the second reply
@@ -35,7 +37,8 @@ def send_probe(calls: Calls, worker: Worker, model: str | None) -> Probe:
     words = size + spare_tokens + min(size, 128) + 24
     body = _one_token(model, " ".join(random.SystemRandom().choices(_WORDS, k=words)))
     calls.ask(worker, COMPLETIONS, body)
-    until_s = time.monotonic() + (min(FEED_WAIT_S, calls.access.timeout_s) if worker.feed else 0)
+    wait_s = min(FEED_WAIT_S, calls.access.timeout_s) if worker.feed else 0
+    until_s = time.monotonic() + wait_s
     while True:
         prediction = calls.explain(worker, COMPLETIONS, body)
         whole = prediction.predicted_tokens + spare_tokens >= hittable_blocks(prediction.prompt_tokens, size) * size
@@ -55,7 +58,8 @@ def check_counts(worker: Worker, probe: Probe) -> Finding:
 
 
 def check_probe(calls: Calls, worker: Worker, probe: Probe) -> Finding:
-    predicted, cached = probe.prediction.predicted_tokens, probe.usage.cached_tokens
+    predicted = probe.prediction.predicted_tokens
+    cached = probe.usage.cached_tokens
     counted = "gave no count" if cached is None else f"counted {cached}"
     detail = f"the router predicted a hit of {predicted} tokens, and the worker {counted}"
     if cached == 0:
@@ -72,9 +76,7 @@ def check_probe(calls: Calls, worker: Worker, probe: Probe) -> Finding:
         return Finding("fault", "probe", detail, _why_unseen(calls, worker, probe))
     if cached is None:
         return Finding("skipped", "probe", f"the router predicted {predicted} tokens, which the worker cannot confirm")
-    # A radix cache's small pages are regrouped into blocks, so it may hit part of one more.
-    regrouped = worker.profile.cache is not None and worker.profile.cache.radix
-    if not -_shortfall_tokens(worker, predicted) <= cached - predicted < (worker.block_size or 1 if regrouped else 1):
+    if not predicted - _shortfall_tokens(worker, predicted) <= cached <= predicted + _excess_tokens(worker):
         remedy = f"{start_with(BLOCK_FLAGS, worker.engine)} {worker.block_size}, which its feed announces"
         return Finding("fault", "probe", detail, remedy + "; on a full, busy cache, run the check again")
     return Finding("ok", "probe", detail)
@@ -93,7 +95,8 @@ def check_streams(calls: Calls, worker: Worker, model: str | None, stats: Stats)
         return Finding("ok", "streams", "they carry usage, which the router asks for")
     detail = "they carry usage only when the client asks"
     remedy = "start the router with --stream-usage"
-    if worker.engine and (unknown_tokens := stats.missed_tokens.get("unknown")):
+    unknown_tokens = stats.missed_tokens.get("unknown")
+    if worker.engine and unknown_tokens:
         return Finding("fault", "streams", f"{detail}, and the hits of {unknown_tokens} tokens are unknown", remedy)
     return Finding("warning", "streams", f"{detail}; the hits of other streams will be unknown", remedy)
 
@@ -102,18 +105,32 @@ def check_route(calls: Calls, url: str, model: str | None) -> Finding:
     try:
         calls.ask_router(url, _one_token(model, "Hello"))
     except CallError as error:
-        remedy = "give the doctor the router's inference port as --url" if error.status in (None, 404) else None
-        remedy = "give the doctor a key that clients use, as --tenant-key" if error.status in (401, 403) else remedy
-        return Finding("fault", "route", str(error), remedy or "repair the workers, or read the router's log")
+        if error.status in (None, 404):
+            remedy = "give the doctor the router's inference port as --url"
+        elif error.status in (401, 403):
+            remedy = "give the doctor a key that clients use, as --tenant-key"
+        else:
+            remedy = "repair the workers, or read the router's log"
+        return Finding("fault", "route", str(error), remedy)
     return Finding("ok", "route", f"{url} serves {model or 'requests'}")
 
 
 def _shortfall_tokens(worker: Worker, predicted_tokens: int) -> int:
-    """How much less than its prediction a sound worker may hit."""
+    """How many tokens fewer than predicted a healthy worker may hit."""
     limits = worker.hit_limits or HitLimits()
     if UsableHit(limits).only_bounded:
         return predicted_tokens
-    return worker.block_size or 0 if limits.speculative else 0
+    if limits.speculative:
+        return worker.block_size or 0
+    return 0
+
+
+def _excess_tokens(worker: Worker) -> int:
+    """How many more it may hit: part of a block, where a radix cache's small pages are regrouped into blocks."""
+    cache = worker.profile.cache
+    if cache is not None and cache.radix and worker.block_size:
+        return worker.block_size - 1
+    return 0
 
 
 def _severity(worker: Worker) -> Status:

@@ -18,15 +18,15 @@ _TEMPLATE_REMEDY = (
 
 def check_tokens(calls: Calls, worker: Worker, model: str | None) -> list[Finding]:
     if worker.tokenizer == "engine":
-        return _asked(worker)
+        return _findings_for_engine_tokens(worker)
     tokenizer = _check_tokenizer(calls, worker, {"model": model, "prompt": TEXT})
     if tokenizer.status != "ok":
         return [tokenizer, Finding("skipped", "template", "it can be compared only once the tokenizers agree")]
     return [tokenizer, _check_template(calls, worker, model)]
 
 
-def _asked(worker: Worker) -> list[Finding]:
-    """The router has mended a difference by asking the worker. That costs a call for each request."""
+def _findings_for_engine_tokens(worker: Worker) -> list[Finding]:
+    """The router gets this worker's tokens from `/tokenize`. If a difference forced that, it is worth a warning."""
     findings = {
         name: Finding("ok", name, "the router asks the worker for tokens") for name in ("tokenizer", "template")
     }

@@ -1,1 +1,1 @@
-"""The shipped placement, scheduler and cache on a virtual clock; and the same traces against a live endpoint."""
+"""Runs traces through the shipped dispatcher on a virtual clock, or replays them against a live endpoint."""

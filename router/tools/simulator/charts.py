@@ -6,8 +6,12 @@ from html import escape
 
 from msgspec import Struct
 
-WIDTH, HEIGHT = 520, 280
-LEFT, RIGHT, TOP, BOTTOM = 46, 490, 10, 238
+WIDTH = 520
+HEIGHT = 280
+LEFT = 46
+RIGHT = 490
+TOP = 10
+BOTTOM = 238
 LABEL_CHARS = 21
 
 Point = tuple[float, float]
@@ -21,12 +25,16 @@ class Axis(Struct):
     logarithmic: bool = False
 
     def share(self, value: float) -> float:
-        low, high = self.ticks[0], self.ticks[-1]
+        """Where `value` lies on the axis, from 0 to 1."""
+        low = self.ticks[0]
+        high = self.ticks[-1]
         value = min(max(value, low), high)
         return math.log(value / low, high / low) if self.logarithmic else (value - low) / (high - low)
 
 
 class Series(Struct):
+    """One line of a chart. `style` is its CSS class."""
+
     style: str
     name: str
     points: Sequence[Point]  # a single one is drawn as a dot
@@ -47,19 +55,22 @@ def log_axis(low: float, high: float, label: Callable[[float], str]) -> Axis:
 
 def line_chart(series: list[Series], x: Axis, y: Axis, x_title: str) -> str:
     def place(point: Point) -> Point:
-        return round(LEFT + x.share(point[0]) * (RIGHT - LEFT), 1), round(
-            BOTTOM - y.share(point[1]) * (BOTTOM - TOP), 1
-        )
+        left = LEFT + x.share(point[0]) * (RIGHT - LEFT)
+        top = BOTTOM - y.share(point[1]) * (BOTTOM - TOP)
+        return round(left, 1), round(top, 1)
 
     parts = [_text((LEFT + RIGHT) / 2, HEIGHT - 4, x_title)]
     for tick in x.ticks:
         left, _ = place((tick, 0))
-        parts += f'<path class="grid" d="M{left} {TOP}V{BOTTOM}"/>', _text(left, BOTTOM + 17, x.label(tick))
+        parts.append(f'<path class="grid" d="M{left} {TOP}V{BOTTOM}"/>')
+        parts.append(_text(left, BOTTOM + 17, x.label(tick)))
     for tick in y.ticks:
         _, top = place((0, tick))
-        parts += f'<path class="grid" d="M{LEFT} {top}H{RIGHT}"/>', _text(LEFT - 7, top + 4, y.label(tick), "end")
+        parts.append(f'<path class="grid" d="M{LEFT} {top}H{RIGHT}"/>')
+        parts.append(_text(LEFT - 7, top + 4, y.label(tick), "end"))
     for each in reversed(series):  # the first lies on top
-        places, title = [place(point) for point in each.points], f"<title>{escape(each.name)}</title>"
+        places = [place(point) for point in each.points]
+        title = f"<title>{escape(each.name)}</title>"
         if len(places) == 1:
             parts.append(f'<circle class="{each.style}" cx="{places[0][0]}" cy="{places[0][1]}" r="5">{title}</circle>')
         elif places:
@@ -70,7 +81,8 @@ def line_chart(series: list[Series], x: Axis, y: Axis, x_title: str) -> str:
 
 def heat_map(style: str, rows: dict[str, list[float]], notes: list[str], end_label: str) -> str:
     """A row of cells for each name, with a note after it. The highest value is fully coloured."""
-    width, right = 340, 290
+    width = 340
+    right = 290
     left = 14 + 7 * min(LABEL_CHARS, max(map(len, rows)))
     row_height = max(1.0, min(16.0, 400 / len(rows)))
     label_every = math.ceil(12 / row_height)
@@ -78,7 +90,8 @@ def heat_map(style: str, rows: dict[str, list[float]], notes: list[str], end_lab
     bottom = row_height * len(rows)
     parts = [_text(left, bottom + 14, "0", "start"), _text(right, bottom + 14, end_label, "end")]
     for index, ((name, values), note) in enumerate(zip(rows.items(), notes, strict=True)):
-        top, cell_width = index * row_height, (right - left) / len(values)
+        top = index * row_height
+        cell_width = (right - left) / len(values)
         box = f'y="{top:.1f}" height="{row_height * 0.9:.1f}"'
         parts.append(f'<g class="cells {style}"><title>{escape(name)}: {note}</title>')
         parts.append(f'<rect class="empty" x="{left}" width="{right - left}" {box}/>')
@@ -89,7 +102,8 @@ def heat_map(style: str, rows: dict[str, list[float]], notes: list[str], end_lab
         )
         parts.append("</g>")
         if index % label_every == 0:
-            parts += _text(left - 6, top + 11, name[-LABEL_CHARS:], "end"), _text(width - 2, top + 11, note, "end")
+            parts.append(_text(left - 6, top + 11, name[-LABEL_CHARS:], "end"))
+            parts.append(_text(width - 2, top + 11, note, "end"))
     return _svg(width, bottom + 18, "load on each worker over time", parts)
 
 

@@ -1,4 +1,4 @@
-"""A virtual clock: things happen in order of time, and then in the order that they were asked for."""
+"""The simulator's virtual clock."""
 
 import heapq
 import itertools
@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 
 class Clock:
+    """A discrete-event loop. Actions run in order of time, and then in the order in which they were scheduled."""
+
     def __init__(self) -> None:
         self.now_s = 0.0
         self._events: list[tuple[float, int, Callable[..., None], tuple[object, ...]]] = []

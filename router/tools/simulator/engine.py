@@ -16,7 +16,7 @@ STEP_TOKENS = 8192
 
 
 class Timing(Struct, frozen=True):
-    """The defaults are estimates for an 8B model on an H100, from its FLOPs and bytes."""
+    """The terms of a step's time. The defaults are estimates for an 8B model on an H100, from its FLOPs and bytes."""
 
     step_s: float = 7e-3
     token_s: float = 27e-6  # for each token computed
@@ -29,7 +29,8 @@ class Timing(Struct, frozen=True):
         compute = 1 / (prefill_tokens_per_s * self.token_s) if prefill_tokens_per_s else 1.0
         memory = 1.0
         if decode_tokens_per_s:
-            memory = max(1 / decode_tokens_per_s - compute * self.token_s, 0.01 / decode_tokens_per_s) / self.step_s
+            memory_s = 1 / decode_tokens_per_s - compute * self.token_s  # the part of a decode step that is not compute
+            memory = max(memory_s, 0.01 / decode_tokens_per_s) / self.step_s
         return Timing(
             self.step_s * memory,
             self.token_s * compute,
@@ -54,8 +55,8 @@ class Timing(Struct, frozen=True):
         return requests * self.token_s + context_tokens * self.context_s
 
 
-class Visit(Protocol):
-    """One request's stay on an engine."""
+class Call(Protocol):
+    """A request on an engine, with the callbacks by which the engine answers it."""
 
     request: TokenizedRequest
     output_tokens: int
@@ -68,11 +69,13 @@ class Visit(Protocol):
 
 
 class Publisher(Protocol):
+    """Takes an engine's KV cache events, for its feed."""
+
     def __call__(self, moves: Moves) -> None: ...
 
 
 class SimulatedEngine(ABC):
-    """Identical decode steps are taken together, and cut short when a request arrives."""
+    """An engine's step loop. Identical decode steps run as one event, which is cut short when a request arrives."""
 
     def __init__(self, clock: Clock, timing: Timing, publish: Publisher) -> None:
         self.busy_s = 0.0
@@ -80,22 +83,26 @@ class SimulatedEngine(ABC):
         self._timing = timing
         self._publish = publish
         self._stepping = False
-        self._started_s = self._step_s = 0.0
-        self._repeats = self._run_number = 0
+        # The present run of identical steps.
+        self._started_s = 0.0
+        self._step_s = 0.0
+        self._repeats = 0
+        self._run_number = 0  # tells its end event from those of runs that were cut short
 
-    def receive(self, visit: Visit) -> None:
-        self._enqueue(visit)
+    def receive(self, call: Call) -> None:
+        self._enqueue(call)
         if not self._stepping:
             self._stepping = True
             self._clock.after(0, self._start)
         elif self._repeats > 1:
-            self._end_after(min(self._repeats, math.floor((self._clock.now_s - self._started_s) / self._step_s) + 1))
+            begun_steps = math.floor((self._clock.now_s - self._started_s) / self._step_s) + 1
+            self._end_after(min(self._repeats, begun_steps))
 
     @abstractmethod
     def load(self) -> Load: ...
 
     @abstractmethod
-    def _enqueue(self, visit: Visit) -> None: ...
+    def _enqueue(self, call: Call) -> None: ...
 
     @abstractmethod
     def _plan(self) -> tuple[float, int] | None:
@@ -108,16 +115,19 @@ class SimulatedEngine(ABC):
         planned = self._plan()
         self._stepping = planned is not None
         if planned:
-            self._started_s, self._step_s = self._clock.now_s, planned[0]
-            self._end_after(planned[1])
+            self._started_s = self._clock.now_s
+            self._step_s, repeats = planned
+            self._end_after(repeats)
 
     def _end_after(self, repeats: int) -> None:
-        self._repeats, self._run_number = repeats, self._run_number + 1
+        self._repeats = repeats
+        self._run_number += 1
         self._clock.at(self._started_s + repeats * self._step_s, self._finish, self._run_number)
 
     def _finish(self, run_number: int) -> None:
         if run_number == self._run_number:
-            repeats, self._repeats = self._repeats, 0
+            repeats = self._repeats
+            self._repeats = 0
             self.busy_s += repeats * self._step_s
             self._commit(repeats)
             self._start()

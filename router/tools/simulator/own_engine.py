@@ -1,4 +1,4 @@
-"""Our worker's own scheduler and cache, with the timing model in place of the network."""
+"""Our worker's own scheduler and cache, with the timing model in place of the forward pass."""
 
 from itertools import repeat
 
@@ -12,32 +12,34 @@ from worker.protocol.feed import Announcement, Load
 from worker.protocol.hashing import unpack_tokens
 
 from .clock import Clock
-from .engine import STEP_TOKENS, Publisher, SimulatedEngine, Timing, Visit
+from .engine import STEP_TOKENS, Call, Publisher, SimulatedEngine, Timing
 
 _GREEDY = Sampling(temperature=0)
 _OUTPUT_TOKEN = 0xFFFF_FFFF  # no prompt has it: a trace gives a reply's blocks new ids when they return
 
 
 class OwnEngine(SimulatedEngine):
+    """The engine of `--engine warmroute`."""
+
     def __init__(self, clock: Clock, timing: Timing, publish: Publisher, worker: Announcement, eviction: str) -> None:
         super().__init__(clock, timing, publish)
         size = worker.block_size
         self._pool = BlockPool(size, worker.capacity_tokens // size, worker.host_capacity_tokens // size, eviction)
         self._scheduler = Scheduler(self._pool, Limits(1 << 30, STEP_TOKENS, waiting_requests=1 << 30))
-        self._visits: dict[Request, Visit] = {}
+        self._calls: dict[Request, Call] = {}
         self._step: Step | None = None
 
     def load(self) -> Load:
         return self._scheduler.load()
 
-    def _enqueue(self, visit: Visit) -> None:
-        chain = TokenChain(unpack_tokens(visit.request.prompts[0]), self._pool.block_size)
-        request = Request(chain, sampling=_GREEDY, max_tokens=visit.output_tokens)
+    def _enqueue(self, call: Call) -> None:
+        chain = TokenChain(unpack_tokens(call.request.prompts[0]), self._pool.block_size)
+        request = Request(chain, sampling=_GREEDY, max_tokens=call.output_tokens)
         try:
             self._scheduler.add(request, self._clock.now_s)
-            self._visits[request] = visit
+            self._calls[request] = call
         except RequestError:
-            self._clock.after(0, visit.refuse)
+            self._clock.after(0, call.refuse)
 
     def _plan(self) -> tuple[float, int] | None:
         if not self._scheduler.busy:
@@ -45,29 +47,36 @@ class OwnEngine(SimulatedEngine):
         step = self._step = self._scheduler.schedule(self._clock.now_s)
         if moves := self._pool.take_moves():
             self._publish(moves)
-        timing, size = self._timing, self._pool.block_size
-        decoding = [r for r in step.sampled if len(r.chain.tokens) > r.prompt_tokens]
+        timing = self._timing
+        size = self._pool.block_size
+        decoding = [request for request in step.sampled if len(request.chain.tokens) > request.prompt_tokens]
         seconds = timing.step_s + timing.restore_s * size * len(step.plan.restores)
         seconds += timing.context_s * sum(request.prompt_tokens for request in decoding)
         for chunk in step.plan.chunks:
             count = len(chunk.tokens)
             seconds += timing.token_s if count == 1 else timing.prefill_s(chunk.start, chunk.start + count)
-        if step.plan.restores or len(decoding) < sum(len(chunk.tokens) for chunk in step.plan.chunks) or not decoding:
+        step_tokens = sum(len(chunk.tokens) for chunk in step.plan.chunks)
+        if step.plan.restores or not decoding or step_tokens > len(decoding):
             return seconds, 1
         # The scheduler would plan the same step until a request ends or fills a block.
-        lengths = [(len(request.chain.tokens), request.end_tokens) for request in decoding]
-        return seconds, min(min(end - length, -length % size or 1) for length, end in lengths)
+        repeats = []
+        for request in decoding:
+            length = len(request.chain.tokens)
+            room_in_block = -length % size
+            repeats.append(min(request.end_tokens - length, room_in_block or 1))
+        return seconds, min(repeats)
 
     def _commit(self, repeats: int) -> None:
         step = self._step
         assert step is not None
-        for request in step.sampled if repeats > 1 else ():
-            request.chain.tokens.extend(repeat(_OUTPUT_TOKEN, repeats - 1))
-            request.computed_tokens += repeats - 1
+        if repeats > 1:  # the scheduler commits only the last of the steps
+            for request in step.sampled:
+                request.chain.tokens.extend(repeat(_OUTPUT_TOKEN, repeats - 1))
+                request.computed_tokens += repeats - 1
         for output in self._scheduler.commit(step, [_OUTPUT_TOKEN] * len(step.sampled), self._clock.now_s):
             request = output.request
             assert request.hit is not None
             if len(request.chain.tokens) == request.prompt_tokens + 1:
-                self._visits[request].first_token(request.hit.tokens)
+                self._calls[request].first_token(request.hit.tokens)
             if request.finished:
-                self._visits.pop(request).end()
+                self._calls.pop(request).end()

@@ -26,7 +26,7 @@ _SPACED_WORDS = [f" {word}" for word in WORDS]
 
 
 class Prompts:
-    """Prompts of different seeds share nothing."""
+    """Makes the text or the token ids of a trace's requests. Prompts of different seeds share nothing."""
 
     def __init__(self, block_size: int, seed: int) -> None:
         self._block_size = block_size

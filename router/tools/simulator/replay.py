@@ -26,6 +26,8 @@ MESSAGE_BYTES = 300
 
 
 class Endpoint(Struct, frozen=True):
+    """The server to replay against, and the form of the requests."""
+
     url: str
     model: str | None = None
     api_key: str = ""
@@ -42,7 +44,9 @@ class _Choice(Struct):
     @property
     def has_token(self) -> bool:
         """A chat stream may open with a role, before any token is computed."""
-        return self.delta is None or bool(self.finish_reason) or any(v for k, v in self.delta.items() if k != "role")
+        if self.delta is None or self.finish_reason:
+            return True
+        return any(value for name, value in self.delta.items() if name != "role")
 
 
 class _Event(Struct):
@@ -60,12 +64,14 @@ class _Listing(Struct):
 
 
 class ReplyError(Exception):
-    """Its arguments are a cause to count it under, and a message."""
+    """A reply is not a whole stream. The arguments are a cause to count it under, and a message."""
 
 
 class Replay:
+    """One run of `warmroute replay`."""
+
     def __init__(self, trace: Trace, prompts: Prompts, endpoint: Endpoint, speed: float) -> None:
-        self.lag_s = 0.0  # the latest that a request left
+        self.lag_s = 0.0  # the longest that a request was sent after its time
         self.first_errors: dict[str, str] = {}
         self._trace = trace
         self._prompts = prompts
@@ -76,15 +82,18 @@ class Replay:
 
     async def run(self, stop: asyncio.Event, on_end: Callable[[], None] = lambda: None) -> None:
         """When `stop` is set, it keeps what has ended and gives up the rest."""
-        playing, stopping = asyncio.create_task(self._play(on_end)), asyncio.create_task(stop.wait())
+        playing = asyncio.create_task(self._play(on_end))
+        stopping = asyncio.create_task(stop.wait())
         await asyncio.wait([playing, stopping], return_when=asyncio.FIRST_COMPLETED)
         playing.cancel()
         stopping.cancel()
         await asyncio.wait([playing])
         if not playing.cancelled():
             playing.result()
-        elif left := len(self._trace.requests) - len(self._served) - self._failures.total():
-            self._failures["interrupted"] = left
+            return
+        unfinished = len(self._trace.requests) - len(self._served) - self._failures.total()
+        if unfinished:
+            self._failures["interrupted"] = unfinished
 
     def result(self) -> Run:
         return Run(self._served, dict(self._failures), sorted({each.worker_id for each in self._served}), None)
@@ -101,16 +110,19 @@ class Replay:
             async with asyncio.TaskGroup() as tasks:
                 start_s = time.monotonic()
                 for index, request in enumerate(self._trace.requests):
-                    body, arrival_s = self._body(index, model), request.arrival_s / self._speed
+                    body = self._body(index, model)
+                    arrival_s = request.arrival_s / self._speed
                     await asyncio.sleep(start_s + arrival_s - time.monotonic())
                     now_s = time.monotonic()
                     self.lag_s = max(self.lag_s, now_s - start_s - arrival_s)
                     due_s = min(now_s, start_s + arrival_s)  # a timer may fire a little early
-                    tasks.create_task(self._call(session, index, body, due_s)).add_done_callback(lambda _: on_end())
+                    call = tasks.create_task(self._call(session, index, body, due_s))
+                    call.add_done_callback(lambda _: on_end())
 
     async def _model(self, session: aiohttp.ClientSession) -> str:
-        """Also finds out, before the run, whether anything answers."""
-        url, timeout = self._endpoint.url, aiohttp.ClientTimeout(total=LISTING_TIMEOUT_S)
+        """The model to ask for. This also finds out, before the run, whether the endpoint answers."""
+        url = self._endpoint.url
+        timeout = aiohttp.ClientTimeout(total=LISTING_TIMEOUT_S)
         try:
             async with session.get(f"{url}/v1/models", timeout=timeout, allow_redirects=False) as reply:
                 if reply.status == 401:
@@ -126,12 +138,15 @@ class Replay:
         return self._endpoint.model or names[0]
 
     def _body(self, index: int, model: str) -> bytes:
-        endpoint, request = self._endpoint, self._trace.requests[index]
-        prompt = (self._prompts.token_ids if endpoint.token_ids else self._prompts.text)(request, index)
+        endpoint = self._endpoint
+        request = self._trace.requests[index]
+        prompt = self._prompts.token_ids(request, index) if endpoint.token_ids else self._prompts.text(request, index)
         body: dict[str, object] = {"model": model, "max_tokens": request.output_tokens, "temperature": 0}
         body |= {"messages": [{"role": "user", "content": prompt}]} if endpoint.chat else {"prompt": prompt}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        return msgspec.json.encode(body | {"ignore_eos": True} if endpoint.ignore_eos else body)
+        if endpoint.ignore_eos:
+            body["ignore_eos"] = True
+        return msgspec.json.encode(body)
 
     async def _call(self, session: aiohttp.ClientSession, index: int, body: bytes, due_s: float) -> None:
         request = self._trace.requests[index]
@@ -149,11 +164,16 @@ class Replay:
         except aiohttp.ClientError as error:
             self._fail("broken_stream", str(error))
         else:
-            times_s = request.arrival_s / self._speed, first_token_s - due_s, time.monotonic() - due_s
             prompt_tokens = usage.prompt_tokens or request.prompt_tokens
-            cached_tokens = usage.cached_tokens and min(usage.cached_tokens, prompt_tokens)
-            worker_id = reply.headers.get(WORKER_HEADER, UNNAMED_WORKER)
-            self._served.append(Served(*times_s, prompt_tokens, cached_tokens, worker_id))
+            served = Served(
+                arrival_s=request.arrival_s / self._speed,
+                ttft_s=first_token_s - due_s,
+                latency_s=time.monotonic() - due_s,
+                prompt_tokens=prompt_tokens,
+                cached_tokens=None if usage.cached_tokens is None else min(usage.cached_tokens, prompt_tokens),
+                worker_id=reply.headers.get(WORKER_HEADER, UNNAMED_WORKER),
+            )
+            self._served.append(served)
 
     def _fail(self, cause: str, message: str) -> None:
         self._failures[cause] += 1
@@ -161,10 +181,12 @@ class Replay:
 
 
 async def read_stream(reply: aiohttp.ClientResponse) -> tuple[float, Usage]:
-    """When the first token came, and the counts."""
+    """Reads a stream to its end. Returns the monotonic time of its first token, and its usage. Raises ReplyError."""
     if reply.status != 200:
         raise ReplyError(f"http_{reply.status}", _excerpt(await reply.content.read(MESSAGE_BYTES)) or "no body")
-    usage, first_token_s, finished = Usage(), None, False
+    usage = Usage()
+    first_token_s = None
+    finished = False
     async for data in _event_data(reply.content):
         if data == DONE:
             finished = True
@@ -176,7 +198,8 @@ async def read_stream(reply: aiohttp.ClientResponse) -> tuple[float, Usage]:
         if event.error:
             raise ReplyError("error_event", _excerpt(data))
         for choice in event.choices or ():
-            finished = finished or bool(choice.finish_reason)
+            if choice.finish_reason:
+                finished = True
             if first_token_s is None and choice.has_token:
                 first_token_s = time.monotonic()
         if event.usage:

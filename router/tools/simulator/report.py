@@ -21,7 +21,7 @@ MEANINGS = {
     "new": "not seen lately",
     "evicted": "was cached, and was wanted again",
     "elsewhere": "another worker had it",
-    "stale": "the index promised more than the worker found",
+    "stale": "the index predicted more than the worker found",
     "partial_block": "past the last full block",
     "unknown": "the worker gave no count",
 }
@@ -51,7 +51,7 @@ th, td { padding: 6px 10px; text-align: right } th { color: var(--soft); font-si
 td { border-top: 1px solid var(--rule) } tr > :first-child { padding-left: 0; text-align: left }
 i { display: inline-block; width: 10px; height: 10px; margin-right: 6px; border-radius: 3px; background: var(--c); }
 .legend { display: flex; flex-wrap: wrap; gap: 2px 14px; margin: 8px 0 0; font-size: 13px; overflow-wrap: anywhere; }
-.ledger { display: grid; grid-template-columns: auto 1fr; gap: 8px 12px; align-items: center; font-size: 14px; }
+.misses { display: grid; grid-template-columns: auto 1fr; gap: 8px 12px; align-items: center; font-size: 14px; }
 .bar { display: flex; height: 26px; border-radius: 4px; overflow: hidden; }
 .bar span { background: var(--c); color: #0c1015; font-size: 12px; line-height: 26px; text-align: center; }
 svg { display: block; width: 100% } text { fill: var(--soft); font-size: 11.5px } .grid { stroke: var(--rule) }
@@ -62,10 +62,17 @@ polyline.pooled { stroke-dasharray: 5 4 } circle { fill: var(--c); stroke: var(-
 
 
 def render(study: Study) -> str:
-    name, kind = escape(study.trace_name), "simulated" if study.simulated else "measured"
+    name = escape(study.trace_name)
+    kind = "simulated" if study.simulated else "measured"
     sections = [_summary(study)]
     if any(run.served for run in study.runs.values()):
-        sections += _waits(study), _hits_over_time(study), _ledger(study), _cache_sizes(study), _loads(study)
+        sections += (
+            _ttft_distribution(study),
+            _hits_over_time(study),
+            _miss_attribution(study),
+            _cache_sizes(study),
+            _loads(study),
+        )
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -77,20 +84,21 @@ def render(study: Study) -> str:
 
 
 def _styled(study: Study) -> Iterator[tuple[str, str, Run]]:
+    """Each run, after the CSS class of its colour and its name."""
     return ((f"s{index}", name, run) for index, (name, run) in enumerate(study.runs.items()))
 
 
 def _section(title: str, caption: str, content: str = "", *, wide: bool = False) -> str:
-    opening = '<section class="wide">' if wide else "<section>"
-    return f"{opening}<h2>{title}</h2><p>{caption}</p>{content}</section>\n"
+    start_tag = '<section class="wide">' if wide else "<section>"
+    return f"{start_tag}<h2>{title}</h2><p>{caption}</p>{content}</section>\n"
 
 
-def _key(style: str, name: str) -> str:
+def _swatch(style: str, name: str) -> str:
     return f'<i class="{style}"></i>{escape(name)}'
 
 
 def _legend(entries: Iterable[tuple[str, str]]) -> str:
-    return f'<p class="legend">{"".join(f"<span>{_key(*entry)}</span>" for entry in entries)}</p>'
+    return f'<p class="legend">{"".join(f"<span>{_swatch(*entry)}</span>" for entry in entries)}</p>'
 
 
 def _chart(series: list[Series], x: Axis, y: Axis, x_title: str) -> str:
@@ -101,20 +109,20 @@ def _summary(study: Study) -> str:
     heading, *rows = study.table()
     lines = ["".join(f"<th>{cell}</th>" for cell in heading)]
     for (style, _, _), (name, *cells) in zip(_styled(study), rows, strict=True):
-        lines.append("".join(f"<td>{cell}</td>" for cell in [_key(style, name), *cells]))
+        lines.append("".join(f"<td>{cell}</td>" for cell in [_swatch(style, name), *cells]))
     table = f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
     notes = "".join(f"<p>{escape(note)}</p>" for note in study.notes())
     caption = "TTFT is the time to first token. Times run from a request's arrival, so time held at a router counts."
     return _section("Summary", caption, table + notes, wide=True)
 
 
-def _waits(study: Study) -> str:
+def _ttft_distribution(study: Study) -> str:
     series = []
     for style, name, run in _styled(study):
-        waits_s = sorted(max(SHORTEST_S, each.ttft_s) for each in run.served)
-        ranks = sorted({(len(waits_s) - 1) * n // CURVE_POINTS for n in range(CURVE_POINTS + 1)}) if waits_s else []
-        series.append(Series(style, name, [(waits_s[rank], (rank + 1) / len(waits_s)) for rank in ranks]))
-    drawn_s = [wait_s for each in series for wait_s, _ in each.points]
+        ttfts_s = sorted(max(SHORTEST_S, each.ttft_s) for each in run.served)
+        ranks = sorted({(len(ttfts_s) - 1) * n // CURVE_POINTS for n in range(CURVE_POINTS + 1)}) if ttfts_s else []
+        series.append(Series(style, name, [(ttfts_s[rank], (rank + 1) / len(ttfts_s)) for rank in ranks]))
+    drawn_s = [ttft_s for each in series for ttft_s, _ in each.points]
     x = log_axis(min(drawn_s), max(drawn_s), _seconds)
     chart = _chart(series, x, linear_axis(1, _percent), "time to first token")
     return _section("Time to first token", "The share of requests that had it by then. Further left is better.", chart)
@@ -123,21 +131,34 @@ def _waits(study: Study) -> str:
 def _hits_over_time(study: Study) -> str:
     span_s = max(SHORTEST_S, *(each.arrival_s for run in study.runs.values() for each in run.served))
     bins = max(1, min(TIME_BINS, math.isqrt(len(study.trace.requests)) // 2))
-    unit, unit_s = ("hours", 3600) if span_s > 18_000 else ("minutes", 60) if span_s > 300 else ("seconds", 1)
+    unit, unit_s = _time_unit(span_s)
     series = []
     for style, name, run in _styled(study):
         groups: defaultdict[int, list[Served]] = defaultdict(list)
         for each in run.served:
             groups[min(bins - 1, int(each.arrival_s / span_s * bins))].append(each)
-        rates = (((index + 0.5) * span_s / bins / unit_s, hit_rate(groups[index])) for index in sorted(groups))
-        series.append(Series(style, name, [(time, rate) for time, rate in rates if rate is not None]))
+        points = []
+        for index in sorted(groups):
+            rate = hit_rate(groups[index])
+            if rate is not None:
+                middle_s = (index + 0.5) * span_s / bins
+                points.append((middle_s / unit_s, rate))
+        series.append(Series(style, name, points))
     if not any(each.points for each in series):
         return _section("Hit rate over time", "No reply gave a count of cached tokens.")
     chart = _chart(series, linear_axis(span_s / unit_s, "{:g}".format), _rate_axis(series), f"arrival, in {unit}")
     return _section("Hit rate over time", "The share of prompt tokens served from a cache.", chart)
 
 
-def _ledger(study: Study) -> str:
+def _time_unit(span_s: float) -> tuple[str, int]:
+    if span_s > 18_000:
+        return "hours", 3600
+    if span_s > 300:
+        return "minutes", 60
+    return "seconds", 1
+
+
+def _miss_attribution(study: Study) -> str:
     bars = []
     seen: set[str] = set()
     for name, run in study.runs.items():
@@ -155,22 +176,23 @@ def _ledger(study: Study) -> str:
     if not bars:  # a client cannot see why a token missed
         return ""
     legend = "".join(_legend([(cause, f"{cause}: {meaning}")]) for cause, meaning in MEANINGS.items() if cause in seen)
-    content = f'<div class="ledger">{"".join(bars)}</div><p></p>{legend}'
-    return _section("The miss ledger", "Every prompt token was served from a cache, or missed for one cause.", content)
+    content = f'<div class="misses">{"".join(bars)}</div><p></p>{legend}'
+    return _section("Miss attribution", "Every prompt token was served from a cache, or missed for one cause.", content)
 
 
 def _cache_sizes(study: Study) -> str:
-    trace, fleet_tokens = study.trace, study.fleet_cache_tokens
+    trace = study.trace
+    fleet_tokens = study.fleet_cache_tokens
     all_tokens = max(trace.block_size, distinct_tokens(trace))
     low = max(trace.block_size, min(all_tokens / 100, fleet_tokens or math.inf))
     x = log_axis(low, max(all_tokens, fleet_tokens or 0), _tokens)
     sizes = {round(x.ticks[0] * (all_tokens / x.ticks[0]) ** (n / (CACHE_SIZES - 1))) for n in range(CACHE_SIZES)}
     curve: list[Point] = [(size, pooled_hit_rate(trace, size)) for size in sorted(sizes | {fleet_tokens or all_tokens})]
-    series = [
-        Series(style, name, [(fleet_tokens, rate)])
-        for style, name, run in _styled(study)
-        if fleet_tokens and (rate := hit_rate(run.served)) is not None
-    ]
+    series = []
+    for style, name, run in _styled(study):
+        rate = hit_rate(run.served)
+        if fleet_tokens and rate is not None:
+            series.append(Series(style, name, [(fleet_tokens, rate)]))
     series.append(Series("pooled", "one pooled LRU cache", [*curve, (x.ticks[-1], curve[-1][1])]))
     caption = "Simulated, for one cache with no load to balance." + (" Dots are this fleet." if fleet_tokens else "")
     chart = _chart(series, x, _rate_axis(series), "tokens of cache in the whole fleet")
@@ -191,11 +213,12 @@ def _loads(study: Study) -> str:
 
 
 def _open_requests(run: Run, span_s: float) -> dict[str, list[float]]:
-    """Each worker's mean count in each stretch of time."""
+    """Each worker's mean number of open requests, in each bin of time."""
     bins = max(1, min(TIME_BINS, HEAT_CELLS // len(run.worker_ids)))
     rows = {worker_id: [0.0] * bins for worker_id in run.worker_ids}
     for each in run.served:
-        start, end = each.arrival_s / span_s * bins, (each.arrival_s + each.latency_s) / span_s * bins
+        start = each.arrival_s / span_s * bins
+        end = (each.arrival_s + each.latency_s) / span_s * bins
         for index in range(int(start), min(bins, math.ceil(end))):
             rows[each.worker_id][index] += min(end, index + 1) - max(start, index)
     return rows

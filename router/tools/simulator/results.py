@@ -34,6 +34,8 @@ class Served(Struct):
 
 
 class Run(Struct):
+    """The outcome of one trace, under one policy or against one endpoint."""
+
     served: list[Served]
     failures: dict[str, int]  # by cause
     worker_ids: list[str]
@@ -42,11 +44,15 @@ class Run(Struct):
     def requests_by_worker(self) -> dict[str, int]:
         return dict.fromkeys(self.worker_ids, 0) | Counter(each.worker_id for each in self.served)
 
+    def unknown_hits(self) -> int:
+        """How many replies had no count of cached tokens."""
+        return sum(each.cached_tokens is None for each in self.served)
+
     def document(self) -> dict[str, Any]:
         """What `--json` prints of it."""
         return figures(self.served, len(self.served) + sum(self.failures.values())) | {
             "failures": self.failures,
-            "unknown_hits": sum(each.cached_tokens is None for each in self.served),
+            "unknown_hits": self.unknown_hits(),
             "prompt_tokens": sum(each.prompt_tokens for each in self.served),
             "cached_tokens": sum(each.cached_tokens or 0 for each in self.served),
             "missed_tokens": asdict(self.missed_tokens) if self.missed_tokens else None,
@@ -82,7 +88,7 @@ class Study(Struct):
             if run.failures:
                 causes = ", ".join(f"{count} {cause}" for cause, count in run.failures.items())
                 notes.append(f"{name}: the figures leave out requests that failed: {causes}.")
-            if unknown := sum(each.cached_tokens is None for each in run.served):
+            if unknown := run.unknown_hits():
                 notes.append(f"{name}: the hit rate leaves out {unknown} replies with no count of cached tokens.")
         return notes
 
@@ -90,7 +96,9 @@ class Study(Struct):
 def _cell(key: str, value: float | None) -> str:
     if value is None:
         return "unknown"
-    return f"{value:.3f} s" if key.endswith("_s") else f"{value:.1%}" if key == "hit_rate" else f"{value:,}"
+    if key.endswith("_s"):
+        return f"{value:.3f} s"
+    return f"{value:.1%}" if key == "hit_rate" else f"{value:,}"
 
 
 def percentile(ordered: list[float], percent: int) -> float:
@@ -104,11 +112,11 @@ def hit_rate(served: list[Served]) -> float | None:
 
 
 def figures(served: list[Served], requests: int) -> dict[str, Any]:
-    waits_s = sorted(each.ttft_s for each in served)
+    ttfts_s = sorted(each.ttft_s for each in served)
     return {
         "hit_rate": hit_rate(served),
-        "ttft_mean_s": fmean(waits_s) if served else None,
-        **{f"ttft_p{percent}_s": percentile(waits_s, percent) if served else None for percent in (50, 90, 99)},
+        "ttft_mean_s": fmean(ttfts_s) if served else None,
+        **{f"ttft_p{percent}_s": percentile(ttfts_s, percent) if served else None for percent in (50, 90, 99)},
         "latency_mean_s": fmean(each.latency_s for each in served) if served else None,
         "completed": len(served),
         "failed": requests - len(served),

@@ -13,7 +13,7 @@ from .clock import Clock
 
 
 class SimulatedRouter:
-    """It is also its dispatcher's `Workers`: one model, whose workers never fail.
+    """One router replica. It is also its dispatcher's `Workers`: one model, whose workers never fail.
 
     `share` takes its load reports to the other routers, if there are any.
     """
@@ -40,7 +40,7 @@ class SimulatedRouter:
         raise AssertionError("a simulated worker is always reached")
 
     def report_ejected(self, worker: WorkerView, problem: str) -> None:
-        """There is no rollout to tell."""
+        """Nothing to do, since a simulation has no rollout."""
 
     def changed(self) -> None:
         """A worker may have room now."""
@@ -49,15 +49,17 @@ class SimulatedRouter:
         self.settle()
 
     def settle(self) -> None:
-        """Sets the queue's timer, and tells the other routers of the load."""
+        """Sets the queue's timer, and publishes the load to the other routers."""
         due_s = self._queue.next_release_s(self._clock.now_s)
         if self._queue and due_s < self._tick_s:
             self._tick_s = due_s
             self._clock.at(due_s, self._tick)
-        if self._share and (report := self.placer.replicas.report(self._clock.now_s)):
-            self._share(self, report)
+        if self._share:
+            report = self.placer.replicas.report(self._clock.now_s)
+            if report:
+                self._share(self, report)
 
-    def hear(self, report: Report) -> None:
+    def apply_report(self, report: Report) -> None:
         self.placer.replicas.apply(report, self._clock.now_s)
         self.changed()
 

@@ -38,10 +38,12 @@ from .stock_engine import StockEngine
 from .trace import Trace, TraceRequest
 
 REPORT_INTERVAL_S = 1.0
-OPENING_BLOCKS = 2  # how much of a prompt names its conversation, for `consistent_hash`
+CONVERSATION_BLOCKS = 2  # how much of a prompt names its conversation, for `consistent_hash`
 
 
 class Scenario(Struct, frozen=True, kw_only=True):
+    """The simulated fleet: its workers, their speed and caches, and its routers."""
+
     workers: int = 8
     cache_tokens: int = 430_080
     host_cache_tokens: int = 0
@@ -62,7 +64,7 @@ class Scenario(Struct, frozen=True, kw_only=True):
         return self.own_cache_tokens[number] if number < len(self.own_cache_tokens) else self.cache_tokens
 
 
-class _Call:
+class _Client:
     """One request's client: it takes the request to the worker that the dispatcher names, and reports back."""
 
     def __init__(
@@ -162,7 +164,8 @@ class Simulation:
 
     def result(self) -> Run:
         misses = [astuple(router.dispatcher.log.misses.total.missed_tokens) for router in self.routers]
-        return Run(self.served, dict(self.failures), list(self.engines), Misses(*map(sum, zip(*misses, strict=True))))
+        totals = [sum(of_cause) for of_cause in zip(*misses, strict=True)]
+        return Run(self.served, dict(self.failures), list(self.engines), Misses(*totals))
 
     def count_end(self) -> None:
         self._ended += 1
@@ -173,7 +176,7 @@ class Simulation:
         if index + 1 < len(requests):
             self.clock.at(requests[index + 1].arrival_s / self.scenario.speed, self._arrive, index + 1)
         router = self._random.choice(self.routers)
-        _Call(self, router, self._tokenized(requests[index], index), requests[index].output_tokens).start()
+        _Client(self, router, self._tokenized(requests[index], index), requests[index].output_tokens).start()
 
     def _new_router(self, number: int, policy: str) -> SimulatedRouter:
         policies = Policies(user_policies(policy), self._random.getrandbits(64))
@@ -183,19 +186,19 @@ class Simulation:
     def _share(self, sender: SimulatedRouter, report: Report) -> None:
         for peer in self.routers:
             if peer is not sender:
-                self.clock.after(self.scenario.peer_delay_s, peer.hear, report)
+                self.clock.after(self.scenario.peer_delay_s, peer.apply_report, report)
 
     def _tokenized(self, request: TraceRequest, index: int) -> TokenizedRequest:
         """Each block is its number, repeated. The partial last one is the request's own."""
         size = self._trace.block_size
         parts = [block.to_bytes(TOKEN_BYTES, "little") * size for block in request.blocks]
         parts.append((1 << 31 | index).to_bytes(TOKEN_BYTES, "little") * (request.prompt_tokens % size))
-        opening = request.blocks[:OPENING_BLOCKS]
-        traits = Traits(streamed=self.scenario.streamed, conversation=opening[-1] if len(opening) > 1 else None)
+        prefix = request.blocks[:CONVERSATION_BLOCKS]
+        traits = Traits(streamed=self.scenario.streamed, conversation=prefix[-1] if len(prefix) > 1 else None)
         return TokenizedRequest([b"".join(parts)], chain_root(), traits)
 
     def _resize(self, count: int) -> None:
-        """A worker that leaves takes nothing new, and finishes what it has."""
+        """Adds `count` workers, or drains the newest if it is negative. A draining worker finishes what it has."""
         for _ in range(count):
             self._add_worker(f"worker-{len(self.engines)}")
         for router in self.routers:
@@ -204,7 +207,8 @@ class Simulation:
             router.placer.set_workers(list(router.views.values()))
 
     def _add_worker(self, worker_id: str) -> None:
-        scenario, size = self.scenario, self._trace.block_size
+        scenario = self.scenario
+        size = self._trace.block_size
         number = len(self.engines)
         cache_tokens = scenario.cache_tokens_of(number)
         timing = scenario.timing.slowed(scenario.slowdowns[number] if number < len(scenario.slowdowns) else 1.0)
@@ -216,7 +220,8 @@ class Simulation:
             self.engines[worker_id] = OwnEngine(self.clock, timing, publish, worker, scenario.eviction)
         for router in self.routers:
             kv_cache = router.views.setdefault(worker_id, WorkerView(worker_id)).kv_cache
-            kv_cache.block_size, kv_cache.capacity_tokens = size, cache_tokens // size * size
+            kv_cache.block_size = size
+            kv_cache.capacity_tokens = cache_tokens // size * size
             kv_cache.host_capacity_tokens = scenario.host_cache_tokens
             kv_cache.install(BlockIndex("", 0), self.clock.now_s)
 

@@ -8,32 +8,38 @@ from collections import OrderedDict, deque
 from worker.protocol.feed import Load, Moves, Tier
 
 from .clock import Clock
-from .engine import STEP_TOKENS, Publisher, SimulatedEngine, Timing, Visit
+from .engine import STEP_TOKENS, Call, Publisher, SimulatedEngine, Timing
 
 
 class _Sequence:
+    """One request in the engine. `own_blocks` are those that no other request can share: its end, and its output."""
+
     __slots__ = (
         "cached_tokens",
+        "call",
         "hashes",
         "left_tokens",
         "own_blocks",
         "position",
         "prefill_s",
         "prompt_tokens",
-        "visit",
     )
 
-    def __init__(self, visit: Visit, block_size: int) -> None:
-        self.visit = visit
-        self.hashes = visit.request.chains(block_size)[0].hashes
-        self.prompt_tokens = visit.request.tokens
-        self.left_tokens = visit.output_tokens
-        self.own_blocks = -(-(self.prompt_tokens + self.left_tokens) // block_size) - len(self.hashes)
-        self.cached_tokens = self.position = 0
+    def __init__(self, call: Call, block_size: int) -> None:
+        self.call = call
+        self.hashes = call.request.chains(block_size)[0].hashes
+        self.prompt_tokens = call.request.tokens
+        self.left_tokens = call.output_tokens
+        all_blocks = (self.prompt_tokens + self.left_tokens + block_size - 1) // block_size
+        self.own_blocks = all_blocks - len(self.hashes)
+        self.cached_tokens = 0
+        self.position = 0  # how far its prefill has come
         self.prefill_s = 0.0
 
 
 class StockEngine(SimulatedEngine):
+    """The engine of `--engine stock`, which stands for vLLM or SGLang."""
+
     def __init__(self, clock: Clock, timing: Timing, publish: Publisher, block_size: int, cache_tokens: int) -> None:
         super().__init__(clock, timing, publish)
         self._block_size = block_size
@@ -44,7 +50,9 @@ class StockEngine(SimulatedEngine):
         self._waiting_tokens = 0
         self._prefilling: deque[_Sequence] = deque()
         self._decoding: list[_Sequence] = []
-        self._prefills = self._prefill_tokens = 0  # as in vLLM, a request is counted when it ends
+        # As in vLLM, these count a request's prefill only when the request ends.
+        self._prefills = 0
+        self._prefill_tokens = 0
         self._prefill_s = 0.0
 
     def load(self) -> Load:
@@ -58,14 +66,15 @@ class StockEngine(SimulatedEngine):
             prefill_s=self._prefill_s,
         )
 
-    def _enqueue(self, visit: Visit) -> None:
-        self._waiting.append(_Sequence(visit, self._block_size))
-        self._waiting_tokens += visit.request.tokens
+    def _enqueue(self, call: Call) -> None:
+        self._waiting.append(_Sequence(call, self._block_size))
+        self._waiting_tokens += call.request.tokens
 
     def _plan(self) -> tuple[float, int] | None:
         context_tokens = sum(sequence.prompt_tokens for sequence in self._decoding)
         seconds = self._timing.step_s + self._timing.decode_s(len(self._decoding), context_tokens)
-        budget, index = STEP_TOKENS - len(self._decoding), 0
+        budget = STEP_TOKENS - len(self._decoding)
+        index = 0
         while budget > 0 and (index < len(self._prefilling) or self._admit()):
             sequence = self._prefilling[index]
             end = min(sequence.prompt_tokens, sequence.position + budget)
@@ -77,7 +86,9 @@ class StockEngine(SimulatedEngine):
             sequence.prefill_s += seconds
         if index:
             return seconds, 1
-        return (seconds, min(sequence.left_tokens for sequence in self._decoding)) if self._decoding else None
+        if not self._decoding:
+            return None
+        return seconds, min(sequence.left_tokens for sequence in self._decoding)
 
     def _commit(self, repeats: int) -> None:
         for sequence in self._decoding:
@@ -86,11 +97,12 @@ class StockEngine(SimulatedEngine):
             sequence = self._prefilling.popleft()
             sequence.left_tokens -= 1
             self._decoding.append(sequence)
-            sequence.visit.first_token(sequence.cached_tokens)
-        for sequence in [each for each in self._decoding if not each.left_tokens]:
+            sequence.call.first_token(sequence.cached_tokens)
+        finished = [sequence for sequence in self._decoding if not sequence.left_tokens]
+        for sequence in finished:
             self._decoding.remove(sequence)
             self._release(sequence)
-            sequence.visit.end()
+            sequence.call.end()
 
     def _admit(self) -> bool:
         """A request too large for the cache still runs, alone."""
@@ -112,7 +124,8 @@ class StockEngine(SimulatedEngine):
         for block_hash in sequence.hashes:
             self._references[block_hash] = self._references.get(block_hash, 0) + 1
         while len(self._idle) > max(0, self._free_blocks):
-            moves[self._idle.popitem(last=False)[0]] = None
+            evicted, _ = self._idle.popitem(last=False)
+            moves[evicted] = None
         if moves:
             self._publish(moves)
         self._waiting_tokens -= sequence.prompt_tokens
@@ -125,7 +138,8 @@ class StockEngine(SimulatedEngine):
         self._prefill_s += sequence.prefill_s
         self._free_blocks += sequence.own_blocks
         for block_hash in reversed(sequence.hashes):
-            if count := self._references.pop(block_hash) - 1:
+            count = self._references.pop(block_hash) - 1
+            if count:
                 self._references[block_hash] = count
             else:
                 self._idle[block_hash] = None

@@ -21,6 +21,8 @@ MAX_LINE_CHARS = 16 << 20
 
 
 class TraceRequest(Struct):
+    """One request of a trace. Equal numbers at the start of two requests' `blocks` mean a shared prefix."""
+
     arrival_s: float
     prompt_tokens: int
     output_tokens: int
@@ -28,6 +30,8 @@ class TraceRequest(Struct):
 
 
 class Trace(Struct):
+    """A trace in memory."""
+
     block_size: int
     requests: list[TraceRequest]  # by arrival, the first at 0
 
@@ -38,19 +42,22 @@ def read_trace(path: Path, block_size: int | None = None) -> Trace:
 
 
 def assemble(name: str, records: Iterable[tuple[str, TraceRecord]], block_size: int | None = None) -> Trace:
-    """Each record comes with its place, for messages."""
+    """Each record comes after its place, such as "a.jsonl, line 3", for error messages."""
     numbers: dict[int | str, int] = {}
     requests: list[TraceRequest] = []
     low, high = (block_size, block_size) if block_size else (1, MAX_TOKENS)
     for where, record in records:
         least, most = _block_sizes(record)
         if least > high or most < low or least > most:
-            expected = record.block_size if least > most else low if low == high else f"{low} to {high}"
+            expected = str(low) if low == high else f"{low} to {high}"
+            if least > most:  # the record contradicts its own `block_size`
+                expected = str(record.block_size)
             raise SetupError(
                 f"{where}: {len(record.hash_ids)} hash_ids for {record.input_length} tokens do not fit "
                 f"the trace's block size, {expected}"
             )
-        low, high = max(low, least), min(high, most)
+        low = max(low, least)
+        high = min(high, most)
         blocks = array("I", [numbers.setdefault(each, len(numbers)) for each in record.hash_ids])
         requests.append(
             TraceRequest(record.timestamp / 1000, record.input_length, max(1, record.output_length), blocks)
@@ -71,9 +78,14 @@ def as_records(trace: Trace) -> Iterator[TraceRecord]:
     spare_id = max(max(request.blocks, default=0) for request in trace.requests) + 1
     for index, request in enumerate(trace.requests):
         partial_ids = [spare_id + index] if request.prompt_tokens % trace.block_size else []
-        lengths = request.prompt_tokens, request.output_tokens
-        ids: list[int | str] = [*request.blocks, *partial_ids]
-        yield TraceRecord(round(request.arrival_s * 1000), *lengths, ids, trace.block_size, TRACE_VERSION)
+        yield TraceRecord(
+            timestamp=round(request.arrival_s * 1000),
+            input_length=request.prompt_tokens,
+            output_length=request.output_tokens,
+            hash_ids=[*request.blocks, *partial_ids],
+            block_size=trace.block_size,
+            version=TRACE_VERSION,
+        )
 
 
 def as_lines(trace: Trace) -> Iterator[bytes]:
@@ -101,10 +113,13 @@ def shrink(trace: Trace, factor: int) -> Trace:
 
 def _block_sizes(record: TraceRecord) -> tuple[int, int]:
     """The least and most that the block size can be, whether or not a partial last block has an id."""
-    count, tokens = len(record.hash_ids), record.input_length
+    count = len(record.hash_ids)
+    tokens = record.input_length
     least = tokens // (count + 1) + 1
     most = (tokens - 1) // (count - 1) if count > 1 else MAX_TOKENS
-    return (max(least, record.block_size), min(most, record.block_size)) if record.block_size else (least, most)
+    if record.block_size:
+        return max(least, record.block_size), min(most, record.block_size)
+    return least, most
 
 
 def _choose_block_size(name: str, low: int, high: int) -> int:
@@ -136,7 +151,7 @@ def _records(path: Path) -> Iterator[tuple[str, TraceRecord]]:
 
 
 def _unpacked(file: io.BufferedReader) -> io.BufferedReader:
-    """By the format's own signature, since a pipe has no name to go by."""
+    """Detects gzip by its magic bytes, since a pipe has no file name."""
     return io.BufferedReader(gzip.GzipFile(fileobj=file)) if file.peek(2).startswith(b"\x1f\x8b") else file
 
 

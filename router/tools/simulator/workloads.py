@@ -26,7 +26,8 @@ class _Prompts:
         self, before: TraceRequest | None, arrival_s: float, tokens: int, output_tokens: int = 1
     ) -> TraceRequest:
         blocks = before.blocks[:] if before else array("I")
-        tokens += before.prompt_tokens if before else 0
+        if before:
+            tokens += before.prompt_tokens
         blocks.extend(itertools.islice(self._numbers, tokens // USUAL_BLOCK_SIZE - len(blocks)))
         return TraceRequest(arrival_s, tokens, output_tokens, blocks)
 

@@ -63,7 +63,8 @@ async def use_the_stores(url):
     for name in "ab":
         await pins.put(FleetPin(NamedPin(name, prompt="text")))
     await pins.delete("a")
-    await (other := PinStore(link)).refresh()
+    other = PinStore(link)
+    await other.refresh()
     assert list(other.pins) == ["b"]
     await canary_reports.exchange("old", CanaryReport(1, 0, {}))
     assert list(await canary_reports.exchange("new", CanaryReport(2, 0, {}))) == ["new"]
@@ -103,7 +104,8 @@ async def test_sentinel_fails_over_to_a_replica_that_is_behind(deployment, enter
     redis = deployment().sentinel()
     master, replica = redis.servers
     fleet = await Fleet().start(enter, redis.url, renderer)
-    pins = PinStore(link := RedisLink(redis.url))
+    link = RedisLink(redis.url)
+    pins = PinStore(link)
     await pins.put(FleetPin(NamedPin("removed", prompt="text")))
     await fleet.settles()
     await until(lambda: replica.client.exists(FleetKeys().pins))
@@ -137,8 +139,11 @@ async def test_a_cluster_moves_a_slot_and_loses_the_only_node_that_the_url_names
     redis = deployment().cluster(replica=True)
     fleet = await Fleet().start(enter, redis.url, renderer)
     await fleet.settles()
-    keys = next(k for n in range(6) if key_slot((k := FleetKeys().feed(feed_name(f"w{n}"))).lease.encode()) > 10922)
-    slot, source, target = key_slot(keys.lease.encode()), redis.servers[2], redis.servers[1]
+    feeds = [FleetKeys().feed(feed_name(f"w{number}")) for number in range(6)]
+    keys = next(each for each in feeds if key_slot(each.lease.encode()) > 10922)
+    slot = key_slot(keys.lease.encode())
+    source = redis.servers[2]
+    target = redis.servers[1]
     target.call("CLUSTER", "SETSLOT", slot, "IMPORTING", source.call("CLUSTER", "MYID"))
     source.call("CLUSTER", "SETSLOT", slot, "MIGRATING", target.call("CLUSTER", "MYID"))
     source.call(

@@ -132,7 +132,8 @@ async def test_a_change_that_nothing_can_keep_is_refused(tmp_path, kind):
 
 
 async def test_a_change_made_without_redis_is_written_by_the_next_refresh(link):
-    ours, theirs = Drains(link), Drains(link)
+    ours = Drains(link)
+    theirs = Drains(link)
     await ours.add("a")
     await ours.store.change_alone(replace(ours.store.state, drained=("b",)))
     await ours.store.refresh()

@@ -87,7 +87,8 @@ async def test_a_peers_further_fields_are_skipped_and_its_unknown_version_is_nam
 
 
 async def test_pins_of_a_later_release_are_read_or_else_named_and_kept(redis, link, caplog):
-    pin, store = FleetPin(NamedPin("a", prompt="text")), PinStore(link)
+    pin = FleetPin(NamedPin("a", prompt="text"))
+    store = PinStore(link)
     fields = {"origin": "x", "revision": 1, "later": 1, "pin:a": encoded_later(pin), "pin:b": UNKNOWN_VERSION}
     redis.client.hset(FleetKeys().pins, mapping=fields)
     await store.refresh()
@@ -98,7 +99,8 @@ async def test_pins_of_a_later_release_are_read_or_else_named_and_kept(redis, li
 
 
 async def test_a_rollout_of_a_later_release_is_read_or_else_named_and_left_alone(redis, link):
-    state, store = start(State(serial=1), models({"urls": ["http://a:1"]}), "apply", 0.0), RolloutStore(link)
+    state = start(State(serial=1), models({"urls": ["http://a:1"]}), "apply", 0.0)
+    store = RolloutStore(link)
     redis.client.hset(FleetKeys().rollout, mapping={"stamp": "a", "state": encoded_later(state)})
     redis.client.hset(FleetKeys().witnesses, "peer", json.dumps({"revision": 1, "at": 0, "models": {}, "later": 1}))
     await store.refresh()

@@ -8,7 +8,7 @@ from router.scheduling.canary import CanaryMetrics, PoolReadiness, total
 READY = PoolReadiness(ready=2, wanted=2, bearable_percent=100, old_ready=2)
 
 
-def tally(first=0, returning=0, errors=0, slowdown=1, returning_hit=900):
+def metrics(first=0, returning=0, errors=0, slowdown=1, returning_hit=900):
     counted = CanaryMetrics()
     for _ in range(first):
         counted.count("first", 1.0 * slowdown, 1000, 100)
@@ -20,22 +20,22 @@ def tally(first=0, returning=0, errors=0, slowdown=1, returning_hit=900):
 
 
 def verdict(new, old=None, now=61, step=1, readiness=READY):
-    found = judge(RolloutSpec(), Progress(step, 0), readiness, new, old or tally(20, 200), now)
+    found = judge(RolloutSpec(), Progress(step, 0), readiness, new, old or metrics(20, 200), now)
     return f"{found.action}: {found.message}"
 
 
 @pytest.mark.parametrize(
     ("new", "now", "expected"),
     [
-        (tally(first=30, returning=2), 61, "advance"),  # slower and colder than the old pool, and only by its mix
-        (tally(10, 20), 30, "wait: watching"),
-        (tally(5, 5), 600, "wait: waiting for traffic: 10 of 20"),
-        (tally(errors=19), 61, "wait: waiting for traffic"),
-        (tally(10, 20, errors=1), 30, "wait"),
-        (tally(10, 20, errors=1), 61, "roll_back: the gate error_rate"),
-        (tally(10, 20, errors=3), 1, "roll_back: the gate error_rate"),
-        (tally(10, 20, slowdown=2), 61, "roll_back: the gate ttft_ratio"),
-        (tally(10, 20, returning_hit=0), 61, "roll_back: the gate hit_rate_drop"),
+        (metrics(first=30, returning=2), 61, "advance"),  # slower and colder than the old pool, and only by its mix
+        (metrics(10, 20), 30, "wait: watching"),
+        (metrics(5, 5), 600, "wait: waiting for traffic: 10 of 20"),
+        (metrics(errors=19), 61, "wait: waiting for traffic"),
+        (metrics(10, 20, errors=1), 30, "wait"),
+        (metrics(10, 20, errors=1), 61, "roll_back: the gate error_rate"),
+        (metrics(10, 20, errors=3), 1, "roll_back: the gate error_rate"),
+        (metrics(10, 20, slowdown=2), 61, "roll_back: the gate ttft_ratio"),
+        (metrics(10, 20, returning_hit=0), 61, "roll_back: the gate hit_rate_drop"),
         (CanaryMetrics(faults=["its warm-up failed"]), 1, "roll_back: its warm-up failed"),
     ],
 )
@@ -44,15 +44,15 @@ def test_gates(new, now, expected):
 
 
 def test_errors_that_the_old_pool_has_too_are_not_the_new_ones_fault():
-    assert verdict(tally(10, 20, errors=3), tally(20, 70, errors=10)).startswith("advance")
+    assert verdict(metrics(10, 20, errors=3), metrics(20, 70, errors=10)).startswith("advance")
 
 
 def test_routers_pool_their_samples():
-    assert verdict(total([tally(5, 5), tally(5, 5)])).startswith("advance")
+    assert verdict(total([metrics(5, 5), metrics(5, 5)])).startswith("advance")
 
 
 def test_a_step_needs_the_workers_to_carry_it():
     few = PoolReadiness(ready=1, wanted=4, bearable_percent=25, old_ready=4)
     assert verdict(CanaryMetrics(), step=0, readiness=few).startswith("advance")
-    assert verdict(tally(10, 20), readiness=few) == "wait: 1 of 4 new workers are ready, too few for 50%"
-    assert verdict(tally(10, 20), readiness=few, now=1000).startswith("roll_back: after 900 s")
+    assert verdict(metrics(10, 20), readiness=few) == "wait: 1 of 4 new workers are ready, too few for 50%"
+    assert verdict(metrics(10, 20), readiness=few, now=1000).startswith("roll_back: after 900 s")

@@ -69,7 +69,8 @@ async def test_models_aliases_and_weights(enter, router_of, blue, green):
 
 async def test_a_failing_pool_is_rolled_back_and_a_good_one_takes_over_with_no_failed_request(router_of, blue, green):
     router = await router_of(models(pool("blue", blue)))
-    answer, green.answer = green.answer, fail
+    answer = green.answer
+    green.answer = fail
     async with steady_load(router.url) as statuses:
         await apply(router, pool("green", green))
         report = await reaches(router, state="rolled_back", revision=1)
@@ -136,7 +137,8 @@ async def test_a_new_worker_gets_pins_and_hot_prefixes_before_users(router_of, b
     pins = [{"name": "terms", "prompt": words("terms", 60)}]
     router = await router_of(models(pool("blue", blue), pins=pins), warming=warming)
     await share_a_system_prompt(router)
-    computed, answer = asyncio.Event(), green.answer
+    computed = asyncio.Event()
+    answer = green.answer
 
     async def slowly(request):
         await computed.wait()
@@ -167,8 +169,10 @@ async def test_a_failed_warm_up_rolls_back_before_any_user_is_sent(router_of, bl
 
 async def test_a_drained_worker_finishes_its_stream_and_its_sessions_move_once(enter, renderer, blue, green, redis):
     router, peer = [await enter(live_router([blue, green], renderer, redis_url=redis.url)) for _ in range(2)]
-    session, body = {"x-session-id": "s"}, {"prompt": words(1, 50), "stream": True}
-    answer, gate = blue.answer, hold_streams(blue, green)
+    session = {"x-session-id": "s"}
+    body = {"prompt": words(1, 50), "stream": True}
+    answer = blue.answer
+    gate = hold_streams(blue, green)
     stream = await router.session.post(f"{router.url}/v1/completions", json=body, headers=session)
     blue.answer = green.answer = answer
     home = stream.headers["x-warmroute-worker"]

@@ -74,7 +74,8 @@ def stock(smollm2):
 def fleet(stock):
     yield stock
     for engine in stock[1:]:
-        engine.fault, engine.missing = None, set()
+        engine.fault = None
+        engine.missing = set()
         engine.reset()  # or blocks whose events were lost could leave a later test's index partial
 
 

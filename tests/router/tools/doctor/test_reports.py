@@ -25,7 +25,8 @@ def test_a_feed_that_is_less_than_exact(fields, status, remedy):
 
 
 def test_an_unknown_block_size_is_a_fault_and_an_unknown_capacity_a_warning():
-    sizeless, boundless = check_blocks(worker(block_size=None)), check_blocks(worker(capacity_tokens=0))
+    sizeless = check_blocks(worker(block_size=None))
+    boundless = check_blocks(worker(capacity_tokens=0))
     assert (sizeless.status, "--page-size 64" in sizeless.remedy) == ("fault", True)
     assert (boundless.status, "--enable-metrics" in boundless.remedy) == ("warning", True)
 

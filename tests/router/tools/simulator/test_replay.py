@@ -124,7 +124,8 @@ async def test_failures_are_counted_by_cause(enter):
 
 
 async def test_a_silent_server_times_out_and_a_stop_gives_up_the_rest(enter):
-    server, stop = await enter(StandIn()), asyncio.Event()
+    server = await enter(StandIn())
+    stop = asyncio.Event()
     server.answer = lambda _: asyncio.Future()
     assert (await play(server, timeout_s=0.05)).failures == {"timeout": 30}
     server.answer = lambda _: stop.set() or asyncio.Future()
@@ -156,7 +157,8 @@ async def test_fresh_prompts_find_nothing_of_an_earlier_run(enter, tmp_path):
     assert (status, errors, cold["simulated"]) == (0, "", False)
     assert {request.headers["Authorization"] for request, _ in server.received} == {"Bearer secret"}
     assert f"{cold['hit_rate']:.1%}" in (tmp_path / "live.html").read_text()
-    (_, warm, _), (_, fresh, _) = await command(server), await command(server, "--fresh-prompts")
+    _, warm, _ = await command(server)
+    _, fresh, _ = await command(server, "--fresh-prompts")
     assert cold["unlimited_hit_rate"] == cold["hit_rate"] == fresh["hit_rate"] < warm["hit_rate"]
 
 

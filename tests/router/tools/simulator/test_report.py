@@ -14,7 +14,9 @@ MARKUP = '<script src="x">&amp;'
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.tags, self.attributes, self.texts = [], set(), []
+        self.tags = []
+        self.attributes = set()
+        self.texts = []
         self.feed(html)
         assert not re.search(r"\b(nan|inf|None)\b|url\(|@import", html)
         assert not {"script", "link", "img"} & set(self.tags)
@@ -30,11 +32,12 @@ class Page(HTMLParser):
 
 @pytest.mark.parametrize("requests", [1, 150])
 def test_the_page_has_every_chart_and_the_figures(requests):
-    trace, scenario = generate("documents", requests), Scenario(workers=2)
+    trace = generate("documents", requests)
+    scenario = Scenario(workers=2)
     runs = {policy: Simulation(trace, scenario, policy).run().result() for policy in ("cache_aware", "round_robin")}
     page = Page(render(Study(MARKUP, trace, "two workers", runs, 2 * scenario.cache_tokens)))
     assert page.tags.count("svg") == 3 + len(runs)
-    assert {MARKUP, "simulated", "The miss ledger", "worker-0", "worker-1"} <= set(page.texts)
+    assert {MARKUP, "simulated", "Miss attribution", "worker-0", "worker-1"} <= set(page.texts)
     for run in runs.values():
         assert {f"{run.document()['hit_rate']:.1%}", f"{run.document()['ttft_mean_s']:.3f} s"} <= set(page.texts)
 
