@@ -34,12 +34,9 @@ NAME = "[red]w\x1b[2J"
 
 def log_request(log, *, cached_tokens=0, evicted_tokens=0, first_byte_s=0.1, now_s=0.0, **fields):
     placement = Placement("w", "cold", "cache_aware", True, 16, Prediction(100, 0, 0, evicted_tokens, 96), [], None)
-    fields = {"streamed": True, "outcome": "served", "duration_s": first_byte_s + 1} | fields
+    fields = {"streamed": True, "outcome": "served"} | fields
     record = Record("id", "/v1/completions", "m", now_s, placement=placement, first_byte_s=first_byte_s, **fields)
-    usage = Usage()
-    usage.prompt_tokens = 100
-    usage.cached_tokens = cached_tokens
-    log.add(record, usage)
+    log.close(record, Usage(prompt_tokens=100, cached_tokens=cached_tokens), now_s + first_byte_s + 1)
 
 
 async def status(router, capsys, *flags):

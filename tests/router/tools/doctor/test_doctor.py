@@ -149,7 +149,8 @@ def test_a_wrong_flag_is_one_line_and_status_2(fleet, capsys):
 
 def test_streams_without_usage_are_a_fault_once_they_have_cost_counts(fleet, doctor, start, smollm2):
     sglang = fleet[2]
-    router = start(Router("--model", smollm2, "--worker-urls", fleet[0].workers()[sglang.id]["feed_url"])).ready()
+    feed_url = fleet[0].workers()[sglang.id]["feed_url"]
+    router = start(Router("--model", smollm2, "--worker-urls", feed_url, "--no-stream-usage")).ready()
     status, checks = doctor(router)
     assert (status, having("warning", checks)) == (0, {(sglang.id, "streams")})
     router.record(router.complete("Some words", stream=True))
