@@ -226,5 +226,7 @@ class World:
                 view.step_work,
                 view.queued_s(time.monotonic()),
             )
-            if any((*counters, view._kv.private_tokens, view._kv.sampled_hashes, speculative._entries, speculative.pending)):
+            if any(
+                (*counters, view._kv.private_tokens, view._kv.sampled_hashes, speculative._entries, speculative.pending)
+            ):
                 yield f"a counter of {view.id} is not zero"

@@ -7,8 +7,8 @@ import signal
 import pytest
 from redis.crc import key_slot
 
+from router.replication.canary_reports import CanaryReport, CanaryReports
 from router.replication.pin_store import PinStore
-from router.replication.revision_store import CanaryReport, RolloutStore
 from router.replication.state_file import FleetPin
 from tests.support.processes import Router, Worker, wait_for
 from tests.support.publishing import Publisher, agrees, writing
@@ -58,14 +58,16 @@ async def lists_pins(router, *names):
 
 async def use_the_stores(url):
     link = RedisLink(url)
-    pins, rollouts = PinStore(link), RolloutStore(link)
+    pins = PinStore(link)
+    canary_reports = CanaryReports(link)
     for name in "ab":
         await pins.put(FleetPin(NamedPin(name, prompt="text")))
     await pins.delete("a")
-    await (other := PinStore(link)).refresh()
+    other = PinStore(link)
+    await other.refresh()
     assert list(other.pins) == ["b"]
-    await rollouts.canaries("old", CanaryReport(1, 0, {}))
-    assert list(await rollouts.canaries("new", CanaryReport(2, 0, {}))) == ["new"]
+    await canary_reports.exchange("old", CanaryReport(1, 0, {}))
+    assert list(await canary_reports.exchange("new", CanaryReport(2, 0, {}))) == ["new"]
     await pins.delete("b")
     await link.aclose()
 
@@ -102,7 +104,8 @@ async def test_sentinel_fails_over_to_a_replica_that_is_behind(deployment, enter
     redis = deployment().sentinel()
     master, replica = redis.servers
     fleet = await Fleet().start(enter, redis.url, renderer)
-    pins = PinStore(link := RedisLink(redis.url))
+    link = RedisLink(redis.url)
+    pins = PinStore(link)
     await pins.put(FleetPin(NamedPin("removed", prompt="text")))
     await fleet.settles()
     await until(lambda: replica.client.exists(FleetKeys().pins))
@@ -136,8 +139,11 @@ async def test_a_cluster_moves_a_slot_and_loses_the_only_node_that_the_url_names
     redis = deployment().cluster(replica=True)
     fleet = await Fleet().start(enter, redis.url, renderer)
     await fleet.settles()
-    keys = next(k for n in range(6) if key_slot((k := FleetKeys().feed(feed_name(f"w{n}"))).lease.encode()) > 10922)
-    slot, source, target = key_slot(keys.lease.encode()), redis.servers[2], redis.servers[1]
+    feeds = [FleetKeys().feed(feed_name(f"w{number}")) for number in range(6)]
+    keys = next(each for each in feeds if key_slot(each.lease.encode()) > 10922)
+    slot = key_slot(keys.lease.encode())
+    source = redis.servers[2]
+    target = redis.servers[1]
     target.call("CLUSTER", "SETSLOT", slot, "IMPORTING", source.call("CLUSTER", "MYID"))
     source.call("CLUSTER", "SETSLOT", slot, "MIGRATING", target.call("CLUSTER", "MYID"))
     source.call(

@@ -7,8 +7,9 @@ import msgspec
 import pytest
 from redis.exceptions import RedisError
 
+from router.replication.canary_reports import CanaryReport, CanaryReports
 from router.replication.pin_store import PinStore
-from router.replication.revision_store import CanaryReport, RolloutStore
+from router.replication.revision_store import RolloutStore
 from router.replication.revisions import State, start
 from router.replication.state_file import FleetPin
 from tests.support.publishing import Publisher, agrees, writing
@@ -86,7 +87,8 @@ async def test_a_peers_further_fields_are_skipped_and_its_unknown_version_is_nam
 
 
 async def test_pins_of_a_later_release_are_read_or_else_named_and_kept(redis, link, caplog):
-    pin, store = FleetPin(NamedPin("a", prompt="text")), PinStore(link)
+    pin = FleetPin(NamedPin("a", prompt="text"))
+    store = PinStore(link)
     fields = {"origin": "x", "revision": 1, "later": 1, "pin:a": encoded_later(pin), "pin:b": UNKNOWN_VERSION}
     redis.client.hset(FleetKeys().pins, mapping=fields)
     await store.refresh()
@@ -97,11 +99,15 @@ async def test_pins_of_a_later_release_are_read_or_else_named_and_kept(redis, li
 
 
 async def test_a_rollout_of_a_later_release_is_read_or_else_named_and_left_alone(redis, link):
-    state, store = start(State(serial=1), models({"urls": ["http://a:1"]}), "apply", 0.0), RolloutStore(link)
+    state = start(State(serial=1), models({"urls": ["http://a:1"]}), "apply", 0.0)
+    store = RolloutStore(link)
     redis.client.hset(FleetKeys().rollout, mapping={"stamp": "a", "state": encoded_later(state)})
     redis.client.hset(FleetKeys().witnesses, "peer", json.dumps({"revision": 1, "at": 0, "models": {}, "later": 1}))
     await store.refresh()
-    assert store.state == state and set(await store.canaries("own", CanaryReport(1, 0, {}))) == {"own", "peer"}
+    assert store.state == state and set(await CanaryReports(link).exchange("own", CanaryReport(1, 0, {}))) == {
+        "own",
+        "peer",
+    }
     redis.client.hset(FleetKeys().rollout, mapping={"stamp": "b", "state": UNKNOWN_VERSION})
     with pytest.raises(RedisError, match="format version 2"):
         await store.change(lambda _: State())

@@ -74,7 +74,8 @@ def stock(smollm2):
 def fleet(stock):
     yield stock
     for engine in stock[1:]:
-        engine.fault, engine.missing = None, set()
+        engine.fault = None
+        engine.missing = set()
         engine.reset()  # or blocks whose events were lost could leave a later test's index partial
 
 
@@ -148,7 +149,8 @@ def test_a_wrong_flag_is_one_line_and_status_2(fleet, capsys):
 
 def test_streams_without_usage_are_a_fault_once_they_have_cost_counts(fleet, doctor, start, smollm2):
     sglang = fleet[2]
-    router = start(Router("--model", smollm2, "--worker-urls", fleet[0].workers()[sglang.id]["feed_url"])).ready()
+    feed_url = fleet[0].workers()[sglang.id]["feed_url"]
+    router = start(Router("--model", smollm2, "--worker-urls", feed_url, "--no-stream-usage")).ready()
     status, checks = doctor(router)
     assert (status, having("warning", checks)) == (0, {(sglang.id, "streams")})
     router.record(router.complete("Some words", stream=True))
