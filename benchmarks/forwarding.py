@@ -1,6 +1,6 @@
 """What forwarding costs here and in each installed peer, in front of four stand-in engines. Exits 1 on a miss.
 
-This router runs its default policy with the tokenizer, metrics and the ledger. CPU is that of the router's whole
+This router runs its default policy with the tokenizer, metrics and miss attribution. CPU is that of its whole
 process, so health checks and feeds count. The router has one core, and the load and the engines share the others.
 Each round starts everything afresh, in the other order; medians are shown.
 """

@@ -16,6 +16,19 @@ class Difference(NamedTuple):
 DELIBERATE = [
     # The tokenizer is built as transformers builds it for vLLM. The release split text as tokenizer.json says.
     Difference("test_prompts_have_the_same_tokens", r"'Steps:\n\n1. Open it' has the tokens", r"Steps:\n\n1. Open it"),
+    Difference(
+        "test_every_variable_with_a_rule_is_read_and_refused_by_name", "WARMROUTE_POLICY is read", "MODULE:CLASS"
+    ),
+    *(
+        Difference("test_every_key_keeps_its_types_default_and_range", f".{key} has the maximum", "no upper bound")
+        for key in (
+            "limits.max_body_bytes",
+            "limits.max_held_bytes",
+            "limits.max_requests",
+            "limits.queue_size",
+            "sessions.limit",
+        )
+    ),
 ]
 
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from aiohttp import web
 
-from router.fleet.pools import load_renderer
+from router.fleet.pools import RendererSource, load_renderer
 from tests.support.fed_stand_in import FedStandIn
 from tests.support.stand_in import StandIn, live_router, until
 from tests.support.traffic import words
@@ -164,6 +164,7 @@ async def test_a_slow_engine_costs_a_conversation_only_its_newest_turn_and_is_wa
     hit = engine.cache({"messages": messages})
     router = await enter(live_router([engine], None, tokenize_budget_s=0.3))
     await predicted(router, {"messages": messages})
+    engine.hangs = True
     for number in range(3):
         later = [{"role": "assistant", "content": words(number, 50)}, QUESTION]
         assert hit <= await predicted(router, {"messages": messages + later}) <= hit + 16
@@ -268,6 +269,6 @@ async def test_a_model_that_only_its_engine_renders_needs_no_setting(enter, rend
         (tmp_path / "tokenizer.json").rename(tmp_path / "tiktoken.model")
     engine, body = await enter(Engine(renderer, other_template)), {"messages": [QUESTION]}
     hit = engine.cache(body)
-    router = await enter(live_router([engine], load_renderer(str(tmp_path), None, None)))
+    router = await enter(live_router([engine], load_renderer(RendererSource(str(tmp_path), None, None))))
     assert await predicted(router, body) == hit
     assert [(await described(router))[key] for key in ("tokenizer", "index", "problems")] == ["engine", "exact", []]

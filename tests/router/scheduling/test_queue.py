@@ -95,8 +95,8 @@ def test_a_job_ends_when_it_waits_too_long_or_loses_its_workers_or_is_withdrawn(
     line = Line(wait_s=20)
     line.submit("running", 4000)
 
-    def workers():
-        if line.now_s:
+    def workers(now_s):
+        if now_s:
             raise RequestError("no worker", status=503, code="no_worker")
         return line.placer.workers
 
@@ -111,7 +111,7 @@ def test_a_job_ends_when_it_waits_too_long_or_loses_its_workers_or_is_withdrawn(
 
 def test_a_long_queue_for_one_worker_does_not_block_another():
     line = Line("AB")
-    only = {name: (lambda name=name: [line.workers[name]]) for name in "AB"}
+    only = {name: (lambda now_s, name=name: [line.workers[name]]) for name in "AB"}
     for number in range(200):
         line.submit(number, 3000, workers=only["A"])
     line.submit("first", 3000, workers=only["B"])
