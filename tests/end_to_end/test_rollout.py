@@ -85,6 +85,8 @@ async def test_a_config_map_swap_rolls_out_and_a_bad_file_changes_nothing(start,
         router.signal(signal.SIGHUP)
         await until(lambda: router.log.count("the running configuration stays") == 2)
         swap(3, pool("green", green), listen={"admin_token": "s3cret", "port": 1}, sessions={"cookie": True})
+        await run(wait_for, lambda: "error" in router.get("/rollout"))  # the new token is asked for at once
+        router.admin_headers["Authorization"] = "Bearer s3cret"
         await reaches(router, revision=2, file_error=None, restart_needed=[])
     assert set(statuses) == {(router.url, 200)} and "s3cret" not in router.log
     assert "Set-Cookie" in (await run(router.complete, "hi")).headers

@@ -131,6 +131,7 @@ class Router(Process):
     def __init__(self, *flags, command=("router",), python=sys.executable):
         port, admin_port = free_port(), free_port()
         self.url, self.admin_url = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{admin_port}"
+        self.admin_headers = {}
         self._state_home = tempfile.TemporaryDirectory()  # or a later router on the same port would inherit its state
         self.state_home = Path(self._state_home.name)
         command = [python, *WARMROUTE[1:], *command, "--port", port, "--admin-port", admin_port, *flags]
@@ -146,7 +147,7 @@ class Router(Process):
         return self
 
     def get(self, path):
-        return http.get(self.admin_url + path).json()
+        return http.get(self.admin_url + path, headers=self.admin_headers).json()
 
     def workers(self):
         return {worker["id"]: worker for worker in self.get("/workers")["workers"]}
