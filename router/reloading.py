@@ -23,6 +23,7 @@ from .proxy.front_end import FrontEnd, ProxySettings
 from .replication.aliases import WorkerAliases
 from .replication.state_file import StateFile
 from .rollout.controller import Controller
+from .telemetry.watchers import is_tracing
 from .warmup.hot_prefixes import HotPrefixes
 
 log = logging.getLogger("warmroute.router")
@@ -161,4 +162,5 @@ def proxy_settings(settings: RouterSettings) -> ProxySettings:
         tls_cert=settings.tls_cert,
         tls_key=settings.tls_key,
         drain_s=settings.drain_s,
+        traces=is_tracing(settings.otlp_endpoint),
     )

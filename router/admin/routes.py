@@ -63,8 +63,8 @@ class Admin:
     async def _probe(self, request: web.Request) -> web.Response:
         return json_reply({"status": "ok"} if request.path == "/liveness" else await self._readiness.readiness())
 
-    async def _metrics(self, _: web.Request) -> web.Response:
-        return metrics_reply(self._registry)
+    async def _metrics(self, request: web.Request) -> web.Response:
+        return metrics_reply(request, self._registry)
 
     async def _workers(self, _: web.Request) -> web.Response:
         return json_reply({"workers": self._reports.workers()})

@@ -19,6 +19,7 @@ from worker.protocol.stream_events import Usage
 from ..scheduling.request import StoredId, TokenizedRequest
 from ..scheduling.tenants import ANYONE, Caller
 from ..telemetry.request_log import Outcome
+from ..telemetry.trace_context import TraceContext
 
 
 class NoRetryError(RequestError):
@@ -32,7 +33,7 @@ class Arrival(Struct):
     path: str
     arrival_s: float
     caller: Caller = ANYONE
-    traceparent: str = ""
+    trace: TraceContext | None = None  # only while tracing is on
 
 
 class Leg(Struct):

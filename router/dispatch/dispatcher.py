@@ -64,7 +64,7 @@ class Dispatcher:
     def open(self, arrival: Arrival, now_s: float) -> Request:
         """Raises RequestError for a request that is over a limit, and has then logged it."""
         tenant = arrival.caller.tenant
-        record = Record(arrival.id, arrival.path, None, arrival.arrival_s, tenant, arrival.traceparent)
+        record = Record(arrival.id, arrival.path, None, arrival.arrival_s, tenant, arrival.trace)
         self.log.open(record)
         try:
             self.tenants.enter(tenant, now_s)

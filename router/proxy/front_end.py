@@ -22,6 +22,7 @@ class ProxySettings(Struct, frozen=True, kw_only=True):
     tls_cert: str | None
     tls_key: str | None
     drain_s: float
+    traces: bool
 
 
 class ProxyStats(Struct):

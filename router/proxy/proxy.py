@@ -18,6 +18,7 @@ from worker.protocol.errors import RequestError
 from ..dispatch.contract import Arrival, Dispatching, Ending
 from ..prompts.preprocessor import Preprocessor
 from ..scheduling.tenants import ANYONE, Caller, too_many_requests
+from ..telemetry.watchers import trace_starter
 from .exchange import Exchange
 from .front_end import FleetStatus, ProxySettings, ProxyStats
 from .http.connection import HttpRequest
@@ -45,6 +46,7 @@ class Proxy:
         self.server: Server[Caller] = Server(self, limits)
         self._transport = Transport(limits, client_context(settings.worker_ca))
         self._tls = server_context(settings.tls_cert, settings.tls_key)
+        self._start_trace = trace_starter() if settings.traces else None
         self._dispatcher = dispatcher
         self._status = status
         self._preprocessor = preprocessor
@@ -96,8 +98,9 @@ class Proxy:
             request.refuse(error)
 
     async def _forward(self, request: HttpRequest, caller: Caller) -> None:
-        traceparent = request.headers.get("traceparent", "")[:128]
-        arrival = Arrival(request_id(request.headers), request.path[:256], time.monotonic(), caller, traceparent)
+        scheme = "https" if self._tls else "http"
+        trace = self._start_trace(request.headers, request.method, scheme) if self._start_trace else None
+        arrival = Arrival(request_id(request.headers), request.path[:256], time.monotonic(), caller, trace)
         try:
             opened = await self._dispatcher.open(arrival)
         except RequestError as error:

@@ -17,6 +17,9 @@ def worker_headers(
     headers, stored = end_to_end(client_headers), prepared.request.traits.stored
     headers[REQUEST_ID] = arrival.id
     headers.update(leg.headers)
+    if arrival.trace and arrival.trace.is_root:
+        headers["traceparent"] = arrival.trace.traceparent
+        headers.popall("tracestate", None)
     if prepared.edited_body:
         headers.popall("Content-Encoding", None)
     if prepared.hides_usage or stored.collection:  # the router must be able to read the reply

@@ -15,13 +15,14 @@ from ..scheduling.placer import Decision, Placer
 from ..scheduling.policies import BASELINE_POLICIES
 from .divergence import Divergence, Divergences
 from .miss_attribution import Breakdown, MissAttribution, Prediction, break_down
+from .trace_context import TraceContext
 
 log = logging.getLogger("warmroute.gateway")
 
 KEPT_REQUESTS = 4096
 KEPT_CANDIDATES = 16
 KEPT_FIRST_TOKENS = 1024
-SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600, 1800, 3600, 7200)
 OUTPUT_TOKEN_BUCKETS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
 
 Outcome = Literal["running", "served", "refused", "failed", "broken", "cancelled"]
@@ -88,7 +89,7 @@ class Record(Struct):
     model: str | None
     arrival_s: float
     tenant: str = ""
-    traceparent: str = ""
+    trace: TraceContext | None = None
     streamed: bool = False
     names_session: bool = False  # the client named a session; false for affinity to a stored response
     rendered: bool = True  # false if it could only be matched on its text
@@ -187,9 +188,9 @@ class RequestLog:
         if placement.reason == "session" and placement.policy in BASELINE_POLICIES and record.names_session:
             self._note_session(placement.policy)
         self.held.observe(record.held_s)
+        self.duration.observe(record.duration_s)
         if record.first_byte_s is None or not placement.prediction.prompt_tokens:
             return
-        self.duration.observe(record.duration_s)
         output_tokens = record.output_tokens or 0
         self.output_tokens += output_tokens
         if record.streamed:

@@ -17,7 +17,8 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry
+from prometheus_client.exposition import choose_encoder
 from yarl import URL
 
 from ..protocol.errors import RequestError, SetupError
@@ -97,8 +98,10 @@ def json_reply(value: object, status: int = 200, headers: Mapping[str, str] | No
     )
 
 
-def metrics_reply(registry: CollectorRegistry) -> web.Response:
-    return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+def metrics_reply(request: web.Request, registry: CollectorRegistry) -> web.Response:
+    """In the format that the scraper asks for, and otherwise in the text format 0.0.4, which all can read."""
+    encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+    return web.Response(body=encode(registry), headers={"Content-Type": content_type})
 
 
 def error_reply(error: RequestError, path: str) -> web.Response:

@@ -110,8 +110,8 @@ def build_app(
         position = {"id": feed.worker.id, "epoch": feed.log.epoch, "seq": feed.log.seq}
         return json_reply({"status": "ok", "redis": redis, "feed": position, "compute": model.engine.runner.compute})
 
-    async def metrics(_: web.Request) -> web.Response:
-        return metrics_reply(registry)
+    async def metrics(request: web.Request) -> web.Response:
+        return metrics_reply(request, registry)
 
     async def events(http: web.Request) -> web.StreamResponse:
         return await serve_events(feed, http, settings.admin_token.change_check())

@@ -71,8 +71,8 @@ class Routes:
         )
         return json_reply(health)
 
-    async def _metrics(self, _: web.Request) -> web.Response:
-        return metrics_reply(self._registry)
+    async def _metrics(self, request: web.Request) -> web.Response:
+        return metrics_reply(request, self._registry)
 
     async def _events(self, http: web.Request) -> web.StreamResponse:
         return await serve_events(self._rank(http).feed, http, self._settings.admin_token.change_check())

@@ -63,6 +63,66 @@ async def test_spans_follow_the_callers_sampling_and_mark_failures(collector, fl
     )
 
 
+async def test_a_span_has_the_http_attributes_and_its_parents_tracestate(collector, fleet):
+    router, worker = await fleet(otlp_endpoint=collector.url)
+    states = [("tracestate", "ot=th:8"), ("tracestate", "vendor=1")]
+    await router.post(BODY, headers=[("x-request-id", "served"), ("traceparent", CONTEXT["traceparent"]), *states])
+    worker.answer = failing(500)
+    await router.post(BODY, headers={"x-request-id": "failed"})
+    failed = attributes(await until(lambda: collector.spans.get("failed")))
+    served = collector.spans["served"]
+    assert (served.trace_state, "error.type" in attributes(served)) == ("ot=th:8,vendor=1", False)
+    assert {"http.request.method": "POST", "url.scheme": "http", "error.type": "500"}.items() <= failed.items()
+
+
+@pytest.mark.parametrize("headers", [{}, {"traceparent": "00-nonsense", "tracestate": "vendor=1"}])
+async def test_without_a_clients_context_the_worker_gets_the_routers_own(collector, fleet, headers):
+    router, worker = await fleet(otlp_endpoint=collector.url)
+    await router.post(BODY, headers=headers | {"x-request-id": "root"})
+    span = await until(lambda: collector.spans.get("root"))
+    sent = worker.received[-1][0].headers
+    assert sent.getall("traceparent") == [f"00-{span.trace_id.hex()}-{span.span_id.hex()}-01"]
+    assert (span.parent_span_id, "tracestate" in sent) == (b"", False)
+
+
+async def test_the_worker_is_told_to_sample_the_traces_that_the_router_samples(collector, fleet, monkeypatch):
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "parentbased_traceidratio")
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.5")
+    router, worker = await fleet(otlp_endpoint=collector.url)
+    for number in range(40):
+        await router.post(BODY, headers={"x-request-id": str(number)})
+    await router.post(BODY, headers=CONTEXT | {"x-request-id": "last"})
+    await until(lambda: collector.spans.get("last"))
+    sent = [request.headers for request, _ in worker.received]
+    sampled = {each["x-request-id"] for each in sent if each.get("traceparent", "").endswith("-01")}
+    assert sampled == collector.spans.keys() and 1 < len(sampled) < 41
+
+
+@pytest.mark.parametrize(("name", "path"), [("ENDPOINT", ""), ("TRACES_ENDPOINT", "/v1/traces")])
+async def test_the_standard_variable_alone_turns_tracing_on(collector, fleet, monkeypatch, name, path):
+    monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", collector.url + path)
+    router, _ = await fleet()
+    await router.post(BODY, headers={"x-request-id": "r"})
+    await until(lambda: collector.spans.get("r"))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "warns"),
+    [
+        ("OTEL_SDK_DISABLED", "true", False),
+        ("OTEL_TRACES_EXPORTER", "none", False),
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc", True),
+    ],
+)
+async def test_the_standard_variables_also_keep_it_off(collector, fleet, monkeypatch, caplog, name, value, warns):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
+    monkeypatch.setenv(name, value)
+    router, worker = await fleet()
+    await router.post(BODY)
+    assert (router.app.log.watchers, "traceparent" in worker.received[-1][0].headers) == ([], False)
+    assert ("gets no spans" in caplog.text) == warns
+
+
 async def test_a_collector_that_is_down_fails_no_request(fleet, monkeypatch):
     monkeypatch.setattr("router.telemetry.tracing.EXPORT_TIMEOUT_S", 0.1)
     router, _ = await fleet(otlp_endpoint=f"127.0.0.1:{free_port()}")
@@ -83,7 +143,8 @@ async def test_several_processes_give_one_span_and_one_json_line_for_a_request(c
 
     worker.answer = failing(500)
     await asyncio.to_thread(router.post, "/v1/completions", BODY, headers={"x-request-id": "r2"})
-    await until(lambda: collector.spans.get("r2"))
+    root = await until(lambda: collector.spans.get("r2"))
+    assert worker.received[-1][0].headers["traceparent"] == f"00-{root.trace_id.hex()}-{root.span_id.hex()}-01"
     lines = [json.loads(line) for line in router.log.splitlines()]
     [served] = [line for line in lines if line.get("request_id") == "r1"]
     assert (served["worker"], served["status"], served["prompt_tokens"]) == (worker.id, 200, 100)
