@@ -24,7 +24,7 @@ from .prompts.traits import likely_path
 from .proxy.front_end import ProxySettings, ProxyStats
 from .proxy.http.headers import Headers
 from .proxy.keys import KeyRing
-from .proxy.proxy import check_path
+from .proxy.routes import AllowedRoutes
 from .proxy.worker_headers import worker_headers
 from .scheduling.request import StoredId
 from .settings import settings_without_flags
@@ -128,7 +128,7 @@ class EmbeddedRouter:
         headers = Headers(given_headers)
         headers.setdefault("Content-Type", "application/json")
         path = path or likely_path(parse_object(body))
-        check_path("POST", path)
+        self._routes.check("POST", path)
         arrival = Arrival(request_id(headers), path, time.monotonic(), self._keys.identify(headers))
         opened = await app.dispatcher.open(arrival)
         ending, choice = Ending(), None
@@ -154,6 +154,7 @@ class EmbeddedRouter:
 
     def configure(self, settings: ProxySettings) -> None:
         self._keys = KeyRing(settings.access)
+        self._routes = AllowedRoutes(settings.extra_paths)
         self._worker_api_key = settings.worker_api_key
 
     def abandon(self, url: str) -> None:

@@ -162,5 +162,7 @@ def proxy_settings(settings: RouterSettings) -> ProxySettings:
         tls_cert=settings.tls_cert,
         tls_key=settings.tls_key,
         drain_s=settings.drain_s,
+        cors_origins=settings.cors_origins,
+        extra_paths=settings.extra_paths,
         traces=is_tracing(settings.otlp_endpoint),
     )

@@ -48,6 +48,8 @@ class Format(Enum):
     FLEET_NAME = auto()
     POLICY = auto()
     SESSION_SOURCE = auto()
+    ORIGIN = auto()
+    ROUTE_PATH = auto()
 
 
 @dataclass(frozen=True, eq=False)

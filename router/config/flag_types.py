@@ -56,11 +56,19 @@ def fleet_name(text: str) -> str:
     return text
 
 
-def secret(text: str) -> str:
-    try:
-        return check_secret(text)
-    except SetupError as error:
-        raise ArgumentTypeError(str(error)) from None
+def checked(check: Callable[[str], str]) -> Callable[[str], str]:
+    """For a check that the fleet file shares, and that raises SetupError."""
+
+    def convert(text: str) -> str:
+        try:
+            return check(text)
+        except SetupError as error:
+            raise ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+secret = checked(check_secret)
 
 
 def keyword(text: str) -> str:

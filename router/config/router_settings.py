@@ -89,6 +89,26 @@ class RouterSettings(Struct, kw_only=True):
             needs_restart=True,
         ),
     ] = None
+    cors_origins: Annotated[
+        tuple[str, ...],
+        Setting(
+            "the origins whose pages may call the inference port [from a browser](security.md#browsers), or `*`",
+            format=Format.ORIGIN,
+            key="listen.cors_origins",
+            flag="--cors-origins",
+            metavar="ORIGIN",
+        ),
+    ] = ()
+    extra_paths: Annotated[
+        tuple[str, ...],
+        Setting(
+            "[further paths to forward](security.md#paths), such as `/v1/ocr` or `/v1/threads/*`",
+            format=Format.ROUTE_PATH,
+            key="listen.extra_paths",
+            flag="--extra-paths",
+            metavar="PATH",
+        ),
+    ] = ()
     processes: Annotated[
         int,
         Meta(ge=1, le=256),

@@ -10,9 +10,10 @@ from msgspec import NODEFAULT, inspect
 
 from .declaration import Field, Format, Setting, alternatives, plain_text
 from .flag_parser import Parser
-from .flag_types import fleet_name, keyword, number, number_above, secret, whole
+from .flag_types import checked, fleet_name, keyword, number, number_above, secret, whole
 from .policy_names import spelled
 from .router_settings import SETTINGS
+from .web_addresses import origin, route_path
 
 
 def add_router_flags(parser: Parser, *, for_up: bool = False) -> None:
@@ -86,6 +87,10 @@ def _converter(setting: Setting, kind: inspect.Type) -> Callable[[str], object]:
         return fleet_name
     if setting.format is Format.POLICY:
         return spelled
+    if setting.format is Format.ORIGIN:
+        return checked(origin)
+    if setting.format is Format.ROUTE_PATH:
+        return checked(route_path)
     return str
 
 

@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from worker.protocol.stream_events import Usage
-from worker.rendering.chat import COMPLETIONS, RESPONSES
+from worker.rendering.chat import COMPLETIONS, GENERATE, GENERATE_TOKENS, MATCHED_PATHS, RESPONSES
 
 from ..scheduling.worker_view import WorkerView
 from .control import CONTROL_FAULTS, Control, RefusedError, describe
@@ -19,11 +19,13 @@ from .member import Member
 
 log = logging.getLogger("warmroute.fleet")
 
+CHECKED_PATHS = (*MATCHED_PATHS, GENERATE, GENERATE_TOKENS)  # those whose replies count hits
 TIMEOUT_S = 120.0
 RETRY_S = 1.0
 STRAGGLER_S = 2.0  # once one worker has passed, the first requests wait this long for the others
 SPARE_WORDS = 64
 _NOT_SERVED = (400, 404, 405, 413, 415, 422, 501)
+_TOKEN_IDS = range(100, 200)  # in every vocabulary
 _WORDS = "red blue green white black stone river cloud bread horse chair light".split()
 
 
@@ -127,6 +129,10 @@ def _new_request(member: Member, path: str) -> dict[str, Any]:
     body: dict[str, Any] = {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
     if path == COMPLETIONS:
         body = {"prompt": text, "max_tokens": 1}
+    elif path == GENERATE:
+        body = {"text": text, "sampling_params": {"max_new_tokens": 1}}
+    elif path == GENERATE_TOKENS:
+        body = {"token_ids": [secrets.choice(_TOKEN_IDS) for _ in range(words)], "sampling_params": {"max_tokens": 1}}
     elif path == RESPONSES:
         body = {"input": text, "max_output_tokens": 16, "store": False}  # the least that OpenAI allows
     model = member.base_model or member.pool.model

@@ -28,6 +28,7 @@ from .conversations import ChangedError, Conversations, Known
 from .edits import splice
 from .engine_tokens import EngineTokenizer
 from .hash_memory import HashMemory
+from .native_routes import NATIVE_PATHS, POOLING_PATHS, as_completion
 from .queries import Query, given_tokens, queries
 from .resumable import is_resumable
 from .session_names import SessionNames
@@ -90,7 +91,7 @@ class Preprocessor:
         self, method: str, path: str, headers: Mapping[str, str], body: bytes, caller: Caller
     ) -> Prepared:
         """A body that neither the router nor an engine can tokenize is matched on its text: the worker is its judge."""
-        if method == "POST" and path in MATCHED_PATHS:
+        if method == "POST" and (path in MATCHED_PATHS or path in NATIVE_PATHS):
             return (await self._read(path, headers, body, caller)).prepared
         read = partial(self._pass_through, method, path, headers, body, caller, self.catalog())
         return read() if _is_light(headers, body) else await _on_thread(read)
@@ -126,7 +127,7 @@ class Preprocessor:
         fields, edited_body = self._any_body(headers, body, caller, catalog) if body else ({}, None)
         model = model_in(fields)
         stored = _checked_use(method, path, fields, caller)
-        if method == "POST" and not stored.named:
+        if method in ("POST", "PUT") and not stored.named:
             catalog.require_model(model)
         return Prepared(TokenizedRequest([], 0, plain_traits(headers, caller, model, stored)), edited_body=edited_body)
 
@@ -222,12 +223,16 @@ class Preprocessor:
         stored = _checked_use("POST", path, fields, caller) if path == RESPONSES else NO_USE
         if not stored.named:
             catalog.require_model(model)
-        session_name, set_cookie = self._names.find_or_make(headers, fields)
+        session_name, set_cookie = (None, None) if path in POOLING_PATHS else self._names.find_or_make(headers, fields)
+        has_tokens = True
+        if path in NATIVE_PATHS:
+            fields, has_tokens = as_completion(path, fields)
+            path = COMPLETIONS
         traits = prompt_traits(headers, fields, caller, model, stored, session_name)
         variants = Variants(fields, catalog.adapter(model, fields.get("lora_path")), traits, catalog.groups(model))
         refusal = None
         asked = {}
-        for tokenization in variants.groups:
+        for tokenization in variants.groups if has_tokens else ():
             ask = tokenization.asked is not None
             try:
                 prompts = known.prompts(tokenization, fields) if known else _prompts(tokenization, path, fields)

@@ -8,7 +8,7 @@ from xxhash import xxh3_128_digest
 
 from worker.protocol.errors import RequestError
 from worker.protocol.hashing import pack_tokens
-from worker.rendering.chat import COMPLETIONS
+from worker.rendering.chat import COMPLETIONS, MATCHED_PATHS
 from worker.rendering.media import mark_media
 from worker.rendering.renderer import Prompt
 
@@ -33,6 +33,8 @@ class Query(Struct):
 
 def queries(path: str, fields: dict[str, Any], tokenization: TokenizationProfile, scope: str) -> list[Query]:
     """Empty for a request that `/tokenize` cannot answer for. Keys hold only within one `scope`."""
+    if path not in MATCHED_PATHS:
+        return []
     try:
         served = _completions(fields) if path == COMPLETIONS else _chats(path, fields, tokenization)
         bodies = map(tokenization.engine.tokenize_body, served)

@@ -3,6 +3,7 @@
 A route that is not known to be stateless is taken to store, so a new engine's jobs are kept apart from the start.
 """
 
+import re
 from typing import Any
 
 import msgspec
@@ -18,7 +19,7 @@ FILES = "files"
 CONVERSATIONS = "conversations"
 _STATELESS = frozenset(
     "chat completions messages embeddings rerank score classify pooling tokenize detokenize moderations audio "
-    "decisions".split()
+    "decisions systemone generate".split()
 )
 # A GET of one of these lists every client's items, and the next segment of a path is an item's id.
 _COLLECTIONS = frozenset(
@@ -29,12 +30,13 @@ _ACTIONS = frozenset("generations edits variations sync".split())
 _STATELESS_ACTIONS = frozenset("input_tokens compact render".split())
 _SHARED_READS = (["audio", "voices"], ["actions", "metadata"])
 _ID_FIELDS = {"previous_response_id": RESPONSES, "conversation": CONVERSATIONS, "input_file_id": FILES}
+_VERSION = re.compile(r"^(/inference)?/v[0-9]+(?=/.)")
 _CHOSEN_ID_FIELDS = ("request_id", "rid", "id")
 
 
 def stored_use(method: str, path: str, fields: dict[str, Any]) -> StoredUse:
     """Which stored items a request names, and whether it creates one. `path` is such as /v1/responses/ID."""
-    segments = path.strip("/").split("/")[1:]
+    segments = _VERSION.sub("", path).strip("/").split("/")
     collection = segments[0].lower()
     item = segments[1] if len(segments) > 1 else None
     if method != "POST":

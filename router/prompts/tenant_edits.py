@@ -5,6 +5,10 @@ from typing import Any
 from worker.protocol.errors import RequestError
 
 from ..scheduling.tenants import Caller
+from .native_routes import POOLING_INPUTS
+
+# SGLang's /generate takes these from an orchestrator: they name stored KV, a loaded adapter and other processes.
+_ORCHESTRATORS_FIELDS = ("kv_hints", "lora_id", "http_worker_ipc", "encoder_urls")
 
 
 def tenant_edits(fields: dict[str, Any], caller: Caller) -> dict[str, object]:
@@ -15,6 +19,9 @@ def tenant_edits(fields: dict[str, Any], caller: Caller) -> dict[str, object]:
         return {}
     if fields.get("session_params"):
         raise _shared("session_params", "an engine's session")
+    for name in _ORCHESTRATORS_FIELDS:
+        if fields.get(name):
+            raise _shared(name, "a part of the engine")
     edits: dict[str, object] = {}
     if (chosen := fields.get("rid")) is not None:  # SGLang refuses one that anyone else is using
         many = isinstance(chosen, list)
@@ -22,6 +29,8 @@ def tenant_edits(fields: dict[str, Any], caller: Caller) -> dict[str, object]:
     if caller.isolated:
         if _names_media(fields):
             raise _shared("uuid", "an image or a sound in the engine's cache")
+        if isinstance(fields.get("features"), dict):  # vLLM looks their hashes up in its media cache
+            raise _shared("features", "an image or a sound in the engine's cache")
         edits["cache_salt"] = caller.salt(fields.get("cache_salt"))
     return edits
 
@@ -32,15 +41,22 @@ def scoped_id(chosen: object, caller: Caller) -> str:
 
 def _names_media(fields: dict[str, Any]) -> bool:
     """vLLM takes a part's `uuid` as the key of its media cache, whatever the salt."""
-    for name in ("messages", "input"):
-        turns = fields.get(name)
-        if type(turns) is not list or (turns and type(turns[0]) is int):
+    if _has_uuid(fields.get("content_parts")):
+        return True
+    for name in POOLING_INPUTS:  # a chat's `messages` and a response's `input` are among them
+        given = fields.get(name)
+        turns = given if type(given) is list else [given]
+        if turns and type(turns[0]) is int:
             continue
         for turn in turns:
-            parts = turn.get("content") if type(turn) is dict else None
-            if type(parts) is list and any(type(part) is dict and part.get("uuid") is not None for part in parts):
-                return True
+            for each in turn if type(turn) is list else (turn,):  # a batch has a list of turns for each chat
+                if type(each) is dict and _has_uuid(each.get("content")):
+                    return True
     return False
+
+
+def _has_uuid(parts: object) -> bool:
+    return type(parts) is list and any(type(part) is dict and part.get("uuid") is not None for part in parts)
 
 
 def _shared(name: str, thing: str) -> RequestError:

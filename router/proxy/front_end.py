@@ -22,6 +22,8 @@ class ProxySettings(Struct, frozen=True, kw_only=True):
     tls_cert: str | None
     tls_key: str | None
     drain_s: float
+    cors_origins: tuple[str, ...]
+    extra_paths: tuple[str, ...]
     traces: bool
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import socket
 import time
 from collections.abc import AsyncIterator
@@ -26,14 +25,10 @@ from .http.headers import Headers
 from .http.server import Server
 from .http.transport import Transport
 from .keys import KeyRing
+from .routes import AllowedRoutes
 
 PROBES = ("/liveness", "/readiness", "/health")
 MODELS = "/v1/models"
-# Plain segments only, so that no worker can read the path as another one.
-_PLAIN_PATH = re.compile(r"/v1(/[\w:@-][\w.:@-]*)+/?", re.ASCII)
-_ENGINE_ADMIN_PATH = re.compile(
-    r"/v1/((un)?load_lora_adapter|set_lora|(un)?merge_lora|loads?\b|admin\b|internal\b)", re.IGNORECASE
-)
 
 
 class Proxy:
@@ -52,10 +47,12 @@ class Proxy:
         self._preprocessor = preprocessor
         self._settings = settings
         self._keys = KeyRing(settings.access)
+        self._routes = AllowedRoutes(settings.extra_paths)
 
     def configure(self, settings: ProxySettings) -> None:
         self._settings = settings
         self._keys = KeyRing(settings.access)
+        self._routes = AllowedRoutes(settings.extra_paths)
         self.server.configure(settings.rules.limits)
         self._transport.configure(settings.rules.limits)
         if self._tls and settings.tls_cert:
@@ -79,7 +76,7 @@ class Proxy:
     def screen(self, request: HttpRequest) -> Caller:
         """Before the body is read, so that a stranger cannot fill the router's memory."""
         if not _is_own(request):
-            check_path(request.method, request.path)
+            self._routes.check(request.method, request.path)
         elif request.path in PROBES:
             return ANYONE
         caller = self._keys.identify(request.headers)
@@ -136,12 +133,6 @@ class Proxy:
             if card["id"] == name:
                 return card
         raise RequestError(f"the model {name!r} is not served here", status=404, code="model_not_found")
-
-
-def check_path(method: str, path: str) -> None:
-    """Raises RequestError for a path that is not forwarded."""
-    if not _PLAIN_PATH.fullmatch(path) or _ENGINE_ADMIN_PATH.match(path):
-        raise RequestError(f"Not Found: {method} {path[:200]}", status=404)
 
 
 def _is_own(request: HttpRequest) -> bool:

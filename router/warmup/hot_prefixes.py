@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from worker.net.http import parse_object
 from worker.protocol.errors import RequestError
+from worker.rendering.chat import MATCHED_PATHS
 
 MIN_TOKENS = 64
 MAX_BODY_BYTES = 1 << 20
@@ -70,7 +71,7 @@ class HotPrefixes:
         return known is None or not known.shared
 
     def note_body(self, block_hash: int, seen: HotPrefix, now_s: float) -> None:
-        if not self._enabled or len(seen.body) > MAX_BODY_BYTES:
+        if not self._enabled or len(seen.body) > MAX_BODY_BYTES or seen.path not in MATCHED_PATHS:
             return
         known = self._by_hash.get(block_hash)
         if known is None:

@@ -14,7 +14,9 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 MESSAGES = "/v1/messages"
 RESPONSES = "/v1/responses"
-MATCHED_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)  # the routes whose prompts a router matches
+MATCHED_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)  # the routes whose prompts a router renders and matches
+GENERATE = "/generate"  # SGLang's own form of a completion
+GENERATE_TOKENS = "/inference/v1/generate"  # vLLM's
 
 Message = dict[str, Any]
 
