@@ -1,8 +1,9 @@
 """Pins: references that keep a prefix on the device, within a budget.
 
 A named pin is an operator's. It reserves its share of the budget when its request arrives, so that an excess is refused
-at once, and is activated when the prefix has been computed. An unnamed pin is a client's (`pin_prefix`), and is evicted
-when a request or a later pin needs its room. So no reply to one client depends on another's pins.
+at once. It is activated when the prefix has been computed, and only then displaces other pins, so one that fails costs
+none. An unnamed pin is a client's (`pin_prefix`), and is evicted when a request or a later pin needs its room. So no
+reply to one client depends on another's pins.
 
 Overlapping pins share blocks, and the budget counts each block once.
 """
@@ -59,8 +60,8 @@ class Pins:
         self.held: dict[str, Pin] = {}  # the active pins, by name
         self._pool = pool
         self._reserved: set[Pin] = set()
-        self._counts: Counter[int] = Counter()  # by block hash: active pins, and reserved named ones
-        self._named_counts: Counter[int] = Counter()
+        self._counts: Counter[int] = Counter()  # by block hash: the active pins
+        self._named_counts: Counter[int] = Counter()  # the named pins, active or reserved
         self._unnamed_refs: Counter[Block] = Counter()
 
     @property
@@ -69,14 +70,18 @@ class Pins:
 
     @property
     def named_blocks(self) -> int:
-        return len(self._named_counts)
+        """What named pins will hold once the reserved ones are active."""
+        return self.named_blocks_beside(())
 
     def __contains__(self, block_hash: int) -> bool:
         return block_hash in self._counts
 
     def named_blocks_beside(self, hashes: Iterable[int]) -> int:
-        """The blocks of named pins, other than these."""
-        return self.named_blocks - sum(block_hash in self._named_counts for block_hash in hashes)
+        """`named_blocks`, less these."""
+        counts = self._named_counts
+        outgoing = self._blocks_only_of({pin.name for pin in self._reserved if pin.named})
+        among = sum(block_hash in counts and block_hash not in outgoing for block_hash in hashes)
+        return len(counts) - len(outgoing) - among
 
     def evictable_blocks(self) -> set[Block]:
         """The blocks that only unnamed pins keep from eviction."""
@@ -84,7 +89,7 @@ class Pins:
 
     def check_unnamed(self, hashes: Collection[int]) -> None:
         """Raises unless these distinct blocks fit in the budget beside the named pins."""
-        if not self._fits_unnamed(hashes):
+        if len(hashes) + self.named_blocks_beside(hashes) > self.budget_blocks:
             size = self._pool.block_size
             raise RequestError(
                 f"pinning {len(hashes) * size} tokens would exceed what named pins leave of the pin budget of "
@@ -97,7 +102,10 @@ class Pins:
     def reserve(self, spec: PinSpec, hashes: list[int], now_s: float) -> Pin:
         pin = Pin(spec, hashes)
         if pin.named:
-            self._take_budget(pin, now_s)
+            self._check_named(pin)
+            self._named_counts.update(hashes)
+            if len(self._named_counts) > self._pool.device_blocks and pin.name in self.held:
+                self._release(self.held.pop(pin.name), now_s)  # the cache cannot hold it beside the pin it replaces
         else:
             self.check_unnamed(hashes)
         self._reserved.add(pin)
@@ -111,18 +119,19 @@ class Pins:
         if pin not in self._reserved or len(blocks) < len(pin.hashes):
             return
         self._reserved.remove(pin)
-        if not (pin.named or self._fits_unnamed(pin.hashes)):
+        if not pin.named and self._named_blocks_with(pin) > self.budget_blocks:
             return
         pin.blocks = blocks[: len(pin.hashes)]
         pin.made_s = now_s
         self._pool.retain(pin.blocks, now_s)
+        self._counts.update(pin.hashes)
         if not pin.named:
-            self._take_budget(pin, now_s)
             self._unnamed_refs.update(pin.blocks)
         if earlier := self.held.pop(pin.name, None):
             if not pin.named:  # a second client's shorter time must not replace the first's
                 pin.ttl_s = max(pin.ttl_s, earlier.ttl_s)
             self._release(earlier, now_s)
+        self._trim_to_budget(now_s)
         self.held[pin.name] = pin
 
     def cancel(self, pin: Pin, now_s: float) -> None:
@@ -130,7 +139,7 @@ class Pins:
         if pin in self._reserved:
             self._reserved.remove(pin)
             if pin.named:
-                self._release(pin, now_s)
+                _count_down(self._named_counts, pin.hashes)
 
     def remove(self, name: str, now_s: float) -> bool:
         for reserved in [pin for pin in self._reserved if pin.name == name]:
@@ -161,46 +170,39 @@ class Pins:
                 self._release(self.held.pop(pin.name), now_s)
         return True
 
-    def _fits_unnamed(self, hashes: Collection[int]) -> bool:
-        return len(hashes) + self.named_blocks_beside(hashes) <= self.budget_blocks
+    def _named_blocks_with(self, pin: Pin) -> int:
+        """The blocks of `pin` and of every named pin, whether it is active, reserved or about to be replaced."""
+        return len(self._named_counts) + sum(block_hash not in self._named_counts for block_hash in pin.hashes)
 
-    def _take_budget(self, pin: Pin, now_s: float) -> None:
-        for other in self._to_make_room(pin):
-            self.remove(other.name, now_s)
-        self._counts.update(pin.hashes)
-        if pin.named:
-            self._named_counts.update(pin.hashes)
+    def _blocks_only_of(self, names: Iterable[str]) -> set[int]:
+        """The blocks that the active named pins of these names share with no other named pin."""
+        pins = [self.held[name] for name in names if name in self.held and self.held[name].named]
+        own = Counter(block_hash for pin in pins for block_hash in pin.hashes)
+        return {block_hash for block_hash, count in own.items() if count == self._named_counts[block_hash]}
 
-    def _to_make_room(self, pin: Pin) -> list[Pin]:
-        """The pins to evict so that `pin` fits the budget: the named one that it replaces, then unnamed ones."""
-        wanted = set(pin.hashes)
-        new_blocks = sum(block_hash not in self._counts for block_hash in wanted)
-        excess = len(self._counts) + new_blocks - self.budget_blocks
+    def _check_named(self, pin: Pin) -> None:
+        """Raises unless it fits the budget in place of the pin that it replaces, and of all unnamed ones."""
+        freed = self._blocks_only_of([pin.name]).difference(pin.hashes)
+        excess = self._named_blocks_with(pin) - len(freed) - self.budget_blocks
         if excess <= 0:
-            return []
-        displaced: list[Pin] = []
-        released: Counter[int] = Counter()
-        for other in self._displaceable_by(pin):
-            displaced.append(other)
-            released.update(other.hashes)
-            for block_hash in other.hashes:
-                if released[block_hash] == self._counts[block_hash] and block_hash not in wanted:
-                    excess -= 1
-            if excess <= 0:
-                return displaced
-        assert pin.named, "an unnamed pin is first checked against the named ones"
+            return
         size = self._pool.block_size
+        pinned_blocks = len(self._counts.keys() | self._named_counts.keys())
         raise RequestError(
-            f"pinning {len(wanted) * size} tokens would exceed the pin budget of {self.budget_blocks * size} "
-            f"tokens by {excess * size}; {len(self._counts) * size} are pinned now. "
+            f"pinning {len(pin.hashes) * size} tokens would exceed the pin budget of {self.budget_blocks * size} "
+            f"tokens by {excess * size}; {pinned_blocks * size} are pinned now. "
             "Remove a pin, or raise --pin-budget or --cache-tokens",
             status=409,
             code="pin_budget_exceeded",
         )
 
-    def _displaceable_by(self, pin: Pin) -> list[Pin]:
-        replaced = [self.held[pin.name]] if pin.named and pin.name in self.held else []
-        return replaced + self._unnamed_by_last_use()
+    def _trim_to_budget(self, now_s: float) -> None:
+        if len(self._counts) <= self.budget_blocks:
+            return
+        for pin in self._unnamed_by_last_use():
+            self._release(self.held.pop(pin.name), now_s)
+            if len(self._counts) <= self.budget_blocks:
+                return
 
     def _unnamed_by_last_use(self) -> list[Pin]:
         return sorted((pin for pin in self.held.values() if not pin.named), key=lambda pin: pin.blocks[-1].used_s)

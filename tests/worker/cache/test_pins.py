@@ -156,3 +156,41 @@ def test_a_waiting_request_that_a_pin_crowds_out_fails_instead_of_hanging():
     pins.activate(pins.reserve(PinSpec(32, "a"), chain.hashes, 0), stepper.pool.match(chain, 8), 0)
     stepper.drain()
     assert [each.error.status for each in stepper.outputs if each.request is waiting] == [400]
+
+
+@pytest.mark.parametrize("displaced", ["a", None])
+def test_a_named_pin_that_fails_midway_displaces_nothing(displaced):
+    stepper = Stepper(step_tokens=8)
+    earlier = pin(stepper, tokens(1, 32), displaced).pin
+    failing = stepper.add(tokens(2, 32), pin=PinSpec(32, "a"))
+    stepper.step()
+    stepper.scheduler.abort(failing, 0)
+    pins = stepper.scheduler.pins
+    assert (list(pins.held.values()), pins.pinned_blocks, pins.named_blocks) == ([earlier], 8, 8 if displaced else 0)
+
+
+def test_a_pin_and_its_replacement_are_not_both_counted_against_a_request():
+    stepper = Stepper()
+    pin(stepper, tokens(1, 32), "a")
+    stepper.add(tokens(2, 32), pin=PinSpec(32, "a"))
+    request = stepper.add(tokens(3, 32))
+    assert stepper.scheduler.load().pinned_tokens == 32
+    stepper.drain()
+    assert len(output(request)) == 1
+
+
+def test_the_room_of_a_pin_is_not_given_out_while_its_replacement_may_fail():
+    stepper = Stepper()
+    pin(stepper, tokens(1, 32), "a")
+    stepper.add(tokens(2, 8), pin=PinSpec(8, "a"))
+    with pytest.raises(RequestError, match="pin budget"):
+        stepper.add(tokens(3, 16), pin=PinSpec(16, "b"))
+    stepper.drain()
+    assert pin(stepper, tokens(3, 16), "b").pin.blocks
+
+
+def test_a_pin_is_replaced_even_if_the_cache_cannot_hold_both():
+    stepper = Stepper(pin_budget=0.9)
+    pin(stepper, tokens(1, 48), "a")
+    replacement = stepper.run(tokens(2, 48), pin=PinSpec(48, "a"), warming=True)
+    assert stepper.scheduler.pins.held == {"a": replacement.pin}
