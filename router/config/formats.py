@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from worker.net.http import normalize_url
+from worker.net.redis_url import parse_redis_url
 from worker.net.secrets import check_secret
 from worker.protocol.errors import SetupError
 
@@ -80,8 +81,14 @@ def _url(text: str, where: Location) -> str:
 
 
 def _redis_url(text: str, where: Location) -> str:
-    if not re.match(r"(redis[a-z+-]*|unix)://", text, re.IGNORECASE):
-        raise SetupError("must be a Redis URL, like redis://127.0.0.1:6379/0")
+    """The file may be checked on another machine than the router's, so a certificate that is not here only warns."""
+    url = parse_redis_url(text)
+    if url.warning:
+        where.warn(url.warning)
+    try:
+        url.check_files()
+    except SetupError as error:
+        where.warn(f"a router would not start here: {error}")
     return text
 
 

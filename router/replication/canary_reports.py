@@ -1,13 +1,19 @@
 """Shares each router's canary metrics during a rollout, so that the gates are judged on the whole fleet's traffic."""
 
+import logging
+
 import msgspec
 from msgspec import Struct
 
 from worker.net.redis_link import RedisLink, expiring
+from worker.protocol.feed import MAX_COUNT
 
 from ..scheduling.canary import CanaryMetrics
 
+log = logging.getLogger("warmroute.rollout")
+
 REPORTS_TTL_MS = 60_000
+MAX_LOG_TTFT = 30.0
 
 
 class CanaryStep(Struct):
@@ -42,7 +48,7 @@ class CanaryReports:
         reports = {}
         outdated = []
         for field, encoded in zip(flat[::2], flat[1::2], strict=True):
-            report = _decode(encoded)
+            report = _decode(field, encoded)
             if report is None or report.revision < own.revision:
                 outdated.append(field)
             elif report.revision == own.revision:
@@ -52,8 +58,24 @@ class CanaryReports:
         return reports
 
 
-def _decode(data: bytes) -> CanaryReport | None:
+def _decode(router_id: bytes, data: bytes) -> CanaryReport | None:
     try:
-        return msgspec.json.decode(data, type=CanaryReport)
-    except (ValueError, RecursionError):
+        report = msgspec.json.decode(data, type=CanaryReport)
+        for step in report.models.values():
+            _check_ranges(step.new)
+            _check_ranges(step.old)
+    except (ValueError, RecursionError) as error:
+        log.warning("dropping the canary metrics of router %r: %s", router_id.decode(errors="replace"), error)
         return None
+    return report
+
+
+def _check_ranges(metrics: CanaryMetrics) -> None:
+    """Raises ValueError for numbers that no requests add up to, and on which the gates could overflow."""
+    counts = [metrics.samples, metrics.errors]
+    for sums in metrics.kinds.values():
+        counts += [sums.requests, sums.prompt_tokens, sums.cached_tokens, sums.uncounted]
+        if abs(sums.log_ttft) > MAX_LOG_TTFT * sums.requests:
+            raise ValueError("its times to first token are out of range")
+    if not all(0 <= count <= MAX_COUNT for count in counts):
+        raise ValueError("a count is out of range")

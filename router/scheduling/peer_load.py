@@ -4,6 +4,7 @@ import math
 
 from msgspec import Struct
 
+from worker.protocol.feed import Count, Seconds
 from worker.protocol.hashing import unpack_hashes
 
 from .kv_use import KvInUse, KvReservation
@@ -14,12 +15,12 @@ OVERDUE_SHARE = 0.25  # of queued prefill, still counted when it should have end
 class Share(Struct, array_like=True):
     """One sender's part of a worker's load."""
 
-    in_flight: int = 0
-    context_tokens: int = 0
-    queued_s: float = 0.0
-    private_tokens: int = 0
+    in_flight: Count = 0
+    context_tokens: Count = 0
+    queued_s: Seconds = 0.0
+    private_tokens: Count = 0
     sampled_hashes: bytes = b""  # packed: see kv_use.py
-    overdue_s: float = 0.0  # of the held request that has reserved the worker, if one has
+    overdue_s: Seconds = 0.0  # of the held request that has reserved the worker, if one has
 
     def reservation(self) -> KvReservation:
         return KvReservation(

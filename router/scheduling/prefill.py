@@ -11,6 +11,7 @@ DEFAULT_TOKEN_S = 27e-6
 FASTEST_TOKEN_S, SLOWEST_TOKEN_S = 1e-6, 0.1
 WORKER_SPREAD = 8  # how many times faster or slower than its fleet a worker can count as
 MIN_SAMPLE_TOKENS = 32
+MIN_SAMPLE_S = 1e-6
 KEPT_SHARE = 0.98  # of the past, at each sample
 MIN_SAMPLES = 4
 SAME_SPEED_SHARE = 0.15
@@ -78,4 +79,4 @@ def counted_prefill(before: Load, after: Load) -> tuple[float, float] | None:
     tokens, seconds = after.prefill_tokens - before.prefill_tokens, after.prefill_s - before.prefill_s
     if after.prefills != before.prefills + 1 or before.waiting or after.waiting:
         return None
-    return (prefill_work(0, tokens), seconds) if tokens >= MIN_SAMPLE_TOKENS and 0 < seconds < math.inf else None
+    return (prefill_work(0, tokens), seconds) if tokens >= MIN_SAMPLE_TOKENS and seconds >= MIN_SAMPLE_S else None

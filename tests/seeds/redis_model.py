@@ -60,6 +60,9 @@ class RedisModel:
         arguments = _lua.table(*rest[int(count) :])
         return _from_lua(_compiled[source](lambda *command: _to_lua(self.run(*command)), keys, arguments))
 
+    def _info(self, _section):
+        return b"maxmemory:0\r\nmaxmemory_policy:noeviction\r\n"
+
     def _time(self):
         return [b"%d" % time.time(), b"0"]
 

@@ -6,6 +6,7 @@ RESP2.
 """
 
 import asyncio
+import logging
 import time
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ from ..protocol.redis_layout import FleetKeys
 from .redis_url import Address, parse_redis_url
 from .timeouts import running_timeout
 
+log = logging.getLogger("warmroute.redis")
+
 TIMEOUT_S = 1.5  # for one exchange, so a blocking read must ask for much less
 REDISCOVER_S = 2.0
 REDIS_FAULTS = (RedisError, OSError, TimeoutError)
@@ -30,6 +33,14 @@ _EXPIRING = "redis.call(ARGV[2], KEYS[1], unpack(ARGV, 3)) redis.call('PEXPIRE',
 
 Command = tuple[str | bytes | int, ...]
 Masters = list[tuple[int, Address]]  # each with the first slot of a range that it serves, in order
+
+
+class WrongTypeError(RedisError):
+    """One key holds another type than the command needs. Redis itself is well."""
+
+
+def is_wrong_type(reply: object) -> bool:
+    return isinstance(reply, ResponseError) and "WRONGTYPE" in str(reply)
 
 
 def script(source: str, keys: Sequence[str], *arguments: str | bytes | int) -> Command:
@@ -49,6 +60,9 @@ class RedisLink:
 
     def __init__(self, url: str, fleet: str | None = None) -> None:
         self.url = parse_redis_url(url)
+        self.url.check_files()
+        if self.url.warning:
+            log.warning("%s", self.url.warning)
         self.keys = FleetKeys(fleet)
         self.interruptions = 0  # counts errors and failovers, after which a command may reach another copy of the data
         self._pools: dict[tuple[Address, bool], ConnectionPool] = {}
@@ -76,8 +90,24 @@ class RedisLink:
                 self._masters_known = False
                 await asyncio.gather(*(pool.disconnect(inuse_connections=False) for pool in self._pools.values()))
             if isinstance(reply, ResponseError) and not keep_errors:
-                raise RedisError(self.url.redact(str(reply)))
+                raise self.refusal(reply)
         return replies
+
+    def refusal(self, reply: ResponseError) -> RedisError:
+        """What to raise for an error that `keep_errors` has kept."""
+        kind = WrongTypeError if is_wrong_type(reply) else RedisError
+        return kind(self.url.redact(str(reply)))
+
+    async def eviction_policy(self) -> str | None:
+        """The `maxmemory-policy` of a master that drops keys when it is full. None also if `INFO` is refused."""
+        for address in dict.fromkeys(address for _, address in await self._known_masters()):
+            [info] = await self._exchange(address, [("INFO", "memory")])
+            lines = info.decode(errors="replace").splitlines() if isinstance(info, bytes) else []
+            fields = dict(line.split(":", 1) for line in lines if ":" in line)
+            policy = fields.get("maxmemory_policy", "noeviction")
+            if policy != "noeviction" and fields.get("maxmemory") != "0":
+                return policy
+        return None
 
     async def aclose(self) -> None:
         if self._discovery:

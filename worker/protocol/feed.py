@@ -5,13 +5,21 @@ either may be added within a version. Every set of block hashes is closed under 
 """
 
 from enum import StrEnum
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 FEED_VERSION = 1
 OWN_ENGINE = "warmroute"
 MAX_RANKS = 256
+MAX_COUNT = 1 << 53
+MAX_BLOCK_SIZE = 1 << 20
+
+# Decoding holds every number that another process sends to a range, so no arithmetic on it can overflow.
+Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
+Seconds = Annotated[float, Meta(ge=-1e12, le=1e12)]
+Name = Annotated[str, Meta(min_length=1, max_length=4096)]
 
 _CHECKPOINT_BITS = int.from_bytes(b"chkpoint")
 
@@ -58,16 +66,16 @@ class HitLimits(Struct, frozen=True):
 class Announcement(Struct, frozen=True):
     """Who a worker is, and what a router needs to compute its block hashes. A new block size needs a new epoch."""
 
-    id: str
+    id: Name
     url: str  # where it serves inference
     models: tuple[str, ...]
-    block_size: int  # 0 while a sidecar does not know it
-    capacity_tokens: int  # likewise
-    host_capacity_tokens: int = 0
+    block_size: Annotated[int, Meta(ge=0, le=MAX_BLOCK_SIZE)]  # 0 while a sidecar does not know it
+    capacity_tokens: Count  # likewise
+    host_capacity_tokens: Count = 0
     fingerprint: str | None = None  # of tokenizer and chat template
-    rank: int = 0  # each data-parallel rank has a cache and a feed of its own
-    ranks: int = 1
-    engine: str = OWN_ENGINE  # or "vllm" or "sglang"
+    rank: Count = 0  # each data-parallel rank has a cache and a feed of its own
+    ranks: Annotated[int, Meta(ge=1, le=MAX_COUNT)] = 1
+    engine: str = OWN_ENGINE  # or "vllm" or "sglang"; a reader takes any other name for a plain OpenAI server
     feed_url: str | None = None  # a sidecar's own address
     hit_limits: HitLimits = HitLimits()
 
@@ -75,24 +83,24 @@ class Announcement(Struct, frozen=True):
 class Load(Struct, frozen=True):
     """A worker's queue and free KV, sent with every status."""
 
-    waiting: int = 0
-    running: int = 0
-    free_tokens: int = 0  # KV that no running request or pin holds
-    waiting_tokens: int = 0  # prompt tokens of the waiting requests
-    pinned_tokens: int = 0
+    waiting: Count = 0
+    running: Count = 0
+    free_tokens: Count = 0  # KV that no running request or pin holds
+    waiting_tokens: Count = 0  # prompt tokens of the waiting requests
+    pinned_tokens: Count = 0
     # Totals since the engine started, by its own clock: prompts prefilled, their tokens that it computed, and the time.
-    prefills: int = 0
-    prefill_tokens: int = 0
-    prefill_s: float = 0.0
-    checkpoints: int = 0  # how many of the listed hashes are checkpoints, and not blocks
+    prefills: Count = 0
+    prefill_tokens: Count = 0
+    prefill_s: Seconds = 0.0
+    checkpoints: Count = 0  # how many of the listed hashes are checkpoints, and not blocks
 
 
 class Message(Struct, tag_field="type", kw_only=True):
     """The fields that every feed message has."""
 
     version: int = FEED_VERSION
-    epoch: str  # new at each start of the worker
-    seq: int  # the number of the latest change
+    epoch: Name  # new at each start of the worker
+    seq: Count  # the number of the latest change
 
 
 class Status(Message, tag="status"):
@@ -107,10 +115,10 @@ class Status(Message, tag="status"):
 class FeedPosition(Struct):
     """How far a feed has got."""
 
-    id: str
-    epoch: str
-    seq: int
-    rank: int = 0
+    id: Name
+    epoch: Name
+    seq: Count
+    rank: Count = 0
 
 
 class Health(Struct):
@@ -148,6 +156,13 @@ _KNOWN_TYPES = ("status", "snapshot", "change")
 _decoder = msgspec.json.Decoder(Status | Snapshot | Change)
 
 
+def parse_count(text: bytes | None) -> int | None:
+    """A number that Redis holds as text. None unless it is a `Count`."""
+    if not text or len(text) > len(str(MAX_COUNT)) or not text.isdigit():
+        return None
+    return int(text) if int(text) <= MAX_COUNT else None
+
+
 def encode_message(message: Message) -> bytes:
     return msgspec.json.encode(message)
 
@@ -164,8 +179,6 @@ def decode_message(data: bytes) -> Status | Snapshot | Change | None:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FeedError(f"malformed feed message: {error}") from None
     if isinstance(message, Status):
-        if message.worker.block_size < 0:
-            raise FeedError(f"the worker announces block size {message.worker.block_size}")
         return message
     gone = message.gone if isinstance(message, Change) else b""
     if len(message.device) % 8 or len(message.host) % 8 or len(gone) % 8:

@@ -10,7 +10,9 @@ LEASE_TAKEN = 2  # another epoch holds the lease
 
 _RENEW = """
 local function renew(seq, status)
-  redis.call('HSET', KEYS[1], 'epoch', ARGV[1], 'seq', seq, 'status', status)
+  -- With its epoch and number, since a writer of an earlier release would leave this field as it is.
+  local sizes = table.concat({ARGV[1], seq, redis.call('SCARD', KEYS[2]), redis.call('SCARD', KEYS[3])}, ' ')
+  redis.call('HSET', KEYS[1], 'epoch', ARGV[1], 'seq', seq, 'status', status, 'sizes', sizes)
   redis.call('PEXPIRE', KEYS[1], ARGV[2])
   -- The data outlives the lease, so that a reader who finds the lease finds the data.
   for i = 2, 4 do redis.call('PEXPIRE', KEYS[i], 2 * ARGV[2]) end

@@ -7,7 +7,7 @@ import time
 
 from msgspec import Struct
 
-from ..net.redis_link import REDIS_FAULTS, Command, RedisLink, expiring, script
+from ..net.redis_link import REDIS_FAULTS, Command, RedisLink, WrongTypeError, expiring, script
 from ..protocol.feed import encode_message
 from ..protocol.redis_layout import feed_name
 from . import redis_scripts
@@ -68,6 +68,8 @@ class RedisWriter:
         try:
             outcome = await self._write()
         except REDIS_FAULTS as error:
+            if isinstance(error, WrongTypeError):  # a snapshot replaces the sets and the stream, whatever they are
+                self._written = None
             reason = str(error) or type(error).__name__
             self._set_problem(f"cannot write to Redis at {self._url} ({reason}): start it, or check --redis-url")
             await asyncio.sleep(RETRY_S)

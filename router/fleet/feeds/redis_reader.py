@@ -9,7 +9,7 @@ from typing import Any
 from redis.exceptions import ResponseError
 
 from worker.net.redis_link import REDIS_FAULTS, Command, RedisLink, script
-from worker.protocol.feed import Change, FeedError, decode_message
+from worker.protocol.feed import Change, FeedError, decode_message, parse_count
 from worker.protocol.redis_layout import FeedKeys
 
 from ...scheduling.index import HASH_BYTES, FeedGapError
@@ -18,7 +18,10 @@ from .sync import FeedSync, SnapshotTotals
 SCAN_BLOCKS = 4096
 LOADS_AT_ONCE = 3
 READ_FEEDS = 64
-READ_CHANGES = 16
+READ_CHANGES = 16  # of one feed in one round trip, at first
+READ_GROWTH = 8
+MAX_READ_CHANGES = 1024
+READ_BYTES = 256 << 10  # of one feed, which a larger page should not exceed
 READ_NOTIFICATIONS = 1024
 TURN_BYTES = 96 << 10  # of changes, applied before other tasks get a turn
 CHANGE_OVERHEAD_BYTES = 256  # what an empty change counts for
@@ -26,8 +29,8 @@ WAIT_MS = 500
 RETRY_S = 0.5
 
 _TOTALS = """
-local lease = redis.call('HMGET', KEYS[1], 'epoch', 'seq')
-return {lease[1], lease[2], redis.call('SCARD', KEYS[2]), redis.call('SCARD', KEYS[3])}
+local lease = redis.call('HMGET', KEYS[1], 'epoch', 'seq', 'sizes')
+return {lease[1], lease[2], lease[3], redis.call('SCARD', KEYS[2]), redis.call('SCARD', KEYS[3])}
 """
 
 
@@ -38,6 +41,7 @@ class Tail:
         self.key = key
         self.sync = sync
         self.open = True
+        self.page = READ_CHANGES  # how many changes to ask for
         self.is_catching_up = False  # whether its last wait was for changes, and not for the next poll of the leases
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -157,7 +161,7 @@ class RedisReader:
             del self._due[tail]
         tails = [tail for tail in due if tail.open]
         try:
-            commands = [_read_after(tail.key, tail.sync.seq, READ_CHANGES) for tail in tails]
+            commands = [_read_after(tail.key, tail.sync.seq, tail.page) for tail in tails]
             replies = await self._redis.batch(commands, keep_errors=True)
         except REDIS_FAULTS as error:
             for tail in (*tails, *self._due):
@@ -166,19 +170,24 @@ class RedisReader:
         applied_bytes = 0
         for tail, reply in zip(tails, replies, strict=True):
             seq_before = tail.sync.seq
+            read_bytes = 0
             try:
                 for change in _changes(reply):
                     if not tail.open:
                         break
                     tail.sync.apply(change)
-                    applied_bytes += CHANGE_OVERHEAD_BYTES + len(change.device) + len(change.host) + len(change.gone)
+                    size = _size(change)
+                    read_bytes += size
+                    applied_bytes += size
                     if applied_bytes > TURN_BYTES:
                         applied_bytes = 0
                         await asyncio.sleep(0)
             except FeedError as error:
                 tail.fail(error)
-            if tail.sync.seq - seq_before == READ_CHANGES:  # a full page, so there may be more
+            read_changes = tail.sync.seq - seq_before
+            if read_changes == tail.page:  # a full page, so there may be more
                 self._schedule(tail)
+            tail.page = _next_page(read_changes, read_bytes)
             may_get_more = tail.sync.is_behind and tail in self._due
             if tail.is_catching_up and not may_get_more:
                 tail.wake()
@@ -198,12 +207,16 @@ async def read_snapshot(redis: RedisLink, keys: FeedKeys, epoch: str, sync: Feed
     if redis.interruptions != interruptions:
         raise FeedGapError("Redis was interrupted while the sets were read")
     sync.expect(totals.seq)
+    page = READ_CHANGES
     while sync.is_behind:
         seq_before = sync.seq
-        reply = await redis.call(*_read_after(keys.changes, seq_before, min(READ_CHANGES, totals.seq - seq_before)))
+        reply = await redis.call(*_read_after(keys.changes, seq_before, min(page, totals.seq - seq_before)))
+        read_bytes = 0
         for change in _changes(reply):
             sync.replay(change)
+            read_bytes += _size(change)
             await asyncio.sleep(0)
+        page = _next_page(sync.seq - seq_before, read_bytes)
         if sync.seq == seq_before:  # Redis has no more
             break
     return totals
@@ -220,10 +233,29 @@ async def _scan(redis: RedisLink, key: str, add_page: Callable[[bytes], None]) -
 
 
 async def _read_totals(redis: RedisLink, keys: FeedKeys, epoch: str) -> SnapshotTotals:
-    lease_epoch, seq, blocks, host_blocks = await redis.call(*script(_TOTALS, [keys.lease, keys.blocks, keys.host]))
-    if lease_epoch != epoch.encode() or not seq or not seq.isdigit():
+    """Raises `FeedError` if the sets are not what the worker wrote, as when a full Redis has evicted one."""
+    reply = await redis.call(*script(_TOTALS, [keys.lease, keys.blocks, keys.host]))
+    lease_epoch, seq_text, written, blocks, host_blocks = reply
+    seq = parse_count(seq_text)
+    if lease_epoch != epoch.encode() or seq is None:
         raise FeedGapError("the lease has passed to another epoch")
-    return SnapshotTotals(int(seq), blocks, host_blocks)
+    position = f"{epoch} {seq} ".encode()
+    if written and written.startswith(position):
+        if written != position + f"{blocks} {host_blocks}".encode():
+            raise FeedError("its sets are not the size that it wrote: Redis has evicted or lost one")
+    elif seq and not blocks:  # a worker of an earlier release writes no sizes
+        raise FeedError("its set of blocks is missing, and only the worker can tell whether it is empty")
+    return SnapshotTotals(seq, blocks, host_blocks)
+
+
+def _size(change: Change) -> int:
+    return CHANGE_OVERHEAD_BYTES + len(change.device) + len(change.host) + len(change.gone)
+
+
+def _next_page(read_changes: int, read_bytes: int) -> int:
+    """Pages grow with what one round trip brings, so that a distant Redis is read as fast as a worker writes to it."""
+    fitting = READ_BYTES * read_changes // max(1, read_bytes)
+    return max(READ_CHANGES, min(READ_GROWTH * read_changes, fitting, MAX_READ_CHANGES))
 
 
 def _read_after(key: str, seq: int, count: int) -> Command:

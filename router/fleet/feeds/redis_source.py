@@ -3,7 +3,7 @@
 import logging
 import time
 
-from worker.net.redis_link import REDIS_FAULTS
+from worker.net.redis_link import REDIS_FAULTS, WrongTypeError
 from worker.protocol.feed import FeedError, Status
 from worker.protocol.redis_layout import feed_name
 
@@ -36,14 +36,14 @@ class RedisSource:
             return
         try:
             await self._read_epoch(sync, lease)
-        except REDIS_FAULTS as error:
-            self._leases.report(error)
-            self._cooldown_until_s = time.monotonic() + COOLDOWN_S
-        except FeedError as error:
+        except (FeedError, WrongTypeError) as error:
             log.info("cannot follow %s in Redis: %s", self._member.view.id, error)
             self._cooldown_until_s = time.monotonic() + COOLDOWN_S
             if self._member.feed_problem:  # otherwise the worker's own stream resumes where Redis stopped
                 self._member.note_feed_gap()
+        except REDIS_FAULTS as error:
+            self._leases.report(error)
+            self._cooldown_until_s = time.monotonic() + COOLDOWN_S
 
     async def _read_epoch(self, sync: FeedSync, lease: Status) -> None:
         name = feed_name(lease.worker.id, lease.worker.rank)
