@@ -1,10 +1,11 @@
 """What needs an operator's attention, in the words that the status page and `warmroute status` both show."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from ..fleet.member import Member
 from ..warmup.pins import PinStatus
 from .cache_estimate import CacheEstimate
 
@@ -23,6 +24,7 @@ class Notice(Struct):
 
 def worker_notices(workers: list[dict[str, Any]]) -> Iterator[Notice]:
     down = [worker["id"] for worker in workers if worker["state"] == "down"]
+    paused = [worker["id"] for worker in workers if worker["state"] == "paused"]
     troubled = [worker for worker in workers if worker["problems"] and worker["state"] == "ready"]
     if not workers:
         text = "Start one, or check --worker-urls, --redis-url or the fleet file. Until then, requests get 503."
@@ -32,10 +34,27 @@ def worker_notices(workers: list[dict[str, Any]]) -> Iterator[Notice]:
     if down:
         title = f"{len(down):,} of {len(workers):,} workers {'is' if len(down) == 1 else 'are'} down"
         yield Notice("workers_down", "fault", title, f"{_named(down)} failed the health check.")
+    if paused:
+        title = f"{len(paused):,} of {len(workers):,} workers {'is' if len(paused) == 1 else 'are'} paused or asleep"
+        yield Notice("workers_paused", "warning", title, f"No request goes to {_named(paused)} until that ends.")
     if troubled:
         title = "A worker has a problem" if len(troubled) == 1 else f"{len(troubled):,} workers have problems"
         text = f"{troubled[0]['id']}: {troubled[0]['problems'][0]}. Run warmroute doctor for remedies."
         yield Notice("worker_problems", "warning", title, text)
+
+
+def setup_notices(members: Collection[Member]) -> Iterator[Notice]:
+    keyed = [member.view.id for member in members if member.needs_key]
+    if keyed:
+        text = (
+            f"The router cannot list the models of {_named(keyed)}, so a request may go to a worker of another model. "
+            "Give it the workers' key as --worker-api-key."
+        )
+        yield Notice("worker_key", "warning", "Workers want an API key", text)
+    shared_ids = sorted({member.name for member in members if member.namesake_url and member.has_given_id})
+    if shared_ids:
+        text = f"More than one worker is called {_named(shared_ids)}. Give each its own --id."
+        yield Notice("duplicate_id", "warning", "Workers share an id", text)
 
 
 def cache_notices(stats: dict[str, Any], estimate: CacheEstimate | None) -> Iterator[Notice]:

@@ -17,7 +17,15 @@ from ..telemetry.request_log import Record, RequestLog
 from ..warmup.pins import PinKeeper
 from .cache_estimate import Estimator
 from .history import History
-from .notices import cache_notices, pin_notices, policy_fault_notices, policy_notices, rollout_notices, worker_notices
+from .notices import (
+    cache_notices,
+    pin_notices,
+    policy_fault_notices,
+    policy_notices,
+    rollout_notices,
+    setup_notices,
+    worker_notices,
+)
 from .page import page_reply
 from .reports import Reports
 
@@ -40,6 +48,7 @@ class StatusRoutes:
         self.estimator = Estimator(fleet, log.misses, control)
         self._reports = reports
         self._log = log
+        self._fleet = fleet
         self._pins = pins
         self._rollout = rollout
 
@@ -70,6 +79,7 @@ class StatusRoutes:
         rollout = self._rollout()
         notices = (
             *worker_notices(workers),
+            *setup_notices(self._fleet.members.values()),
             *cache_notices(stats, estimate),
             *policy_notices(stats),
             *policy_fault_notices(stats),

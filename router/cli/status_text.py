@@ -16,7 +16,7 @@ _NONE = "-"
 _LEVELS = "▁▂▃▄▅▆▇█"
 _COLOURS = {
     **dict.fromkeys(("ready", "exact", "served"), "green"),
-    **dict.fromkeys(("starting", "warming", "draining", "partial", "refused", "warning"), "yellow"),
+    **dict.fromkeys(("starting", "warming", "paused", "draining", "partial", "refused", "warning"), "yellow"),
     **dict.fromkeys(("down", "failed", "broken", "fault"), "red"),
 }
 

@@ -13,6 +13,8 @@ from ..scheduling.worker_view import WorkerView
 from .catalog import Catalog, catalog_of
 from .lifecycle import Event
 from .member import Member
+from .names import settle_names
+from .pool import Pool
 from .route import Route
 from .token_source import Verdict
 
@@ -29,6 +31,8 @@ class Fleet:
         self.routes: dict[str, Route] = {}
         self._placer = placer
         self._drained: set[str] = set()
+        self._routes_of: dict[Member, list[Route]] = {}
+        self._by_url: dict[str, list[Member]] = {}
         self._catalog: Catalog | None = None
         self._regrouping: asyncio.TimerHandle | None = None
 
@@ -93,7 +97,23 @@ class Fleet:
         return self._catalog
 
     def member_of(self, worker: WorkerView) -> Member | None:
-        return next((member for member in self.members.values() if member.view is worker), None)
+        return next((member for member in self._by_url.get(worker.url, ()) if member.view is worker), None)
+
+    def routes_of(self, member: Member) -> list[Route]:
+        return self._routes_of.get(member, [])
+
+    def has_substitute(self, member: Member) -> bool:
+        """Whether another engine could take the requests of this one, which may have left the fleet."""
+        model = member.pool.model or member.base_model
+        route = self.route(model)
+        return route is not None and any(worker.url != member.url for worker in route.candidates(model))
+
+    def lacks(self, model: str | None) -> bool:
+        """Whether a request for `model` would get 404."""
+        if model is None or model in self.catalog().names:
+            return False
+        route = self.route(model)
+        return not (route and route.candidates(model))
 
     def revise_verdict(self, member: Member, verdict: Verdict) -> None:
         """Gives the new verdict to each worker of the member's pool whose /tokenize has answered alike so far."""
@@ -104,9 +124,8 @@ class Fleet:
 
     def report_unreachable(self, worker: WorkerView, problem: str) -> None:
         """A request could not connect, which holds for every rank at that URL."""
-        for member in self.members.values():
-            if member.url == worker.url:
-                self.report_failure(member, Event.REQUEST_REFUSED, problem)
+        for member in self._by_url.get(worker.url, ()):
+            self.report_failure(member, Event.REQUEST_REFUSED, problem)
 
     def report_ejected(self, worker: WorkerView, problem: str) -> None:
         log.warning("worker %s is ejected: %s", worker.id, problem)
@@ -115,18 +134,18 @@ class Fleet:
 
     def note_fault(self, member: Member, problem: str) -> None:
         """Counts against a rollout, if the worker is in one of its new pools."""
-        for route in self.routes.values():
+        for route in self.routes_of(member):
             route.note_fault(member, f"worker {member.view.id}: {problem}")
 
     def report_failure(self, member: Member, event: Event, problem: str) -> None:
-        """If the failure takes the member down, it leaves every route's candidates at once."""
+        """If the failure takes the member out of service, it leaves every route's candidates at once."""
         went_down = member.note_failure(event, problem)
         if not went_down:
             return
-        if not member.draining:
+        if member.state == "down" and not member.draining:
             self.note_fault(member, problem)
-        for route in self.routes.values():
-            route.regroup()
+        for route in self.routes_of(member):
+            route.forget_candidates()
         self.regroup_soon()
 
     def set_routes(self, routes: dict[str, Route], drained: set[str]) -> None:
@@ -147,11 +166,24 @@ class Fleet:
             self._regrouping.cancel()
         self._regrouping = None
         self._catalog = None
+        settle_names(self.members.values())
+        by_address: dict[str, list[Member]] = {}
+        self._by_url = {}
         for member in self.members.values():
-            member.set_drained(member.view.id in self._drained)
+            member.apply_drains(self._drained)
+            by_address.setdefault(member.address, []).append(member)
+            self._by_url.setdefault(member.url, []).append(member)
+        self._routes_of = {}
         for route in self.routes.values():
             for pool in route.shares:
-                pool.members = [member for member in self.members.values() if member.address in pool.endpoints]
-        for route in self.routes.values():
+                found = (member for address in pool.endpoints for member in by_address.get(address, ()))
+                pool.members = [member for member in found if _belongs(member, pool)]
             route.regroup()
+            for member in route.members:
+                self._routes_of.setdefault(member, []).append(route)
         self._placer.set_workers([each.view for each in self.members.values()])
+
+
+def _belongs(member: Member, pool: Pool) -> bool:
+    """A pool that sees the address in a worse condition than its owner does still lists the pod that had it before."""
+    return member.fits(pool) and pool.endpoints[member.address] is member.pool.endpoints.get(member.address)

@@ -1,21 +1,23 @@
 """Checks one worker's health, and learns which models it serves and where its feed is."""
 
 import asyncio
+import errno
 import logging
 import time
-from typing import Any, Protocol
+from typing import Protocol
 
 import aiohttp
 import msgspec
-from msgspec import Struct
 
 from worker.net.http import normalize_url
+from worker.net.shortage import is_own_shortage
 from worker.protocol.errors import SetupError
 from worker.protocol.feed import Health
 
 from .control import CONTROL_FAULTS, Control, RefusedError, describe
 from .lifecycle import Event
-from .member import Member, ModelCards
+from .member import Member
+from .model_list import ask_models
 from .token_probes import probe_tokens
 
 log = logging.getLogger("warmroute.fleet")
@@ -28,6 +30,7 @@ TIMEOUTS_TO_FROZEN = 4  # a worker that refuses connections may be finishing its
 MODELS_INTERVAL_S = 3.0
 FIRST_INDEX_WAIT_S = 1.0
 PROBE_AGAIN_S = 10.0
+_NO_ROUTE = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN)
 
 
 class HealthListener(Protocol):
@@ -39,14 +42,10 @@ class HealthListener(Protocol):
     def check_failed(self, member: Member, event: Event, problem: str) -> None: ...
 
     def member_frozen(self, member: Member) -> None:
-        """Several checks in a row have timed out."""
+        """Its host has given no sign of life for several checks in a row."""
 
     async def warm_up(self, member: Member) -> None:
         """Awaited before the member becomes ready."""
-
-
-class _Models(Struct):
-    data: list[dict[str, Any]]
 
 
 class HealthCheck:
@@ -57,7 +56,8 @@ class HealthCheck:
         self._control = control
         self._listener = listener
         self._last_check_failed = False
-        self._timeouts = 0  # in a row
+        self._silent_s = 0.0  # how long checks have met silence
+        self._health_refusal: int | None = None  # the status, if the last check found no health route
         self._models_due_s = 0.0
         self._probes_due_s = 0.0
         self._probed_setup: object = None  # the renderer, engine and epoch that the member's verdict holds for
@@ -70,13 +70,37 @@ class HealthCheck:
                 self._report_failure(error)
             else:
                 self._last_check_failed = False
-                self._timeouts = 0
+                self._silent_s = 0.0
             await asyncio.sleep(INTERVAL_S if self._member.state == "ready" else UNREADY_INTERVAL_S)
 
-    def _report_failure(self, error: Exception) -> None:
-        self._timeouts = self._timeouts + 1 if isinstance(error, TimeoutError) else 0
-        if self._timeouts >= TIMEOUTS_TO_FROZEN:
+    async def watch_departed(self) -> None:
+        """Takes over from `run` once the worker has left the fleet, until its last request ends."""
+        while self._member.view.in_flight:
+            try:
+                await self._ask_worker()
+            except (*CONTROL_FAULTS, RefusedError) as error:
+                self._note_silence(error)
+            else:
+                self._silent_s = 0.0
+            await asyncio.sleep(UNREADY_INTERVAL_S)
+
+    def _note_silence(self, error: Exception) -> None:
+        """A dead node's address times out until the network drops its route, and then fails at once."""
+        if isinstance(error, TimeoutError):
+            self._silent_s += TIMEOUT_S
+        elif isinstance(error, OSError) and error.errno in _NO_ROUTE:
+            self._silent_s += UNREADY_INTERVAL_S
+        else:
+            self._silent_s = 0.0
+        if self._silent_s >= TIMEOUTS_TO_FROZEN * TIMEOUT_S:
             self._listener.member_frozen(self._member)
+
+    def _report_failure(self, error: Exception) -> None:
+        if is_own_shortage(error):
+            problem = f"the router lacks the means to check it: {describe(error)}"
+            self._listener.check_failed(self._member, Event.CHECK_SKIPPED, problem)
+            return
+        self._note_silence(error)
         if self._last_check_failed:
             event = Event.CHECK_FAILED_AGAIN
         elif isinstance(error, aiohttp.ClientConnectorError):
@@ -103,7 +127,9 @@ class HealthCheck:
             member.note_possible_restart()
         if not health or may_have_restarted or time.monotonic() >= self._models_due_s:
             self._models_due_s = time.monotonic() + MODELS_INTERVAL_S
-            member.note_models(await self._ask_models())
+            announced = member.announcement.models if member.announcement else ()
+            member.note_models(await ask_models(self._control, member.url, announced, TIMEOUT_S))
+        member.note_refusals(_refusal_problem(self._health_refusal, member.listed.refusal))
         await self._probe_tokens()
         member.refresh_view()
         is_joining = member.state != "ready"
@@ -117,16 +143,19 @@ class HealthCheck:
 
     def _identity(self) -> object:
         """All that the fleet's routes and catalog take from a health check."""
-        return self._member.view.id, self._member.models, self._member.tokenization
+        member = self._member
+        return member.view.id, member.listed, member.tokenization, member.is_sound
 
     async def _ask_worker(self) -> Health | None:
         """None from a server without the route. Its /v1/models then serves as the health check."""
         path = self._member.profile.health_path
+        self._health_refusal = None
         try:
             return _parse(await self._control.call("GET", self._member.url + path, timeout_s=TIMEOUT_S))
         except RefusedError as error:
             if error.status not in (401, 403, 404, 405):
                 raise
+            self._health_refusal = error.status
             return None
 
     async def _ask_sidecar(self, feed_url: str) -> None:
@@ -135,24 +164,13 @@ class HealthCheck:
         try:
             health = _parse(await self._control.call("GET", f"{feed_url}/health", timeout_s=SIDECAR_TIMEOUT_S))
         except (*CONTROL_FAULTS, RefusedError) as error:
-            member.note_sidecar_failure(f"cannot reach its sidecar at {feed_url}: {describe(error)}")
-            return
-        member.note_position(next((each for each in health.feeds if each.rank == member.rank), health.feed))
-
-    async def _ask_models(self) -> ModelCards | None:
-        """A worker that refuses to list its models may still name them in its feed."""
-        member = self._member
-        try:
-            reply = await self._control.call("GET", f"{member.url}/v1/models", timeout_s=TIMEOUT_S)
-            cards = msgspec.json.decode(reply, type=_Models).data
-        except RefusedError as error:
-            if error.status >= 500:
+            if is_own_shortage(error):
                 raise
-            names = member.announcement.models if member.announcement else ()
-            return {name: {"id": name, "object": "model"} for name in names} or None
-        except (ValueError, RecursionError):
-            return None
-        return {card["id"]: card for card in cards if isinstance(card.get("id"), str)} or None
+            refused = isinstance(error, OSError) and error.errno == errno.ECONNREFUSED
+            member.note_sidecar_failure(f"cannot reach its sidecar at {feed_url}: {describe(error)}", refused=refused)
+            return
+        member.note_sidecar_answer()
+        member.note_position(next((each for each in health.feeds if each.rank == member.rank), health.feed))
 
     async def _probe_tokens(self) -> None:
         """Runs when the worker joins or returns, and when its process or the router's tokenizer may have changed."""
@@ -183,6 +201,19 @@ class HealthCheck:
         until_s = time.monotonic() + FIRST_INDEX_WAIT_S
         while self._member.awaits_index and time.monotonic() <= until_s:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
+
+
+def _refusal_problem(health_status: int | None, models_status: int | None) -> str | None:
+    """A server that has no health route and wants a key for its models is an ordinary keyed engine."""
+    if health_status is None or models_status is None:
+        return None
+    if health_status in (404, 405) and models_status in (401, 403):
+        return None
+    remedy = "check its URL" if models_status == 404 else "check --worker-api-key"
+    return (
+        f"it answers {health_status} to its health check and {models_status} to /v1/models, so it gets requests only "
+        f"if no other worker can take them: {remedy}, and any mesh or ingress before it"
+    )
 
 
 def _engine_url(advertised: str) -> str:

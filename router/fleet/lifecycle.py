@@ -4,9 +4,10 @@ Two machines run side by side. The first follows the worker's health:
 
     starting ──▶ warming ──▶ ready ──▶ down ──▶ warming ──▶ ready ...
 
-A worker with nothing to warm skips `warming`. The second machine says whether an operator has drained the worker.
+A worker with nothing to warm skips `warming`. One that says that it is asleep or paused is `paused`, and comes back
+as from `down`. The second machine says whether an operator has drained the worker.
 They are apart because a drained worker is still checked, so that it can take requests the moment it is undrained.
-Discovery has the last word: a pod that is unready or terminating gets no requests, whatever both machines say.
+Discovery has the last word: a pod that is unready or terminating is not usable, whatever both machines say.
 """
 
 from enum import Enum, auto
@@ -14,7 +15,7 @@ from typing import Literal
 
 from .discovery.endpoints import Presence
 
-State = Literal["starting", "warming", "ready", "down"]
+State = Literal["starting", "warming", "ready", "paused", "down"]
 ShownState = State | Literal["draining"]
 
 
@@ -25,6 +26,8 @@ class Event(Enum):
     CHECK_FAILED = auto()  # the first failure in a row: a timeout, a broken connection or a 5xx
     CHECK_REFUSED = auto()  # the first failure in a row, and no connection could be made
     CHECK_FAILED_AGAIN = auto()  # any later failure in a row
+    CHECK_PAUSED = auto()  # the worker answered, and said that it computes nothing now
+    CHECK_SKIPPED = auto()  # the router lacked the means to make it, so it says nothing of the worker
     REQUEST_REFUSED = auto()  # a client's request could not connect
     WARMUP_STARTED = auto()
     DRAINED = auto()
@@ -36,11 +39,13 @@ HEALTH_TRANSITIONS: dict[State, dict[Event, State]] = {
     "starting": {
         Event.WARMUP_STARTED: "warming",
         Event.CHECK_PASSED: "ready",
+        Event.CHECK_PAUSED: "paused",
         # One failure is not enough, since a worker is often found just before it listens.
         Event.CHECK_FAILED_AGAIN: "down",
     },
     "warming": {
         Event.CHECK_PASSED: "ready",
+        Event.CHECK_PAUSED: "paused",
         Event.CHECK_FAILED: "down",
         Event.CHECK_REFUSED: "down",
         Event.CHECK_FAILED_AGAIN: "down",
@@ -50,8 +55,16 @@ HEALTH_TRANSITIONS: dict[State, dict[Event, State]] = {
         Event.CHECK_REFUSED: "down",
         Event.CHECK_FAILED_AGAIN: "down",
         Event.REQUEST_REFUSED: "down",
+        Event.CHECK_PAUSED: "paused",
+    },
+    "paused": {
+        Event.WARMUP_STARTED: "warming",
+        Event.CHECK_PASSED: "ready",
+        Event.CHECK_REFUSED: "down",
+        Event.CHECK_FAILED_AGAIN: "down",
     },
     "down": {
+        Event.CHECK_PAUSED: "paused",
         Event.WARMUP_STARTED: "warming",
         Event.CHECK_PASSED: "ready",
     },
@@ -63,7 +76,7 @@ DRAIN_TRANSITIONS: dict[bool, dict[Event, bool]] = {
     True: {Event.UNDRAINED: False},
 }
 
-_ENDS_OF_A_CHECK = frozenset({Event.CHECK_PASSED, Event.CHECK_FAILED, Event.CHECK_REFUSED, Event.CHECK_FAILED_AGAIN})
+_ENDS_OF_A_CHECK = frozenset(event for event in Event if event.name.startswith("CHECK_"))
 
 
 class Lifecycle:
@@ -90,8 +103,12 @@ class Lifecycle:
         """Whether the worker may be sent new requests."""
         return self.state == "ready" and not self.drained and presence is Presence.READY
 
+    def can_serve(self, presence: Presence | None) -> bool:
+        """Whether it could take new requests if it had to, as a terminating pod can for a while."""
+        return self.state == "ready" and not self.drained and presence in (Presence.READY, Presence.TERMINATING)
+
     def is_draining(self, presence: Presence | None) -> bool:
-        return self.drained or presence is Presence.TERMINATING
+        return self.drained or presence in (Presence.TERMINATING, Presence.STOPPING)
 
     def shown_state(self, presence: Presence | None) -> ShownState:
         """The one word that operators see."""

@@ -2,11 +2,11 @@
 
 import logging
 from collections import deque
-from typing import Any, Literal
+from typing import Literal
 
 from yarl import URL
 
-from worker.engines import KNOWN_ENGINES, EngineProfile, profile_of
+from worker.engines import EngineProfile, profile_of
 from worker.net.http import join_host_port
 from worker.protocol.feed import Announcement, FeedPosition, Status
 
@@ -15,6 +15,7 @@ from ..scheduling.request import TokenizedRequest
 from ..scheduling.worker_view import RANK_HEADER, WorkerView
 from .discovery.endpoints import Presence
 from .lifecycle import Event, Lifecycle, ShownState, State
+from .model_list import ModelCards, ModelList
 from .pool import Pool, TokenizationProfile
 from .token_source import Facts, TokenSource, Verdict, choose_source
 
@@ -23,7 +24,6 @@ log = logging.getLogger("warmroute.fleet")
 KEPT_POSITIONS = 3
 
 FeedSourceName = Literal["redis", "http"]
-ModelCards = dict[str, dict[str, Any]]  # the entries of /v1/models, by name
 
 
 class Member:
@@ -39,7 +39,9 @@ class Member:
         self.pool = pool
         self.rank = rank
         self.view = WorkerView("", address)
-        self.models: ModelCards | None = None  # None if the worker will not say
+        self.listed = ModelList()
+        self.name = ""  # its `--id`, or else its host and port. The view's id adds what it takes to be unique
+        self.namesake_url: str | None = None  # of another worker that has the same name
         self.announcement: Announcement | None = None
         self.positions: deque[FeedPosition] = deque(maxlen=KEPT_POSITIONS)  # from health checks, oldest first
         self.feed_url: str | None = None  # a sidecar's
@@ -49,6 +51,11 @@ class Member:
         self.tokens = TokenSource("none", TokenizationProfile(None, self.profile))
         self._lifecycle = Lifecycle()
         self._kv_cache = self.view.kv_cache
+        self._unique_name = ""
+        self._is_last_resort = False  # whether its model has no sound worker
+        self._sidecar_seen = False
+        self._sidecar_is_gone = False  # it has answered before, and now nothing listens on its port
+        self._refusal_problem: str | None = None
         self._health_problem: str | None = None
         self._coverage_problem: str | None = None
         self._warmup_problem: str | None = None
@@ -62,11 +69,22 @@ class Member:
 
     @property
     def shown_state(self) -> ShownState:
-        return self._lifecycle.shown_state(self._presence)
+        state = self._lifecycle.shown_state(self._presence)
+        return "down" if state == "ready" and not self.usable else state
 
     @property
     def usable(self) -> bool:
-        return self._lifecycle.is_usable(self._presence)
+        """Whether it is sent new requests."""
+        return self.is_sound or (self._is_last_resort and self._lifecycle.can_serve(self._presence))
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it is usable even while other workers are."""
+        return self._lifecycle.is_usable(self._presence) and not self._refusal_problem
+
+    @property
+    def is_leaving(self) -> bool:
+        return self._presence in (Presence.TERMINATING, Presence.STOPPING)
 
     @property
     def drained(self) -> bool:
@@ -86,7 +104,9 @@ class Member:
 
     @property
     def _presence(self) -> Presence | None:
-        return self.pool.endpoints.get(self.address)
+        """Kubernetes calls a pod unready while its sidecar restarts. The engine's own health then decides."""
+        presence = self.pool.endpoints.get(self.address)
+        return Presence.READY if presence is Presence.UNREADY and self._sidecar_is_gone else presence
 
     # What is known of it.
 
@@ -101,10 +121,28 @@ class Member:
 
     @property
     def engine(self) -> str | None:
-        if self.announcement:
-            return self.announcement.engine
-        owners = [card.get("owned_by") for card in (self.models or {}).values()]
-        return next((engine for engine in KNOWN_ENGINES if engine in owners), None)
+        return self.announcement.engine if self.announcement else self.listed.engine
+
+    @property
+    def models(self) -> ModelCards | None:
+        """None if the worker will not say."""
+        return self.listed.cards
+
+    @property
+    def has_given_id(self) -> bool:
+        """Whether its name is one that it gives itself, and not its address."""
+        return bool(self.positions or self.announcement)
+
+    @property
+    def ids(self) -> list[str]:
+        """Its id, and those that it has had, or would have, with or without a worker of the same name."""
+        plain = [self._id_of(self.name)] if self.has_given_id else []
+        return list(dict.fromkeys([self.view.id, self._id_of(self._unique_name), *plain]))
+
+    @property
+    def needs_key(self) -> bool:
+        """Whether the router cannot tell which models it serves, for lack of its API key."""
+        return self.listed.refusal in (401, 403) and self.models is None
 
     @property
     def profile(self) -> EngineProfile:
@@ -126,12 +164,12 @@ class Member:
     @property
     def base_model(self) -> str | None:
         """The first of its models that is not a LoRA adapter."""
-        return next((name for name in self.models or () if name not in self.adapters), None)
+        return self.listed.base_model
 
     @property
     def adapters(self) -> dict[str, object]:
         """Where the weights of each LoRA adapter came from."""
-        return {name: card.get("root") for name, card in (self.models or {}).items() if card.get("parent")}
+        return self.listed.adapters
 
     @property
     def index(self) -> BlockIndex | None:
@@ -144,7 +182,9 @@ class Member:
 
     @property
     def problems(self) -> list[str]:
-        found = [self._health_problem]
+        found = [self._health_problem, self._refusal_problem]
+        if self.namesake_url and self.has_given_id:
+            found.append(f"the worker at {self.namesake_url} also has the id {self.name!r}: give each its own --id")
         if not self.serves(self.pool.model or None):
             found.append(f"it serves {', '.join(self.models or ())}, and not {self.pool.model}")
         found += [self.tokens.problem, self.feed_problem, self._coverage_problem, self._warmup_problem]
@@ -157,7 +197,14 @@ class Member:
         """Whether an operator may mean this member by `name`: an id, with or without a rank, or an address."""
         id_without_rank = self.view.id.rpartition("/")[0] if self.ranks > 1 else self.view.id
         urls = (self.url, self.address, self.url.partition("://")[2])
+        if self.has_given_id and name == self.name:
+            return True
         return name in (self.view.id, id_without_rank) or name.rstrip("/") in urls
+
+    def fits(self, pool: Pool) -> bool:
+        """False once an address that a lease named has passed to a worker whose id is not of that pool."""
+        leases = pool.spec.leases
+        return leases is None or not self.has_given_id or self.name.startswith(leases.id_prefix)
 
     def serves(self, model: str | None) -> bool:
         if model is None or self.models is None or model in self.models:
@@ -171,7 +218,20 @@ class Member:
         self.pool = pool
         self.refresh_view()
 
-    def set_drained(self, drained: bool) -> None:
+    def note_namesake(self, url: str | None) -> None:
+        if url == self.namesake_url:
+            return
+        if url and self.has_given_id and not self.namesake_url:
+            log.warning("the workers at %s and %s both have the id %r", self.url, url, self.name)
+        self.namesake_url = url
+        self._refresh_id()
+
+    def set_last_resort(self, is_last_resort: bool) -> None:
+        self._is_last_resort = is_last_resort
+
+    def apply_drains(self, drained_ids: set[str]) -> None:
+        """A drain holds whether or not the worker shared its id when it was drained."""
+        drained = not drained_ids.isdisjoint(self.ids)
         self._lifecycle.handle(Event.DRAINED if drained else Event.UNDRAINED)
 
     def tick(self, now_s: float) -> None:
@@ -179,14 +239,14 @@ class Member:
         self._kv_cache.advance(now_s)
 
     def note_failure(self, event: Event, problem: str) -> bool:
-        """A health check or a request has failed. True if that takes a ready worker down."""
+        """A health check or a request has not passed. True if that takes a ready worker out of service."""
         was_ready = self.state == "ready"
         self._lifecycle.handle(event)
         if self.state == "ready":
             return False
         self._health_problem = problem
         if was_ready:
-            log.warning("worker %s is down: %s", self.view.id, problem)
+            log.warning("worker %s is %s: %s", self.view.id, self.state, problem)
             if not self._kv_cache.current and not self.positions:  # without a feed, a restart would go unseen
                 self._kv_cache.forget()
         return was_ready
@@ -198,7 +258,12 @@ class Member:
         self.view.url = engine_url
         self.feed_url = self.address
 
-    def note_sidecar_failure(self, problem: str) -> None:
+    def note_sidecar_answer(self) -> None:
+        self._sidecar_seen = True
+        self._sidecar_is_gone = False
+
+    def note_sidecar_failure(self, problem: str, *, refused: bool = False) -> None:
+        self._sidecar_is_gone = self._sidecar_seen and refused
         self.positions.clear()
         if not self._kv_cache.current:
             self.feed_problem = problem
@@ -217,10 +282,19 @@ class Member:
         """The worker may run another release now, so its handling of `cache_salt` must be checked again."""
         self.view.obeys_salt.clear()
 
-    def note_models(self, models: ModelCards | None) -> None:
+    def note_refusals(self, problem: str | None) -> None:
+        """With a `problem`, something refuses every call, and may refuse clients too."""
+        if problem and not self._refusal_problem:
+            log.warning("worker %s: %s", self.view.id, problem)
+        self._refusal_problem = problem
+
+    def note_models(self, listed: ModelList) -> None:
         """An adapter that is gone, or has other weights, makes the blocks that were sent for it worthless."""
         adapters_before = self.adapters
-        self.models = models
+        needed_key = self.needs_key
+        self.listed = listed
+        if self.needs_key and not needed_key:
+            log.warning("worker %s will not list its models: give its key as --worker-api-key", self.view.id)
         adapters = self.adapters
         if any(name not in adapters or adapters[name] != weights for name, weights in adapters_before.items()):
             self._kv_cache.speculative.clear()
@@ -300,14 +374,24 @@ class Member:
 
     def refresh_view(self) -> None:
         """Works out the view's id, headers and tokenization again, after a round of events."""
-        known = self.positions[-1] if self.positions else self.announcement
-        name = known.id if known else join_host_port(URL(self.url).host or "", URL(self.url).port or 80)
-        self.view.id = f"{name}/{self.rank}" if self.ranks > 1 else name
+        self._refresh_id()
         self.view.headers = {RANK_HEADER: str(self.rank)} if self.ranks > 1 else {}
         self.view.omits_zero_count = self.profile.omits_zero_count
         if self.pool.spec.feed_port:
             self.feed_url = str(URL(self.address).with_port(self.pool.spec.feed_port).origin())
         self._choose_token_source()
+
+    def _refresh_id(self) -> None:
+        url = URL(self.url)
+        host_port = join_host_port(url.host or "", url.port or 80)
+        known = self.positions[-1] if self.positions else self.announcement
+        self.name = known.id if known else host_port
+        place = host_port + url.raw_path.rstrip("/")
+        self._unique_name = place if self.name == host_port else f"{self.name}@{place}"
+        self.view.id = self._id_of(self._unique_name if self.namesake_url else self.name)
+
+    def _id_of(self, name: str) -> str:
+        return f"{name}/{self.rank}" if self.ranks > 1 else name
 
     def _choose_token_source(self) -> None:
         pool = self.pool

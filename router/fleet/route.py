@@ -7,8 +7,10 @@ from msgspec import Struct
 
 from ..config.schema import ModelSpec
 from ..scheduling.canary import CanaryMetrics, PoolReadiness
+from ..scheduling.request import TokenizedRequest
 from ..scheduling.traffic_split import PoolShare, Role, Sample, TrafficSplit
 from ..scheduling.worker_view import WorkerView
+from .context_lengths import fitting
 from .member import Member
 from .pool import Pool
 from .transitions import PoolTransition
@@ -40,6 +42,8 @@ class Route:
         self.workers: list[WorkerView] = []
         self.new = CanaryMetrics()  # of the new pools, in this rollout step
         self.old = CanaryMetrics()  # of the other pools, lately
+        self.lengths_differ = False  # whether some members take longer requests than others
+        self._by_view: dict[WorkerView, Member] = {}
         self._pool_shares: dict[Pool, PoolShare] = {}
         self._candidates: dict[str | None, list[WorkerView]] = {}
 
@@ -77,6 +81,24 @@ class Route:
             pool_share.workers = pool.spec.size or max(1, len(staying))
         self.split.share_of = {member.view: pool_share for member, pool_share in self.members.items()}
         self.workers = list(self.split.share_of)
+        self._by_view = {member.view: member for member in self.members}
+        self.lengths_differ = len({member.listed.context_tokens for member in self.members}) > 1
+        has_sound_member = any(
+            member.is_sound and member.serves(self.name or None) and pool_share.full_share
+            for member, pool_share in self.members.items()
+        )
+        for member in self.members:
+            if member.pool in self._pool_shares:
+                member.set_last_resort(not has_sound_member)
+
+    def forget_candidates(self) -> None:
+        """Takes a member that is no longer usable out at once, at a cost that does not grow with the route."""
+        self._candidates = {}
+
+    def fitting(self, workers: list[WorkerView], request: TokenizedRequest) -> list[WorkerView]:
+        """Those of `workers` whose context is long enough. Raises RequestError if only an unready one's is."""
+        offered = [self._by_view[worker] for worker in workers if worker in self._by_view]
+        return fitting(offered, self.members, request) if offered else workers
 
     def candidates(self, model: str | None) -> list[WorkerView]:
         """The same list until something changes, so the caller must not change it."""

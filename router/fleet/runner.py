@@ -1,6 +1,7 @@
 """Keeps the fleet current: it runs the pools that find workers, and a health check and a feed for each worker."""
 
 import asyncio
+import bisect
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -9,11 +10,12 @@ from functools import partial
 from worker.protocol.feed import MAX_RANKS
 
 from ..scheduling.placer import Placer
+from ..scheduling.shortlist import SMALL_FLEET
 from .control import Control
-from .discovery.endpoints import Presence
+from .discovery.endpoints import LIVELIEST_FIRST, Presence
 from .feeds.follower import Follower, feed_sources
 from .feeds.leases import Leases
-from .fleet import Fleet
+from .fleet import REGROUP_S, Fleet
 from .health import HealthCheck
 from .lifecycle import Event
 from .member import Member
@@ -54,6 +56,9 @@ class FleetRunner:
         self._warm = warm
         self._abandon = abandon
         self._tasks: dict[Member, list[asyncio.Task[None]]] = {}
+        self._checks: dict[Member, HealthCheck] = {}
+        self._departed: set[asyncio.Task[None]] = set()  # each watches a worker that has left with requests running
+        self._reconciling: asyncio.TimerHandle | None = None
         self._ticker = tasks.create_task(self._tick())
 
     async def configure(self, plans: list[ModelPlan], drained: set[str]) -> None:
@@ -64,7 +69,7 @@ class FleetRunner:
             route = self.fleet.routes.get(plan.spec.name) or Route(plan)
             routes[plan.spec.name] = route
             for transition in plan.transitions:
-                pool = self.pools.take(plan.spec, transition.pool, taken, self._reconcile)
+                pool = self.pools.take(plan.spec, transition.pool, taken, self._reconcile_soon)
                 failed_to_start = pool.fatal_error if transition.pool.local else None
                 pool.fatal_error = errors.get(transition.pool) or failed_to_start
                 taken.append(pool)
@@ -76,8 +81,10 @@ class FleetRunner:
 
     def close(self) -> None:
         self._ticker.cancel()
+        if self._reconciling:
+            self._reconciling.cancel()
         self.pools.close(self._group)
-        for tasks in self._tasks.values():
+        for tasks in (*self._tasks.values(), self._departed):
             for task in tasks:
                 task.cancel()
 
@@ -98,20 +105,42 @@ class FleetRunner:
                 return
 
     def follow_leases(self) -> None:
-        """A lease admits a worker. It leaves when its lease and its health are both gone."""
+        """A lease admits a worker. It leaves when its lease and its health are both gone, or its id no longer fits."""
+        if not self._leases:
+            return
+        leases = sorted((lease.worker.id, lease.worker.url) for lease in self._leases.by_name.values())
         for pool in list(self.pools.running):
-            source = pool.spec.leases
-            if self._leases and source is not None:
-                workers = (lease.worker for lease in self._leases.by_name.values())
-                leased = [worker.url for worker in workers if worker.id.startswith(source.id_prefix)]
+            if pool.spec.leases is not None:
+                leased = _urls_with_prefix(leases, pool.spec.leases.id_prefix)
                 alive = [member.address for member in pool.members if member.state != "down"]
                 pool.report(dict.fromkeys(sorted(leased + alive), Presence.READY), None)
 
+    def _reconcile_soon(self) -> None:
+        """Many pools may report at once, and each reconciling visits them all."""
+        if len(self.pools.running) <= SMALL_FLEET:
+            self._reconcile()
+        elif self._reconciling is None:
+            self._reconciling = asyncio.get_running_loop().call_later(REGROUP_S, self._reconcile)
+
+    def _owners(self) -> dict[str, Pool]:
+        """The pool of each address. Of several, the first in which its worker fits and is liveliest."""
+        sightings: dict[str, list[Pool]] = {}
+        for pool in self.pools.running:
+            for address in pool.endpoints:
+                sightings.setdefault(address, []).append(pool)
+        return {address: min(pools, key=partial(self._rank, address)) for address, pools in sightings.items()}
+
+    def _rank(self, address: str, pool: Pool) -> tuple[bool, int]:
+        member = self.fleet.members.get(address)
+        is_stranger = member is not None and not member.fits(pool)
+        return is_stranger, LIVELIEST_FIRST.index(pool.endpoints[address])
+
     def _reconcile(self) -> None:
         """Makes the members those that the pools have found."""
-        wanted: dict[str, Pool] = {}
-        for pool in self.pools.running:
-            wanted |= {address: pool for address in pool.endpoints if address not in wanted}
+        if self._reconciling:
+            self._reconciling.cancel()
+        self._reconciling = None
+        wanted = self._owners()
         for member in list(self.fleet.members.values()):
             if member.address in wanted:
                 member.move_to(wanted[member.address])
@@ -125,16 +154,22 @@ class FleetRunner:
     def _add(self, member: Member) -> None:
         self.fleet.members[_key(member.address, member.rank)] = member
         health = HealthCheck(member, self._control, self)
+        self._checks[member] = health
         sources = feed_sources(member, self._control, self._leases)
         follower = Follower(member, self._placer, sources, partial(self.member_changed, member))
         self._tasks[member] = [self._group.create_task(health.run()), self._group.create_task(follower.run())]
 
     def _remove(self, member: Member) -> None:
-        """The requests in flight to it go on."""
+        """The requests in flight to it go on, and it is watched until they end."""
         log.info("worker %s has left", member.view.id)
         del self.fleet.members[_key(member.address, member.rank)]
         for task in self._tasks.pop(member):
             task.cancel()
+        health = self._checks.pop(member)
+        if member.view.in_flight:
+            watch = self._group.create_task(health.watch_departed())
+            self._departed.add(watch)
+            watch.add_done_callback(self._departed.discard)
 
     async def _tick(self) -> None:
         while True:
@@ -147,8 +182,8 @@ class FleetRunner:
         self.fleet.report_failure(member, event, problem)
 
     def member_frozen(self, member: Member) -> None:
-        """Abandons its requests, but only if another worker could take them, since a frozen one may yet finish."""
-        if any(member in route.members and route.candidates(None) for route in self.fleet.routes.values()):
+        """Abandons its requests if it has left, or another worker could take them. Otherwise it may yet finish."""
+        if member not in self._checks or self.fleet.has_substitute(member):
             self._abandon(member.url)
 
     async def warm_up(self, member: Member) -> None:
@@ -159,6 +194,8 @@ class FleetRunner:
         if member.rank == 0:
             self._match_ranks(member)
         member.refresh_view()
+        if not member.fits(member.pool):
+            self._reconcile_soon()
         self.fleet.regroup_soon()
 
     def _match_ranks(self, first: Member) -> None:
@@ -172,6 +209,17 @@ class FleetRunner:
         while _key(first.address, surplus_rank) in members:
             self._remove(members[_key(first.address, surplus_rank)])
             surplus_rank += 1
+
+
+def _urls_with_prefix(leases: list[tuple[str, str]], id_prefix: str) -> list[str]:
+    """`leases` has ids and URLs, sorted."""
+    urls = []
+    for position in range(bisect.bisect_left(leases, (id_prefix, "")), len(leases)):
+        worker_id, url = leases[position]
+        if not worker_id.startswith(id_prefix):
+            break
+        urls.append(url)
+    return urls
 
 
 def _key(address: str, rank: int) -> str:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
+from worker.net.shortage import is_own_shortage
 from worker.protocol.pins import NamedPin
 
 from ..fleet.control import CONTROL_FAULTS, RefusedError, describe
@@ -33,8 +34,7 @@ class Warmer:
         """A failure is reported and counted against a rollout. It does not keep the worker from serving."""
         until_s = time.monotonic() + BUDGET_S
         room_tokens = (CACHE_SHARE * member.view.kv_cache.capacity_tokens) or math.inf
-        routes = [route for route in self._fleet.routes.values() if member in route.members]
-        for route in routes:
+        for route in self._fleet.routes_of(member):
             for prefill in self._prefills(route, member):
                 if not route.candidates(None):  # clients have no other worker, so they cannot wait for this one
                     break
@@ -44,6 +44,8 @@ class Warmer:
                 try:
                     room_tokens -= await self._send(member, prefill, until_s)
                 except (*CONTROL_FAULTS, RefusedError) as error:
+                    if is_own_shortage(error):
+                        return
                     problem = f"its warm-up failed: {describe(error)}"
                     member.note_warmup_failure(problem)
                     self._fleet.note_fault(member, problem)

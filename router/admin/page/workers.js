@@ -1,7 +1,7 @@
 // The table of workers: those in trouble first, a page at a time, so that a large fleet costs what a small one does.
 
 const PAGE_WORKERS = 20;
-const STATES = { ready: "good", starting: "busy", warming: "busy", draining: "warn", down: "bad" };
+const STATES = { ready: "good", starting: "busy", warming: "busy", paused: "warn", draining: "warn", down: "bad" };
 const INDEXES = { exact: "good", partial: "warn", approximate: "quiet" };
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 let workerPage = 0;

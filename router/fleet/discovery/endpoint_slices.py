@@ -8,12 +8,11 @@ from msgspec import Struct
 from worker.protocol.errors import SetupError
 
 from ...config.schema import KubernetesSource
-from .endpoints import Presence
+from .endpoints import LIVELIEST_FIRST, Presence
 from .reporting import server_url
 
-# Slices may disagree for a moment. A pod never stops terminating, but its address may pass to a new pod.
-_OF_ONE_POD = (Presence.TERMINATING, Presence.READY, Presence.UNREADY)
-_OF_ONE_ADDRESS = (Presence.READY, Presence.UNREADY, Presence.TERMINATING)
+# Slices may disagree for a moment, but a pod never stops terminating.
+_OF_ONE_POD = (Presence.STOPPING, Presence.TERMINATING, Presence.READY, Presence.UNREADY)
 
 
 class Metadata(Struct, frozen=True, rename="camel"):
@@ -38,7 +37,7 @@ class Endpoint(Struct, rename="camel"):
     def presence(self) -> Presence:
         conditions = self.conditions or Conditions()
         if conditions.terminating:
-            return Presence.TERMINATING
+            return Presence.STOPPING if conditions.serving is False else Presence.TERMINATING
         # Absent means true. `publishNotReadyAddresses` forces `ready`, and leaves `serving` honest.
         return Presence.UNREADY if False in (conditions.ready, conditions.serving) else Presence.READY
 
@@ -88,7 +87,7 @@ def merge_slices(
     for sightings in pods.values():
         url = min(sightings, key=lambda each: (each.is_other_family, each.url)).url
         presence = min((each.presence for each in sightings), key=_OF_ONE_POD.index)
-        workers[url] = min(presence, workers.get(url, presence), key=_OF_ONE_ADDRESS.index)
+        workers[url] = min(presence, workers.get(url, presence), key=LIVELIEST_FIRST.index)
     return dict(sorted(workers.items())), problem
 
 

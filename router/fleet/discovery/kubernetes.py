@@ -27,6 +27,7 @@ WATCH_S = 30  # the server ends each watch after this long
 WATCH_GRACE_S = 5.0  # so one that outlasts that by this much is dead
 MIN_BACKOFF_S = 0.25
 MAX_BACKOFF_S = 5.0
+MAX_RETRY_AFTER_S = 300
 PAGE_SLICES = 100
 MAX_MESSAGE_BYTES = 64 << 20
 
@@ -46,9 +47,14 @@ class _Event(Struct):
     object: msgspec.Raw
 
 
+class _Details(Struct, rename="camel"):
+    retry_after_seconds: int = 0
+
+
 class _Status(Struct):
     code: int = 0
     message: str = ""
+    details: _Details | None = None
 
 
 class _GoneError(Exception):
@@ -69,6 +75,7 @@ class _Watcher:
         self._slices: dict[str, EndpointSlice] = {}
         self._version = ""
         self._problem: str | None = None  # stands until a watch opens, since a role may allow only `list`
+        self._retry_after_s = 0  # what the server's last refusal asked for
 
     async def run(self) -> None:
         backoff_s = MIN_BACKOFF_S
@@ -83,7 +90,9 @@ class _Watcher:
                 self._report(None, self._problem)
             if time.monotonic() - started_s > MAX_BACKOFF_S:
                 backoff_s = MIN_BACKOFF_S
-            await asyncio.sleep(backoff_s * random.uniform(0.5, 1))  # jitter, so that routers retry apart
+            jittered_s = backoff_s * random.uniform(0.5, 1)  # so that routers retry apart
+            await asyncio.sleep(self._retry_after_s + jittered_s)
+            self._retry_after_s = 0
             backoff_s = min(backoff_s * 2, MAX_BACKOFF_S)
 
     async def _follow(self, access: Access) -> None:
@@ -128,7 +137,9 @@ class _Watcher:
 
     def _apply(self, event: _Event, access: Access) -> None:
         if event.type == "ERROR":
-            raise self._refusal(msgspec.json.decode(event.object, type=_Status), access)
+            status = msgspec.json.decode(event.object, type=_Status)
+            self._note_retry_after(status, "")
+            raise self._refusal(status, access)
         part = msgspec.json.decode(event.object, type=EndpointSlice)
         self._version = part.metadata.resource_version or self._version
         if event.type == "DELETED":
@@ -157,8 +168,16 @@ class _Watcher:
                 status = _Status()
                 with contextlib.suppress(ValueError, msgspec.DecodeError):
                     status = msgspec.json.decode(await _body(response), type=_Status)
+                self._note_retry_after(status, response.headers.get("Retry-After", ""))
                 raise self._refusal(_Status(response.status_code, status.message), access)
             yield response
+
+    def _note_retry_after(self, status: _Status, header: str) -> None:
+        """The API server gives whole seconds: in the header, or within a watch in the status."""
+        asked_s = status.details.retry_after_seconds if status.details else 0
+        with contextlib.suppress(ValueError):
+            asked_s = int(header)
+        self._retry_after_s = max(0, min(asked_s, MAX_RETRY_AFTER_S))
 
     def _refusal(self, status: _Status, access: Access) -> Exception:
         if status.code == 410:

@@ -5,6 +5,7 @@ import json
 from router.config.schema import PoolSpec
 from router.fleet.control import RefusedError
 from router.fleet.member import Member
+from router.fleet.model_list import list_of
 from router.fleet.pool import Pool
 from router.replication.state_file import FleetPin
 from router.warmup.pin_copies import pin_label, plain_copy, tenant_copies
@@ -32,7 +33,7 @@ class Workers:
 
     def _member(self, host, engine):
         member = Member(f"http://{host}:1", Pool("m", PoolSpec(), lambda: None))
-        member.note_models({"m": {"owned_by": engine}})
+        member.note_models(list_of([{"id": "m", "owned_by": engine}]))
         return member
 
     def ready(self, _model=None):
