@@ -1,6 +1,8 @@
 """Route requests to running workers."""
 
+import contextlib
 import logging
+import os
 import socket
 import sys
 from argparse import SUPPRESS, Namespace
@@ -34,6 +36,7 @@ async def _route(args: Namespace) -> None:
     from ..config.router_settings import RouterSettings
     from ..config.setting_flags import given_flags
     from ..fleet.pools import RendererSource, load_renderer
+    from ..processes.supervisor import Supervisor
     from ..settings import read_settings
     from .router_process import addresses, open_ports, prepare_process
 
@@ -51,9 +54,12 @@ async def _route(args: Namespace) -> None:
     if settings.model:
         context.renderer_source = RendererSource(settings.model, settings.revision, settings.chat_template)
         renderer = load_renderer(context.renderer_source)
-    stop = stop_event()
+    before_dying = contextlib.ExitStack()
+    stop = stop_event(before_dying.close)
     prepare_process(context)
-    async with running_router(settings, renderer, sock, admin_sock, context):
+    async with running_router(settings, renderer, sock, admin_sock, context) as (_, front):
+        if isinstance(front, Supervisor):
+            before_dying.callback(front.kill)
         logging.getLogger("warmroute.router").info("routing at %s, admin at %s", *addresses(settings, sock, admin_sock))
         await stop.wait()
 
@@ -70,3 +76,4 @@ async def _serve_for_supervisor(descriptors: str) -> None:
     stop = stop_event()
     prepare_process(RuntimeContext())
     await ServingProcess().run(sock, link_sock, stop)
+    os._exit(0)  # an ordinary exit would wait for a thread that hangs in loading a tokenizer

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import signal
 import socket
 import time
 from collections import Counter
@@ -26,6 +27,8 @@ log = logging.getLogger("warmroute.router")
 INTERVAL_S = 0.02
 RESTART_DELAY_S = 0.5
 SILENCE_S = 30.0  # after which a process that was serving counts as hung
+START_S = 30.0  # to begin serving. It doubles after each miss, in case the machine is only slow
+LAST_START_S = 1.0  # what is left of that once the router is stopping: a process that never served has nothing to drain
 
 
 class Supervisor:
@@ -52,6 +55,7 @@ class Supervisor:
         self._told_catalog: Catalog | None = None
         self._packed_catalog: NewCatalog | None = None
         self._retired = ProxyStats()  # the counts of processes that have ended, so that no counter falls
+        self._start_deadlines_s: dict[asyncio.subprocess.Process, float] = {}  # of every process that is alive
         self._stopping = False
         self.configure(settings)
 
@@ -72,6 +76,11 @@ class Supervisor:
         held_bytes = sum(link.stats.held_bytes for link in self._links)
         return ProxyStats(dict(refusals), held_bytes, self._retired.replaced_processes)
 
+    def kill(self) -> None:
+        """Ends every process without a drain."""
+        for process in self._start_deadlines_s:
+            _send_signal(process, signal.SIGKILL)
+
     @contextlib.asynccontextmanager
     async def serving(self, sock: socket.socket) -> AsyncIterator[None]:
         """At the end each process drains, while this one goes on dispatching for it."""
@@ -82,26 +91,34 @@ class Supervisor:
             self._stopping = True
             sock.close()
             for process in self._links.values():
-                with contextlib.suppress(ProcessLookupError):
-                    process.terminate()
+                _send_signal(process, signal.SIGTERM)
+                self._start_deadlines_s[process] = time.monotonic() + LAST_START_S
             await asyncio.wait(keepers)
             watch.cancel()
 
     async def _keep(self, sock: socket.socket) -> None:
+        start_s = START_S
         while not self._stopping:
-            process = await self._run_one(sock)
-            if not self._stopping:
+            process, was_too_slow = await self._run_one(sock, start_s)
+            if self._stopping:
+                return
+            if was_too_slow:
+                log.warning("process %d did not begin to serve within %g s; starting another", process.pid, start_s)
+                start_s *= 2
+            else:
                 log.warning("process %d ended with status %s; starting another", process.pid, process.returncode)
-                self._retired.replaced_processes += 1
-                await asyncio.sleep(RESTART_DELAY_S)
+            self._retired.replaced_processes += 1
+            await asyncio.sleep(RESTART_DELAY_S)
 
-    async def _run_one(self, sock: socket.socket) -> asyncio.subprocess.Process:
+    async def _run_one(self, sock: socket.socket, start_s: float) -> tuple[asyncio.subprocess.Process, bool]:
+        """Returns once the process has ended, with whether that was for not starting within `start_s`."""
         ours, theirs = socket.socketpair()
         with theirs:
             descriptors = sock.fileno(), theirs.fileno()
             process = await asyncio.create_subprocess_exec(
                 *self._command, ",".join(map(str, descriptors)), pass_fds=descriptors, start_new_session=True
             )
+        self._start_deadlines_s[process] = time.monotonic() + start_s
         link = ServedLink(self._dispatcher, self._status, self._tokenizations)
         try:
             await link.connect(ours)
@@ -116,19 +133,19 @@ class Supervisor:
             self._links.pop(link, None)
             self._retired.refusals = dict(Counter(self._retired.refusals) + Counter(link.stats.refusals))
             link.close()
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
+            _send_signal(process, signal.SIGKILL)
+            deadline_s = self._start_deadlines_s.pop(process)
             await process.wait()
-        return process
+        return process, link.heard_s is None and time.monotonic() > deadline_s
 
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(INTERVAL_S)
             self._tell_catalog()
             for link, process in self._links.items():
-                if link.heard_s is not None and time.monotonic() - link.heard_s > SILENCE_S:
-                    with contextlib.suppress(ProcessLookupError):
-                        process.kill()
+                deadline_s = self._start_deadlines_s[process] if link.heard_s is None else link.heard_s + SILENCE_S
+                if time.monotonic() > deadline_s:
+                    _send_signal(process, signal.SIGKILL)
 
     def _tell_catalog(self) -> None:
         catalog = self._catalog()
@@ -143,3 +160,8 @@ class Supervisor:
     def _broadcast(self, message: ToServing) -> None:
         for link in self._links:
             link.send(message)
+
+
+def _send_signal(process: asyncio.subprocess.Process, number: signal.Signals) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        process.send_signal(number)

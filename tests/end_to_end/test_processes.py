@@ -8,10 +8,14 @@ import aiohttp
 import psutil
 import pytest
 
+from router.app import running_router
+from router.config.router_settings import RouterSettings
+from router.processes import supervisor
+from router.settings import RuntimeContext
 from tests.support.fed_stand_in import hold_streams
-from tests.support.processes import Router
+from tests.support.processes import Router, free_port
 from tests.support.rollouts import model, pool, steady_load, write_fleet
-from tests.support.stand_in import StandIn, failing, until
+from tests.support.stand_in import StandIn, failing, loopback, until
 from tests.support.traffic import words
 
 
@@ -114,6 +118,38 @@ async def test_a_crashed_process_is_replaced_and_orphans_end(two):
     serving = fleet.serving
     fleet.router.kill()
     await until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in serving))
+
+
+async def test_a_second_signal_ends_every_process_in_mid_reply(two):
+    start, workers = two
+    fleet = await start("--worker-urls", workers[0].url)
+    hold_streams(workers[0])
+    stream = asyncio.create_task(fleet.post({"prompt": "a", "stream": True}))
+    await until(lambda: workers[0].open_requests)
+    serving = fleet.serving
+    fleet.router.signal(signal.SIGTERM)
+    await fleet.shows("/readiness", lambda reply: "error" in reply)
+    fleet.router.signal(signal.SIGTERM)
+    assert await asyncio.to_thread(fleet.router.process.wait, 30) == -signal.SIGTERM
+    await until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in serving))
+    with pytest.raises(aiohttp.ClientError):
+        await stream
+
+
+async def test_a_process_that_hangs_at_start_is_replaced_and_does_not_hold_up_a_stop(monkeypatch):
+    hanging = ["sh", "-c", "trap '' TERM; exec sleep 600"]
+    settings = RouterSettings(worker_urls=[f"http://127.0.0.1:{free_port()}"], processes=2)
+    before = set(psutil.Process().children())
+    monkeypatch.setattr(supervisor, "START_S", 0.1)
+    monkeypatch.setattr(supervisor, "RESTART_DELAY_S", 0)
+    monkeypatch.setattr(supervisor, "LAST_START_S", 0)
+    async with running_router(settings, None, loopback(), None, RuntimeContext(serving_command=hanging)) as (_, front):
+        await until(lambda: front.stats().replaced_processes >= 2)
+    monkeypatch.setattr(supervisor, "START_S", 600)
+    async with asyncio.timeout(30):
+        async with running_router(settings, None, loopback(), None, RuntimeContext(serving_command=hanging)):
+            await until(lambda: [each.name() for each in set(psutil.Process().children()) - before] == ["sleep"] * 2)
+    assert set(psutil.Process().children()) <= before
 
 
 async def test_a_rollout_is_judged_on_what_the_processes_see(two, tmp_path):

@@ -187,16 +187,24 @@ async def serving(
         await runner.cleanup()
 
 
-def stop_event() -> asyncio.Event:
-    """Set by the first SIGINT or SIGTERM. A second one ends the process at once."""
+def stop_event(before_dying: Callable[[], None] | None = None) -> asyncio.Event:
+    """Set by the first SIGINT or SIGTERM. A second of either calls `before_dying`, and ends the process at once."""
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()
+    numbers = (signal.SIGINT, signal.SIGTERM)
 
-    def on_signal(number: signal.Signals) -> None:
+    def on_first() -> None:
         stop.set()
-        loop.remove_signal_handler(number)
-        signal.signal(number, signal.SIG_DFL)
+        for number in numbers:
+            loop.remove_signal_handler(number)
+            signal.signal(number, on_second if before_dying else signal.SIG_DFL)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, on_signal, number)
+    def on_second(number: int, _: object) -> None:
+        assert before_dying is not None
+        before_dying()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    for number in numbers:
+        loop.add_signal_handler(number, on_first)
     return stop
