@@ -15,6 +15,7 @@ from .declaration import Format
 from .policy_names import POLICY_NAME, spelled
 from .problems import Location
 from .session_sources import parse_sources
+from .web_addresses import origin, route_path
 
 _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _ZERO_WIDTH_JOINER = "\u200d"  # invisible, but a part of some emoji and scripts
@@ -131,4 +132,6 @@ _CHECKS: dict[Format, Callable[[str, Location], str]] = {
     Format.FLEET_NAME: _fleet_name,
     Format.POLICY: _policy_name,
     Format.SESSION_SOURCE: _session_source,
+    Format.ORIGIN: lambda text, _: origin(text),
+    Format.ROUTE_PATH: lambda text, _: route_path(text),
 }
