@@ -15,6 +15,7 @@ def worker_headers(
     client_headers: Headers, arrival: Arrival, prepared: Prepared, leg: Leg, worker_api_key: str | None
 ) -> Headers:
     headers, stored = end_to_end(client_headers), prepared.request.traits.stored
+    headers.popall("Content-Length", None)
     headers[REQUEST_ID] = arrival.id
     headers.update(leg.headers)
     if arrival.trace and arrival.trace.is_root:
