@@ -171,6 +171,8 @@ class App:
         self.fleet = Fleet(self.placer)
         self.readiness = Readiness(self.fleet, self.leases)
         self.pools = Pools(renderer, settings.tokenizer, self.leases is not None, self.context.local)
+        if self.context.renderer_source and self.context.renderer_problem:
+            self.pools.note_missing_default(self.context.renderer_source, self.context.renderer_problem)
         worker_tls, may_tokenize = client_context(settings.worker_ca), settings.tokenize_budget_s > 0
         self.control = Control(settings.worker_admin_token, settings.worker_api_key, worker_tls, may_tokenize)
         self._stack.push_async_callback(self.control.close)

@@ -26,6 +26,7 @@ class RuntimeContext(Struct):
     source: FileSource | None = None  # None if there is no file to watch
     local: LocalWorkers | None = None
     renderer_source: RendererSource | None = None  # of --model, for the serving processes to load it too
+    renderer_problem: str | None = None  # why the hub could not supply that at start
     serving_command: list[str] = []  # starts a serving process
     policies: dict[str, object] = {}  # that a program has given as objects, by name
 

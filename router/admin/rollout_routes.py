@@ -47,7 +47,7 @@ class RolloutRoutes:
                 "share": share,
                 "workers": len(pool.members),
                 "ready_workers": sum(member.usable for member in pool.members),
-                "problem": pool.fatal_error or pool.problem,
+                "problem": pool.fatal_error or pool.problem or pool.tokenizer_problem,
             }
             for route in self._fleet.routes.values()
             for pool, share in route.shares.items()

@@ -37,7 +37,7 @@ def call(args: Namespace, method: str, path: str, body: object = None) -> Any:
     """Returns the reply's JSON. Raises RefusalError if the router says no, and SetupError for any other failure."""
     import httpx
 
-    from worker.net.tls import client_context
+    from ..tools.http_client import client_for, trusted
 
     url = args.admin_url if "://" in args.admin_url else f"http://{args.admin_url}"
     base = url.rstrip("/")
@@ -46,8 +46,8 @@ def call(args: Namespace, method: str, path: str, body: object = None) -> Any:
     content = None if body is None else json.dumps(body)
     try:
         timeout = httpx.Timeout(TIMEOUT_S, connect=5.0)
-        trust = client_context(args.admin_ca) if args.admin_ca else True
-        reply = httpx.request(method, base + path, content=content, headers=headers, timeout=timeout, verify=trust)
+        with client_for(base, trusted(args.admin_ca), timeout) as client:
+            reply = client.request(method, base + path, content=content, headers=headers)
         document = reply.json()
         message = None if reply.is_success else document["error"]["message"]
     except (httpx.HTTPError, httpx.InvalidURL) as error:

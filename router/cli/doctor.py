@@ -3,7 +3,6 @@
 import json
 from argparse import Namespace
 from collections import Counter
-from contextlib import closing
 from typing import TYPE_CHECKING
 
 from ..config.flag_parser import Parser
@@ -40,11 +39,11 @@ def run(args: Namespace) -> int:
         normalize_url(args.admin_url), token, args.api_key, worker_token, args.timeout_s, args.tenant_key, args.admin_ca
     )
     findings = []
-    with closing(Calls(access)) as calls:
-        for finding in examine(calls, args.url and normalize_url(args.url), args.model):
-            findings.append(finding)
-            if not args.json:
-                print(printable(_line(finding)), flush=True)
+    calls = Calls(access)
+    for finding in examine(calls, args.url and normalize_url(args.url), args.model):
+        findings.append(finding)
+        if not args.json:
+            print(printable(_line(finding)), flush=True)
     counts = Counter(finding.status for finding in findings)
     if args.json:
         print(json.dumps({"ok": not counts["fault"], "checks": msgspec.to_builtins(findings)}))

@@ -31,6 +31,7 @@ def run(args: Namespace) -> int:
 
 async def _route(args: Namespace) -> None:
     from worker.net.http import stop_event
+    from worker.rendering.model_files import HubUnavailableError
 
     from ..app import running_router
     from ..config.router_settings import RouterSettings
@@ -53,7 +54,10 @@ async def _route(args: Namespace) -> None:
     renderer = None
     if settings.model:
         context.renderer_source = RendererSource(settings.model, settings.revision, settings.chat_template)
-        renderer = load_renderer(context.renderer_source)
+        try:
+            renderer = load_renderer(context.renderer_source)
+        except HubUnavailableError as error:
+            context.renderer_problem = str(error)
     before_dying = contextlib.ExitStack()
     stop = stop_event(before_dying.close)
     prepare_process(context)

@@ -1,6 +1,7 @@
 """Publish the cache of a stock vLLM or SGLang engine to routers."""
 
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 from worker.protocol.errors import SetupError
@@ -28,7 +29,7 @@ def configure(parser: Parser) -> None:
     parser.flag("--revision", "the hub revision of --model")
     parser.flag("--chat-template", "the template that the engine was given: a file, or its text", metavar="TEMPLATE")
     parser.flag("--port", "the port for the feed, health and metrics", 8001, type=whole(0, 65535))
-    parser.flag("--id", "the worker's name in the fleet (default: the advertised host:port)", type=worker_id)
+    parser.flag("--id", "the worker's name in the fleet (default: the advertised host:port/path)", type=worker_id)
     parser.flag("--advertise-url", "where routers reach the engine (default: --engine-url)", metavar="URL")
     parser.guard("--admin-token", "the bearer token of /cache/*; needed beyond loopback", type=secret, metavar="TOKEN")
     parser.guard("--admin-token-file", "a file that holds the admin token, and may change", metavar="FILE")
@@ -76,6 +77,6 @@ def run(args: Namespace) -> int:
     if settings.replay == settings.events:
         raise SetupError("--events and --replay must differ: give the engine's `endpoint` and its `replay_endpoint`")
     sock = listen(args.host, args.port, "--port")
-    renderer = load_renderer(args.model, args.revision, args.chat_template) if args.model else None
-    uvloop.run(serve_sidecar(settings, sock, renderer))
+    load = partial(load_renderer, args.model, args.revision, args.chat_template) if args.model else None
+    uvloop.run(serve_sidecar(settings, sock, load))
     return 0

@@ -25,6 +25,7 @@ class Pool:
         self.members: list[Member] = []
         self.searched = not (spec.dns or spec.kubernetes)  # whether discovery has answered or failed once
         self.problem: str | None = None  # in finding its workers
+        self.tokenizer_problem: str | None = None  # why its tokenizer could not be loaded yet
         self.fatal_error: str | None = None  # that only another revision can mend
         self._on_change = on_change
 

@@ -58,6 +58,7 @@ class MockKubernetes:
         self.token = None  # when set, the only one that is accepted
         self.verbs = {"list", "watch"}
         self.page_size = 100
+        self.retry_after = None  # when set, the next call gets 429 with this header
         self.gone_in_stream = True  # or as the reply's status
         self.requests = []  # each one's query
         self._certificate = certificate
@@ -132,6 +133,10 @@ class MockKubernetes:
     async def _get(self, request):
         self.requests.append(dict(request.query))
         verb = "watch" if "watch" in request.query else "list"
+        if self.retry_after:
+            headers = {"Retry-After": self.retry_after}
+            self.retry_after = None
+            return web.json_response({"kind": "Status", "code": 429}, status=429, headers=headers)
         if self.token and request.headers.get("Authorization") != f"Bearer {self.token}":
             return _status(401)
         if verb not in self.verbs:

@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub, and reads the small ones."""
 
 import contextlib
+import errno
 import json
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,10 @@ _DUPLICATE_WEIGHTS = ("*/*.safetensors", "consolidated*")
 
 class NoTokenizerError(SetupError):
     """A model whose tokenizer is in another format than tokenizer.json. Only its engine can tokenize for it."""
+
+
+class HubUnavailableError(SetupError):
+    """The hub is busy, failing or out of reach, so a later download may succeed."""
 
 
 def fetch_model(model: str, *, weights: bool, revision: str | None = None) -> Path:
@@ -132,6 +137,15 @@ def _download(name: str, weights: bool, revision: str | None) -> Path:
                     "download it once without that variable, or give a model's folder"
                 ) from error
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise SetupError(
+            kind = HubUnavailableError if _may_pass(error.__cause__ or error) else SetupError
+            raise kind(
                 f"cannot download {name} ({reason}): check the name and the connection, or give a model's folder"
             ) from error
+
+
+def _may_pass(error: BaseException) -> bool:
+    """False for a refusal that would only be repeated, and for a cache that cannot be written."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(status, int):
+        return status in (408, 429) or status >= 500
+    return getattr(error, "errno", None) not in (errno.EACCES, errno.EROFS, errno.ENOSPC)

@@ -16,7 +16,7 @@ from ..protocol.errors import RequestError
 from ..protocol.feed import Health, checkpoint_hash
 from ..protocol.hashing import TOKEN_BYTES, chain_root, format_hash, hash_chain, hittable_blocks, pack_tokens
 from ..publisher.events_route import serve_events
-from ..rendering.renderer import Prompt, Renderer
+from ..rendering.renderer import Prompt
 from .rank import Rank
 from .sidecar import Sidecar
 from .statistics import SidecarMetrics, cache_stats
@@ -35,10 +35,9 @@ class SidecarHealth(Health, kw_only=True):
 class Routes:
     """The handlers of the sidecar's port: health, metrics, the feed, and views of the mirrored cache."""
 
-    def __init__(self, sidecar: Sidecar, renderer: Renderer | None) -> None:
+    def __init__(self, sidecar: Sidecar) -> None:
         self._sidecar = sidecar
         self._settings = sidecar.settings
-        self._renderer = renderer
         self._registry = CollectorRegistry()
         self._registry.register(SidecarMetrics(sidecar))
 
@@ -126,10 +125,10 @@ class Routes:
         )
 
     def _prompts(self, body: dict[str, Any]) -> list[Prompt]:
-        if self._renderer is None:
+        if self._sidecar.renderer is None:
             return [_given_tokens(body)]
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        return self._renderer.prompts(path, body, self._settings.engine.chat)
+        return self._sidecar.renderer.prompts(path, body, self._settings.engine.chat)
 
     def _adapter(self, model: str | None) -> str | None:
         cards = {card.id: card for card in self._sidecar.engine.cards or ()}

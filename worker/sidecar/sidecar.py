@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from ..protocol.feed import Announcement
 from ..publisher.redis_writer import RedisWriter, redis_health
+from ..rendering.renderer import Renderer
 from .engine_watch import EngineWatch
 from .rank import Rank
 from .settings import SidecarSettings
@@ -49,6 +50,7 @@ class Sidecar:
     ) -> None:
         self.settings = settings
         self.engine = engine
+        self.renderer: Renderer | None = None
         self._worker = worker
         self._state_folder = state_folder
         self._tasks = tasks
@@ -78,6 +80,11 @@ class Sidecar:
 
     def redis_problems(self) -> list[str]:
         return sorted({each.writer.problem for each in self._running if each.writer and each.writer.problem})
+
+    def set_renderer(self, renderer: Renderer | None) -> None:
+        """The feed has its fingerprint from the next poll on."""
+        self.renderer = renderer
+        self._worker = replace(self._worker, fingerprint=renderer.fingerprint if renderer else None)
 
     async def start(self) -> None:
         await self._set_ranks(self.settings.ranks or 1)

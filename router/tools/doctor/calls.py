@@ -7,13 +7,14 @@ import msgspec
 from msgspec import Struct
 
 from worker.engines import EngineProfile, profile_of
-from worker.net.tls import client_context
+from worker.protocol.errors import SetupError
 from worker.protocol.feed import HitLimits
 from worker.rendering.chat import COMPLETIONS
 
 from ...fleet.control import RefusedError
 from ...fleet.token_probes import NoTokensError, read_tokens
 from ...scheduling.worker_view import RANK_HEADER
+from ..http_client import client_for, trusted
 
 T = TypeVar("T")
 
@@ -101,12 +102,8 @@ class Calls:
 
     def __init__(self, access: Access) -> None:
         self.access = access
-        timeout = httpx.Timeout(access.timeout_s, connect=min(5.0, access.timeout_s))
-        trust = client_context(access.ca_file) if access.ca_file else True
-        self._client = httpx.Client(timeout=timeout, verify=trust, limits=httpx.Limits(max_keepalive_connections=0))
-
-    def close(self) -> None:
-        self._client.close()
+        self._timeout = httpx.Timeout(access.timeout_s, connect=min(5.0, access.timeout_s))
+        self._trust = trusted(access.ca_file)
 
     def workers(self) -> list[Worker]:
         return self._admin("/workers", _Workers).workers
@@ -142,10 +139,11 @@ class Calls:
         if worker and worker.ranks > 1:
             headers[RANK_HEADER] = str(worker.rank)
         try:
-            reply = self._client.request("GET" if body is None else "POST", url, json=body, headers=headers)
+            with client_for(url, self._trust, self._timeout) as client:
+                reply = client.request("GET" if body is None else "POST", url, json=body, headers=headers)
         except httpx.TimeoutException:
             raise CallError(f"{url} gave no answer in time") from None
-        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, SetupError) as error:
             raise CallError(f"cannot reach {url}: {error}") from None
         if not reply.is_success:
             raise CallError(f"{url} refused: {RefusedError(reply.status_code, reply.content)}", reply.status_code)

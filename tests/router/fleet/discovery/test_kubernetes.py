@@ -1,5 +1,6 @@
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -58,12 +59,13 @@ async def test_it_follows_a_pod_through_its_life(api, watch):
         ({"ready": True}, "ready"),
         ({"ready": True, "serving": False}, "unready"),  # publishNotReadyAddresses
         ({"ready": False, "serving": True, "terminating": True}, "terminating"),
+        ({"ready": False, "serving": False, "terminating": True}, "stopping"),
     ]:
         api.put("two", [endpoint(C, "c", **conditions)])
         await reports.show(urls(ready=[A, B]) | urls(**{state: [C]}))
     api.delete("two")
     await reports.show(urls(ready=[A, B]))
-    assert (api.lists, len(reports.calls), reports.problem) == (1, 6, None)
+    assert (api.lists, len(reports.calls), reports.problem) == (1, 7, None)
 
 
 @pytest.mark.parametrize("fault", ["cut", "end", "freeze", b"not json\n", b'{"type": "ADDED", "object": 3}\n'])
@@ -207,3 +209,20 @@ async def test_a_report_that_raises_does_not_end_the_watch(api, watch):
             super().__call__(workers, problem)
 
     await watch(FailsOnce()).show(urls(ready=[A, B]))
+
+
+@pytest.mark.parametrize(("header", "wait_s"), [("8", 8), ("soon", 0), ("-1", 0), ("99999", 300), (None, 5)])
+async def test_it_waits_as_long_as_a_busy_api_server_asks(api, watch, monkeypatch, header, wait_s):
+    waits = []
+
+    async def sleep(seconds):
+        waits.append(int(seconds))
+
+    monkeypatch.setattr(kubernetes, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+    api.retry_after = header
+    reports = watch()
+    await reports.until(lambda: api.watching)
+    if header is None:
+        api.send({"type": "ERROR", "object": {"metadata": {}, "code": 429, "details": {"retryAfterSeconds": 5}}})
+    await reports.until(lambda: waits)
+    assert waits == [wait_s]
