@@ -65,7 +65,7 @@ chaos: $(VENV)/.tests redis
 	$(BIN)/pytest -m chaos -rP --show-capture=stdout tests/chaos $(ARGS)
 
 FUZZ_S ?= 600
-fuzz: $(addprefix fuzz-,stream engine_events feed fleet_file trace)
+fuzz: $(addprefix fuzz-,stream engine_events feed fleet_file trace http_server http_client)
 
 fuzz-%: $(VENV)/.fuzzer
 	$(BIN)/python -m tests.fuzz.run $* $(FUZZ_S)

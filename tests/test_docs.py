@@ -15,12 +15,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from router.cli.main import COMMANDS, build_parser, main
 from router.config.reference import reference_page
 from router.proxy.proxy import MODELS, PROBES
+from router.proxy.routes import FORWARDED
 from tests.support.manual import PAGES, ROOT, blocks, lines
 from tests.support.processes import http
 from tests.support.stand_in import StandIn, live_router
 from tests.support.zmq_engine import Sidecar, ZmqEngine
 from worker.library import Engine
-from worker.rendering.chat import MATCHED_PATHS
 from worker.server.metrics import EngineMetrics
 from worker.server.pin_file import read_pin_file
 
@@ -118,12 +118,13 @@ def routes_in(package):
 
 
 PROBE_ROUTES = [f"GET {path}" for path in PROBES]
+FORWARDED_ROUTES = [f"{method} {path}" for method, paths in FORWARDED.items() for path in paths]
 
 
 @pytest.mark.parametrize(
     ("heading", "routes"),
     [
-        ("The inference port", [*PROBE_ROUTES, f"GET {MODELS}", *(f"POST {path}" for path in MATCHED_PATHS)]),
+        ("The inference port", [*PROBE_ROUTES, f"GET {MODELS}", *FORWARDED_ROUTES]),
         ("The admin port", [*PROBE_ROUTES, *routes_in("router/admin")]),
         ("A worker", [*routes_in("worker/server")]),
         ("A sidecar", [*routes_in("worker/sidecar")]),
