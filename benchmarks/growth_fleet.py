@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -62,6 +63,9 @@ async def _ready_fleet(models: int, workers_each: int, engines: _Engines) -> Asy
         while not runner.has_settled:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         fleet.regroup()
+        gc.collect()
+        gc.freeze()  # or a pass over all that was built would fall into some timings and not others
+        stack.callback(gc.unfreeze)
         yield fleet
 
 

@@ -9,6 +9,7 @@ import secrets
 import time
 from typing import Any
 
+from worker.net.shortage import is_own_shortage
 from worker.protocol.stream_events import Usage
 from worker.rendering.chat import COMPLETIONS, GENERATE, GENERATE_TOKENS, MATCHED_PATHS, RESPONSES
 
@@ -77,6 +78,8 @@ class SaltChecks:
                 if any(other.view.obeys_salt.get(path) for other in self._fleet.ready(member.pool.model or None)):
                     self._fleet.note_fault(member, f"it ignores cache_salt on {path}")
         except (*CONTROL_FAULTS, RefusedError) as error:
+            if is_own_shortage(error):
+                return
             problem = f"the check of cache_salt on {path} failed: {describe(error)}"
             log.warning("worker %s: %s", view.id, problem)
             if (view, path) in self._failed_s:

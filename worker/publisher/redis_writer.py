@@ -6,9 +6,10 @@ import logging
 import time
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..net.redis_link import REDIS_FAULTS, Command, RedisLink, WrongTypeError, expiring, script
-from ..protocol.feed import encode_message
+from ..protocol.feed import FeedError, Status, decode_message, encode_message
 from ..protocol.redis_layout import feed_name
 from . import redis_scripts
 from .feed import GATHER_S, HEARTBEAT_S, Feed
@@ -100,7 +101,25 @@ class RedisWriter:
             self._written = None
         elif outcome == redis_scripts.OK:
             await self._notify_and_register(changed=bool(entries))
+        elif self._lease_taken:
+            await self._stay_findable()
         return outcome
+
+    async def _stay_findable(self) -> None:
+        """While a worker at another URL holds our id, a lease with no feed leads routers here. They then see both."""
+        worker = self._status.worker
+        holder = await self._redis.call("HGET", self._keys.lease, "status")
+        try:
+            status = decode_message(holder or b"")
+        except FeedError:
+            return
+        if not isinstance(status, Status) or status.worker.url == worker.url:  # our own successor
+            return
+        spare = replace(worker, id=f"{worker.id}@{worker.url.partition('://')[2]}")
+        name = feed_name(spare.id, spare.rank)
+        fields = ("seq", self._status.seq, "status", encode_message(replace(self._status, worker=spare)))
+        lease = expiring(LEASE_MS, "HSET", self._redis.keys.feed(name).lease, *fields)
+        await self._redis.batch([lease, expiring(2 * LEASE_MS, "SADD", self._redis.keys.feeds, name)])
 
     async def _notify_and_register(self, changed: bool) -> None:
         commands: list[Command] = []

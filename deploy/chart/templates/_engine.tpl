@@ -133,7 +133,7 @@ volumeMounts:
 
 {{/*
 It starts before the engine, so it misses no event, and stops after it. It has no readiness probe: it is not on the
-request path, and its faults must not take the engine out of service.
+request path. The kubelet still calls the pod unready while it restarts, and routers then go by the engine's health.
 */}}
 {{- define "warmroute.sidecar" -}}
 {{- $ := first . -}}

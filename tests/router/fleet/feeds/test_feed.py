@@ -99,3 +99,20 @@ async def test_another_tokenizer_is_named_and_the_worker_still_serves(enter, ren
     assert "tokenizer or chat template (fingerprint 0123)" in seen["problems"][0]
     replies = [await router.post({"prompt": "word " * 50}) for _ in range(2)]
     assert [reply.headers["x-warmroute-reason"] for reply in replies] == ["cold", "approximate_match"]
+
+
+async def test_a_new_router_finds_both_workers_that_share_an_id(enter, redis, renderer):
+    older = await enter(Publisher(name="twin"))
+    newer = await enter(Publisher(name="twin"))
+    for worker in (older, newer):
+        worker.churn()
+        writer = await enter(writing(redis.url, worker.feed))
+        await until(lambda writer=writer: writer.problem is None)
+    router = await enter(live_router([], renderer, redis_url=redis.url))
+    await agrees(router, newer, "redis")
+    await agrees(router, older, "http")
+    shown = {worker["url"]: worker["id"] for worker in (await router.admin("/workers"))["workers"]}
+    assert shown == {worker.url: f"twin@{worker.url.partition('://')[2]}" for worker in (older, newer)}
+    assert "duplicate_id" in [notice["kind"] for notice in (await router.admin("/status"))["notices"]]
+    assert (await router.admin("/drain", {"worker": older.url}))["workers"] == [shown[older.url]]
+    assert [worker.url for worker in router.app.fleet.candidates(None)] == [newer.url]
