@@ -99,6 +99,7 @@ class RouterMetrics(Collector):
             _counters("unrendered_requests", "Requests matched on text alone.", "path", log.unrendered),
             CounterMetricFamily(PREFIX + "failed_attempts", "Attempts that failed before any byte.", log.retries),
             CounterMetricFamily(PREFIX + "denied_retries", "Retries over the budget.", dispatcher.retries.denied),
+            CounterMetricFamily(PREFIX + "router_faults", "Requests that met a bug in the router.", log.own_faults),
             CounterMetricFamily(PREFIX + "resumed_streams", "Breaks that a stream survived.", log.resumed),
             _counters("early_refusals", "Requests refused before their body.", "code", front.refusals),
             GaugeMetricFamily(PREFIX + "held_body_bytes", "Bodies in memory.", front.held_bytes),

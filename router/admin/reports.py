@@ -117,6 +117,8 @@ def _problems(member: Member) -> list[str]:
     problems = member.problems
     if view.ejected:
         problems.append(f"its breaker is open: {view.ejected}")
+    if view.busy:
+        problems.append(f"it says that it is busy: {view.busy}")
     if cause := view.kv_cache.drift.cause:
         problems.append(f"its index is not trusted, since {CAUSES[cause]}")
     if view.rate_at_bound and view.token_s > DEFAULT_TOKEN_S:

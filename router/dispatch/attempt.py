@@ -10,6 +10,7 @@ from ..scheduling.request import TokenizedRequest
 from ..scheduling.tenants import Caller
 from ..telemetry.request_log import Record
 from .contract import Facts, Leg
+from .outcomes import RETRIED, Outcome, outcome_of, problem_of
 
 if TYPE_CHECKING:
     from .dispatcher import Dispatcher
@@ -48,6 +49,9 @@ class Attempt:
         "is_first",
         "judged",
         "legs",
+        "outcome",
+        "output_s",
+        "problem",
         "record",
         "route",
         "sample",
@@ -76,6 +80,9 @@ class Attempt:
         self.route = route
         self.is_first = not siblings
         self.facts: Facts | None = None  # once it has ended
+        self.outcome: Outcome | None = None
+        self.problem = ""  # if it has failed
+        self.output_s: float | None = None
         self.judged = False
         shown_id = dispatcher.alias_of(worker.id) if caller.tenant else worker.id
         predicted_tokens = decision.chosen.match.tokens
@@ -100,8 +107,8 @@ class Attempt:
         return bool(self._body_readers)
 
     @property
-    def was_served(self) -> bool:
-        return self.active.first_token_s is not None
+    def has_output(self) -> bool:
+        return self.output_s is not None
 
     def begin(self, now_s: float) -> None:
         dispatcher = self._dispatcher
@@ -115,24 +122,37 @@ class Attempt:
     def prefill_done(self, now_s: float) -> None:
         dispatcher = self._dispatcher
         dispatcher.placer.first_token(self.active, now_s)
-        if not self.is_first:
-            dispatcher.verdicts.judge_predecessors(self._siblings, now_s)
         for observer in dispatcher.observers:
             observer.prefill_done(self, now_s)
 
-    def output(self, now_s: float) -> None:
+    def output(self, now_s: float, is_tool_call: bool = False) -> None:
+        self.output_s = now_s
+        if is_tool_call:  # the engine's parser has held it back for an unknown time
+            self.active.shows_speed = False
         if self.record.first_byte_s is None:
             self.record.first_byte_s = now_s - self.record.arrival_s
+        if not self.is_first:
+            self._dispatcher.verdicts.judge_predecessors(self._siblings, now_s)
 
     def end(self, facts: Facts, now_s: float) -> None:
+        """The load is freed first, so that no fault in what follows can keep it."""
         dispatcher, usage = self._dispatcher, facts.usage
         self.facts = facts
+        self.outcome = outcome_of(facts, self.has_output)
         self.record.output_tokens = usage.output_tokens
-        if problem := facts.problem:
-            extra = {"request_id": self.record.id}
-            log.warning("request %s failed on %s: %s", self.record.id, self.worker.id, problem, extra=extra)
+        if self.outcome in RETRIED:
+            self._note_failure(facts)
         usage.cached_tokens = self.worker.read_cached_count(usage.prompt_tokens, usage.cached_tokens)
         dispatcher.placer.finish(self.active, usage, now_s)
         dispatcher.verdicts.judge_attempt(self, facts, now_s)
         for observer in dispatcher.observers:
             observer.ended(self, facts, now_s)
+
+    def _note_failure(self, facts: Facts) -> None:
+        self.problem = problem_of(facts)
+        self.active.shows_speed = False
+        if not self.has_output:
+            facts.usage.output_tokens = None
+        level = logging.WARNING if self.outcome is Outcome.WORKER_FAULT else logging.DEBUG
+        extra = {"request_id": self.record.id}
+        log.log(level, "request %s failed on %s: %s", self.record.id, self.worker.id, self.problem, extra=extra)

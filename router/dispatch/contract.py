@@ -55,6 +55,7 @@ class Breakage(Struct):
     problem: str  # for the operator; it may name the worker's address
     unreachable: bool = False  # the request never got there
     timed_out: bool = False
+    named_status: int | None = None  # by an error that the worker put in a reply of 200
 
 
 class Facts(Struct):
@@ -64,17 +65,9 @@ class Facts(Struct):
     breakage: Breakage | None = None
     usage: Usage = field(default_factory=Usage)
     paced: bool = True  # false if a slow client held the worker back
-
-    @property
-    def is_server_error(self) -> bool:
-        return self.status is not None and self.status >= 500
-
-    @property
-    def problem(self) -> str | None:
-        """What went wrong on the worker's side, if anything did."""
-        if self.breakage:
-            return self.breakage.problem
-        return f"HTTP {self.status}" if self.is_server_error else None
+    retry_after_s: float | None = None  # that a busy worker asked for
+    client_left: bool = False  # before the reply's end
+    own_fault: bool = False  # the router could not go on
 
 
 class Ending(Struct):
@@ -83,6 +76,7 @@ class Ending(Struct):
     outcome: Outcome = "cancelled"
     status: int | None = None
     resumed: int = 0  # how often its stream went on after a break
+    own_fault: bool = False  # it met an exception in the router
 
     @classmethod
     def of_status(cls, status: int) -> "Ending":
@@ -107,8 +101,8 @@ class OpenAttempt(Protocol):
     def prefill_done(self) -> None:
         """The worker has computed the prompt."""
 
-    def output(self) -> None:
-        """The first output is on its way to the client."""
+    def output(self, is_tool_call: bool = False) -> None:
+        """The first output is on its way to the client. A preamble is none."""
 
     def stored(self, ids: list[StoredId]) -> None:
         """The reply gives out these ids. Call it before the client can have them."""

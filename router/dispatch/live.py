@@ -94,11 +94,11 @@ class LiveRequest:
         dispatcher, request, traits = self._dispatcher, self._core, tokenized.traits
         request.describe(tokenized)
         home_id = await dispatcher.owners.home_of(traits.stored, request.caller)
+        request.restrictions = Restrictions(home_id, may_search=not request.caller.tenant)
         if not request.caller.tenant:
             if traits.stored.named and home_id is None:  # a guess at its worker must not stick
                 tokenized.set_traits(replace(traits, session=None, strict=False))
             return
-        request.restrictions = Restrictions(home_id)
         path = request.record.path.rstrip("/")
         if path in MATCHED_PATHS and dispatcher.core.tenants.keeps_several_apart:
             request.restrictions.salted_path = path
@@ -123,8 +123,11 @@ class LiveAttempt:
         self._core.prefill_done(time.monotonic())
         self._dispatcher.timer.changed()
 
-    def output(self) -> None:
-        self._core.output(time.monotonic())
+    def output(self, is_tool_call: bool = False) -> None:
+        core = self._core
+        core.output(time.monotonic(), is_tool_call)
+        if core.tokenized.traits.stored.named and core.tokenized.traits.session is None:
+            self._dispatcher.owners.note_found(core.tokenized.traits.stored.named[0], core.caller, core.worker)
 
     def stored(self, ids: list[StoredId]) -> None:
         core = self._core

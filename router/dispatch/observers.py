@@ -57,7 +57,7 @@ class TokenSampling(Observer):
 
     def ended(self, attempt: Attempt, facts: Facts, now_s: float) -> None:
         sample = self._samples.pop(attempt, None)
-        if attempt.was_served:
+        if attempt.has_output:
             self._sampler.note_reply(sample, attempt.worker, attempt.active.request, facts.usage.prompt_tokens)
 
 
@@ -90,6 +90,6 @@ class TraceRecording(Observer):
         self._recorder = recorder
 
     def ended(self, attempt: Attempt, facts: Facts, now_s: float) -> None:
-        if attempt.was_served and attempt.tokenized.prompts:
+        if attempt.has_output and attempt.tokenized.prompts:
             arrived_at = time.time() - (now_s - attempt.record.arrival_s)
             self._recorder.record(attempt.tokenized, arrived_at, facts.usage.output_tokens or 0)

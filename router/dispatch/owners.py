@@ -8,7 +8,7 @@ from worker.protocol.errors import RequestError
 from ..prompts.session_names import stored_key
 from ..replication.stored_ids import Entry, StoredIds
 from ..scheduling.placer import Placer
-from ..scheduling.request import StoredId, StoredUse
+from ..scheduling.request import NO_USE, StoredId, StoredUse
 from ..scheduling.tenants import Caller
 from ..scheduling.worker_view import WorkerView
 
@@ -25,7 +25,7 @@ class Owners:
     async def home_of(self, use: StoredUse, caller: Caller) -> str | None:
         """The id of the worker that has what the request names. Raises RequestError unless that is the caller's.
 
-        Where there are no tenants, an id that the router has not seen is left to a worker to judge.
+        Where there are no tenants, an id that the router has not seen is tried on each worker in turn.
         """
         if use.lists and caller.tenant:
             message = "an engine's list has every tenant's items: ask for each of yours by its id"
@@ -39,10 +39,20 @@ class Owners:
         for stored in found:
             key = stored_key(stored, caller)
             is_new = stored not in use.named or sessions.home(key, now_s) != worker.id
-            sessions.bind(key, worker.id, now_s)
+            if self._has_room_in_sessions():
+                sessions.bind(key, worker.id, now_s)
             if is_new:
                 self._record.add(Entry(caller.digest, key, worker.id))
         self._placer.replicas.note_change(worker)
+
+    def note_found(self, stored: StoredId, caller: Caller, worker: WorkerView) -> None:
+        """A worker has proved to have an id that the router had forgotten."""
+        self.note(NO_USE, caller, worker, [stored])
+
+    def _has_room_in_sessions(self) -> bool:
+        """Most stored ids are never used, and must not push out named sessions while the record has them."""
+        sessions = self._placer.sessions
+        return len(sessions) < sessions.rules.limit // 2 or not self._record.is_kept
 
     async def _find(self, stored: StoredId, caller: Caller) -> str | None:
         key = stored_key(stored, caller)

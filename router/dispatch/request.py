@@ -14,13 +14,11 @@ from ..scheduling.worker_view import RANK_HEADER, WorkerView
 from ..telemetry.request_log import Record
 from .attempt import Attempt
 from .contract import Breakage, Ending, Facts, NoRetryError
-from .restrictions import Restrictions
+from .restrictions import Restrictions, home_unready
+from .retry_rule import RetryRule
 
 if TYPE_CHECKING:
     from .dispatcher import Dispatcher
-
-MAX_ATTEMPTS = 3
-RETRIED_STATUSES = (500, 502, 503, 504)
 
 Settle = Callable[[Attempt | RequestError], None]
 
@@ -32,7 +30,7 @@ class Request:
         "_attempts",
         "_dispatcher",
         "_entry",
-        "_reached",
+        "_retry_rule",
         "_route",
         "caller",
         "record",
@@ -46,7 +44,7 @@ class Request:
         self._dispatcher = dispatcher
         self._route: Route | None = None
         self._attempts: list[Attempt] = []
-        self._reached = 0  # how many of the failed attempts got as far as their worker
+        self._retry_rule: RetryRule | None = None  # made when an attempt fails
         self._entry: QueueEntry | None = None  # while it is in the queue
 
     def describe(self, tokenized: TokenizedRequest) -> None:
@@ -83,10 +81,12 @@ class Request:
             dispatcher.queue.withdraw(self._entry)
             self._entry = None
         last = self._attempts[-1] if self._attempts else None
+        dispatcher.tenants.leave(self.caller.tenant)
         if last and last.facts is None:
             last.end(Facts(), now_s)
-        dispatcher.verdicts.judge_request(self._attempts, now_s)
-        dispatcher.tenants.leave(self.caller.tenant)
+        was_denied_retry = self._retry_rule is not None and self._retry_rule.was_denied
+        dispatcher.verdicts.judge_request(self._attempts, was_denied_retry, now_s)
+        record.own_fault = ending.own_fault
         record.outcome = ending.outcome
         record.status = ending.status
         record.resumed = ending.resumed
@@ -106,27 +106,24 @@ class Request:
         attempt.begin(now_s)
         settle(attempt)
 
-    def _refuse_retry(self, tokenized: TokenizedRequest, now_s: float) -> NoRetryError | None:
+    def _refuse_retry(self, tokenized: TokenizedRequest, now_s: float) -> RequestError | None:
         """The final error, unless the request may go to another worker after its last attempt."""
-        last = self._attempts[-1]
+        dispatcher, last = self._dispatcher, self._attempts[-1]
         assert last.facts is not None, "the last attempt must have ended"
-        breakage = last.facts.breakage
-        may_retry = (breakage or last.facts.status in RETRIED_STATUSES) and self._take_retry(tokenized, breakage, now_s)
-        if may_retry or breakage:
-            self.record.failed_on.append(last.worker.id)
-        return None if may_retry else _final_error(len(self._attempts), breakage, tokenized)
-
-    def _take_retry(self, tokenized: TokenizedRequest, breakage: Breakage | None, now_s: float) -> bool:
-        if breakage and breakage.unreachable:  # it has added no load and started nothing, so this costs nothing
-            return True
-        self._reached += 1
-        if tokenized.traits.stored.starts_job or self._reached >= MAX_ATTEMPTS:
-            return False
         try:
-            has_other_worker = bool(self._untried(tokenized))
+            untried = self._untried(tokenized)
         except RequestError:
-            return False
-        return has_other_worker and self._dispatcher.retries.spend(now_s)
+            untried = []
+        self._retry_rule = self._retry_rule or RetryRule(dispatcher.retries, dispatcher.placer.breakers)
+        may_retry = self._retry_rule.allows(last, untried, now_s)
+        if may_retry or last.facts.breakage:
+            self.record.failed_on.append(last.worker.id)
+        if may_retry:
+            return None
+        statuses = {attempt.facts.status for attempt in self._attempts if attempt.facts}
+        if tokenized.traits.stored.named and last.facts.status == 404 and statuses != {404}:
+            return home_unready()  # a worker that did not answer may have it
+        return _final_error(len(self._attempts), last.facts.breakage, tokenized)
 
     def _candidates(self, tokenized: TokenizedRequest, now_s: float) -> list[WorkerView]:
         """The queue asks for these each time that it considers the request."""
@@ -135,7 +132,9 @@ class Request:
             raise _final_error(len(self._attempts), None, tokenized)
         if rank := tokenized.traits.rank:
             workers = [each for each in workers if each.headers.get(RANK_HEADER, rank) == rank] or workers
-        return self._dispatcher.placer.breakers.admitted(workers, now_s)
+        breakers = self._dispatcher.placer.breakers
+        workers = breakers.admitted(workers, now_s)
+        return breakers.least_failing(workers) if self._attempts else workers
 
     def _untried(self, tokenized: TokenizedRequest) -> list[WorkerView]:
         fleet, route = self._dispatcher.workers, self._route

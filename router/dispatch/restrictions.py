@@ -1,4 +1,4 @@
-"""The workers that one tenant's request is kept to."""
+"""The workers that one request is kept to, for what it names or for its tenant's salt."""
 
 from collections.abc import Callable
 
@@ -10,24 +10,32 @@ from ..scheduling.worker_view import WorkerView
 
 
 class Restrictions(Struct):
-    home_id: str | None = None  # has what the request names. Another worker's of that id might not be the tenant's
+    home_id: str | None = None  # has what the request names
+    may_search: bool = (
+        False  # if that worker has left. Not for a tenant: another's item of that id might not be its own
+    )
     salted_path: str | None = None  # on which the worker must obey the tenant's salt
 
     def allowed(self, workers: list[WorkerView], is_unready: Callable[[str], bool]) -> list[WorkerView]:
         """Never empty: it raises the error to answer with instead."""
         if self.home_id:
-            workers = [worker for worker in workers if worker.id == self.home_id]
-            if not workers:
-                raise _no_home(is_unready(self.home_id))
+            workers = self._at_home(self.home_id, workers, is_unready)
         return _obeying_salt(workers, self.salted_path) if self.salted_path else workers
 
+    def _at_home(self, home_id: str, workers: list[WorkerView], is_unready: Callable[[str], bool]) -> list[WorkerView]:
+        if at_home := [worker for worker in workers if worker.id == home_id]:
+            return at_home
+        if is_unready(home_id):
+            raise home_unready()
+        if self.may_search:
+            return workers
+        message = "no worker of this model has anything stored with that id any more"
+        raise RequestError(message, status=404, code="not_found")
 
-def _no_home(may_return: bool) -> RequestError:
-    if may_return:
-        message = "the worker that has stored this is not taking requests now"
-        return RequestError(message, status=503, code="no_worker", headers={"Retry-After": "1"})
-    message = "no worker of this model has anything stored with that id any more"
-    return RequestError(message, status=404, code="not_found")
+
+def home_unready() -> RequestError:
+    message = "the worker that has stored this is not taking requests now"
+    return RequestError(message, status=503, code="no_worker", headers={"Retry-After": "1"})
 
 
 def _obeying_salt(workers: list[WorkerView], path: str) -> list[WorkerView]:

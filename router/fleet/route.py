@@ -44,6 +44,7 @@ class Route:
         self.old = CanaryMetrics()  # of the other pools, lately
         self.lengths_differ = False  # whether some members take longer requests than others
         self._by_view: dict[WorkerView, Member] = {}
+        self._old_ready_s: float | None = None  # when a rollout last saw a ready worker in the old pools, or began
         self._pool_shares: dict[Pool, PoolShare] = {}
         self._candidates: dict[str | None, list[WorkerView]] = {}
 
@@ -60,6 +61,8 @@ class Route:
         """`pools` has the running pool of each of the plan's transitions."""
         if plan.step != self.plan.step:
             self.new = CanaryMetrics()
+        if plan.step is None or self.plan.step is None or plan.step[0] != self.plan.step[0]:
+            self._old_ready_s = None
         self.plan = plan
         self.split.policy = plan.spec.policy
         self.split.pause_s = plan.spec.rollout.pause_s
@@ -139,7 +142,10 @@ class Route:
                 bearable_progress.append((bearable_share - transition.before) / (transition.after - transition.before))
             elif transition.role == "old":
                 old_ready += ready[pool_share]
-        return PoolReadiness(new_ready, new_wanted, 100 * min(bearable_progress), old_ready)
+        now_s = time.monotonic()
+        if old_ready or self._old_ready_s is None:
+            self._old_ready_s = now_s
+        return PoolReadiness(new_ready, new_wanted, 100 * min(bearable_progress), old_ready, now_s - self._old_ready_s)
 
     def canary_metrics(self, sample: Sample) -> CanaryMetrics:
         """Where a request's outcome is counted."""

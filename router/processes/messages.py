@@ -51,6 +51,7 @@ class PrefillDone(_Message):
 
 class Output(_Message):
     number: int
+    is_tool_call: bool
 
 
 class Stored(_Message):

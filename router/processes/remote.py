@@ -129,8 +129,8 @@ class RemoteAttempt:
     def prefill_done(self) -> None:
         self._link.send_soon(messages.PrefillDone(self._number))
 
-    def output(self) -> None:
-        self._link.send_soon(messages.Output(self._number))
+    def output(self, is_tool_call: bool = False) -> None:
+        self._link.send_soon(messages.Output(self._number, is_tool_call))
 
     def stored(self, ids: list[StoredId]) -> None:
         self._link.send(messages.Stored(self._number, ids))

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from worker.protocol.errors import RequestError
+from worker.protocol.errors import RequestError, own_fault
 
 from ..dispatch.contract import Ending
 from ..dispatch.live import LiveAttempt, LiveDispatcher, LiveRequest
@@ -60,6 +60,15 @@ class ServedLink:
         self._link.close()
 
     def _receive(self, message: ToSupervisor) -> None:
+        """A fault in one request must not cut off the process's others."""
+        try:
+            self._obey(message)
+        except Exception as error:
+            log.error("a request met a fault in the router", exc_info=error)
+            if isinstance(message, messages.Open | messages.Next):
+                self.send(messages.Refused.of(message.number, own_fault()))
+
+    def _obey(self, message: ToSupervisor) -> None:
         match message:
             case messages.Open():
                 self._open(message)
@@ -83,7 +92,7 @@ class ServedLink:
             case messages.PrefillDone():
                 call.attempt.prefill_done()
             case messages.Output():
-                call.attempt.output()
+                call.attempt.output(message.is_tool_call)
             case messages.End():
                 call.attempt.end(message.facts)
             case messages.ShowBody():
@@ -129,10 +138,9 @@ class ServedLink:
         self.send(messages.Attempted(call.number, legs, attempt.wants_body))
 
     def _refuse(self, call: _Call, error: Exception) -> None:
-        """A fault in one request must not cut off the process's others."""
         if not isinstance(error, RequestError):
             log.error("a request met a fault in the router", exc_info=error)
-            error = RequestError("a fault in the router", status=500)
+            error = own_fault()
         self.send(messages.Refused.of(call.number, error))
 
     def _close(self, number: int, ending: Ending) -> None:

@@ -19,6 +19,7 @@ from .session_names import session_key, stored_key
 PRIORITY = "x-warmroute-priority"
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _START_CHARS = 256
+_MAX_CHOICES = 1 << 20
 
 
 def prompt_traits(
@@ -38,6 +39,7 @@ def prompt_traits(
         session=stored_key(stored.named[0], caller) if stored.named else session,
         strict=bool(stored.named),
         max_tokens=float(min(*limits, 1 << 53)) if limits else math.inf,
+        choices=_choices(fields),
         tenant=caller.tenant,
         model=model,
         priority=_priority(headers),
@@ -81,6 +83,17 @@ def _priority(headers: Mapping[str, str]) -> Priority:
     if name not in Priority.__members__:
         raise RequestError(f"the header {PRIORITY} must be interactive, standard or batch")
     return Priority[name]
+
+
+def _choices(fields: dict[str, Any]) -> int:
+    """`n` for each prompt of a batch. An engine also takes a number that is written as text or with a point."""
+    prompts = fields.get("prompt")
+    is_batch = isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)
+    try:
+        each = max(1, min(int(fields.get("n") or 1), _MAX_CHOICES))
+    except (TypeError, ValueError, OverflowError):
+        each = 1
+    return each * len(prompts) if is_batch and prompts else each
 
 
 def _conversation(fields: dict[str, Any], caller: Caller) -> int:

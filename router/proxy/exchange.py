@@ -1,19 +1,29 @@
 """Carries one client request to the workers that the dispatcher names, and their reply back."""
 
+import asyncio
+import logging
+
 from worker.net.http import REQUEST_ID
 from worker.protocol.errors import RequestError
+from worker.protocol.reply_scanner import Failure
 from worker.protocol.stream_events import Usage
+from worker.rendering.chat import MESSAGES
 
 from ..dispatch.contract import Arrival, Breakage, Ending, Facts, Leg, NoRetryError, OpenAttempt, OpenRequest
+from ..dispatch.outcomes import may_be_retried
+from ..fleet.pool import TokenizationProfile
 from ..prompts.preprocessor import Prepared, Preprocessor, credentials_of
+from ..telemetry.request_log import Outcome
 from .continuation import Continuation
 from .front_end import ProxySettings
 from .http.connection import HttpRequest
 from .http.headers import Headers, end_to_end
-from .http.transport import Reply, Transport, UpstreamError
-from .relay import Relay
-from .reply_headers import describe_placement, hide_placement, redirect_to_router
+from .http.transport import Reply, ShortageError, Transport, UpstreamError
+from .relay import EVENT_STREAM, Delivery, FailedReplyError, Relay
+from .reply_headers import describe_placement, hide_placement, redirect_to_router, retry_after_s
 from .worker_headers import worker_headers
+
+log = logging.getLogger("warmroute.gateway")
 
 NO_RETRY = {"x-should-retry": "false"}  # the makers' SDKs obey it
 
@@ -37,7 +47,9 @@ class Exchange:
         self._transport = transport
         self._relay = Relay(request)
         self._continuation: Continuation | None = None
-        self._server_error: tuple[Reply, Leg] | None = None  # passed on if the request is not retried
+        # The last worker's error, which is passed on if the request is not retried: by its status, or in its reply.
+        self._refusal: tuple[Reply, Leg] | None = None
+        self._failure: Failure | None = None
         self._prepared: Prepared
 
     async def run(self, opened: OpenRequest) -> None:
@@ -49,12 +61,12 @@ class Exchange:
         request.hold(len(prepared.edited_body or b""))
         if prepared.resumable:
             self._continuation = Continuation(self._preprocessor, request, prepared)
-        self._relay.edit_stream(prepared.hides_usage, self._continuation.transcript if self._continuation else None)
+        self._relay.expect(prepared, self._continuation.transcript if self._continuation else None)
         try:
             while self.ending.outcome == "cancelled":
                 await self._try_next(opened)
         finally:
-            self._drop_server_error()
+            self._forget_error()
 
     def break_off(self, error: RequestError) -> bool:
         """Ends a reply that has begun, so that it cannot look whole. False if none has."""
@@ -70,13 +82,29 @@ class Exchange:
         except NoRetryError as error:
             await self._give_up(error)
             return
-        self._drop_server_error()
+        self._forget_error()
         facts = Facts()
         try:
             await self._attempt(attempt, facts)
         except UpstreamError as error:
             facts.breakage = Breakage(str(error), error.unreachable, error.timed_out)
-            self.ending.outcome = "cancelled"
+        except FailedReplyError as error:
+            self._failure = error.failure
+            facts.breakage = Breakage(str(error), named_status=error.failure.status)
+        except ShortageError as error:
+            facts.own_fault = True
+            log.warning("the router cannot open a connection to a worker: %s", error)
+            message = "the router is out of connections"
+            raise RequestError(message, status=503, code="router_full", headers={"Retry-After": "1"}) from None
+        except asyncio.CancelledError:
+            if self._relay.complete:  # an SDK leaves as soon as it has the end
+                self.ending.outcome = "served"
+            else:
+                facts.client_left = True
+            raise
+        except Exception:
+            facts.own_fault = True
+            raise
         finally:
             attempt.end(facts)
         if self._relay.begun and self.ending.outcome == "cancelled":
@@ -87,17 +115,14 @@ class Exchange:
         [leg] = attempt.legs
         reply = await self._send(attempt, leg)
         facts.status = reply.status
-        if reply.status >= 500:
-            self._server_error = reply, leg
+        if may_be_retried(reply.status):
+            facts.retry_after_s = retry_after_s(reply.headers)
+            self._refusal = reply, leg
             return
         try:
-            if self._relay.begun and (reply.status != 200 or reply.content_type != "text/event-stream"):
+            if self._relay.begun and (reply.status != 200 or reply.content_type != EVENT_STREAM):
                 raise _broken()
-            succeeded = reply.status < 300
-            if succeeded:
-                attempt.prefill_done()
-                attempt.output()
-            await self._deliver(reply, leg, facts.usage, attempt if succeeded else None)
+            await self._deliver(reply, leg, facts.usage, attempt if reply.status < 300 else None)
         finally:
             facts.usage.output_tokens = facts.usage.output_tokens or self._relay.events
             facts.paced = not reply.was_paused
@@ -116,37 +141,47 @@ class Exchange:
         )
 
     async def _deliver(self, reply: Reply, leg: Leg, usage: Usage, successful: OpenAttempt | None) -> None:
-        relay, collection = self._relay, self._prepared.request.traits.stored.collection
         self.ending.status = reply.status
-        if not self._continuation:
-            self._request.drop_body()
-            self._prepared.edited_body = None
-        on_ids = successful.stored if successful and collection else None
-        try:
-            await relay.deliver(reply, self._reply_headers(reply, leg), usage, collection, on_ids)
-        finally:
-            if relay.complete or reply.ended:
-                self.ending.outcome = Ending.of_status(reply.status).outcome
+        opens_after_prefill = (
+            isinstance(leg.tokenization, TokenizationProfile) and leg.tokenization.engine.opens_after_prefill
+        )
+        headers = self._reply_headers(reply, leg)
+        await self._relay.deliver(Delivery(reply, headers, usage, successful, opens_after_prefill))
+        self.ending.outcome = Ending.of_status(reply.status).outcome
 
     async def _give_up(self, error: NoRetryError) -> None:
         """The client gets the last worker's own error, if there was one."""
-        if self._relay.begun:
-            raise _broken()
-        if self._server_error is None:
+        if self._failure or self._relay.begun:
+            self._end_broken()
+        elif self._refusal:
+            try:
+                await self._deliver(*self._refusal, Usage(), None)
+            except UpstreamError:
+                raise _broken() from None
+        else:
             if self._prepared.request.traits.stored.starts_job:
                 error.headers |= NO_RETRY
             raise error
+
+    def _end_broken(self) -> None:
+        if self._failure is None:
+            raise _broken()
+        outcome: Outcome = "broken" if self._relay.begun else "failed"
         try:
-            await self._deliver(*self._server_error, Usage(), None)
-        except UpstreamError:
-            raise _broken() from None
+            self._relay.pass_on(self._failure)
+        except RequestError as error:
+            if self._prepared.request.traits.stored.starts_job:
+                error.headers |= NO_RETRY
+            raise
+        self.ending.outcome = outcome
 
     async def _resume(self, broken_leg: Leg) -> None:
         """After a stream has broken: makes the rest of it the request, or ends it if nothing is missing."""
-        if self._server_error:  # the rest has been worked out already, and this worker would not take it
+        if self._refusal:  # the rest has been worked out already, and this worker would not take it
             return
         if not (self._continuation and self._relay.transcript and self._continuation.possible):
-            raise _broken()
+            self._end_broken()
+            return
         rest = await self._continuation.rest(broken_leg)
         self.ending.resumed += 1
         if isinstance(rest, Prepared):
@@ -155,10 +190,10 @@ class Exchange:
             self._relay.finish(rest)
             self.ending.outcome = "served"
 
-    def _drop_server_error(self) -> None:
-        if self._server_error:
-            self._server_error[0].close()
-            self._server_error = None
+    def _forget_error(self) -> None:
+        if self._refusal:
+            self._refusal[0].close()
+        self._refusal = self._failure = None
 
     def _reply_headers(self, reply: Reply, leg: Leg) -> Headers:
         headers, prepared = end_to_end(reply.headers), self._prepared
@@ -169,6 +204,8 @@ class Exchange:
             describe_placement(headers, leg)
         if self._settings.reply_headers:
             headers[REQUEST_ID] = self._arrival.id
+            if self._request.path.startswith(MESSAGES):  # where Anthropic's SDK looks for it
+                headers.setdefault("request-id", self._arrival.id)
         if reply.status >= 500 and prepared.request.traits.stored.starts_job:
             headers.update(NO_RETRY)
         if prepared.set_cookie:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 import time
 from collections.abc import AsyncIterator
@@ -12,7 +13,7 @@ import msgspec
 
 from worker.net.http import REQUEST_ID, request_id
 from worker.net.tls import client_context, load_certificate, server_context
-from worker.protocol.errors import RequestError
+from worker.protocol.errors import OWN_FAULT, RequestError, own_fault
 
 from ..dispatch.contract import Arrival, Dispatching, Ending
 from ..prompts.preprocessor import Preprocessor
@@ -26,6 +27,8 @@ from .http.server import Server
 from .http.transport import Transport
 from .keys import KeyRing
 from .routes import AllowedRoutes
+
+log = logging.getLogger("warmroute.gateway")
 
 PROBES = ("/liveness", "/readiness", "/health")
 MODELS = "/v1/models"
@@ -109,11 +112,18 @@ class Proxy:
                 await turn
             await exchange.run(opened)
         except RequestError as error:
-            if not exchange.break_off(error):
-                exchange.ending = Ending.of_status(error.status)
-                self._refuse(request, arrival, error)
+            self._end_with(error, exchange, request, arrival)
+        except Exception:
+            log.exception("request %s met a fault in the router", arrival.id, extra={"request_id": arrival.id})
+            self._end_with(own_fault(), exchange, request, arrival)
         finally:
             opened.close(exchange.ending)
+
+    def _end_with(self, error: RequestError, exchange: Exchange, request: HttpRequest, arrival: Arrival) -> None:
+        if request.open and not exchange.break_off(error):
+            exchange.ending = Ending.of_status(error.status)
+            self._refuse(request, arrival, error)
+        exchange.ending.own_fault = error.code == OWN_FAULT
 
     def _refuse(self, request: HttpRequest, arrival: Arrival, error: RequestError) -> None:
         if self._settings.reply_headers:

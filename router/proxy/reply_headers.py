@@ -1,7 +1,10 @@
 """The headers of a worker's reply, as its client may see them."""
 
+import contextlib
 import functools
 import string
+import time
+from email.utils import parsedate_to_datetime
 from urllib.parse import quote
 
 from yarl import URL
@@ -32,6 +35,18 @@ def redirect_to_router(headers: Headers, worker_url: str) -> None:
     for name in ("Location", "Content-Location"):
         if name in headers:
             headers[name] = _relative(headers[name], URL(worker_url))
+
+
+def retry_after_s(headers: Headers) -> float | None:
+    """How long a worker asks to be left alone: `Retry-After` is seconds or a date."""
+    value = headers.get("Retry-After")
+    if value is None:
+        return None
+    with contextlib.suppress(ValueError):
+        return float(value)
+    with contextlib.suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(value).timestamp() - time.time()
+    return None
 
 
 def _relative(location: str, worker: URL) -> str:

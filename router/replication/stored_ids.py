@@ -111,6 +111,11 @@ class StoredIds:
         self._added = asyncio.Event()
         self._file_failed = False
 
+    @property
+    def is_kept(self) -> bool:
+        """Whether entries are being written anywhere."""
+        return self._redis is not None or (self._table is not None and not self._file_failed)
+
     def add(self, entry: Entry) -> None:
         """Never waits, and never fails."""
         if self._table:

@@ -1,9 +1,13 @@
 """Collects a rollout's canary metrics from this router's routes, and judges each model on those of all routers."""
 
+import time
+
 from ..config.schema import ModelSpec
 from ..fleet.fleet import Fleet
+from ..fleet.route import Route
 from ..replication.canary_reports import CanaryReport, CanaryStep
 from ..replication.revisions import Rollout
+from ..scheduling.breakers import is_overdue
 from ..scheduling.canary import CanaryMetrics, total
 from .gates import Verdict, judge
 
@@ -17,8 +21,15 @@ def own_report(rollout: Rollout, fleet: Fleet, now: float) -> CanaryReport:
             continue
         revision, step = route.plan.step
         if revision == rollout.target.number:
+            route.new.overdue = _overdue_streams(route)
             models[route.name] = CanaryStep(step, route.new, route.old)
     return CanaryReport(rollout.target.number, now, models)
+
+
+def _overdue_streams(route: Route) -> int:
+    now_s = time.monotonic()
+    new_workers = [worker for worker in route.workers if route.role_of(worker) == "new"]
+    return sum(is_overdue(active, now_s) for worker in new_workers for active in worker.unanswered_streams())
 
 
 def judge_models(

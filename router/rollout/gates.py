@@ -15,6 +15,8 @@ from ..scheduling.canary import CanaryMetrics, PoolReadiness, Sums
 
 MIN_KIND_SAMPLES = 3
 EARLY_ERRORS = 3  # with this many errors, `error_rate` can fail a step before its time is over
+ALL_FAILED = 5  # so many errors with no success fail a step, however few samples that is
+OLD_ABSENT_S = 10.0  # for this long the old pools must have no ready worker, before the remaining steps are skipped
 _NO_COUNTS = (
     "report no cached tokens: `warmroute doctor` names the engine's flag, `--stream-usage` asks other engines for "
     "them, and `max_hit_rate_drop: 1` does without this gate"
@@ -59,18 +61,17 @@ def judge(
     def verdict(action: Action, message: str) -> Verdict:
         return Verdict(action, message, samples, gates)
 
-    if not readiness.old_ready and readiness.ready:
-        return verdict("finish", "the old pools have no ready worker")
-    if new.faults:
-        return verdict("roll_back", new.faults[0])
+    is_only_pool = readiness.ready > 0 and not readiness.old_ready
     has_traffic = progress.step > 0  # in step 0, the new workers only get ready
-    step_is_over = elapsed_s >= rules.step_s
-    if has_traffic and samples >= limits.min_samples:
-        for name, gate in gates.items():
-            may_fail_early = name == "error_rate" and new.errors >= EARLY_ERRORS
-            if gate.fails and (step_is_over or may_fail_early):
-                reason = f"the gate {name} failed: {gate.value:.3g} against a limit of {gate.limit:g}"
-                return verdict("roll_back", f"{reason}, over {samples} requests")
+    step_is_over = has_traffic and elapsed_s >= rules.step_s
+    if failure := _failure(new, gates, limits.min_samples, step_is_over):
+        return verdict("roll_back", failure)
+    if new.overdue > limits.max_error_rate * (new.samples + new.overdue):
+        return verdict("wait", f"{new.overdue} streams on the new pools are long overdue for their first token")
+    if is_only_pool and gates["error_rate"].fails:
+        return verdict("wait", f"the old pools have no ready worker, and {new.errors:g} requests failed on the new")
+    if is_only_pool and readiness.old_absent_s >= OLD_ABSENT_S:
+        return verdict("finish", "the old pools have no ready worker")
     if has_traffic and not step_is_over:
         return verdict("wait", f"watching this step for {rules.step_s:g} s")
     next_percent = rules.steps[min(progress.step, len(rules.steps) - 1)]
@@ -86,7 +87,33 @@ def judge(
         side = _uncounted_side(new, old, limits.min_samples)
         if side:
             return verdict("wait", f"the hit rate cannot be compared, since the {side} pools {_NO_COUNTS}")
+    if has_traffic and rules.steps[progress.step - 1] < 100 and _lacks_baseline(new, old, limits.min_samples):
+        return verdict("wait", "waiting for traffic: the old pools have served too few like requests to compare")
     return verdict("advance", "the gates hold")
+
+
+def _failure(new: CanaryMetrics, gates: dict[str, Gate], min_samples: int, step_is_over: bool) -> str | None:
+    """Why the rollout must go back, if it must."""
+    if new.faults:
+        return new.faults[0]
+    samples = round(new.samples)
+    has_enough = samples >= min_samples
+    for name, gate in gates.items():
+        is_clear = has_enough and step_is_over
+        if name == "error_rate":
+            is_clear |= (has_enough and new.errors >= EARLY_ERRORS) or new.errors == new.samples >= ALL_FAILED
+        if gate.fails and is_clear:
+            return (
+                f"the gate {name} failed: {gate.value:.3g} against a limit of {gate.limit:g}, over {samples} requests"
+            )
+    return None
+
+
+def _lacks_baseline(new: CanaryMetrics, old: CanaryMetrics, min_samples: int) -> bool:
+    """Whether the new pools have served enough prompts to compare, and the old pools not yet."""
+    needed = min_samples / 2
+    has_canary = sum(sums.requests for sums in new.kinds.values()) >= needed
+    return needed >= MIN_KIND_SAMPLES and has_canary and not _pairs(new, old, min_samples)
 
 
 def _uncounted_side(new: CanaryMetrics, old: CanaryMetrics, min_samples: int) -> str | None:

@@ -31,6 +31,7 @@ class CanaryMetrics(Struct):
     errors: float = 0
     kinds: dict[str, Sums] = {}
     faults: list[str] = []  # what went wrong with whole workers
+    overdue: int = 0  # streams whose first token is long overdue now, and which may yet be errors
 
     def count_error(self) -> None:
         self.samples += 1
@@ -57,11 +58,12 @@ class CanaryMetrics(Struct):
 
 def total(all_metrics: Iterable[CanaryMetrics]) -> CanaryMetrics:
     summed = CanaryMetrics()
-    for tally in all_metrics:
-        summed.samples += tally.samples
-        summed.errors += tally.errors
-        summed.faults += tally.faults
-        for kind, sums in tally.kinds.items():
+    for each in all_metrics:
+        summed.samples += each.samples
+        summed.errors += each.errors
+        summed.overdue += each.overdue
+        summed.faults += each.faults
+        for kind, sums in each.kinds.items():
             so_far = astuple(summed.kinds.get(kind, Sums()))
             summed.kinds[kind] = Sums(*(a + b for a, b in zip(so_far, astuple(sums), strict=True)))
     return summed
@@ -72,3 +74,4 @@ class PoolReadiness(Struct):
     wanted: int
     bearable_percent: float
     old_ready: int
+    old_absent_s: float = 0.0  # how long the old pools have had no ready worker

@@ -166,10 +166,9 @@ class Placer:
         self.replicas.note_change(worker)
         if output_tokens and request.prompts:
             self._averaged_requests = min(self._averaged_requests + 1, AVERAGED_REQUESTS)
-            self._mean_output_tokens += (
-                output_tokens / len(request.prompts) - self._mean_output_tokens
-            ) / self._averaged_requests
-        if active.first_token_s is None or not (active.alone and request.traits.streamed and request.exact):
+            of_one_choice = output_tokens / max(len(request.prompts), request.traits.choices)
+            self._mean_output_tokens += (of_one_choice - self._mean_output_tokens) / self._averaged_requests
+        if active.first_token_s is None or not (active.shows_speed and request.traits.streamed and request.exact):
             return
         cached_tokens = active.match.tokens if cached_tokens is None else cached_tokens
         if request.tokens - cached_tokens >= MIN_SAMPLE_TOKENS:

@@ -55,6 +55,7 @@ class Traits(Struct, frozen=True, omit_defaults=True):
     session: int | None = None
     strict: bool = False  # only the session's worker can serve it
     max_tokens: float = math.inf  # the client's own limit on the output
+    choices: int = 1  # how many answers its reply has
     tenant: str = ""
     skips_cache: bool = False  # the engine computes the whole prompt, whatever it holds
     model: str | None = None

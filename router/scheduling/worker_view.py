@@ -27,7 +27,6 @@ class InFlightRequest:
     """A request's load on one worker, from when it is sent until it ends."""
 
     __slots__ = (
-        "alone",
         "first_token_s",
         "match",
         "pending",
@@ -35,6 +34,7 @@ class InFlightRequest:
         "request",
         "reservation",
         "sent_s",
+        "shows_speed",
         "work_before",
         "worker",
     )
@@ -49,7 +49,7 @@ class InFlightRequest:
         self.sent_s = now_s
         self.work_before = 0.0  # its worker's `total_work`, less what was still queued, when it was sent
         self.first_token_s: float | None = None
-        self.alone = False  # no other prefill overlapped it, so its time shows the worker's speed
+        self.shows_speed = False  # its time to first token does, since no other prefill overlapped it
 
 
 class WorkerView:
@@ -71,6 +71,7 @@ class WorkerView:
         self.counts_hits = False  # whether any of its replies has given a count of cached tokens
         self.obeys_salt: dict[str, bool] = {}  # by path, where it has been checked
         self.ejected: str | None = None  # why its breaker is open
+        self.busy: str | None = None  # how it turns requests away, once that has lasted
         self.reported = Load()
         self.headroom = Headroom()
         self._kv = KvInUse()  # of every sender
@@ -114,6 +115,9 @@ class WorkerView:
         if others_s := self.others.total.queued_s:
             queued_s += remaining_s(others_s, now_s - self.others.at_s)
         return queued_s
+
+    def unanswered_streams(self) -> list[InFlightRequest]:
+        return [active for active in self._prefilling if active.request.traits.streamed]
 
     def read_cached_count(self, prompt_tokens: int | None, cached_tokens: int | None) -> int | None:
         """On an engine that leaves out a count of zero, none means a miss, once it has shown that it counts."""
@@ -174,9 +178,9 @@ class WorkerView:
         active = InFlightRequest(self, match, self._reservation(request, output_tokens), now_s)
         self._pass_unseen_prefills(now_s)
         if self._prefilling:
-            next(iter(self._prefilling)).alone = False
+            next(iter(self._prefilling)).shows_speed = False
         else:
-            active.alone = not (self.reported.waiting or self.others.total.queued_s)
+            active.shows_speed = not (self.reported.waiting or self.others.total.queued_s)
             self._head_started_s = now_s
         active.work_before = self.total_work - self._queued_work
         self.total_work += match.work

@@ -97,6 +97,7 @@ class Record(Struct):
     failed_on: list[str] = []
     resumed: int = 0  # how often its stream went on after a break
     outcome: Outcome = "running"
+    own_fault: bool = False
     status: int | None = None
     held_s: float = 0.0  # in the router's queue
     first_byte_s: float | None = None  # since arrival, as is `duration_s`
@@ -125,6 +126,7 @@ class RequestLog:
         self.sessions_over_policy: Counter[str] = Counter()  # requests that a session placed, by baseline policy
         self.retries = 0
         self.resumed = 0
+        self.own_faults = 0
         self.first_token = Histogram(SECONDS_BUCKETS)
         self.duration = Histogram(SECONDS_BUCKETS)
         self.held = Histogram(SECONDS_BUCKETS)  # time in the router's queue
@@ -179,6 +181,7 @@ class RequestLog:
         self.outcomes[record.outcome] += 1
         self.retries += len(record.failed_on)
         self.resumed += record.resumed
+        self.own_faults += record.own_fault
         if not record.rendered:
             self.unrendered[record.path] += 1
         placement = record.placement

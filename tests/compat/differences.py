@@ -13,11 +13,29 @@ class Difference(NamedTuple):
     changelog: str  # words that CHANGELOG.md must contain
 
 
+GUARDED_TOUR = "test_a_tour_finds_all_that_it_found_in_the_release[guarded_router]"
 DELIBERATE = [
     # The tokenizer is built as transformers builds it for vLLM. The release split text as tokenizer.json says.
     Difference("test_prompts_have_the_same_tokens", r"'Steps:\n\n1. Open it' has the tokens", r"Steps:\n\n1. Open it"),
     Difference(
         "test_every_variable_with_a_rule_is_read_and_refused_by_name", "WARMROUTE_POLICY is read", "MODULE:CLASS"
+    ),
+    Difference(GUARDED_TOUR, 'the JSON log of a request: [].tenant = "default"', "Each bare key"),
+    Difference(GUARDED_TOUR, "toward the engine, with key-2: cache_salt: tenant:default:", "Each bare key"),
+    *(
+        Difference(
+            GUARDED_TOUR,
+            f"inference POST /v1/completions ({name}): has the header x-warmroute-worker: ",
+            "holds an alias",
+        )
+        for name in (
+            "a new session",
+            "a stream with key-1",
+            "a stream with key-2",
+            "its cookie",
+            "the first turn by x-user",
+            "the second turn by x-user",
+        )
     ),
     *(
         Difference("test_every_key_keeps_its_types_default_and_range", f".{key} has the maximum", "no upper bound")

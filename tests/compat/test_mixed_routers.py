@@ -115,6 +115,5 @@ def test_a_rollout_started_on_one_is_judged_on_the_traffic_of_both_and_undone_by
 
     post(fleet.reader, "/rollout/rollback")
     for router in routers:
-        assert [pool["name"] for pool in rollout_reaches(router, revision=revision + 1, state="complete")["pools"]] == [
-            "blue"
-        ]
+        rollout_reaches(router, revision=revision + 1, state="complete")
+        wait_for(lambda: [pool["name"] for pool in router.get("/rollout")["pools"]] == ["blue"])  # noqa: B023

@@ -24,7 +24,8 @@ from tests.support.placing import Placing
 from worker.protocol.errors import SetupError
 from worker.protocol.feed import Change, FeedError, Snapshot, Status, decode_message, encode_message
 from worker.protocol.hashing import unpack_hashes
-from worker.protocol.stream_events import StreamScanner, Usage
+from worker.protocol.reply_scanner import StreamScanner
+from worker.protocol.stream_events import Usage
 from worker.sidecar.events import BatchError, Removed, Stored, decode_batch
 from worker.sidecar.mirror import Mirror, MirrorRules
 

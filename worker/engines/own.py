@@ -12,5 +12,6 @@ OWN = EngineProfile(
     holds_pins=True,
     counts_in_header=True,
     takes_stream_usage=True,
+    opens_after_prefill=True,
     obeys_salt=True,
 )

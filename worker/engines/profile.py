@@ -35,6 +35,7 @@ class EngineProfile(Struct, frozen=True, kw_only=True, eq=False):
     holds_pins: bool = False  # otherwise a pinned prefix is kept cached by sending it again
     counts_in_header: bool = False  # so a stream gives its cached tokens without `include_usage`
     takes_stream_usage: bool = False  # known to accept `stream_options.include_usage`
+    opens_after_prefill: bool = False  # a stream's bare role or `message_start` comes once the prompt is computed
     obeys_salt: bool = False  # in every release and on every route, so that it need not be checked
     once_unsalted_paths: tuple[str, ...] = ()  # on which some of its releases drop `cache_salt`
     omits_zero_count: bool = False  # on some routes, a miss has no count of cached tokens

@@ -16,6 +16,7 @@ USAGE_MARK = b'_tokens"'  # an event without these bytes has no token counts, an
 EVENT_ENDS = (b"\n\n", b"\n\r\n")
 
 _DATA = b"data:"
+_NAME = b"event:"
 _EVENT = re.compile(rb"[\r\n]+|.+?(?:\n\r?\n|\Z)", re.DOTALL)
 
 
@@ -79,6 +80,11 @@ class EventCutter:
         self.overflowed = False  # an event was over MAX_EVENT_BYTES, and was returned in pieces
         self._unfinished = bytearray()
 
+    @property
+    def is_inside_data(self) -> bool:
+        """Whether the unfinished event is more than a comment."""
+        return self._unfinished.startswith((_DATA, _NAME)) or (self.overflowed and bool(self._unfinished))
+
     def feed(self, chunk: bytes) -> bytes:
         """Returns the events that `chunk` completes, byte for byte."""
         buffer = self._unfinished
@@ -128,42 +134,11 @@ def sole_data(event: bytes) -> bytes | None:
     return None
 
 
-class StreamScanner:
-    """Follows one stream: cuts it into events, counts them, and fills in `usage`.
-
-    It parses only the events that may hold usage or the end marker. `feed` returns the events, for other readers.
-    """
-
-    def __init__(self, usage: Usage) -> None:
-        self.done = False  # it has seen OpenAI's end marker
-        self.events = 0  # about one for each token
-        self._usage = usage
-        self._cutter = EventCutter()
-
-    @property
-    def overflowed(self) -> bool:
-        return self._cutter.overflowed
-
-    def feed(self, chunk: bytes) -> bytes:
-        """Returns the events that `chunk` completes, byte for byte."""
-        events = self._cutter.feed(chunk)
-        if events:
-            self.events += events.count(_DATA)
-            if events.find(USAGE_MARK) >= 0 or events.find(DONE) >= 0:  # on bytes, `find` is faster than `in`
-                self._read(events)
-        return events
-
-    def finish(self) -> bytes:
-        """Returns the unfinished event, once the stream has ended. Its complete lines still count."""
-        rest = self._cutter.finish()
-        if rest:
-            self.events += rest.count(_DATA, 0, rest.rfind(b"\n") + 1)
-            self._read(rest)
-        return rest
-
-    def _read(self, events: bytes) -> None:
-        for data in data_lines(events):
-            if data == DONE:
-                self.done = True
-            elif USAGE_MARK in data:
-                self._usage.read(data)
+def name_and_data(event: bytes) -> tuple[str, bytes]:
+    """The `event:` field of one event, and its `data:` lines joined."""
+    if data := sole_data(event):
+        return "", data
+    lines = event.splitlines()
+    names = [line[len(_NAME) :].strip() for line in lines if line.startswith(_NAME)]
+    data = b"\n".join(line[len(_DATA) :].strip() for line in lines if line.startswith(_DATA))
+    return names[-1].decode(errors="replace") if names else "", data

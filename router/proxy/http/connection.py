@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import httptools
 
-from worker.net.http import too_large
+from worker.net.http import REQUEST_ID, request_id, too_large
 from worker.protocol.errors import RequestError
 
 from ...config.limits import MAX_HEAD_BYTES
@@ -36,6 +36,7 @@ class HttpRequest:
         self.headers = headers
         self.body = b""
         self.held_bytes = 0
+        self.has_status = False  # whether a reply has begun
         self._on_pause: Callable[[bool], None] | None = None
         self._connection = connection
         self._chunked = False
@@ -69,7 +70,10 @@ class HttpRequest:
         self._connection.finish()
 
     def refuse(self, error: RequestError) -> None:
-        self.respond(error.status, Headers({"Content-Type": "application/json"} | error.headers), error.body(self.path))
+        headers = Headers({"Content-Type": "application/json"} | error.headers)
+        if self.path.startswith("/v1/messages"):  # where Anthropic's SDK looks for it
+            headers["request-id"] = headers.get(REQUEST_ID) or request_id(self.headers)
+        self.respond(error.status, headers, error.body(self.path))
 
     def begin(self, status: int, headers: Headers) -> None:
         connection = self._connection
@@ -100,6 +104,7 @@ class HttpRequest:
             self._connection.transport.writelines(parts)
 
     def _head(self, status: int, headers: Headers) -> bytes:
+        self.has_status = True
         connection = self._connection
         if not connection.keep_alive:
             headers["Connection"] = "close"

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
-from worker.protocol.errors import RequestError
+from worker.protocol.errors import RequestError, own_fault
 
 from ...config.limits import Limits
 from .connection import Connection, HttpRequest
@@ -87,7 +87,9 @@ class Server(Generic[Screened]):
         error = None if task.cancelled() else task.exception()
         if error:
             log.error("a request to %s met a fault in the router", request.path[:200], exc_info=error)
-        if request.open:
+        if error and request.open and not request.has_status:
+            request.refuse(own_fault())
+        elif request.open:
             request.cut()
 
     async def _sweep(self) -> None:

@@ -10,6 +10,7 @@ from typing import cast
 import httptools
 from yarl import URL
 
+from worker.net.shortage import is_own_shortage
 from worker.net.timeouts import running_timeout
 
 from ...config.limits import MAX_HEAD_BYTES, Limits
@@ -19,6 +20,8 @@ from .headers import Headers, head_bytes
 MAX_HELD_BYTES = 16 << 20
 SWEEP_S = 0.25
 
+Sink = Callable[[bytes], bool]
+
 
 class UpstreamError(Exception):
     """The worker could not be reached, or broke off its reply."""
@@ -27,6 +30,10 @@ class UpstreamError(Exception):
         super().__init__(message)
         self.unreachable = unreachable
         self.timed_out = timed_out
+
+
+class ShortageError(Exception):
+    """The router itself lacks a file descriptor, a port or memory for a connection."""
 
 
 class Reply:
@@ -60,9 +67,13 @@ class Reply:
         self.parts.clear()
         return data
 
-    async def pump(self, sink: Callable[[bytes], None]) -> None:
-        """Calls `sink` as bytes arrive, straight from the socket's callback, until the end."""
-        sink(self.take())
+    async def pump(self, sink: Sink) -> None:
+        """Calls `sink` as bytes arrive, straight from the socket's callback, until the end.
+
+        `sink` returns whether they were progress. A keep-alive is none, and does not put off the timeout.
+        """
+        if sink(self.take()) and self._connection.reply is self:
+            self._connection.note_progress()
         if not self.ended:
             await self._connection.wait(sink)
 
@@ -88,7 +99,7 @@ class _WorkerConnection(asyncio.Protocol):
         self._owner = owner
         self._parser = httptools.HttpResponseParser(self)
         self._waiter: asyncio.Future[None] | None = None
-        self._sink: Callable[[bytes], None] | None = None
+        self._sink: Sink | None = None
         self._error: UpstreamError | None = None
         self._bodiless = False  # the request is a HEAD
         self._reusable = False
@@ -113,7 +124,7 @@ class _WorkerConnection(asyncio.Protocol):
         self.transport.writelines((head, body))
         return reply
 
-    def wait(self, sink: Callable[[bytes], None] | None) -> asyncio.Future[None]:
+    def wait(self, sink: Sink | None) -> asyncio.Future[None]:
         if self._error:
             raise self._error
         self._sink = sink
@@ -128,6 +139,10 @@ class _WorkerConnection(asyncio.Protocol):
         else:
             self.deadline_s = self._owner.now_s + self._owner.limits.stall_timeout_s
             self.transport.resume_reading()
+
+    def note_progress(self) -> None:
+        if not self._paused:
+            self.deadline_s = self._owner.now_s + self._owner.limits.stall_timeout_s
 
     def drop(self, reason: str, *, timed_out: bool = False) -> None:
         self._owner.forget(self)
@@ -150,11 +165,7 @@ class _WorkerConnection(asyncio.Protocol):
             return
         reply.size_bytes += len(data)
         if reply.parts:
-            self.deadline_s = self._owner.now_s + self._owner.limits.stall_timeout_s
-            if self._sink:
-                self._sink(reply.take())
-            elif reply.content_type != "application/json" or reply.size_bytes > MAX_HELD_BYTES:
-                self._wake()
+            self._pass_on(reply)
         elif not reply.status and reply.size_bytes > MAX_HEAD_BYTES:
             self.drop(f"its headers are over {MAX_HEAD_BYTES} bytes")
         if reply.ended:
@@ -188,6 +199,21 @@ class _WorkerConnection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if self.reply and self.reply.status:
             self.reply.ended = True
+
+    def _pass_on(self, reply: Reply) -> None:
+        if self._sink is None:
+            if reply.content_type != "text/event-stream":  # whether that is progress, only its reader can tell
+                self.note_progress()
+            if reply.content_type != "application/json" or reply.size_bytes > MAX_HELD_BYTES:
+                self._wake()
+            return
+        try:
+            if self._sink(reply.take()):
+                self.note_progress()
+        except Exception as error:  # in a socket's callback, it would look like the worker's dropping the connection
+            self._sink = None
+            if self._waiter and not self._waiter.done():
+                self._waiter.set_exception(error)
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
@@ -247,7 +273,7 @@ class Transport:
     async def send(
         self, url: str, method: str, target: str, headers: Headers, body: bytes, timeout_s: float, *, once: bool = False
     ) -> Reply:
-        """Raises UpstreamError. A request is sent again if its reused connection turns out to be closed.
+        """Raises UpstreamError or ShortageError. A request is sent again if its reused connection proves closed.
 
         With `once` it uses a new connection, so that the request is never sent twice.
         """
@@ -289,6 +315,8 @@ class Transport:
                 )
         except (OSError, TimeoutError) as error:
             self._addresses.pop(url, None)
+            if is_own_shortage(error):
+                raise ShortageError(describe(error)) from error
             raise UpstreamError(f"cannot connect: {describe(error)}", unreachable=True) from error
         if transport.is_closing():
             raise UpstreamError("it closed the connection")

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from worker.protocol.feed import HitLimits
 from worker.protocol.hashing import hittable_blocks
-from worker.protocol.stream_events import StreamScanner, Usage
+from worker.protocol.reply_scanner import StreamScanner
+from worker.protocol.stream_events import Usage
 from worker.rendering.chat import COMPLETIONS
 
 from ...scheduling.usable_hit import UsableHit

@@ -72,8 +72,8 @@ async def test_retries_cannot_multiply_an_outage(fleet, monkeypatch):
     monkeypatch.setattr(retries, "PER_S", 0.0)
     router, *workers = await fleet(3)
     for worker in workers:
-        worker.answer = failing(503)
-    assert {(await router.post(BODY)).status for _ in range(100)} == {503}
+        worker.answer = failing(502)
+    assert {(await router.post(BODY)).status for _ in range(100)} == {502}
     assert 120 < sum(len(worker.received) for worker in workers) <= 130
     assert float(re.search(r"^warmroute_denied_retries_total (.*)", await router.admin("/metrics"), re.M)[1]) > 80
 
@@ -110,7 +110,7 @@ async def test_a_stalled_stream_ends_in_an_error(fleet):
         await asyncio.Future()
 
     worker.answer = stall
-    first, _, last, end = (await router.post(STREAM)).data.split(b"\n\n")
+    first, last, end = (await router.post(STREAM)).data.split(b"\n\n")
     assert (first, json.loads(last[6:])["error"]["code"], end) == (b'data: {"n": 1}', "worker_failed", b"")
 
 
@@ -177,7 +177,8 @@ async def test_a_reused_connection_that_the_worker_closes_is_invisible(fleet):
     ("sent", "ends_well"),
     [
         (
-            b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n" + sse(b"[DONE]"),
+            b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
+            + sse({"n": 1}, b"[DONE]"),
             True,
         ),
         (b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n" + sse({"n": 1}), False),

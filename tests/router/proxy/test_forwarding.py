@@ -96,7 +96,7 @@ async def test_a_failure_before_the_first_byte_is_retried_elsewhere(fleet, fault
     assert await router.in_flight() == 0
 
 
-@pytest.mark.parametrize(("status", "attempts"), [(400, 1), (429, 1), (500, 3)])
+@pytest.mark.parametrize(("status", "attempts"), [(400, 1), (401, 3), (429, 4), (501, 1), (500, 3)])
 async def test_the_workers_last_error_reaches_the_client(fleet, status, attempts):
     router, *workers = await fleet(4)
     for worker in workers:

@@ -112,6 +112,7 @@ async def test_a_slow_reader_holds_the_worker_back_and_times_out(fleet, returns)
         response = await open_stream(request)
         for _ in range(events):
             written.append(await response.write(event))
+        await response.write(sse(b"[DONE]"))
         return response
 
     worker.answer = flood
@@ -120,7 +121,7 @@ async def test_a_slow_reader_holds_the_worker_back_and_times_out(fleet, returns)
         await until(lambda: connection.deadline_s < float("inf"))
         assert connection.transport.get_write_buffer_size() < 1 << 20
         if returns:
-            assert await reply.read() == event * events
+            assert await reply.read() == event * events + sse(b"[DONE]")
         await until(lambda: not worker.open_requests)
     assert (len(written) == events, await router.in_flight()) == (returns, 0)
 

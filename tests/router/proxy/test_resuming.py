@@ -81,7 +81,7 @@ async def test_the_client_reads_what_an_undisturbed_stream_would_say(stream, ren
     usage = {"prompt_tokens": prompt_tokens, "completion_tokens": output_tokens}
     assert summary(lines) == {
         "text": "".join(PIECES[:limit]),
-        "ids": {"reply-1"},
+        "ids": {"reply-1" if dies_after > 1 else "reply-2"},  # a bare role is held, and its retry is invisible
         "roles": 1,
         "ends": ["length" if limit else "stop"],
         "usage": [usage | {"total_tokens": prompt_tokens + output_tokens}],

@@ -30,7 +30,8 @@ async def test_a_stored_response_returns_to_the_worker_that_made_it(fleet, strea
         if not stream:
             return web.json_response(stored)
         response = await open_stream(request)
-        await response.write(b"event: response.created\n" + sse({"type": "response.created", "response": stored}))
+        for kind in ("response.created", "response.completed"):
+            await response.write(f"event: {kind}\n".encode() + sse({"type": kind, "response": stored}))
         return response
 
     for worker in workers:

@@ -1,7 +1,8 @@
 import pytest
 
 from tests.support.stand_in import sse
-from worker.protocol.stream_events import EventCutter, StreamScanner, Usage, data_lines, sole_data, split_events
+from worker.protocol.reply_scanner import StreamScanner
+from worker.protocol.stream_events import EventCutter, Usage, data_lines, sole_data, split_events
 
 OPENAI = (
     b": comment\r\n\r\n"
@@ -29,11 +30,11 @@ def test_usage_is_read_wherever_the_stream_is_cut(stream):
         assert (usage, scanner.done) == (Usage(70, 64, 3), stream is OPENAI)
 
 
-@pytest.mark.parametrize(("end", "done"), [(b"\n", True), (b"", False)])
+@pytest.mark.parametrize(("end", "done"), [(b"]\n", True), (b"]", True), (b"", False)])
 def test_the_complete_lines_of_an_unfinished_last_event_count(end, done):
     scanner = StreamScanner(Usage())
-    assert scanner.feed(b"data: {}\n\ndata: [DONE]" + end) == b"data: {}\n\n"
-    assert scanner.finish() == b"data: [DONE]" + end
+    assert scanner.feed(b"data: {}\n\ndata: [DONE" + end) == b"data: {}\n\n"
+    assert scanner.finish() == b"data: [DONE" + end
     assert (scanner.done, scanner.events) == (done, 2 if done else 1)
 
 

@@ -14,7 +14,7 @@ def fail(fleet, name):
 def test_only_faults_in_a_row_open_it():
     fleet = Placing()
     assert [fail(fleet, "A"), fail(fleet, "A")] == [False, False]
-    fleet.placer.breakers.succeed(fleet.send(tokens(0, 40), only="A"))
+    fleet.placer.breakers.succeed(fleet.send(tokens(0, 40), only="A"), fleet.now_s)
     assert ([fail(fleet, "A") for _ in range(3)], admitted(fleet)) == ([False, False, True], "B")
 
 
@@ -23,7 +23,7 @@ def test_one_probe_at_a_time_and_each_failed_one_doubles_the_rest():
     earlier, breakers = fleet.send(tokens(0, 40), only="A"), fleet.placer.breakers
     for _ in range(3):
         fail(fleet, "A")
-    breakers.succeed(earlier)
+    breakers.succeed(earlier, fleet.now_s)
     for cooldown_s in (2, 4, 8, 16, 32, 60, 60):
         fleet.now_s += cooldown_s - 0.5
         assert admitted(fleet) == "B"
@@ -34,7 +34,7 @@ def test_one_probe_at_a_time_and_each_failed_one_doubles_the_rest():
         breakers.fail(probe, "broken", fleet.now_s)
     fleet.now_s += 60
     breakers.dismiss(fleet.send(tokens(0, 40), only="A"))
-    breakers.succeed(fleet.send(tokens(0, 40), only="A"))
+    breakers.succeed(fleet.send(tokens(0, 40), only="A"), fleet.now_s)
     assert (admitted(fleet), fleet.workers["A"].ejected) == ("AB", None)
 
 

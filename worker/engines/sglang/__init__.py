@@ -10,6 +10,7 @@ SGLANG = EngineProfile(
     name="sglang",
     title="SGLang",
     takes_stream_usage=True,
+    opens_after_prefill=True,
     once_unsalted_paths=(MESSAGES,),
     chat=CHAT_RULES,
     cache=CACHE_RULES,

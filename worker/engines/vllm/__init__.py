@@ -10,6 +10,7 @@ VLLM = EngineProfile(
     name="vllm",
     title="vLLM",
     takes_stream_usage=True,
+    opens_after_prefill=True,
     once_unsalted_paths=(MESSAGES,),
     chat=CHAT_RULES,
     cache=CACHE_RULES,
