@@ -67,6 +67,7 @@ class Controller:
         self._from_file = file_path is not None
         self._file_models = models
         self._file_edited = False  # whether the file has changed since this router started
+        self._operator_acted = False  # whether this router has taken an `apply` or a `rollback` since it started
         self._file_settled = not self._from_file  # false while the file may still have to start a revision
         self._reconciled: State | None = None  # the state that the fleet was last configured from
         self._verdicts: dict[str, Verdict] = {}
@@ -202,6 +203,8 @@ class Controller:
                     self._stable()
                     await self._submit_file()
                 yield
+                if revisions:
+                    self._operator_acted = True
             except REDIS_FAULTS as error:
                 message = f"routers share this through Redis, which fails now: {describe(error)}"
                 raise RequestError(message, status=503, code="redis_unavailable") from None
@@ -211,13 +214,16 @@ class Controller:
         """Starts a revision from the fleet file, if that is new. During a rollout, it waits for the end.
 
         A router that joins others with an older file adopts the running revision. An older file counts as new only if
-        it was edited while this router ran, or if this router is alone.
+        it was edited while this router ran, or once this router is sure that it is alone.
         """
 
         def submit(state: State) -> State:
             digest = states.digest(self._file_models)
-            may_reuse_older_file = self._file_edited or len(self._replicas) == 1
-            known = state.file_digests[-1:] if may_reuse_older_file else state.file_digests
+            is_alone = False if self._operator_acted else self._replicas.is_alone
+            is_older = digest in state.file_digests[:-1] and digest != state.file_digests[-1]
+            if is_older and not self._file_edited and is_alone is None:
+                return state
+            known = state.file_digests[-1:] if self._file_edited or is_alone else state.file_digests
             self._file_settled = digest in known or not state.rollout
             if digest in known or state.rollout:
                 return state

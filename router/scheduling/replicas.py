@@ -1,10 +1,12 @@
 """What routers tell each other of their load. Whoever carries the reports owns the I/O."""
 
+import math
 from collections.abc import Callable
 
 from msgspec import Struct
 
 from .peer_load import Share
+from .warmings import WarmingReport, Warmings, WarmKey
 from .worker_view import WorkerView
 
 REPLICAS_VERSION = 1
@@ -20,6 +22,8 @@ class Report(Struct):
     complete: bool  # whether the workers that it leaves out have none of this router's load
     version: int = REPLICAS_VERSION
     sources: list[int] = []  # in a complete one: digests of where the router finds its workers
+    warmed: list[WarmingReport] = []  # the pins that it has sent to stock engines since its last report
+    warming: list[WarmKey] = []  # in a complete one: those that it is sending now
 
 
 class Replicas:
@@ -28,16 +32,38 @@ class Replicas:
     def __init__(self, router_id: str, on_change: Callable[[], None] = lambda: None) -> None:
         self.id = router_id
         self.replica_index = 0  # its place among the routers, in an order that they all agree on
+        self.warmings = Warmings(router_id, on_change)
         self._on_change = on_change
         self._changed: dict[WorkerView, None] = {}  # since the last report
         self.workers: dict[str, WorkerView] = {}
         self._reported_s: dict[str, float] = {}
         self._reserved_s: dict[WorkerView, float] = {}
         self._complete_due_s = 0.0
+        self._listening_since_s = math.inf
+        self._listened_s = math.inf  # without a break; for ever, where nothing carries reports
 
     def __len__(self) -> int:
         """The routers that share load, this one included."""
         return 1 + len(self._reported_s)
+
+    def __contains__(self, router_id: str) -> bool:
+        return router_id == self.id or router_id in self._reported_s
+
+    @property
+    def is_alone(self) -> bool | None:
+        """None while other routers may be running unheard: silence counts only while reports can be received."""
+        if self._reported_s:
+            return False
+        return True if self._listened_s >= LAPSE_S else None
+
+    def note_listening(self, now_s: float) -> None:
+        """The reports up to now have been applied."""
+        self._listening_since_s = min(self._listening_since_s, now_s)
+        self._listened_s = now_s - self._listening_since_s
+
+    def note_not_listening(self) -> None:
+        self._listening_since_s = math.inf
+        self._listened_s = 0.0
 
     def set_workers(self, workers: list[WorkerView]) -> None:
         self.workers = {worker.id: worker for worker in workers}
@@ -62,7 +88,12 @@ class Replicas:
         busy = (worker for worker in self.workers.values() if worker.in_flight or worker in self._reserved_s)
         shares = {worker.id: self._share(worker, now_s) for worker in (busy if complete else self._changed)}
         self._changed.clear()
-        return Report(self.id, shares, complete) if complete or shares else None
+        warmed = self.warmings.take_reports(now_s)
+        if not (complete or shares or warmed):
+            return None
+        return Report(
+            self.id, shares, complete, warmed=warmed, warming=sorted(self.warmings.running if complete else ())
+        )
 
     def apply(self, report: Report, now_s: float) -> None:
         if report.router_id == self.id:
@@ -71,7 +102,12 @@ class Replicas:
         self._reported_s[report.router_id] = now_s
         if is_new:
             self._complete_due_s = now_s  # so that it learns of this router at once
+            self.warmings.report_all_again()
             self._note_index()
+        for warmed in report.warmed:
+            self.warmings.apply(report.router_id, warmed, now_s)
+        if report.complete:
+            self.warmings.note_running_at(report.router_id, report.warming)
         for worker_id in self.workers if report.complete else report.shares:
             if worker := self.workers.get(worker_id):
                 worker.note_peer(report.router_id, report.shares.get(worker_id), now_s)
@@ -84,6 +120,7 @@ class Replicas:
     def lapse(self, now_s: float) -> None:
         for router_id in [each for each, reported_s in self._reported_s.items() if now_s - reported_s > LAPSE_S]:
             del self._reported_s[router_id]
+            self.warmings.note_running_at(router_id, [])
             for worker in self.workers.values():
                 worker.note_peer(router_id, None, now_s)
             self._note_index()
