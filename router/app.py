@@ -184,7 +184,7 @@ class App:
         self.tenants = Tenants()
         prefiller = Prefiller(self.control, self.preprocessor)
         self.pin_tenants = PinTenants(self.fleet, self.tenants, prefiller)
-        pin_placement = PinPlacement(self.fleet, self.control, prefiller)
+        pin_placement = PinPlacement(self.fleet, self.control, prefiller, self.placer.replicas)
         self.pins = PinKeeper(
             self.fleet, pin_placement, self.pin_store, self.pin_tenants, lambda: self.readiness.redis == "down"
         )

@@ -12,7 +12,7 @@ from worker.protocol.pins import PinReport
 from ..fleet.control import Control
 from ..fleet.member import Member
 from .pin_copies import PinCopy
-from .pin_holder import PIN_FAULTS, PIN_TIMEOUT_S
+from .pin_holder import PIN_FAULTS, PIN_TIMEOUT_S, Turns
 
 LEASE_S = 3600.0
 LEAST_EXTENSION_S = 5.0  # a lease that ends this close to its pin's own end is not renewed
@@ -44,13 +44,16 @@ class LeasedPins:
         self.held: dict[str, _Lease] = {}
         self._member = member
         self._control = control
+        self._turns = Turns()
+        self._just_pinned: dict[str, _Lease] = {}  # since the last listing was asked for, which may lack them
 
     async def refresh(self) -> None:
+        self._just_pinned = {}
         try:
             listing = msgspec.json.decode(await self._call("GET", "", CALL_TIMEOUT_S), type=_Listing)
         except PIN_FAULTS:
             return
-        self.held = {report.name: _Lease.of(report) for report in listing.pins}
+        self.held = {report.name: _Lease.of(report) for report in listing.pins} | self._just_pinned
 
     def is_due(self, copy: PinCopy) -> bool:
         """A lease is renewed once it is half over."""
@@ -61,17 +64,21 @@ class LeasedPins:
             return False
         return not copy.expires_at or copy.expires_at - time.time() > lease.left_s + LEAST_EXTENSION_S
 
-    async def pin(self, copy: PinCopy) -> None:
-        ttl_s = LEASE_S
-        if copy.expires_at:
-            ttl_s = max(0.001, min(LEASE_S, copy.expires_at - time.time()))  # 0 would mean for ever
-        body = replace(copy.pin, name=copy.label, ttl_s=ttl_s, tenants=None)
-        reply = await self._call("POST", "", PIN_TIMEOUT_S, body)
-        self.held[copy.label] = _Lease.of(msgspec.json.decode(reply, type=PinReport))
+    async def pin(self, copy: PinCopy, at_once: bool) -> None:
+        async with self._turns.take():
+            ttl_s = LEASE_S
+            if copy.expires_at:
+                ttl_s = max(0.001, min(LEASE_S, copy.expires_at - time.time()))  # 0 would mean for ever
+            body = replace(copy.pin, name=copy.label, ttl_s=ttl_s, tenants=None)
+            reply = await self._call("POST", "", PIN_TIMEOUT_S, body)
+        lease = _Lease.of(msgspec.json.decode(reply, type=PinReport))
+        self.held[copy.label] = lease
+        self._just_pinned[copy.label] = lease
 
     async def unpin(self, label: str) -> None:
         await self._call("DELETE", f"/{quote(label, safe='')}", CALL_TIMEOUT_S)
         self.held.pop(label, None)
+        self._just_pinned.pop(label, None)
 
     async def _call(self, method: str, subpath: str, timeout_s: float, body: object = None) -> bytes:
         url = f"{self._member.url}/cache/pins{subpath}"

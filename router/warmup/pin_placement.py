@@ -15,6 +15,7 @@ from worker.protocol.errors import RequestError
 from ..fleet.control import Control, RefusedError, describe
 from ..fleet.fleet import Fleet
 from ..fleet.member import Member
+from ..scheduling.replicas import Replicas
 from .keep_warm import KeptWarm
 from .leased_pins import LeasedPins
 from .pin_copies import PinCopy, parent_label
@@ -25,16 +26,18 @@ from .prefiller import Prefiller
 class PinPlacement:
     """Which workers hold which copies. It touches only the labels that it has been given, never another router's.
 
-    Its caller runs one of its coroutines at a time.
+    Its caller runs one `survey` or `keep_only` at a time. Any number of calls to `place` may overlap those.
     """
 
-    def __init__(self, fleet: Fleet, control: Control, prefiller: Prefiller) -> None:
+    def __init__(self, fleet: Fleet, control: Control, prefiller: Prefiller, replicas: Replicas) -> None:
         self.labels: set[str] = set()  # those that this router wants, or has yet to unpin
         self.refusals: dict[str, RequestError] = {}  # by label: why it would be on too few workers
         self._fleet = fleet
         self._control = control
         self._prefiller = prefiller
+        self._replicas = replicas
         self._holders: dict[Member, PinHolder] = {}
+        self._unsure: set[str] = set()  # labels whose placing was cut short since the last survey
         self._leased_copies: dict[str, set[str]] = {}  # the labels of tenants' copies, by their pin's label
 
     def holders_of(self, label: str) -> dict[Member, PinHolder]:
@@ -47,6 +50,7 @@ class PinPlacement:
     async def survey(self, pin_labels: Iterable[str]) -> None:
         """Asks the ready workers what they hold, and forgets the others."""
         self.labels.update(pin_labels)
+        self._unsure.clear()
         self._holders = {member: self._holder(member) for member in self._fleet.ready()}
         await asyncio.gather(*(holder.refresh() for holder in self._holders.values()))
         leased = {label for holder in self._holders.values() if not holder.best_effort for label in holder.held}
@@ -56,38 +60,51 @@ class PinPlacement:
                 self.labels.add(label)
                 self._leased_copies.setdefault(parent_label(label), set()).add(label)
 
-    async def place(self, copy: PinCopy) -> None:
-        """Pins or renews the copy on the preferred workers. Others stand in for those that refuse it."""
+    async def place(self, copy: PinCopy, at_once: bool = False) -> RequestError:
+        """Pins or renews the copy on the preferred workers. Others stand in for those that refuse it.
+
+        Returns why it is on too few workers, if it is. `at_once` is for a pin that no other router knows yet.
+        """
+        try:
+            return await self._place(copy, at_once)
+        except asyncio.CancelledError:
+            self._unsure.add(copy.label)  # a worker may have pinned it just before
+            raise
+
+    async def _place(self, copy: PinCopy, at_once: bool) -> RequestError:
         label = copy.label
         replicas = copy.pin.replicas
         self.labels.add(label)
         ranked = self._by_preference(copy)
+        holders = {member: self._holders[member] for member in ranked}  # a survey may drop some meanwhile
         preferred = ranked[:replicas]
         spare = ranked[replicas:]
-        problem = f"{len(ranked)} worker(s) are ready, and {replicas} are wanted"
-        self.refusals[label] = RequestError(problem, status=503, code="no_worker")
         for member in spare:
-            holder = self._holders[member]
+            holder = holders[member]
             if label not in holder.held:
                 continue
             # A spare lease is one too many, since leases rank first. A spare that is kept warm may be standing in.
-            if not holder.best_effort or all(label in self._holders[each].held for each in preferred):
+            if not holder.best_effort or all(label in holders[each].held for each in preferred):
                 await self._unpin(holder, label)
-        due = [member for member in preferred if self._holders[member].is_due(copy)]
-        await asyncio.gather(*(self._pin(member, copy) for member in due))
+        due = [member for member in preferred if holders[member].is_due(copy)]
+        refusals = list(await asyncio.gather(*(_pin(member, holders[member], copy, at_once) for member in due)))
         holding = set(self.holders_of(label))
         for member in spare:
-            holder = self._holders[member]
+            holder = holders[member]
             is_needed = holder.is_due(copy) if member in holding else len(holding) < replicas
             if is_needed:
-                await self._pin(member, copy)
+                refusals.append(await _pin(member, holder, copy, at_once))
                 holding = set(self.holders_of(label))
+        problem = f"{len(ranked)} worker(s) are ready, and {replicas} are wanted"
+        refusal = next(filter(None, reversed(refusals)), None) or RequestError(problem, status=503, code="no_worker")
+        self.refusals[label] = refusal
+        return refusal
 
     async def keep_only(self, labels: set[str]) -> None:
         """Unpins this router's other labels. One that a worker fails to unpin is tried again at the next call."""
         for label in self.labels - labels:
             await asyncio.gather(*(self._unpin(holder, label) for holder in self.holders_of(label).values()))
-            if not self.holders_of(label):
+            if not self.holders_of(label) and label not in self._unsure:
                 self.labels.discard(label)
                 self.refusals.pop(label, None)
 
@@ -96,7 +113,7 @@ class PinPlacement:
         can_pin = member.profile.holds_pins
         holder = self._holders.get(member)
         if holder is None or holder.best_effort == can_pin:
-            holder = LeasedPins(member, self._control) if can_pin else KeptWarm(member, self._prefiller)
+            holder = LeasedPins(member, self._control) if can_pin else KeptWarm(member, self._prefiller, self._replicas)
             self._holders[member] = holder
         return holder
 
@@ -111,14 +128,17 @@ class PinPlacement:
 
         return sorted(self._fleet.ready(copy.pin.model), key=preference)
 
-    async def _pin(self, member: Member, copy: PinCopy) -> None:
-        try:
-            await self._holders[member].pin(copy)
-        except PIN_FAULTS as error:
-            status = error.status if isinstance(error, RefusedError) and error.status in (400, 409) else 502
-            code = "pin_budget_exceeded" if status == 409 else None
-            self.refusals[copy.label] = RequestError(f"{member.view.id}: {describe(error)}", status=status, code=code)
-
     async def _unpin(self, holder: PinHolder, label: str) -> None:
         with contextlib.suppress(*PIN_FAULTS):
             await holder.unpin(label)
+
+
+async def _pin(member: Member, holder: PinHolder, copy: PinCopy, at_once: bool) -> RequestError | None:
+    """Returns the worker's refusal, if it refuses."""
+    try:
+        await holder.pin(copy, at_once)
+    except PIN_FAULTS as error:
+        status = error.status if isinstance(error, RefusedError) and error.status in (400, 409) else 502
+        code = "pin_budget_exceeded" if status == 409 else None
+        return RequestError(f"{member.view.id}: {describe(error)}", status=status, code=code)
+    return None

@@ -46,7 +46,10 @@ class PinStatus(Struct):
 
 
 class PinKeeper:
-    """Adds, removes and lists the fleet's pins. Once a second, it has `placement` bring the workers into line."""
+    """Adds, removes and lists the fleet's pins. Once a second, it has `placement` bring the workers into line.
+
+    Each copy is placed in a task of its own, and outside the lock, since its prefill may take minutes.
+    """
 
     def __init__(
         self,
@@ -62,6 +65,8 @@ class PinKeeper:
         self._tenants = tenants
         self._redis_is_down = redis_is_down
         self._lock = asyncio.Lock()
+        self._adding: list[FleetPin] = []  # being placed, and not stored yet
+        self._placing: dict[str, asyncio.Task[RequestError]] = {}  # by label
 
     def wanted(self) -> dict[str, FleetPin]:
         pins = self._store.pins | self._from_file()
@@ -80,17 +85,19 @@ class PinKeeper:
         named.model = self._fleet.catalog().aliases.get(named.model or "", named.model)
         self._check(named)
         pin = FleetPin(named, time.time() + named.ttl_s if named.ttl_s else None)
-        async with self._lock:
-            try:
+        self._adding.append(pin)
+        try:
+            async with self._lock:
                 await self._survey()
-                for copy in self._copies(pin):
-                    await self._placement.place(copy)
-                    if not self._placement.holders_of(copy.label):
-                        raise self._placement.refusals[copy.label]
-                await self._store.put(pin)
-                await self._watch_for_senders()
-            finally:
-                await asyncio.shield(self._unpin_unwanted())
+            for copy in self._copies(pin):
+                refusal = await self._placement.place(copy, at_once=True)
+                if not self._placement.holders_of(copy.label):
+                    raise refusal
+            await self._store.put(pin)
+            await self._watch_for_senders()
+        finally:
+            self._adding.remove(pin)
+            await asyncio.shield(self._tidy_up())
         return self._status(pin)
 
     async def remove(self, name: str) -> bool:
@@ -105,21 +112,23 @@ class PinKeeper:
         return existed
 
     async def run(self) -> None:
-        while True:
-            async with self._lock:
-                await self._refresh_store()
-                if self._store.pins or self.wanted() or self._placement.labels:
-                    await self._reconcile()
-            await asyncio.sleep(INTERVAL_S)
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                async with self._lock:
+                    await self._refresh_store()
+                    if self._store.pins or self.wanted() or self._placement.labels:
+                        await self._reconcile(tasks)
+                await asyncio.sleep(INTERVAL_S)
 
     async def follow_senders(self) -> None:
-        """Runs apart from `run`, which may wait minutes for one prefill."""
+        """Runs apart from `run`, which may wait seconds for a worker or for Redis."""
         while True:
             await self._watch_for_senders()
             await asyncio.sleep(INTERVAL_S)
 
     def _check(self, named: NamedPin) -> None:
-        if len(self._store.pins) >= MAX_PINS and named.name not in self._store.pins:
+        names = {*self._store.pins, *(each.pin.name for each in self._adding)}
+        if len(names) >= MAX_PINS and named.name not in names:
             raise RequestError(f"a fleet has at most {MAX_PINS} pins", status=409)
         self._refuse_if_from_file(named.name)
         self._fleet.candidates(named.model)  # raises if the model is unknown, or has no ready worker
@@ -163,7 +172,7 @@ class PinKeeper:
             with contextlib.suppress(*REDIS_FAULTS):  # the pins in memory hold until Redis is back
                 await self._store.refresh()
 
-    async def _reconcile(self) -> None:
+    async def _reconcile(self, tasks: asyncio.TaskGroup) -> None:
         for pin in list(self._store.pins.values()):
             if pin.has_lapsed(time.time()):
                 with contextlib.suppress(RequestError):
@@ -172,18 +181,30 @@ class PinKeeper:
         await self._unpin_unwanted()
         for pin in self.wanted().values():
             for copy in self._copies(pin):
-                if not pin.has_lapsed(time.time()):
-                    await self._placement.place(copy)
+                if copy.label not in self._placing or self._placing[copy.label].done():
+                    self._placing[copy.label] = tasks.create_task(self._placement.place(copy))
 
     async def _survey(self) -> None:
-        await self._placement.survey(pin_label(pin) for pin in self.wanted().values())
+        await self._placement.survey(pin_label(pin) for pin in self._kept())
+
+    def _kept(self) -> list[FleetPin]:
+        return [*self.wanted().values(), *self._adding]
+
+    async def _tidy_up(self) -> None:
+        async with self._lock:
+            await self._unpin_unwanted()
 
     async def _unpin_unwanted(self) -> None:
         """A copy for a tenant that no router sees any more stays until its lease expires."""
         labels: set[str] = set()
-        for pin in self.wanted().values():
+        for pin in self._kept():
             labels.update(copy.label for copy in self._copies(pin))
             labels.update(self._leased_copies(pin))
+        abandoned = [self._placing.pop(label) for label in self._placing.keys() - labels]
+        for task in abandoned:
+            task.cancel()
+        if abandoned:
+            await asyncio.wait(abandoned)
         await self._placement.keep_only(labels)
 
     def _status(self, pin: FleetPin) -> PinStatus:

@@ -8,6 +8,7 @@ from router.fleet.member import Member
 from router.fleet.model_list import list_of
 from router.fleet.pool import Pool
 from router.replication.state_file import FleetPin
+from router.scheduling.replicas import Replicas
 from router.warmup.pin_copies import pin_label, plain_copy, tenant_copies
 from router.warmup.pin_placement import PinPlacement
 from router.warmup.prefiller import Prefiller
@@ -29,7 +30,7 @@ class Workers:
         self.prefills = []
         self.own = self._member("own", "warmroute")
         self.stock = self._member("stock", "vllm")
-        self.placement = PinPlacement(self, self, Prefiller(self, self))
+        self.placement = PinPlacement(self, self, Prefiller(self, self), Replicas("a"))
 
     def _member(self, host, engine):
         member = Member(f"http://{host}:1", Pool("m", PoolSpec(), lambda: None))
