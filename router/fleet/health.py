@@ -7,17 +7,15 @@ import time
 from typing import Protocol
 
 import aiohttp
-import msgspec
 
-from worker.net.http import normalize_url
 from worker.net.shortage import is_own_shortage
-from worker.protocol.errors import SetupError
 from worker.protocol.feed import Health
 
 from .control import CONTROL_FAULTS, Control, RefusedError, describe
 from .lifecycle import Event
 from .member import Member
 from .model_list import ask_models
+from .sidecar_check import SidecarCheck, engine_url_of, parse_health
 from .token_probes import probe_tokens
 
 log = logging.getLogger("warmroute.fleet")
@@ -25,7 +23,6 @@ log = logging.getLogger("warmroute.fleet")
 INTERVAL_S = 1.0
 UNREADY_INTERVAL_S = 0.25
 TIMEOUT_S = 3.0
-SIDECAR_TIMEOUT_S = 1.0
 TIMEOUTS_TO_FROZEN = 4  # a worker that refuses connections may be finishing its requests; a frozen one says nothing
 MODELS_INTERVAL_S = 3.0
 FIRST_INDEX_WAIT_S = 1.0
@@ -44,6 +41,8 @@ class HealthListener(Protocol):
     def member_frozen(self, member: Member) -> None:
         """Its host has given no sign of life for several checks in a row."""
 
+    def has_worker_at(self, url: str) -> bool: ...
+
     async def warm_up(self, member: Member) -> None:
         """Awaited before the member becomes ready."""
 
@@ -55,6 +54,7 @@ class HealthCheck:
         self._member = member
         self._control = control
         self._listener = listener
+        self._sidecar = SidecarCheck(member, control, listener.has_worker_at)
         self._last_check_failed = False
         self._silent_s = 0.0  # how long checks have met silence
         self._health_refusal: int | None = None  # the status, if the last check found no health route
@@ -113,14 +113,7 @@ class HealthCheck:
     async def _check(self) -> None:
         member = self._member
         before = self._identity()
-        health = await self._ask_worker()
-        if health and health.engine_url and member.url == member.address:
-            member.note_sidecar(_engine_url(health.engine_url))
-            health = await self._ask_worker()
-        if member.feed_url:
-            await self._ask_sidecar(member.feed_url)
-        else:
-            member.note_position(health.feed if health else None)
+        health = await self._ask_worker_and_sidecar()
         is_new_epoch = len(member.positions) == 1
         may_have_restarted = is_new_epoch or member.state != "ready"
         if may_have_restarted:
@@ -146,31 +139,38 @@ class HealthCheck:
         member = self._member
         return member.view.id, member.listed, member.tokenization, member.is_sound
 
+    async def _ask_worker_and_sidecar(self) -> Health | None:
+        """Returns the worker's answer. A sidecar that the member was found by comes first, as it names the worker."""
+        member = self._member
+        sidecar_is_first = member.is_found_by_sidecar
+        if sidecar_is_first:
+            await self._sidecar.ask(member.feed_url or member.address)
+        health = await self._ask_worker()
+        engine_url = engine_url_of(health) if health and not member.is_found_by_sidecar else None
+        if engine_url:
+            member.note_engine(engine_url)
+            health = await self._ask_worker()
+        elif health and health.feed and not member.positions:
+            member.note_own_feed()
+        if not member.feed_url:
+            member.note_position(health.feed if health else None)
+        elif not sidecar_is_first:
+            await self._sidecar.ask(member.feed_url)
+        if member.positions:
+            member.lag.note_head(member.positions[-1].epoch, member.positions[-1].seq, time.monotonic())
+        return health
+
     async def _ask_worker(self) -> Health | None:
         """None from a server without the route. Its /v1/models then serves as the health check."""
         path = self._member.profile.health_path
         self._health_refusal = None
         try:
-            return _parse(await self._control.call("GET", self._member.url + path, timeout_s=TIMEOUT_S))
+            return parse_health(await self._control.call("GET", self._member.url + path, timeout_s=TIMEOUT_S))
         except RefusedError as error:
             if error.status not in (401, 403, 404, 405):
                 raise
             self._health_refusal = error.status
             return None
-
-    async def _ask_sidecar(self, feed_url: str) -> None:
-        """A sidecar is not on the request path, so its faults do not count against the worker's health."""
-        member = self._member
-        try:
-            health = _parse(await self._control.call("GET", f"{feed_url}/health", timeout_s=SIDECAR_TIMEOUT_S))
-        except (*CONTROL_FAULTS, RefusedError) as error:
-            if is_own_shortage(error):
-                raise
-            refused = isinstance(error, OSError) and error.errno == errno.ECONNREFUSED
-            member.note_sidecar_failure(f"cannot reach its sidecar at {feed_url}: {describe(error)}", refused=refused)
-            return
-        member.note_sidecar_answer()
-        member.note_position(next((each for each in health.feeds if each.rank == member.rank), health.feed))
 
     async def _probe_tokens(self) -> None:
         """Runs when the worker joins or returns, and when its process or the router's tokenizer may have changed."""
@@ -214,17 +214,3 @@ def _refusal_problem(health_status: int | None, models_status: int | None) -> st
         f"it answers {health_status} to its health check and {models_status} to /v1/models, so it gets requests only "
         f"if no other worker can take them: {remedy}, and any mesh or ingress before it"
     )
-
-
-def _engine_url(advertised: str) -> str:
-    try:
-        return normalize_url(advertised)
-    except SetupError as error:
-        raise aiohttp.ClientError(f"its sidecar's --advertise-url: {error}") from None
-
-
-def _parse(reply: bytes) -> Health:
-    try:
-        return msgspec.json.decode(reply, type=Health)
-    except (ValueError, RecursionError):
-        return Health()

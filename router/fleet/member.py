@@ -14,6 +14,7 @@ from ..scheduling.index import BlockIndex
 from ..scheduling.request import TokenizedRequest
 from ..scheduling.worker_view import RANK_HEADER, WorkerView
 from .discovery.endpoints import Presence
+from .feed_lag import MAX_LAG_S, FeedLag
 from .lifecycle import Event, Lifecycle, ShownState, State
 from .model_list import ModelCards, ModelList
 from .pool import Pool, TokenizationProfile
@@ -45,6 +46,8 @@ class Member:
         self.announcement: Announcement | None = None
         self.positions: deque[FeedPosition] = deque(maxlen=KEPT_POSITIONS)  # from health checks, oldest first
         self.feed_url: str | None = None  # a sidecar's
+        self.feed_engine_url: str | None = None  # how that sidecar names the worker; a feed that differs is another's
+        self.lag = FeedLag()
         self.feed_source: FeedSourceName | None = None
         self.feed_problem: str | None = None
         self.verdict: Verdict | None = None
@@ -116,6 +119,10 @@ class Member:
         return self.view.url
 
     @property
+    def is_found_by_sidecar(self) -> bool:
+        return self.url != self.address
+
+    @property
     def ranks(self) -> int:
         return max(self.rank + 1, self.announcement.ranks if self.announcement else 1)
 
@@ -176,6 +183,14 @@ class Member:
         return self._kv_cache.index
 
     @property
+    def feed_lag_s(self) -> float | None:
+        return self.lag.seconds(self.index)
+
+    @property
+    def is_lagging(self) -> bool:
+        return (self.feed_lag_s or 0.0) > MAX_LAG_S
+
+    @property
     def awaits_index(self) -> bool:
         """Whether it has a feed that the index is not following yet."""
         return bool(self.positions) and not self._kv_cache.current
@@ -188,6 +203,8 @@ class Member:
         if not self.serves(self.pool.model or None):
             found.append(f"it serves {', '.join(self.models or ())}, and not {self.pool.model}")
         found += [self.tokens.problem, self.feed_problem, self._coverage_problem, self._warmup_problem]
+        if self.is_lagging and not self.feed_problem:
+            found.append(f"its index is {self.feed_lag_s:.0f} s behind its feed, which the router reads too slowly")
         unsalted = ", ".join(path for path, obeys in self.view.obeys_salt.items() if not obeys)
         if unsalted:
             found.append(f"it ignores cache_salt on {unsalted}, so it gets no tenant's requests there")
@@ -235,8 +252,11 @@ class Member:
         self._lifecycle.handle(Event.DRAINED if drained else Event.UNDRAINED)
 
     def tick(self, now_s: float) -> None:
-        """Lets time pass for a worker that gets no requests, so that its drift is still judged."""
+        """Lets time pass, so that drift is judged without requests, and an index that falls behind is `partial`."""
         self._kv_cache.advance(now_s)
+        self.lag.advance(now_s)
+        if self.is_lagging:
+            self._kv_cache.pause()
 
     def note_failure(self, event: Event, problem: str) -> bool:
         """A health check or a request has not passed. True if that takes a ready worker out of service."""
@@ -253,12 +273,28 @@ class Member:
 
     # Events from health checks and probes.
 
-    def note_sidecar(self, engine_url: str) -> None:
-        """The member's address has turned out to be the sidecar of the engine at `engine_url`."""
-        self.view.url = engine_url
-        self.feed_url = self.address
+    def note_engine(self, engine_url: str) -> None:
+        """The member's address leads to the engine at `engine_url`: through its sidecar, unless the two are equal."""
+        if engine_url != self.url:
+            self.view.url = engine_url
+            self.feed_url = self.address if self.is_found_by_sidecar else None
+            self._forget_feed()
 
-    def note_sidecar_answer(self) -> None:
+    def note_own_feed(self) -> None:
+        """The worker publishes a feed itself, so a sidecar that a lease once named is a predecessor's."""
+        if not (self.is_found_by_sidecar or self.pool.spec.feed_port):
+            self.feed_url = None
+            self.feed_engine_url = None
+
+    def note_foreign_feed(self, worker_id: str, problem: str) -> None:
+        """`feed_url` leads to the feed of another worker, whose id is `worker_id`."""
+        if self.announcement and self.announcement.id == worker_id:
+            self._forget_feed()
+        self.feed_engine_url = self.url
+        self.note_sidecar_failure(problem)
+
+    def note_sidecar_answer(self, engine_url: str | None) -> None:
+        self.feed_engine_url = engine_url
         self._sidecar_seen = True
         self._sidecar_is_gone = False
 
@@ -332,6 +368,11 @@ class Member:
 
     # Events from its feed.
 
+    def note_lease(self, lease: Status) -> None:
+        """A sidecar may come back on another port, which only its lease tells."""
+        if not (self.is_found_by_sidecar or self.pool.spec.feed_port):
+            self.feed_url = lease.worker.feed_url
+
     def note_status(self, status: Status) -> bool:
         """True if the worker announces something new, such as its id, size or ranks."""
         worker = status.worker
@@ -345,7 +386,6 @@ class Member:
         if worker == self.announcement:
             return False
         self.announcement = worker
-        self.feed_url = self.feed_url or worker.feed_url
         self._kv_cache.note_announcement(worker)
         return True
 
@@ -353,7 +393,7 @@ class Member:
         self._kv_cache.install(index, now_s)
 
     def note_following(self, source: FeedSourceName) -> None:
-        if self.index and not self._kv_cache.current:
+        if self.index and not self._kv_cache.current and not self.is_lagging:
             self._kv_cache.resume()
         self.feed_source = source
         self.feed_problem = None
@@ -380,6 +420,14 @@ class Member:
         if self.pool.spec.feed_port:
             self.feed_url = str(URL(self.address).with_port(self.pool.spec.feed_port).origin())
         self._choose_token_source()
+
+    def _forget_feed(self) -> None:
+        """All that the feed has said was of another engine."""
+        self.announcement = None
+        self.feed_engine_url = None
+        self.positions.clear()
+        self._coverage_problem = None
+        self._kv_cache.forget()
 
     def _refresh_id(self) -> None:
         url = URL(self.url)

@@ -22,6 +22,11 @@ class Readiness:
             return "off"
         return "down" if self._leases.problem else "ok"
 
+    @property
+    def redis_eviction_policy(self) -> str | None:
+        """By which Redis drops keys when it is full, if it is known to."""
+        return self._leases.eviction_policy if self._leases else None
+
     def stop(self) -> None:
         """From now on the router is unready, though it still takes requests."""
         self._stopping = True

@@ -186,6 +186,9 @@ class FleetRunner:
         if member not in self._checks or self.fleet.has_substitute(member):
             self._abandon(member.url)
 
+    def has_worker_at(self, url: str) -> bool:
+        return url in self.fleet.members
+
     async def warm_up(self, member: Member) -> None:
         self.fleet.regroup_soon()
         await self._warm(member)

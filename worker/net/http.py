@@ -141,6 +141,7 @@ def normalize_url(text: str) -> str:
     try:
         url = URL(text.strip() if "://" in text else f"http://{text.strip()}")
         if url.scheme in ("http", "https") and url.host and url.port and not (url.query_string or url.user):
+            (url.raw_host or "").encode("idna")  # as the resolver will, where an empty label is no network error
             return str(url).rstrip("/").removesuffix("/v1")
     except ValueError:
         pass

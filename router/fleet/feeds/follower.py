@@ -82,6 +82,7 @@ class _MemberIndex:
         return self._member.index
 
     def note_status(self, status: Status) -> None:
+        self._member.lag.note_head(status.epoch, status.seq, time.monotonic())
         self._placer.note_report(self._member.view, status.load, time.monotonic())
         if self._member.note_status(status):
             self._on_announcement()

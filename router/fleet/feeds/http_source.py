@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import aclosing
 
-from worker.protocol.feed import FeedError, decode_message
+from worker.protocol.feed import FeedError, Status, decode_message
 
 from ..control import CONTROL_FAULTS, Control, RefusedError, describe
 from ..member import FeedSourceName, Member
@@ -48,7 +48,10 @@ class HttpSource:
         url = f"{member.feed_url or member.url}/cache/events"
         async with aclosing(self._control.lines(url, params)) as lines:
             async for line in lines:
-                sync.receive(decode_message(line))
+                message = decode_message(line)
+                if isinstance(message, Status) and member.feed_engine_url not in (None, message.worker.url):
+                    raise FeedError(f"it is that of another engine, {message.worker.url}")
+                sync.receive(message)
                 if not sync.is_loading and (sync.is_superseded or self._should_yield()):
                     return
         raise ConnectionResetError("the worker closed it")

@@ -14,10 +14,14 @@ from .sync import FeedSync
 log = logging.getLogger("warmroute.fleet")
 
 COOLDOWN_S = 2.0  # after a fault, Redis is left alone for this long
+LAG_COOLDOWN_S = 20.0  # likewise, once the router has fallen behind in it
 
 
 class RedisSource:
-    """Implements `FeedSource`. It is available while Redis has the worker's lease and keeps up with its changes."""
+    """Implements `FeedSource`. It is available while Redis has the worker's lease and keeps up with its changes.
+
+    A router that reads Redis too slowly turns to the worker for a while, unless it cannot read the worker's feed.
+    """
 
     name: FeedSourceName = "redis"
 
@@ -26,6 +30,8 @@ class RedisSource:
         self._leases = leases
         self._reader = leases.reader
         self._cooldown_until_s = 0.0
+        self._lag_cooldown_until_s = 0.0
+        self._worker_feed_failed = False  # during that cooldown
 
     def is_available(self) -> bool:
         return self._lease() is not None
@@ -48,6 +54,7 @@ class RedisSource:
     async def _read_epoch(self, sync: FeedSync, lease: Status) -> None:
         name = feed_name(lease.worker.id, lease.worker.rank)
         epoch = lease.epoch
+        self._member.note_lease(lease)
         sync.note_status(lease)
         if sync.start(epoch) is None:
             await self._reader.load(name, epoch, sync, is_wanted=lambda: self._lease_of(epoch) is not None)
@@ -61,10 +68,24 @@ class RedisSource:
                 sync.expect(latest.seq)
                 await self._reader.catch_up(tail)
                 sync.confirm()
+                if self._member.is_lagging and self._member.positions:
+                    self._note_lag()
                 await tail.wait_for_leases()
 
+    def _note_lag(self) -> None:
+        if time.monotonic() >= self._lag_cooldown_until_s:
+            log.warning(
+                "worker %s: its feed in Redis is read too slowly, so it is read over HTTP", self._member.view.id
+            )
+            self._lag_cooldown_until_s = time.monotonic() + LAG_COOLDOWN_S
+            self._worker_feed_failed = False
+
     def _lease(self) -> Status | None:
-        if time.monotonic() < self._cooldown_until_s:
+        now_s = time.monotonic()
+        if now_s < self._cooldown_until_s:
+            return None
+        if now_s < self._lag_cooldown_until_s and not self._worker_feed_failed:
+            self._worker_feed_failed = bool(self._member.feed_problem or not self._member.positions)
             return None
         return self._leases.current(self._member)
 
