@@ -68,7 +68,7 @@ def judge(
         return verdict("roll_back", failure)
     if new.overdue > limits.max_error_rate * (new.samples + new.overdue):
         return verdict("wait", f"{new.overdue} streams on the new pools are long overdue for their first token")
-    if is_only_pool and gates["error_rate"].fails:
+    if is_only_pool and new.errors > limits.max_error_rate * new.samples:
         return verdict("wait", f"the old pools have no ready worker, and {new.errors:g} requests failed on the new")
     if is_only_pool and readiness.old_absent_s >= OLD_ABSENT_S:
         return verdict("finish", "the old pools have no ready worker")
@@ -83,6 +83,8 @@ def judge(
         return verdict("wait", lack)
     if has_traffic and samples < limits.min_samples:
         return verdict("wait", f"waiting for traffic: {samples} of {limits.min_samples} requests on the new pools")
+    if has_traffic and 0 < new.samples == new.errors:
+        return verdict("wait", "the new pools have yet to serve a request")
     if has_traffic and limits.max_hit_rate_drop < 1:
         side = _uncounted_side(new, old, limits.min_samples)
         if side:

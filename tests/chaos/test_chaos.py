@@ -1,4 +1,4 @@
-"""Steady traffic through a real router, while engines and Redis are killed and frozen. CHAOS_S shortens it."""
+"""Steady traffic through a real router, while every engine and Redis fail in turn. CHAOS_S shortens it."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ import pytest
 import redis as redis_client
 
 from tests.support.processes import Router
-from tests.support.quick_engine import QuickEngines
+from tests.support.quick_engine import TROUBLES, QuickEngines
 from tests.support.traffic import words
 
 DURATION_S = float(os.environ.get("CHAOS_S", 600))
@@ -27,6 +27,8 @@ WHOLE_TEXT = "".join(f"{number} " for number in range(OUTPUT_TOKENS))
 class Chaos:
     def __init__(self, stack, redis, model):
         self.faults = Counter()
+        self.troubled_seats = set()
+        self._troubled = set()
         self._stack, self._redis, self._random = stack, redis, random.Random(0)
         self._flags = "--model", model, "--redis-url", redis.url, "--cache-tokens", 50_000
         self._engines = [self._start() for _ in range(ENGINES)]
@@ -34,17 +36,30 @@ class Chaos:
     def _start(self):
         return self._stack.enter_context(QuickEngines(1, *self._flags))
 
-    async def trouble_engine(self, seat):
-        """Each replacement has a new address. The first seat is left alone, so a healthy worker always exists."""
+    async def trouble_engines(self, session):
+        """Any engine may be next. Two of these run at once, so some worker can always serve."""
         while True:
-            await asyncio.sleep(self._random.uniform(4, 16))
-            if self._random.random() < 0.5:
-                self.faults["engine killed"] += 1
-                self._engines[seat].kill()
-                self._engines[seat] = self._start()
-            else:
-                self.faults["engine frozen"] += 1
-                await self._freeze(self._engines[seat], self._random.choice([2, 8, 25]))
+            await asyncio.sleep(self._random.uniform(1, 5))
+            seat = self._random.choice([seat for seat in range(ENGINES) if seat not in self._troubled])
+            fault = self._random.choice([*TROUBLES, *["killed", "frozen"] * 2])
+            self.faults[f"engine {fault}"] += 1
+            self.troubled_seats.add(seat)
+            self._troubled.add(seat)
+            await self._trouble(session, seat, fault)
+            self._troubled.remove(seat)
+
+    async def _trouble(self, session, seat, fault):
+        engine = self._engines[seat]
+        if fault == "killed":  # its replacement has a new address
+            engine.kill()
+            self._engines[seat] = self._start()
+            await asyncio.to_thread(self._engines[seat].ready)
+        elif fault == "frozen":
+            await self._freeze(engine, self._random.choice([2, 8, 25]))
+        else:
+            await session.post(f"{engine.urls[0]}/trouble/{fault}", raise_for_status=True)
+            await asyncio.sleep(self._random.uniform(1, 10))
+            await session.post(f"{engine.urls[0]}/trouble/none", raise_for_status=True)
 
     async def trouble_redis(self):
         while True:
@@ -104,13 +119,14 @@ async def test_nothing_is_lost_and_nothing_grows(start, redis, smollm2):
 
     with contextlib.ExitStack() as stack:
         chaos = Chaos(stack, redis, smollm2)
-        router = start(Router("--redis-url", redis.url, "--model", smollm2, "--session-limit", 5000)).ready(ENGINES)
+        flags = "--session-limit", 5000, "--first-token-timeout-s", 5, "--reply-timeout-s", 5
+        router = start(Router("--redis-url", redis.url, "--model", smollm2, *flags)).ready(ENGINES)
         async with (
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
             asyncio.TaskGroup() as tasks,
         ):
             others = [chaos.trouble_redis(), watch(session, router, redis, samples)]
-            others = [tasks.create_task(each) for each in (*others, *map(chaos.trouble_engine, range(1, ENGINES)))]
+            others = [tasks.create_task(each) for each in (*others, *map(chaos.trouble_engines, [session] * 2))]
             started_s = time.monotonic()
             for number in range(round(DURATION_S * REQUESTS_PER_S)):
                 await asyncio.sleep(started_s + number / REQUESTS_PER_S - time.monotonic())
@@ -118,7 +134,10 @@ async def test_nothing_is_lost_and_nothing_grows(start, redis, smollm2):
             for task in others:
                 task.cancel()
     print(dict(chaos.faults), dict(outcomes))
-    assert set(outcomes) == {"whole", "broken, and said so"}
+    assert set(outcomes) <= {"whole", "broken, and said so"}  # a stream whose engine dies under it cannot be saved
+    assert outcomes["broken, and said so"] < outcomes["whole"] / 100
+    assert len(chaos.troubled_seats) == ENGINES
+    assert router.get("/stats")["hit_rate"] > 0.3
     for name, values in samples.items():
         third = len(values) // 3
         middle, late = median(values[third : 2 * third]), median(values[2 * third :])

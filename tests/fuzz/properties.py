@@ -21,10 +21,10 @@ from router.scheduling.index import ON_DEVICE, ON_HOST, BlockIndex
 from router.tools.simulator.trace import as_lines, read_trace
 from tests.fuzz.mutation import BATCH_GAP
 from tests.support.placing import Placing
-from worker.protocol.errors import SetupError
+from worker.protocol.errors import RequestError, SetupError
 from worker.protocol.feed import Change, FeedError, Snapshot, Status, decode_message, encode_message
 from worker.protocol.hashing import unpack_hashes
-from worker.protocol.reply_scanner import StreamScanner
+from worker.protocol.reply_scanner import StreamScanner, is_cut_json, read_whole
 from worker.protocol.stream_events import Usage
 from worker.sidecar.events import BatchError, Removed, Stored, decode_batch
 from worker.sidecar.mirror import Mirror, MirrorRules
@@ -73,16 +73,28 @@ def _read_stream(chunks):
     ]
     for event in first.ending(True, 1, 1, True).split(b"\n\n")[:-2]:
         json.loads(event.removeprefix(b"data:"))
-    return passed, usage, scanner.done, scanner.events, [(t.text, t.plain, t.finished) for t in (first, resumed)]
+    verdict = scanner.done, scanner.has_output, scanner.said_all, scanner.opens_with_tool_call
+    error = RequestError(scanner.failure.message if scanner.failure else "")
+    last = error.event("/v1/responses", scanner.response, scanner.next_sequence_number)
+    assert last.count(b"\n") == 3
+    return (
+        passed,
+        usage,
+        scanner.failure and scanner.failure.status,
+        verdict,
+        [(t.text, t.plain, t.finished) for t in (first, resumed)],
+    )
 
 
 def stream(data):
-    """Nothing is raised, the bytes pass unchanged, and where the chunks end makes no difference."""
+    """Nothing is raised, the bytes before an error pass unchanged, and where the chunks end makes no difference."""
     whole = _read_stream([data] if data else [])
     assert whole == _read_stream(list(_chunks(data)))
-    (cut, hidden, transcribed, _), usage, *_ = whole
-    assert cut == transcribed == data
-    assert hidden == data or b'_tokens"' in data
+    (cut, hidden, transcribed, _), usage, failed, *_ = whole
+    assert cut == transcribed and (data.startswith(cut) if failed else cut == data)
+    read_whole(data, Usage())
+    is_cut_json(data)
+    assert hidden == cut or b'_tokens"' in data
     assert all(count is None or count >= 0 for count in (usage.prompt_tokens, usage.cached_tokens, usage.output_tokens))
 
 

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import secrets
-import time
 
 from router.config.policy_loading import PolicyLoader
+from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.live import LiveDispatcher
 from router.fleet.feeds.leases import Leases
 from router.fleet.fleet import Fleet
 from router.fleet.pools import Pools
@@ -18,18 +19,20 @@ from router.rollout.controller import Controller
 from router.scheduling.index import ON_DEVICE, ON_HOST
 from router.scheduling.placer import Placer
 from router.scheduling.replicas import Replicas
+from router.scheduling.tenants import Tenants
+from router.telemetry.request_log import RequestLog
+from tests.seeds.clients import Clients
 from tests.seeds.network import Control
-from tests.support.placing import tokenized
 from worker.net.redis_link import REDIS_FAULTS
 from worker.protocol.errors import RequestError
 from worker.protocol.feed import Announcement, Load, Tier
 from worker.protocol.hashing import block_hashes
-from worker.protocol.stream_events import Usage
 from worker.publisher.feed import Feed
 from worker.publisher.redis_writer import RedisWriter
 
 REDIS_URL = "redis+sentinel://sentinel/master"
 BLOCK_SIZE = 4
+CACHE_TOKENS = 32  # so that a second request may have to wait in the router's queue
 PLACES = {Tier.DEVICE: ON_DEVICE, Tier.HOST: ON_HOST}
 
 
@@ -48,7 +51,7 @@ class Worker:
     def __init__(self, name, history):
         self.id = name
         self.url = f"http://{name}:1"
-        self.feed = Feed(Announcement(name, self.url, ("m",), BLOCK_SIZE, 4096, fingerprint="same"), Load)
+        self.feed = Feed(Announcement(name, self.url, ("m",), BLOCK_SIZE, CACHE_TOKENS, fingerprint="same"), Load)
         self.writer = RedisWriter(REDIS_URL, self.feed)
         self.link = self.writer._redis
         self.cache = {}
@@ -92,7 +95,7 @@ def unwarmed_runner(fleet, placer, network, leases, pools, tasks):
 
 
 class Router:
-    """A router's fleet, placer, stores and rollout controller, without its proxy."""
+    """A router's fleet, dispatcher, stores and rollout controller, without its proxy."""
 
     def __init__(self, network, models):
         self.leases = Leases(REDIS_URL)
@@ -109,6 +112,8 @@ class Router:
         async with asyncio.TaskGroup() as self.tasks:
             pools = Pools(Tokenizer(), None, True, None)
             self.fleet = Fleet(self.placer)
+            core = Dispatcher(self.fleet, self.placer, Tenants(), RequestLog(self.placer, compares_prompts=False))
+            self.clients = Clients(self._network, LiveDispatcher(core, None, None))
             runner = unwarmed_runner(self.fleet, self.placer, self._network, self.leases, pools, self.tasks)
             self.controller = Controller(
                 runner, self.store, self.placer.replicas, self._models, "file", PolicyLoader(), CanaryReports(self.link)
@@ -133,25 +138,3 @@ class Router:
 
         if self.serving:
             self.tasks.create_task(attempt())
-
-    async def request(self, prompt, session):
-        network = self._network
-        placer = self.placer
-        now = time.monotonic
-        workers = self.fleet.candidates("m")
-        route = self.fleet.route("m")
-        decision = placer.decide(tokenized(prompt, session=session), workers, now(), split=route.split)
-        active = placer.dispatch(decision, now())
-        counts = Usage()
-        canary_metrics = route.new if route.role_of(active.worker) == "new" else route.old
-        await asyncio.sleep(network.rng.uniform(0, 0.1))
-        worker = network.workers.get(active.worker.url)
-        if worker and not network.mishap():
-            counts = Usage(len(prompt), worker.serve(prompt), 2)
-            placer.first_token(active, now())
-            canary_metrics.count(None, 0.0, None, None)
-            network.counts["served"] += 1
-            await asyncio.sleep(network.rng.uniform(0, 0.3))
-        else:
-            canary_metrics.count_error()
-        placer.finish(active, counts, now())

@@ -27,6 +27,7 @@ class Network:
         self.mishap_rate = 0.0
         self.counts = Counter()
         self.workers = {}  # the running ones, by URL
+        self.broken = {}  # the fault with which a worker answers every request, by URL
         self.http_down = False
         self.redis_state = "well"  # or down, frozen or full
         self.master = 1

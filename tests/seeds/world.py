@@ -9,6 +9,7 @@ from msgspec.json import encode
 
 from router.replication.state_file import FleetPin
 from tests.seeds.actors import Router, Worker
+from tests.seeds.clients import WORKER_FAULTS
 from tests.seeds.clock import run_virtually
 from tests.seeds.network import Link, Network
 from tests.support.placing import tokenized
@@ -72,6 +73,8 @@ class World:
 
     async def _storm(self):
         self.network.mishap_rate = self.rng.choice([0, 0.02, 0.05, 0.2])
+        if self.rng.random() < 1 / 3:
+            self.network.broken["http://green:1"] = self.rng.choice(list(WORKER_FAULTS))
         faults = self.rng.sample(FAULTS, self.rng.randint(1, len(FAULTS)))
         for _ in range(self.rng.randint(8, 20)):
             await self._tick()
@@ -80,7 +83,8 @@ class World:
                 self._inject(self.rng.choice(faults))
             if self.rng.random() < 0.25:
                 self._order(self.rng.choice(ORDERS))
-            self._send_request()
+            for _ in range(self.rng.choice([1, 1, 3])):
+                self._send_request()
 
     async def _heal(self):
         network = self.network
@@ -110,6 +114,9 @@ class World:
         """At any time, an index that is at some change equals the cache as it was at that change."""
         await asyncio.sleep(TICK_S * self.rng.uniform(0.5, 1.5))
         for router in self.routers.values():
+            stable = router.store.state.stable
+            if stable and self.network.broken:
+                assert stable.models[0].pools[0].name == "blue", "a broken pool was promoted"
             for view in router.placer.workers:
                 assert view.in_flight >= 0 and view.requests >= 0
                 index = view.kv_cache.index
@@ -120,7 +127,7 @@ class World:
     def _send_request(self):
         prompt = [token for _ in range(self.rng.randint(1, 4)) for token in [self.rng.randrange(2)] * 4] + [9]
         session = self.rng.choice([None, *SESSIONS])
-        self._any_router(lambda router: router.request(prompt, session))
+        self._any_router(lambda router: router.clients.request(prompt, session))
 
     def _any_router(self, call):
         if self.routers:
@@ -194,6 +201,7 @@ class World:
             yield f"the routers disagree on the sessions: {homes}"
         yield from self._wrong_indexes()
         for router in (first, second):
+            yield from router.clients.violations()
             yield from self._router_violations(router)
 
     def _wrong_indexes(self):

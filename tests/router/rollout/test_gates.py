@@ -82,3 +82,7 @@ def test_an_instant_without_old_workers_skips_no_step():
 def test_a_step_waits_for_a_baseline_while_the_old_pools_still_get_requests():
     assert verdict(metrics(30), metrics(2)).startswith("wait: waiting for traffic: the old pools")
     assert verdict(metrics(30), metrics(2), step=len(RolloutSpec().steps)).startswith("advance")
+
+
+def test_failing_old_pools_excuse_no_new_pool_that_has_served_nothing():
+    assert verdict(metrics(errors=30), metrics(errors=30)) == "wait: the new pools have yet to serve a request"
