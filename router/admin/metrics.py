@@ -45,6 +45,7 @@ _WORKER_GAUGES: tuple[tuple[str, str, Callable[[Member], float | None]], ...] = 
     ("index_blocks", "Blocks in the index.", lambda each: each.view.kv_cache.cached_blocks),
     ("capacity_blocks", "Blocks that the worker's tiers can hold.", _capacity_blocks),
     ("feed_stale", "1 while the worker has a feed that the router cannot follow.", _is_stale),
+    ("feed_lag_seconds", "The age of the oldest change that the index lacks.", lambda each: each.feed_lag_s),
     (
         "drifting",
         "1 while the worker's replies contradict its index.",

@@ -61,6 +61,12 @@ def cache_notices(stats: dict[str, Any], estimate: CacheEstimate | None) -> Iter
     if stats["redis"] == "down":
         text = "Feeds are read from the workers. Routers share no load, sessions, pins or rollouts until it is back."
         yield Notice("redis", "fault", "Redis is down", text)
+    if policy := stats["redis_eviction_policy"]:
+        text = (
+            f"When it is full, {policy} drops keys without a word, and routers then miss workers and sessions. "
+            "Set its maxmemory-policy to noeviction."
+        )
+        yield Notice("redis_eviction", "warning", "Redis may evict keys", text)
     if stats["thrashing"]:
         text = f"Prompts return after their blocks were evicted. {_gain_from_more_cache(stats, estimate)}"
         yield Notice("thrash", "warning", "The caches are thrashing", text)

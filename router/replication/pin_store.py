@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from worker.net.redis_link import REDIS_FAULTS, Command, RedisLink, script
 from worker.protocol.errors import RequestError
+from worker.protocol.feed import parse_count
 from worker.protocol.versioned import decode_versioned
 
 from ..fleet.control import describe
@@ -17,6 +18,8 @@ from .replicated_value import Join, ReplicatedValue
 from .state_file import PIN_VERSION, FleetPin, SavedPins, StateFile
 
 log = logging.getLogger("warmroute.pins")
+
+KEPT_REMOVALS = 1024
 
 _PIN_PREFIX = "pin:"
 _VERSION_FIELDS = b"origin", b"revision", b"stamp"
@@ -30,6 +33,10 @@ return {redis.call('HGET', KEYS[1], 'origin'), redis.call('HINCRBY', KEYS[1], 'r
 _WRITE = (
     "if ARGV[3] then redis.call('HSET', KEYS[1], ARGV[2], ARGV[3]) else redis.call('HDEL', KEYS[1], ARGV[2]) end"
     + _COMMIT
+)
+# ARGV: a random stamp, a field, and the value that it must still have.
+_REMOVE_AGAIN = (
+    "if redis.call('HGET', KEYS[1], ARGV[2]) ~= ARGV[3] then return end redis.call('HDEL', KEYS[1], ARGV[2])" + _COMMIT
 )
 # ARGV: a random stamp, the origin and revision that the router remembers, and then its fields and values.
 _RESTORE = (
@@ -90,7 +97,8 @@ class _PinLayout:
     - `stamp` is new at each write, since the two sides of a failover can reach one revision by different writes.
 
     A hash that is written back keeps its origin and revision. So a router that was down when a pin was removed cannot
-    bring that pin back.
+    bring that pin back. If it does so all the same, since the hash was changed again before anyone noticed the loss,
+    the router that removed the pin knows it by its id, and removes it again.
     """
 
     def __init__(self) -> None:
@@ -100,10 +108,13 @@ class _PinLayout:
     def apply(self, value: SavedPins, change: _PinChange) -> SavedPins:
         """Even the removal of an unknown name is written, since it may name an unreadable pin."""
         by_name = dict(value.by_name)
-        by_name.pop(change.name, None)
+        earlier = by_name.pop(change.name, None)
+        removed = value.removed
         if change.pin:
             by_name[change.name] = change.pin
-        return replace(value, by_name=by_name)
+        elif earlier and earlier.id:
+            removed = (*removed, earlier.id)[-KEPT_REMOVALS:]
+        return replace(value, by_name=by_name, removed=removed)
 
     async def read(self, redis: RedisLink, remembered: SavedPins) -> SavedPins:
         version = await redis.call("HMGET", redis.keys.pins, *_VERSION_FIELDS)
@@ -111,14 +122,25 @@ class _PinLayout:
             return remembered
         await self._restore_if_lost(redis, remembered, version[0] or b"", _number(version[1]))
         flat = await redis.call("HGETALL", redis.keys.pins)
-        return self._decode_hash(dict(zip(flat[::2], flat[1::2], strict=True)))
+        fields = dict(zip(flat[::2], flat[1::2], strict=True))
+        stored = self._decode_hash(fields)
+        removed = set(remembered.removed)
+        returned = [name for name, pin in stored.by_name.items() if pin.id in removed]
+        for name in returned:
+            self._version_read = []
+            field = (_PIN_PREFIX + name).encode()
+            await redis.call(
+                *script(_REMOVE_AGAIN, [redis.keys.pins], secrets.token_hex(8), field, fields.get(field, b""))
+            )
+            del stored.by_name[name]
+        return replace(stored, removed=remembered.removed)
 
     async def write(self, redis: RedisLink, changed: SavedPins, change: _PinChange) -> SavedPins:
         encoded = [msgspec.json.encode(change.pin)] if change.pin else []
         command = script(_WRITE, [redis.keys.pins], secrets.token_hex(8), _PIN_PREFIX + change.name, *encoded)
         origin, revision = await redis.call(*command)
         self._version_read = []  # another router may have written since the last read
-        return SavedPins(changed.by_name, origin.decode("latin-1"), revision)
+        return replace(changed, origin=origin.decode("latin-1"), revision=revision)
 
     async def _restore_if_lost(self, redis: RedisLink, remembered: SavedPins, origin: bytes, revision: int) -> None:
         """`origin` and `revision` are what Redis holds now."""
@@ -148,7 +170,7 @@ class _PinLayout:
 
 
 def _number(text: bytes | None) -> int:
-    return int(text) if text and text.isdigit() else 0
+    return parse_count(text) or 0
 
 
 def _decode(field: bytes, value: bytes) -> FleetPin | None:

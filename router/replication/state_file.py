@@ -36,6 +36,7 @@ class FleetPin(Struct):
     pin: NamedPin
     expires_at: float | None = None  # Unix time
     version: int = PIN_VERSION
+    id: str | None = None  # random, and new each time that the name is added. An earlier release gives none
 
     def has_lapsed(self, now: float) -> bool:
         return self.expires_at is not None and self.expires_at <= now
@@ -47,6 +48,7 @@ class SavedPins(Struct, frozen=True):
     by_name: dict[str, FleetPin] = {}
     origin: str = ""
     revision: int = 0
+    removed: tuple[str, ...] = ()  # the ids of the pins that this router has lately removed
 
 
 class Saved(Struct, frozen=True, kw_only=True):

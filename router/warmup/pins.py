@@ -5,6 +5,7 @@ Under isolation a pin has a copy for each tenant. Until it has a tenant, it is h
 
 import asyncio
 import contextlib
+import secrets
 import time
 from collections.abc import Callable
 from statistics import fmean
@@ -84,7 +85,7 @@ class PinKeeper:
         """Pins first and stores second, so that a pin which no worker takes is refused and leaves no trace."""
         named.model = self._fleet.catalog().aliases.get(named.model or "", named.model)
         self._check(named)
-        pin = FleetPin(named, time.time() + named.ttl_s if named.ttl_s else None)
+        pin = FleetPin(named, time.time() + named.ttl_s if named.ttl_s else None, id=secrets.token_hex(8))
         self._adding.append(pin)
         try:
             async with self._lock:

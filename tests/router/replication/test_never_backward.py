@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import secrets
 
 import pytest
 
@@ -58,7 +59,7 @@ async def test_a_router_that_is_alone_returns_to_an_old_file(redis, renderer, fi
 
 
 def pin(name):
-    return FleetPin(NamedPin(name, prompt="text"))
+    return FleetPin(NamedPin(name, prompt="text"), id=secrets.token_hex(8))
 
 
 @pytest.mark.parametrize("others", [[], ["kept"]])
@@ -74,3 +75,21 @@ async def test_a_removed_pin_stays_removed_whoever_fills_an_emptied_redis_first(
         for number in order * 2:
             await stores[number].refresh()
         assert [list(store.pins) for store in stores] == [others] * 3
+
+
+@pytest.mark.parametrize("knows_the_pin", [True, False])
+async def test_a_removed_pin_stays_removed_if_another_change_comes_before_the_loss_is_noticed(
+    redis, link, knows_the_pin
+):
+    remover, behind, newcomer = (PinStore(link) for _ in range(3))
+    await remover.put(pin("removed"))
+    await behind.refresh()
+    await remover.delete("removed")
+    redis.client.flushall()
+    await (behind if knows_the_pin else newcomer).put(pin("added"))
+    for store in (behind, remover, behind):
+        await store.refresh()
+    assert (list(remover.pins), list(behind.pins)) == (["added"], ["added"])
+    await behind.put(pin("removed"))
+    await remover.refresh()
+    assert sorted(remover.pins) == ["added", "removed"]

@@ -146,3 +146,13 @@ async def test_only_a_policy_that_can_evict_is_reported(redis, link):
         redis.client.config_set(*setting)
         seen.append(await link.eviction_policy())
     assert seen == [None, "volatile-lru", None]
+
+
+async def test_an_eviction_policy_is_a_notice_and_the_lag_is_exported(enter, redis, renderer):
+    redis.client.config_set("maxmemory", "1gb", "maxmemory-policy", "volatile-ttl")
+    router = await enter(live_router([await enter(Publisher(name="w"))], renderer, redis_url=redis.url))
+    await until(lambda: router.app.leases.eviction_policy and router.app.fleet.ready()[0].index)
+    status = await router.admin("/status")
+    [notice] = [each for each in status["notices"] if each["kind"] == "redis_eviction"]
+    assert "volatile-ttl" in notice["text"] and status["workers"][0]["feed_lag_s"] == 0
+    assert 'warmroute_feed_lag_seconds{worker="w"} 0.0' in await router.admin("/metrics")
