@@ -82,5 +82,7 @@ class Dispatcher:
         if not workers:
             raise RequestError(f"no ready worker for this model has the id {only_id!r}", status=404, param="worker")
         route = self.workers.route(model)
+        if route and route.lengths_differ and only_id is None:
+            workers = route.fitting(workers, tokenized)
         workers = self.placer.breakers.admitted(workers, now_s)
         return self.placer.decide(tokenized, workers, now_s, split=route.split if route else None, score_all=True)

@@ -141,6 +141,8 @@ class Request:
         workers = fleet.candidates(tokenized.traits.model)
         if self.restrictions:
             workers = self.restrictions.allowed(workers, fleet.is_unready)
+        if route and route.lengths_differ and not tokenized.traits.strict:
+            workers = route.fitting(workers, tokenized)
         if not self._attempts:
             return workers
         tried = [attempt.worker for attempt in self._attempts]

@@ -15,6 +15,7 @@ from .control import CONTROL_FAULTS, Control, RefusedError, describe
 from .lifecycle import Event
 from .member import Member
 from .model_list import ask_models
+from .pauses import PauseProbe
 from .sidecar_check import SidecarCheck, engine_url_of, parse_health
 from .token_probes import probe_tokens
 
@@ -55,6 +56,7 @@ class HealthCheck:
         self._control = control
         self._listener = listener
         self._sidecar = SidecarCheck(member, control, listener.has_worker_at)
+        self._pause = PauseProbe(member, control)
         self._last_check_failed = False
         self._silent_s = 0.0  # how long checks have met silence
         self._health_refusal: int | None = None  # the status, if the last check found no health route
@@ -101,6 +103,10 @@ class HealthCheck:
             self._listener.check_failed(self._member, Event.CHECK_SKIPPED, problem)
             return
         self._note_silence(error)
+        if self._may_be_pause(error):
+            problem = f"its {self._member.profile.health_path} answers 503: it is paused, stopping or unhealthy"
+            self._listener.check_failed(self._member, Event.CHECK_PAUSED, problem)
+            return
         if self._last_check_failed:
             event = Event.CHECK_FAILED_AGAIN
         elif isinstance(error, aiohttp.ClientConnectorError):
@@ -109,6 +115,12 @@ class HealthCheck:
             event = Event.CHECK_FAILED
         self._last_check_failed = True
         self._listener.check_failed(self._member, event, f"health check failed: {describe(error)}")
+
+    def _may_be_pause(self, error: Exception) -> bool:
+        """Such an engine also answers 503 until it has started, and its other health route would hang."""
+        member = self._member
+        is_refusal = isinstance(error, RefusedError) and error.status == 503
+        return is_refusal and member.profile.pause_fails_health and member.state in ("ready", "paused")
 
     async def _check(self) -> None:
         member = self._member
@@ -123,6 +135,12 @@ class HealthCheck:
             announced = member.announcement.models if member.announcement else ()
             member.note_models(await ask_models(self._control, member.url, announced, TIMEOUT_S))
         member.note_refusals(_refusal_problem(self._health_refusal, member.listed.refusal))
+        if reason := await self._pause.reason():
+            member.refresh_view()
+            self._listener.check_failed(member, Event.CHECK_PAUSED, reason)
+            if self._identity() != before:
+                self._listener.member_changed(member)
+            return
         await self._probe_tokens()
         member.refresh_view()
         is_joining = member.state != "ready"
@@ -137,7 +155,9 @@ class HealthCheck:
     def _identity(self) -> object:
         """All that the fleet's routes and catalog take from a health check."""
         member = self._member
-        return member.view.id, member.listed, member.tokenization, member.is_sound
+        listed = member.listed  # not its cards, in which vLLM puts the time and a random id
+        models = (tuple(listed.cards or ()), listed.adapters, listed.context_tokens)
+        return member.view.id, models, member.tokenization, member.is_sound
 
     async def _ask_worker_and_sidecar(self) -> Health | None:
         """Returns the worker's answer. A sidecar that the member was found by comes first, as it names the worker."""

@@ -139,12 +139,14 @@ class Controller:
 
     async def drain(self, worker: str, drained: bool) -> list[str]:
         """`worker` is an id or a URL. An engine's own id stands for all its ranks."""
-        ids = [member.view.id for member in self._fleet.members.values() if member.is_called(worker)]
+        members = [member for member in self._fleet.members.values() if member.is_called(worker)]
+        ids = [member.view.id for member in members]
         if not ids and (drained or worker not in self._store.state.drained):
             raise RequestError(f"no worker has the id or URL {worker!r}: see /workers", status=404, param="worker")
         ids = ids or [worker]  # a drained worker that has left the fleet can still be undrained
+        changed = ids if drained else [*ids, *(each for member in members for each in member.ids)]
         async with self._changing(revisions=False):
-            await self._store.change(partial(states.set_drained, worker_ids=ids, drained=drained), must_last=True)
+            await self._store.change(partial(states.set_drained, worker_ids=changed, drained=drained), must_last=True)
         return ids
 
     def report(self) -> dict[str, Any]:

@@ -28,6 +28,8 @@ class EngineProfile(Struct, frozen=True, kw_only=True, eq=False):
     title: str
     chat: ChatRules
     health_path: str = "/health"
+    pause_fails_health: bool = False  # while it is paused, that route answers 503
+    pause_paths: tuple[str, ...] = ()  # routes that may say that it is asleep or paused, though it is healthy
     default_url: str | None = None
     flags: LaunchFlags | None = None
     cache: CacheRules | None = None  # for a sidecar; None if no sidecar can follow this engine

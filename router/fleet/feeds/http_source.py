@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import aclosing
 
+from worker.net.shortage import is_own_shortage
 from worker.protocol.feed import FeedError, Status, decode_message
 
 from ..control import CONTROL_FAULTS, Control, RefusedError, describe
@@ -31,13 +32,19 @@ class HttpSource:
         try:
             await self._read_stream(sync)
         except (*CONTROL_FAULTS, RefusedError, FeedError) as error:
-            if isinstance(error, FeedError):  # the worker is the last resort, so only a snapshot can mend the index
-                self._member.note_feed_gap()
-            problem = f"cannot read its feed: {describe(error)}"
-            if isinstance(error, RefusedError) and error.status in (401, 403):
-                problem += "; give the router that token as --worker-admin-token"
-            self._member.note_feed_failure(problem)
+            self._report(error)
             await asyncio.sleep(RETRY_S)
+
+    def _report(self, error: Exception) -> None:
+        if is_own_shortage(error):
+            self._member.note_no_feed()
+            return
+        if isinstance(error, FeedError):  # the worker is the last resort, so only a snapshot can mend the index
+            self._member.note_feed_gap()
+        problem = f"cannot read its feed: {describe(error)}"
+        if isinstance(error, RefusedError) and error.status in (401, 403):
+            problem += "; give the router that token as --worker-admin-token"
+        self._member.note_feed_failure(problem)
 
     async def _read_stream(self, sync: FeedSync) -> None:
         member = self._member

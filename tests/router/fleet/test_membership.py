@@ -220,3 +220,16 @@ async def test_a_request_goes_only_where_the_context_is_long_enough():
         with pytest.raises(RequestError) as caught:
             fitting(sized(3000))
         assert caught.value.status == 503
+
+
+async def test_a_pause_route_is_left_alone_if_missing_and_its_last_answer_stands_if_slow():
+    async with ScriptedFleet().running() as world:
+        world.answers[f"{B}/is_sleeping"] = TimeoutError()
+        await world.serve(model(A, B))
+        await world.checks(f"{A}/health")
+        assert (world.urls(), world.calls[f"{A}/is_sleeping"]) == ([A, B], 1)
+        world.answers[f"{B}/is_sleeping"] = {"is_sleeping": True}
+        await until(lambda: world.urls() == [A])
+        world.answers[f"{B}/is_sleeping"] = TimeoutError()
+        await world.checks(f"{B}/is_sleeping")
+        assert world.urls() == [A]

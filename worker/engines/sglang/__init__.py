@@ -15,6 +15,7 @@ SGLANG = EngineProfile(
     chat=CHAT_RULES,
     cache=CACHE_RULES,
     health_path="/ready",  # its /health generates a token, and takes a second or more
+    pause_fails_health=True,
     default_url="http://127.0.0.1:30000",
     omits_zero_count=True,
     skips_cache=skips_cache,

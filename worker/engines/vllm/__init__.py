@@ -14,6 +14,7 @@ VLLM = EngineProfile(
     once_unsalted_paths=(MESSAGES,),
     chat=CHAT_RULES,
     cache=CACHE_RULES,
+    pause_paths=("/is_sleeping", "/is_paused"),  # both exist only under VLLM_SERVER_DEV_MODE, as do /sleep and /pause
     default_url="http://127.0.0.1:8000",
     skips_cache=skips_cache,
     tokenize_body=tokenize_body,

@@ -116,3 +116,5 @@ async def test_a_new_router_finds_both_workers_that_share_an_id(enter, redis, re
     assert "duplicate_id" in [notice["kind"] for notice in (await router.admin("/status"))["notices"]]
     assert (await router.admin("/drain", {"worker": older.url}))["workers"] == [shown[older.url]]
     assert [worker.url for worker in router.app.fleet.candidates(None)] == [newer.url]
+    await router.admin("/undrain", {"worker": "twin"})
+    assert len(router.app.fleet.candidates(None)) == 2
