@@ -14,6 +14,8 @@ from router.config.access import Access, TenantSpec
 from router.config.limits import Limits
 from router.proxy import relay
 from router.scheduling.placer import Placer
+from tests.support import sdk_clients
+from tests.support.sdk_clients import SDK_ERRORS
 from tests.support.speaking import (
     CHAT,
     COMPLETIONS,
@@ -34,29 +36,9 @@ from tests.support.stand_in import StandIn, failing, live_router, open_stream, s
 from tests.support.traffic import words
 from worker.protocol.reply_scanner import StreamScanner
 
-SDK_ERRORS = (openai.APIError, anthropic.APIError)
-
 
 async def said(router, path, stream=True, key="none"):
-    """The text of a reply, as a program on the maker's SDK reads it."""
-    body = body_for(path, stream=stream)
-    if path == MESSAGES:
-        async with anthropic.AsyncAnthropic(base_url=router.url, api_key=key, max_retries=0) as client:
-            reply = await client.messages.create(**body)
-            if not stream:
-                return reply.content[0].text
-            return "".join([event.delta.text async for event in reply if event.type == "content_block_delta"])
-    async with openai.AsyncOpenAI(base_url=router.url + "/v1", api_key=key, max_retries=0) as client:
-        if path == RESPONSES:
-            reply = await client.responses.create(**body)
-            if not stream:
-                return reply.output_text
-            return "".join([event.delta async for event in reply if event.type == "response.output_text.delta"])
-        reply = await (client.chat.completions if path == CHAT else client.completions).create(**body)
-        choices = [chunk.choices[0] async for chunk in reply] if stream else reply.choices
-        if path == COMPLETIONS:
-            return "".join(each.text for each in choices)
-        return "".join((each.delta if stream else each.message).content for each in choices)
+    return await sdk_clients.said(router.url, path, body_for(path, stream=stream), key)
 
 
 async def breakers(router, *workers):
