@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from worker.protocol.errors import RequestError
-from worker.rendering.chat import MATCHED_PATHS
+from worker.rendering.chat import GENERATING_PATHS
 
 from ..fleet.salt_checks import SaltChecks
 from ..scheduling.request import NO_USE, StoredId, TokenizedRequest
@@ -100,7 +100,7 @@ class LiveRequest:
                 tokenized.set_traits(replace(traits, session=None, strict=False))
             return
         path = request.record.path.rstrip("/")
-        if path in MATCHED_PATHS and dispatcher.core.tenants.keeps_several_apart:
+        if path in GENERATING_PATHS and dispatcher.core.tenants.keeps_several_apart:
             request.restrictions.salted_path = path
             await dispatcher.salt_checks.prepare(traits.model, path)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from worker.net.shortage import is_own_shortage
 from worker.protocol.stream_events import Usage
-from worker.rendering.chat import COMPLETIONS, GENERATE, GENERATE_TOKENS, MATCHED_PATHS, RESPONSES
+from worker.rendering.chat import COMPLETIONS, GENERATE, GENERATE_TOKENS, RESPONSES
 
 from ..scheduling.worker_view import WorkerView
 from .control import CONTROL_FAULTS, Control, RefusedError, describe
@@ -20,7 +20,6 @@ from .member import Member
 
 log = logging.getLogger("warmroute.fleet")
 
-CHECKED_PATHS = (*MATCHED_PATHS, GENERATE, GENERATE_TOKENS)  # those whose replies count hits
 TIMEOUT_S = 120.0
 RETRY_S = 1.0
 STRAGGLER_S = 2.0  # once one worker has passed, the first requests wait this long for the others

@@ -13,10 +13,13 @@ _KEPT = ("model", "stream", "cache_salt", "lora_path")
 
 
 def as_completion(path: str, fields: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """The fields of a completion with the same prompt, and whether the engine makes the same tokens of both."""
+    """The fields of a completion with the same prompt, and whether the engine makes the same tokens of both.
+
+    If not, the prompt is an object, which is matched on its text and cannot be taken for a batch.
+    """
     completion = {name: fields[name] for name in _KEPT if name in fields}
     if path in POOLING_PATHS:
-        completion["prompt"] = [fields[name] for name in POOLING_INPUTS if fields.get(name)]
+        completion["prompt"] = {"parts": [fields[name] for name in POOLING_INPUTS if fields.get(name)]}
         return completion, False
     sampling = fields.get("sampling_params")
     sampling = sampling if isinstance(sampling, dict) else {}
@@ -31,5 +34,5 @@ def as_completion(path: str, fields: dict[str, Any]) -> tuple[dict[str, Any], bo
         completion["prompt_logprobs"] = sampling.get("prompt_logprobs")
     completion["n"] = sampling.get("n")
     if media := [fields[name] for name in _MEDIA if fields.get(name)]:
-        completion["prompt"] = [completion["prompt"], *media]
+        completion["prompt"] = {"parts": [completion["prompt"], *media]}
     return completion, not media

@@ -96,6 +96,13 @@ class Preprocessor:
         read = partial(self._pass_through, method, path, headers, body, caller, self.catalog())
         return read() if _is_light(headers, body) else await _on_thread(read)
 
+    def prepare_handshake(self, headers: Mapping[str, str], model: str | None, caller: Caller) -> Prepared:
+        """For a WebSocket, which names its model in its URL and has no body."""
+        catalog = self.catalog()
+        model = catalog.aliases.get(model or "", model)
+        catalog.require_model(model)
+        return Prepared(TokenizedRequest([], 0, plain_traits(headers, caller, model, NO_USE)))
+
     async def inspect(
         self, path: str, headers: Mapping[str, str], body: bytes, caller: Caller = ANYONE
     ) -> TokenizedRequest:

@@ -31,6 +31,8 @@ _STATELESS_ACTIONS = frozenset("input_tokens compact render".split())
 _SHARED_READS = (["audio", "voices"], ["actions", "metadata"])
 _ID_FIELDS = {"previous_response_id": RESPONSES, "conversation": CONVERSATIONS, "input_file_id": FILES}
 _VERSION = re.compile(r"^(/inference)?/v[0-9]+(?=/.)")
+_START_BYTES = 4096
+_UP_TO_ID = re.compile(rb'\s*\{[^{\[]*?"id"\s*:\s*"[^"]*"')
 _CHOSEN_ID_FIELDS = ("request_id", "rid", "id")
 
 
@@ -95,6 +97,12 @@ def ids_in(document: bytes, collection: str) -> list[StoredId]:
     item = found.response if isinstance(found.response, _Item) else found
     pairs = (collection, item.id), (FILES, found.output_file_id), (FILES, found.error_file_id)
     return [StoredId(kind, value) for kind, value in pairs if isinstance(value, str)]
+
+
+def ids_in_start(parts: list[bytes], collection: str) -> list[StoredId]:
+    """For a JSON reply that is too large to hold, given its first pieces. Engines write the id before the content."""
+    found = _UP_TO_ID.match(b"".join(parts), 0, _START_BYTES)
+    return ids_in(found[0] + b"}", collection) if found else []
 
 
 def ids_in_events(events: bytes, collection: str) -> list[StoredId]:

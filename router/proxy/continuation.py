@@ -12,7 +12,7 @@ from ..prompts.bodies import decoded
 from ..prompts.preprocessor import Prepared, Preprocessor
 from ..prompts.resumable import continuing, remaining_limits
 from ..scheduling.request import TokenizedRequest
-from .http.connection import HttpRequest
+from .http.request import HttpRequest
 from .transcript import Transcript
 
 END_TOKENS = 4  # decoded to see whether a prompt ends in white space

@@ -16,11 +16,12 @@ from ..prompts.preprocessor import Prepared, Preprocessor, credentials_of
 from ..telemetry.request_log import Outcome
 from .continuation import Continuation
 from .front_end import ProxySettings
-from .http.connection import HttpRequest
 from .http.headers import Headers, end_to_end
+from .http.request import HttpRequest
 from .http.transport import Reply, ShortageError, Transport, UpstreamError
 from .relay import EVENT_STREAM, Delivery, FailedReplyError, Relay
 from .reply_headers import describe_placement, hide_placement, redirect_to_router, retry_after_s
+from .websocket import model_in_query, relay_frames
 from .worker_headers import worker_headers
 
 log = logging.getLogger("warmroute.gateway")
@@ -55,9 +56,14 @@ class Exchange:
     async def run(self, opened: OpenRequest) -> None:
         """Raises RequestError if no worker's reply has reached the client whole."""
         request = self._request
-        prepared = self._prepared = await self._preprocessor.prepare(
-            request.method, request.path, request.headers, request.body, self._arrival.caller
-        )
+        caller = self._arrival.caller
+        if request.is_websocket:
+            prepared = self._preprocessor.prepare_handshake(request.headers, model_in_query(request.target), caller)
+        else:
+            prepared = await self._preprocessor.prepare(
+                request.method, request.path, request.headers, request.body, caller
+            )
+        self._prepared = prepared
         request.hold(len(prepared.edited_body or b""))
         if prepared.resumable:
             self._continuation = Continuation(self._preprocessor, request, prepared)
@@ -99,8 +105,7 @@ class Exchange:
         except asyncio.CancelledError:
             if self._relay.complete:  # an SDK leaves as soon as it has the end
                 self.ending.outcome = "served"
-            else:
-                facts.client_left = True
+            facts.client_left = self.ending.outcome != "served"
             raise
         except Exception:
             facts.own_fault = True
@@ -119,6 +124,9 @@ class Exchange:
             facts.retry_after_s = retry_after_s(reply.headers)
             self._refusal = reply, leg
             return
+        if reply.status == 101:
+            await self._relay_websocket(reply, attempt, facts)
+            return
         try:
             if self._relay.begun and (reply.status != 200 or reply.content_type != EVENT_STREAM):
                 raise _broken()
@@ -128,6 +136,21 @@ class Exchange:
             facts.paced = not reply.was_paused
             reply.close()
 
+    async def _relay_websocket(self, reply: Reply, attempt: OpenAttempt, facts: Facts) -> None:
+        """Once it is open, no other worker can take it, and a client that hangs up has been served."""
+        facts.paced = False
+        self.ending = Ending("served", reply.status)
+        attempt.prefill_done()
+        attempt.output()
+        try:
+            await relay_frames(self._request, reply, self._reply_headers(reply, attempt.legs[-1]))
+        except Exception:
+            self.ending.outcome = "broken"
+            raise
+        finally:
+            reply.close()
+            self._request.end()
+
     async def _send(self, attempt: OpenAttempt, leg: Leg) -> Reply:
         request, prepared, limits = self._request, self._prepared, self._transport.limits
         traits = prepared.request.traits
@@ -136,6 +159,9 @@ class Exchange:
             attempt.show_body(body, credentials_of(request.headers, self._arrival.caller))
         headers = worker_headers(request.headers, self._arrival, prepared, leg, self._settings.worker_api_key)
         timeout_s = limits.first_token_timeout_s if traits.streamed else limits.reply_timeout_s
+        if request.is_websocket:
+            headers.update({"Connection": "Upgrade", "Upgrade": "websocket"})
+            timeout_s = limits.first_token_timeout_s
         return await self._transport.send(
             leg.url, request.method, request.target, headers, body, timeout_s, once=traits.stored.starts_job
         )

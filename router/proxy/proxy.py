@@ -6,6 +6,7 @@ import logging
 import socket
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -19,14 +20,18 @@ from ..dispatch.contract import Arrival, Dispatching, Ending
 from ..prompts.preprocessor import Preprocessor
 from ..scheduling.tenants import ANYONE, Caller, too_many_requests
 from ..telemetry.watchers import trace_starter
+from .cors import CorsPolicy, is_preflight, preflight_answer
 from .exchange import Exchange
 from .front_end import FleetStatus, ProxySettings, ProxyStats
-from .http.connection import HttpRequest
 from .http.headers import Headers
+from .http.memory import BodyMemory
+from .http.request import HttpRequest
+from .http.request_head import has_body
 from .http.server import Server
 from .http.transport import Transport
 from .keys import KeyRing
 from .routes import AllowedRoutes
+from .websocket import check_upgrade
 
 log = logging.getLogger("warmroute.gateway")
 
@@ -41,8 +46,9 @@ class Proxy:
         self, settings: ProxySettings, dispatcher: Dispatching, status: FleetStatus, preprocessor: Preprocessor
     ) -> None:
         limits = settings.rules.limits
-        self.server: Server[Caller] = Server(self, limits)
-        self._transport = Transport(limits, client_context(settings.worker_ca))
+        self._memory = BodyMemory(limits.max_held_bytes)
+        self.server: Server[Caller] = Server(self, limits, self._memory)
+        self._transport = Transport(limits, client_context(settings.worker_ca), self._memory)
         self._tls = server_context(settings.tls_cert, settings.tls_key)
         self._start_trace = trace_starter() if settings.traces else None
         self._dispatcher = dispatcher
@@ -51,11 +57,15 @@ class Proxy:
         self._settings = settings
         self._keys = KeyRing(settings.access)
         self._routes = AllowedRoutes(settings.extra_paths)
+        self._cors = CorsPolicy(settings.cors_origins) if settings.cors_origins else None
 
     def configure(self, settings: ProxySettings) -> None:
         self._settings = settings
         self._keys = KeyRing(settings.access)
         self._routes = AllowedRoutes(settings.extra_paths)
+        self._cors = CorsPolicy(settings.cors_origins) if settings.cors_origins else None
+        self._close_revoked_websockets()
+        self._memory.limit_bytes = settings.rules.limits.max_held_bytes
         self.server.configure(settings.rules.limits)
         self._transport.configure(settings.rules.limits)
         if self._tls and settings.tls_cert:
@@ -65,7 +75,7 @@ class Proxy:
         self._transport.abandon(url)
 
     def stats(self) -> ProxyStats:
-        return ProxyStats(dict(self.server.refusals), self.server.held_bytes)
+        return ProxyStats(dict(self.server.refusals), self._memory.held_bytes)
 
     @contextlib.asynccontextmanager
     async def serving(self, sock: socket.socket) -> AsyncIterator[None]:
@@ -78,16 +88,25 @@ class Proxy:
 
     def screen(self, request: HttpRequest) -> Caller:
         """Before the body is read, so that a stranger cannot fill the router's memory."""
-        if not _is_own(request):
-            self._routes.check(request.method, request.path)
-        elif request.path in PROBES:
+        server = self.server
+        if self._cors and self._screen_origin(self._cors, request):
             return ANYONE
-        caller = self._keys.identify(request.headers)
-        if self.server.requests >= self.server.limits.max_requests:
-            raise too_many_requests(self.server.limits.max_requests)
+        if request.is_websocket or not _is_own(request):
+            self._check_route(request)
+        elif request.path in PROBES:
+            _refuse_body(request)
+            return ANYONE
+        caller = self._identify(request)
+        if server.requests >= server.limits.max_requests:
+            raise too_many_requests(server.limits.max_requests)
+        if server.requests >= server.budget.requests:
+            raise server.note_exhaustion()
         return caller
 
     async def handle(self, request: HttpRequest, caller: Caller) -> None:
+        if self._cors and is_preflight(request.method, request.headers):
+            request.respond(204, preflight_answer(request.headers), b"")
+            return
         if not _is_own(request):
             await self._forward(request, caller)
             return
@@ -96,6 +115,42 @@ class Proxy:
             request.respond(200, Headers({"Content-Type": "application/json"}), document)
         except RequestError as error:
             request.refuse(error)
+
+    def _screen_origin(self, cors: CorsPolicy, request: HttpRequest) -> bool:
+        """Returns whether it is a preflight. A browser sends none for a WebSocket, and leaves its origin to us."""
+        origin = request.headers.get("Origin")
+        request.edit_reply_headers(partial(cors.label, origin))
+        asks_first = is_preflight(request.method, request.headers)
+        if origin is not None and (asks_first or request.is_websocket):
+            cors.require(origin)
+        if asks_first:
+            _refuse_body(request)
+        return asks_first
+
+    def _check_route(self, request: HttpRequest) -> None:
+        if not request.is_websocket:
+            self._routes.check(request.method, request.path)
+        elif not _is_own(request):
+            self._routes.check("OPTIONS", request.path)  # which every forwarded path takes
+        if request.method != "POST":
+            check_upgrade(request)
+
+    def _identify(self, request: HttpRequest) -> Caller:
+        try:
+            return self._keys.identify(request.headers)
+        except RequestError as error:
+            if is_preflight(request.method, request.headers):
+                error.message += ". A browser's preflight has none: give the router --cors-origins"
+            raise
+
+    def _close_revoked_websockets(self) -> None:
+        """Unlike a request, a WebSocket can go on asking."""
+        for connection in list(self.server.connections):
+            if connection.request and connection.request.is_websocket:
+                try:
+                    self._keys.identify(connection.request.headers)
+                except RequestError:
+                    connection.reset()
 
     async def _forward(self, request: HttpRequest, caller: Caller) -> None:
         scheme = "https" if self._tls else "http"
@@ -143,6 +198,12 @@ class Proxy:
             if card["id"] == name:
                 return card
         raise RequestError(f"the model {name!r} is not served here", status=404, code="model_not_found")
+
+
+def _refuse_body(request: HttpRequest) -> None:
+    """For a request that needs no key."""
+    if has_body(request.headers):
+        raise RequestError(f"{request.method} {request.path[:200]} takes no body")
 
 
 def _is_own(request: HttpRequest) -> bool:

@@ -7,14 +7,14 @@ from worker.net.http import CACHED_TOKENS
 from worker.protocol.errors import RequestError
 from worker.protocol.reply_scanner import Failure, StreamScanner, is_cut_json, read_whole
 from worker.protocol.stream_events import EVENT_ENDS, Usage
-from worker.rendering.chat import MATCHED_PATHS
+from worker.rendering.chat import GENERATING_PATHS
 
 from ..dispatch.contract import OpenAttempt
 from ..prompts.preprocessor import Prepared
-from ..prompts.stored import ids_in, ids_in_events
+from ..prompts.stored import ids_in, ids_in_events, ids_in_start
 from ..scheduling.request import Traits
-from .http.connection import HttpRequest
 from .http.headers import Headers
+from .http.request import HttpRequest
 from .http.transport import Reply, UpstreamError
 from .transcript import Transcript
 from .usage_hider import UsageHider
@@ -69,7 +69,7 @@ class Relay:
         request = self._request
         self._prepared = prepared
         self._traits = prepared.request.traits
-        self._is_generation = request.method == "POST" and request.path.rstrip("/") in MATCHED_PATHS
+        self._is_generation = request.method == "POST" and request.path.rstrip("/") in GENERATING_PATHS
         self._hider = UsageHider() if prepared.hides_usage else None
         self.transcript = transcript
 
@@ -162,6 +162,8 @@ class Relay:
             raise UpstreamError("its reply is no answer to the request")
         self.transcript = self._hider = None
         self._note_output()
+        if self._awaits_ids and delivery.attempt and is_readable:
+            delivery.attempt.stored(ids_in_start(reply.parts, self._traits.stored.collection))
         self._commit()
         await reply.pump(self._write)
         is_json = reply.content_type == _JSON and is_readable

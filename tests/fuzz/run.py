@@ -14,6 +14,7 @@ with atheris.instrument_imports(include=["router", "worker"]):
 
 MAX_INPUT_BYTES = 4096
 MAX_INPUT_S = 5
+MAX_MEMORY_MB = 1024
 
 
 def main(name, extent="600"):
@@ -34,6 +35,7 @@ def main(name, extent="600"):
             return atheris.Mutate(data, max_size)
 
     flags = {"max_total_time": extent, "max_len": MAX_INPUT_BYTES, "timeout": MAX_INPUT_S, "len_control": 0}
+    flags |= {"rss_limit_mb": MAX_MEMORY_MB}
     flags |= {"artifact_prefix": f"{corpus}-", "print_final_stats": 1, "verbosity": 0}
     arguments = [sys.argv[0], str(corpus), *(f"-{flag}={value}" for flag, value in flags.items())]
     atheris.Setup(arguments, check, custom_mutator=mutator)

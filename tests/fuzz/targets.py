@@ -3,7 +3,7 @@
 import gzip
 from pathlib import Path
 
-from tests.fuzz import mutation, properties
+from tests.fuzz import http_properties, mutation, properties
 from tests.support.kv_events import DIALECTS, Dialect, chain_digests, pack_batch
 from worker.protocol.feed import Announcement, Load, Tier, encode_message
 from worker.publisher.log import FeedLog
@@ -17,6 +17,22 @@ STREAMS = [
     b'event: message_start\ndata: {"message":{"id":"a","usage":{"input_tokens":4,"cache_read_input_tokens":64,'
     b'"cache_creation_input_tokens":2}}}\n\ndata: {"usage":{"output_tokens":3}}\n\n',
     b'data: {"response":{"id":"r","usage":{"input_tokens":7,"input_tokens_details":{"cached_tokens":6}}}}\n\n',
+]
+REQUESTS = [
+    b"POST /v1/completions?a=b HTTP/1.1\r\nHost: a\r\nExpect: 100-continue\r\nContent-Length: 3\r\n\r\nabc",
+    b"POST /stream HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n1;x=y\r\na\r\n0\r\nLate: 1\r\n\r\n",
+    b"POST http://a/stream HTTP/1.0\r\nConnection: keep-alive\r\nContent-Length: 1\r\n\r\na",
+    b"POST / HTTP/1.1\r\nHost: a\r\nConnection: upgrade\r\nUpgrade: h2c\r\nContent-Length: 3\r\n\r\nabc",
+    b"GET /v1/realtime HTTP/1.1\r\nHost: a\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n\x81\x80abcd",
+    b"HEAD / HTTP/1.1\r\nHost: a\r\n\r\nGET / HTTP/1.1\r\nHost: a\r\n\r\nGET /refused HTTP/1.1\r\nHost: a\r\n\r\n",
+]
+REPLIES = [
+    b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: 2\r\n\r\n{}",
+    b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: 1\r\n\r\n{}",
+    b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\n\r\n",
+    b"HTTP/1.1 103 Early Hints\r\nLink: a\r\n\r\nHTTP/1.0 500 Oops\r\n\r\nuntil it closes",
+    b"HTTP/1.1 204 No Content\r\nContent-Length: 2\r\n\r\n{}",
+    b"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n\x88\x00",
 ]
 TRACE = (
     b'{"timestamp":5,"input_length":1030,"output_length":2,"hash_ids":[1,2,3]}\n'
@@ -65,6 +81,8 @@ TARGETS = {
     "engine_events": (properties.engine_events, mutation.batches, [_batches(n, s) for n in DIALECTS for s in (1, 4)]),
     "feed": (properties.feed, mutation.json_lines, [_feed()]),
     "fleet_file": (properties.fleet_file, mutation.yaml_document, _fleet_files()),
+    "http_server": (http_properties.server, http_properties.mutate, REQUESTS),
+    "http_client": (http_properties.client, http_properties.mutate, REPLIES),
     "trace": (
         properties.trace,
         mutation.json_lines,

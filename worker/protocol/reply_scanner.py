@@ -167,7 +167,7 @@ class StreamScanner:
             if choice.get("finish_reason"):
                 self._unfinished_choices -= 1
             says_more = any(value for name, value in delta.items() if name != "role")
-            if says_more or choice.get("text") or choice.get("finish_reason"):
+            if says_more or choice.get("text") or choice.get("token_ids") or choice.get("finish_reason"):
                 self._note_output(is_tool_call=bool(delta.get("tool_calls") or delta.get("function_call")))
 
     def _read_typed(self, kind: str, document: Document) -> None:
@@ -196,6 +196,7 @@ class StreamScanner:
 
 class _Whole(Struct):
     usage: Any = None
+    meta_info: Any = None  # has the counts on SGLang's /generate
     error: Any = None
     status: Any = None
     object: Any = None
@@ -215,8 +216,9 @@ def read_whole(body: bytes, usage: Usage) -> Failure | None:
         return _failure(whole.error)
     if whole.object == "error":
         return _failure({"message": whole.message, "code": whole.code})
-    if isinstance(whole.usage, dict):
-        usage.take(whole.usage)
+    counts = whole.usage or whole.meta_info
+    if isinstance(counts, dict):
+        usage.take(counts)
     return None
 
 

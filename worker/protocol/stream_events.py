@@ -35,6 +35,7 @@ class Usage(Struct):
             return
         inner = carrier.response or carrier.message
         usage = carrier.usage or (inner.usage if isinstance(inner, _Inner) else None)
+        usage = usage or carrier.meta_info
         if usage:
             self.take(usage)
 
@@ -42,7 +43,7 @@ class Usage(Struct):
         """Takes the counts in a reply's `usage` member."""
         prompt_tokens = _count(usage, "prompt_tokens", "input_tokens")
         details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
-        cached_tokens = _count(details, "cached_tokens") if isinstance(details, dict) else None
+        cached_tokens = _count(details if isinstance(details, dict) else usage, "cached_tokens")
         read_tokens = _count(usage, "cache_read_input_tokens")
         if read_tokens is not None and cached_tokens is None:
             cached_tokens = read_tokens  # Anthropic's `input_tokens` leaves out what was read or written
@@ -63,6 +64,7 @@ class _Carrier(_Inner):
 
     response: _Inner | str | None = None
     message: _Inner | str | None = None
+    meta_info: dict[str, Any] | None = None  # has the counts on SGLang's /generate
 
 
 def _count(parent: Mapping[str, Any], *names: str) -> int | None:

@@ -17,6 +17,7 @@ RESPONSES = "/v1/responses"
 MATCHED_PATHS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)  # the routes whose prompts a router renders and matches
 GENERATE = "/generate"  # SGLang's own form of a completion
 GENERATE_TOKENS = "/inference/v1/generate"  # vLLM's
+GENERATING_PATHS = (*MATCHED_PATHS, GENERATE, GENERATE_TOKENS)  # whose replies have output, and count cache hits
 
 Message = dict[str, Any]
 

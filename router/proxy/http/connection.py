@@ -1,18 +1,23 @@
 """One client's connection: reads its requests within the limits, and writes their replies."""
 
 import asyncio
+import contextlib
 import math
+import socket
+import struct
 from collections.abc import Callable
-from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, cast
 
 import httptools
 
-from worker.net.http import REQUEST_ID, request_id, too_large
+from worker.net.http import too_large
 from worker.protocol.errors import RequestError
 
 from ...config.limits import MAX_HEAD_BYTES
 from .headers import Headers, head_bytes
+from .memory import SLICE_BYTES, Outbox
+from .request import HttpRequest
+from .request_head import asks_for_websocket, check_head, head_too_large, origin_form
 
 if TYPE_CHECKING:
     from .server import Server
@@ -20,97 +25,8 @@ if TYPE_CHECKING:
 IDLE_S = 650.0  # longer than load balancers keep theirs, so that they are the ones to close
 LINGER_S = 10.0  # after a refusal: closing on unread input would reset the connection before the client reads why
 SLOWEST_UPLOAD_BYTES_PER_S = 4096
-_PHRASES = {status.value: status.phrase for status in HTTPStatus}
-
-
-class HttpRequest:
-    """A client's request, and the means to answer it. Nothing here blocks.
-
-    Answer with one `respond`, or else with `begin`, any number of `write`, and `end`.
-    """
-
-    def __init__(self, connection: "Connection", method: str, target: str, headers: Headers) -> None:
-        self.method = method
-        self.target = target
-        self.path = target.partition("?")[0]
-        self.headers = headers
-        self.body = b""
-        self.held_bytes = 0
-        self.has_status = False  # whether a reply has begun
-        self._on_pause: Callable[[bool], None] | None = None
-        self._connection = connection
-        self._chunked = False
-
-    @property
-    def open(self) -> bool:
-        return self._connection.request is self
-
-    def follow_pauses(self, on_pause: Callable[[bool], None] | None) -> None:
-        """`on_pause` is called when the client falls behind in reading, and when it catches up."""
-        self._on_pause = on_pause
-
-    def note_pause(self, paused: bool) -> None:
-        if self._on_pause:
-            self._on_pause(paused)
-
-    def hold(self, size_bytes: int) -> None:
-        """Counts bytes against the server's limit on bodies in memory, until `drop_body`. Raises RequestError."""
-        self._connection.server.hold(size_bytes)
-        self.held_bytes += size_bytes
-
-    def drop_body(self) -> None:
-        self._connection.server.held_bytes -= self.held_bytes
-        self.body = b""
-        self.held_bytes = 0
-
-    def respond(self, status: int, headers: Headers, body: bytes) -> None:
-        if status not in (204, 304):
-            headers["Content-Length"] = str(len(body))
-        self._send(self._head(status, headers), b"" if self.method == "HEAD" else body)
-        self._connection.finish()
-
-    def refuse(self, error: RequestError) -> None:
-        headers = Headers({"Content-Type": "application/json"} | error.headers)
-        if self.path.startswith("/v1/messages"):  # where Anthropic's SDK looks for it
-            headers["request-id"] = headers.get(REQUEST_ID) or request_id(self.headers)
-        self.respond(error.status, headers, error.body(self.path))
-
-    def begin(self, status: int, headers: Headers) -> None:
-        connection = self._connection
-        if connection.version == "1.0":
-            connection.keep_alive = False
-        else:
-            self._chunked = True
-            headers["Transfer-Encoding"] = "chunked"
-        self._send(self._head(status, headers))
-
-    def write(self, data: bytes) -> None:
-        transport = self._connection.transport
-        if data and not transport.is_closing():
-            transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
-
-    def end(self) -> None:
-        if self._chunked:
-            self._send(b"0\r\n\r\n")
-        self._connection.finish()
-
-    def cut(self) -> None:
-        """Ends a reply so that it cannot look whole."""
-        self._connection.keep_alive = False
-        self._connection.finish()
-
-    def _send(self, *parts: bytes) -> None:
-        if not self._connection.transport.is_closing():
-            self._connection.transport.writelines(parts)
-
-    def _head(self, status: int, headers: Headers) -> bytes:
-        self.has_status = True
-        connection = self._connection
-        if not connection.keep_alive:
-            headers["Connection"] = "close"
-        elif connection.version == "1.0":
-            headers["Connection"] = "keep-alive"
-        return head_bytes(f"HTTP/1.1 {status} {_PHRASES.get(status, '')}", headers)
+_VIA = {"1.1": "1.1 warmroute", "1.0": "1.0 warmroute"}
+_NO_LINGER = struct.pack("ii", 1, 0)
 
 
 class Connection(asyncio.Protocol):
@@ -126,6 +42,7 @@ class Connection(asyncio.Protocol):
         self.request: HttpRequest | None = None
         self.keep_alive = True
         self.version = "1.1"
+        self.is_behind = False  # in reading its reply
         self.deadline_s = server.now_s + server.limits.client_timeout_s
         self._parser = httptools.HttpRequestParser(self)
         self._task: asyncio.Task[None] | None = None
@@ -137,31 +54,38 @@ class Connection(asyncio.Protocol):
         self._parts: list[bytes] = []
         self._head_bytes = 0
         self._framing_bytes = 0  # received since the last complete head or piece of body; bounds endless headers
-        self._backlog_bytes = 0  # while the client is behind in reading
+        self._backlog_bytes = 0  # in the transport, when the client last made progress in reading
+        self._outbox: Outbox | None = None  # has parts only while the client is behind
+        self._closes_when_sent = False
+        self._receive: Callable[[bytes], None] | None = None  # takes the input after a WebSocket's handshake
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.server.connections.add(self)
-        self.server.pacer.note_connection()
+        self.server.admit(self)
 
     def connection_lost(self, _: Exception | None) -> None:
-        self.server.connections.discard(self)
+        self.server.forget(self)
+        if self._outbox:
+            self._outbox.discard()
         if self._task:
             self._task.cancel()
         elif self.request:
             self.request.drop_body()
-        self.request = None
+        self.request = self._receive = None
         self._parts = []
         del self._parser  # it refers back to this, and would keep the buffers until a collection
 
     def data_received(self, data: bytes) -> None:
         if self._discards_input:
             return
+        if self._receive:
+            self._receive(data)
+            return
         self._framing_bytes += len(data)
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
+            self._take_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserCallbackError as error:
             if not isinstance(error.__context__, RequestError):
                 raise
@@ -169,10 +93,10 @@ class Connection(asyncio.Protocol):
         except httptools.HttpParserError as error:
             self._refuse(RequestError(f"the request is not valid HTTP/1.1: {error}"))
         if self._framing_bytes > MAX_HEAD_BYTES:
-            self._refuse(_head_too_large())
+            self._refuse(head_too_large())
 
     def on_message_begin(self) -> None:
-        if self._task or self._backlog_bytes:
+        if self._task or self.is_behind:
             raise RequestError("pipelining is not supported")
         self._reading = True
         self._target = b""
@@ -193,18 +117,23 @@ class Connection(asyncio.Protocol):
         headers = self._headers
         limits = self.server.limits
         self._framing_bytes = 0
-        if parser.should_upgrade() and "upgrade" in headers:
+        method = parser.get_method().decode()
+        self.version = version = parser.get_http_version()
+        is_websocket = parser.should_upgrade() and "upgrade" in headers
+        if is_websocket and not asks_for_websocket(method, version, headers):
             return
-        self.version = parser.get_http_version()
-        self.keep_alive = parser.should_keep_alive()
-        self.request = HttpRequest(self, parser.get_method().decode(), self._target.decode("latin-1"), headers)
+        self.keep_alive = parser.should_keep_alive() and not is_websocket
+        self.request = HttpRequest(self, method, origin_form(self._target.decode("latin-1")), headers)
+        self.request.is_websocket = is_websocket
         if self._head_bytes + len(self._target) > MAX_HEAD_BYTES:
-            raise _head_too_large()
+            raise head_too_large()
+        check_head(method, version, headers)
+        headers.add("Via", _VIA[version])
         self._screened = self.server.handler.screen(self.request)
         if int(headers.get("content-length", "").lstrip("0") or 0) > limits.max_body_bytes:
             raise too_large(limits.max_body_bytes)
-        if headers.get("expect", "").lower() == "100-continue":
-            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if headers.get("expect", "").lower() == "100-continue" and version == "1.1":
+            self.send(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, part: bytes) -> None:
         request = self.request
@@ -228,35 +157,80 @@ class Connection(asyncio.Protocol):
             self._reading = False
             self._framing_bytes = 0
             self.deadline_s = math.inf
-            self._task = self.server.start(request, self._screened)
+            self._task = self.server.start(self, request, self._screened)
 
     def pause_writing(self) -> None:
+        self.is_behind = True
         self._note_backlog()
         if self.request:
             self.request.note_pause(True)
 
     def resume_writing(self) -> None:
-        self._backlog_bytes = 0
-        self.deadline_s = math.inf if self.request else self.server.now_s + IDLE_S
+        self.is_behind = False
         if self.request:
+            self.deadline_s = math.inf
+        elif not self._discards_input:
+            self.deadline_s = self.server.now_s + IDLE_S
+        self._send_waiting()
+        if self.request and not self.is_behind:
             self.request.note_pause(False)
+
+    def send(self, head: bytes, body: bytes = b"") -> None:
+        """Much goes a slice at a time, so that what a slow client has yet to read is counted."""
+        if self.transport.is_closing():
+            return
+        if not self.is_behind and len(head) + len(body) <= SLICE_BYTES:
+            self.transport.writelines((head, body))
+            return
+        self._outbox = self._outbox or Outbox(self.server.memory)
+        self._outbox.add(head)
+        if body:
+            self._outbox.add(body)
+        self._send_waiting()
+
+    def pass_input_to(self, receive: Callable[[bytes], None]) -> None:
+        early = b"".join(self._parts)
+        self._parts = []
+        self._receive = receive
+        if early:
+            receive(early)
 
     def finish(self) -> None:
         """The reply has been written. Its task may run on, and the client can no longer cancel it."""
-        self.request = self._task = None
+        self.request = self._task = self._receive = None
+        if self.transport.is_closing():
+            return
+        self.server.idle[self] = None
         if self._lingers:
             self.deadline_s = self.server.now_s + LINGER_S
         elif not self.keep_alive or self._discards_input:
-            self._discards_input = True
-            self._note_backlog()
-            self.transport.close()
-        elif not self._backlog_bytes:
+            self._close()
+        elif not self.is_behind:
             self.deadline_s = self.server.now_s + IDLE_S
 
     def close_when_idle(self) -> None:
         self.keep_alive = False
-        if not (self.request or self._reading):
+        if not (self.request or self._reading or self._closes_when_sent):
+            self._close()
+
+    def shed(self, error: RequestError) -> None:
+        """Gives up its file descriptor now. A client that may be sending its request is told why."""
+        if self._reading or not self._target:
+            self._refuse(error)
+        self._discards_input = True
+        self._backlog_bytes = 0
+        self.deadline_s = 0.0
+        if self.is_behind:
+            self.reset()
+        else:
             self.transport.close()
+
+    def reset(self) -> None:
+        """Closes so that the client gets an error, and not an end."""
+        if sock := self.transport.get_extra_info("socket"):
+            with contextlib.suppress(OSError):  # it has closed already
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+        self.transport.abort()
 
     def expire(self) -> None:
         """Called when `deadline_s` has passed: the client is idle, or too slow in sending or in reading."""
@@ -268,19 +242,46 @@ class Connection(asyncio.Protocol):
             self._refuse(RequestError(message, status=408, code="request_timeout"))
         elif 0 < self.transport.get_write_buffer_size() < self._backlog_bytes:
             self._note_backlog()
+        elif self.is_behind:
+            self.reset()
         else:
             self.transport.abort()
+
+    def _send_waiting(self) -> None:
+        outbox = self._outbox
+        while outbox and outbox.parts and not (self.is_behind or self.transport.is_closing()):
+            self.transport.write(outbox.take_slice())
+        if self._closes_when_sent and not (outbox and outbox.parts):
+            self.transport.close()
+
+    def _close(self) -> None:
+        """Once the client has all that was sent, or has stopped reading for too long."""
+        self._discards_input = self._closes_when_sent = True
+        self._note_backlog()
+        self._send_waiting()
 
     def _note_backlog(self) -> None:
         self._backlog_bytes = self.transport.get_write_buffer_size()
         self.deadline_s = self.server.now_s + self.server.limits.client_timeout_s
 
+    def _take_upgrade(self, rest: bytes) -> None:
+        """The parser stops at an offer of another protocol."""
+        if self.request and self.request.is_websocket:
+            self._receive = self._keep_early_frames
+            self._keep_early_frames(rest)
+        else:
+            self._decline_upgrade(rest)
+
+    def _keep_early_frames(self, data: bytes) -> None:
+        """A client should wait for the answer to its handshake."""
+        self._parts = [b"".join((*self._parts, data))]
+        if len(self._parts[0]) > MAX_HEAD_BYTES:
+            self.transport.abort()
+
     def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client offers HTTP/2 on every call. The parser stops at that offer, so it gets the head without it."""
-        first_line = f"{self._parser.get_method().decode()} {self._target.decode('latin-1')} HTTP/1.1"
-        if not self._headers.popall("upgrade", None):
-            self._refuse(RequestError("tunnels are not supported"))
-            return
+        """Java's client offers HTTP/2 on every call. A new parser gets the head without that offer."""
+        first_line = f"{self._parser.get_method().decode()} {self._target.decode('latin-1')} HTTP/{self.version}"
+        del self._headers["upgrade"]
         self._parser = httptools.HttpRequestParser(self)
         self.data_received(head_bytes(first_line, self._headers) + rest)
 
@@ -293,18 +294,13 @@ class Connection(asyncio.Protocol):
         self._parts = []
         if self._task:
             return
-        if self._backlog_bytes:
-            self.transport.close()
+        if self.is_behind:
+            self._close()
             return
         self.server.refusals[error.code or "bad_request"] += 1
         self._lingers = True
         request = self.request or HttpRequest(self, "", "", Headers())
         request.drop_body()
         request.refuse(error)
-        if self.transport.can_write_eof() and not self.transport.is_closing():
+        if self.transport.can_write_eof() and not (self.is_behind or self.transport.is_closing()):
             self.transport.write_eof()
-
-
-def _head_too_large() -> RequestError:
-    message = f"the request's URL and headers are over the limit of {MAX_HEAD_BYTES} bytes"
-    return RequestError(message, status=431, code="headers_too_large")

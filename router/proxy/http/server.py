@@ -3,23 +3,30 @@
 import asyncio
 import contextlib
 import logging
+import math
 import socket
 import ssl
 import time
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator
+from email.utils import formatdate
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 from worker.protocol.errors import RequestError, own_fault
 
 from ...config.limits import Limits
-from .connection import Connection, HttpRequest
+from .connection import Connection
+from .memory import BodyMemory
 from .pacing import Pacer
+from .request import HttpRequest
+from .socket_budget import SocketBudget
 
 log = logging.getLogger("warmroute.gateway")
 
 SWEEP_S = 0.25
+TLS_HANDSHAKE_S = 10.0  # until then, a connection holds a file descriptor and cannot be shed
+WARNING_INTERVAL_S = 60.0
 
 
 Screened = TypeVar("Screened")
@@ -38,15 +45,20 @@ class Handler(Protocol[Screened]):
 class Server(Generic[Screened]):
     """Accepts connections, and runs a task for each request that has been read whole."""
 
-    def __init__(self, handler: Handler[Screened], limits: Limits) -> None:
+    def __init__(self, handler: Handler[Screened], limits: Limits, memory: BodyMemory) -> None:
         self.handler = handler
         self.limits = limits
         self.connections: set[Connection] = set()
         self.refusals: Counter[str] = Counter()  # before a body was whole, by code
-        self.held_bytes = 0
+        self.idle: OrderedDict[Connection, None] = OrderedDict()  # those with no running request, the oldest first
+        self.memory = memory
+        self.budget = SocketBudget.of_this_process()
+        self.date = formatdate(usegmt=True)
         self.pacer = Pacer()
         self.now_s = SWEEP_S  # the next sweep, on a clock that stops while the event loop is stalled
         self._running: dict[asyncio.Task[None], HttpRequest] = {}
+        self._loop = asyncio.get_running_loop()
+        self._warned_s = -math.inf
 
     @property
     def requests(self) -> int:
@@ -55,8 +67,13 @@ class Server(Generic[Screened]):
     @contextlib.asynccontextmanager
     async def serving(self, sock: socket.socket, tls: ssl.SSLContext | None, drain_s: float) -> AsyncIterator[None]:
         """Serves until the block ends, then lets running requests finish."""
-        self._loop = asyncio.get_running_loop()
-        listener = await self._loop.create_server(partial(Connection, self), sock=sock, ssl=tls, backlog=4096)
+        listener = await self._loop.create_server(
+            partial(Connection, self),
+            sock=sock,
+            ssl=tls,
+            backlog=4096,
+            ssl_handshake_timeout=TLS_HANDSHAKE_S if tls else None,
+        )
         sweeper = asyncio.create_task(self._sweep())
         try:
             yield
@@ -68,13 +85,28 @@ class Server(Generic[Screened]):
     def configure(self, limits: Limits) -> None:
         self.limits = limits
 
-    def hold(self, size_bytes: int) -> None:
-        if self.held_bytes + size_bytes > self.limits.max_held_bytes:
-            message = f"the bodies in the router's memory are at their limit of {self.limits.max_held_bytes} bytes"
-            raise RequestError(message, status=503, code="memory_limit", headers={"Retry-After": "1"})
-        self.held_bytes += size_bytes
+    def admit(self, connection: Connection) -> None:
+        """With too many, the one that has been idle longest goes, so that probes get through a flood."""
+        self.connections.add(connection)
+        self.idle[connection] = None
+        self.pacer.note_connection()
+        if len(self.connections) > self.budget.connections:
+            self._shed(1)
 
-    def start(self, request: HttpRequest, screened: Screened) -> asyncio.Task[None]:
+    def forget(self, connection: Connection) -> None:
+        self.connections.discard(connection)
+        self.idle.pop(connection, None)
+
+    def note_exhaustion(self) -> RequestError:
+        """Returns the error for a client that there is no file descriptor for."""
+        error = self.budget.exhausted()
+        if self.now_s > self._warned_s + WARNING_INTERVAL_S:
+            self._warned_s = self.now_s
+            log.warning("%s, and is shedding some: raise `ulimit -n`, or add processes or replicas", error.message)
+        return error
+
+    def start(self, connection: Connection, request: HttpRequest, screened: Screened) -> asyncio.Task[None]:
+        self.idle.pop(connection, None)
         task = self._loop.create_task(self.handler.handle(request, screened))
         self._running[task] = request
         task.add_done_callback(self._ended)
@@ -92,11 +124,19 @@ class Server(Generic[Screened]):
         elif request.open:
             request.cut()
 
+    def _shed(self, count: int) -> None:
+        for _ in range(min(count, len(self.idle))):
+            oldest = self.idle.popitem(last=False)[0]
+            oldest.shed(self.note_exhaustion())
+
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(SWEEP_S)
             now_s = self.now_s
             self.now_s += SWEEP_S
+            self.date = formatdate(usegmt=True)
+            self.budget = SocketBudget.of_this_process()
+            self._shed(len(self.connections) - self.budget.connections)
             expired = [connection for connection in self.connections if connection.deadline_s < now_s]
             for connection in expired:
                 connection.expire()

@@ -15,7 +15,9 @@ from worker.net.timeouts import running_timeout
 
 from ...config.limits import MAX_HEAD_BYTES, Limits
 from ...fleet.control import KEEP_ALIVE_S, describe
-from .headers import Headers, head_bytes
+from .headers import Headers, has_other_coding, head_bytes
+from .memory import SLICE_BYTES, BodyMemory
+from .socket_budget import SocketBudget
 
 MAX_HELD_BYTES = 16 << 20
 SWEEP_S = 0.25
@@ -37,10 +39,15 @@ class ShortageError(Exception):
 
 
 class Reply:
-    """A worker's reply. When `Transport.send` returns it, a JSON body is whole, and any other has its first bytes."""
+    """A worker's reply. When `Transport.send` returns it, its body has at least its first bytes.
+
+    A JSON body is whole, unless there is no room for it in memory. After a 101, the body is all that follows.
+    """
 
     __slots__ = (
         "_connection",
+        "_held_bytes",
+        "_memory",
         "content_type",
         "ended",
         "framed",
@@ -51,7 +58,7 @@ class Reply:
         "was_paused",
     )
 
-    def __init__(self, connection: "_WorkerConnection") -> None:
+    def __init__(self, connection: "_WorkerConnection", memory: BodyMemory) -> None:
         self.status = 0
         self.headers = Headers()
         self.content_type = ""
@@ -61,10 +68,24 @@ class Reply:
         self.framed = True  # it has a length or chunks; without either, a worker's death looks like the end
         self.was_paused = False
         self._connection = connection
+        self._memory = memory
+        self._held_bytes = 0
+
+    def reserve(self) -> bool:
+        """Whether there is room to hold it whole, as far as its size is known. The room lasts until `take`."""
+        size_bytes = max(self.size_bytes, int(self.headers.get("content-length", "").lstrip("0") or 0))
+        more_bytes = size_bytes - self._held_bytes
+        if size_bytes > MAX_HELD_BYTES or (more_bytes and not self._memory.fits_reply(more_bytes)):
+            return False
+        self._memory.reply_bytes += more_bytes
+        self._held_bytes = size_bytes
+        return True
 
     def take(self) -> bytes:
         data = b"".join(self.parts)
         self.parts.clear()
+        if self._held_bytes:
+            self._release()
         return data
 
     async def pump(self, sink: Sink) -> None:
@@ -82,10 +103,24 @@ class Reply:
         if self._connection.reply is self:
             self._connection.pause(paused)
 
+    def write(self, data: bytes) -> None:
+        """To the worker, after a 101."""
+        if self._connection.reply is self:
+            self._connection.write(data)
+
+    def follow_pauses(self, on_pause: Callable[[bool], None]) -> None:
+        """`on_pause` is called when the worker falls behind in reading what `write` gave, and when it catches up."""
+        self._connection.follow_pauses(on_pause)
+
     def close(self) -> None:
         """Before the end, this drops the connection, which is how a worker learns to stop."""
+        self._release()
         if self._connection.reply is self:
             self._connection.drop("it was closed")
+
+    def _release(self) -> None:
+        self._memory.reply_bytes -= self._held_bytes
+        self._held_bytes = 0
 
 
 class _WorkerConnection(asyncio.Protocol):
@@ -101,9 +136,15 @@ class _WorkerConnection(asyncio.Protocol):
         self._waiter: asyncio.Future[None] | None = None
         self._sink: Sink | None = None
         self._error: UpstreamError | None = None
-        self._bodiless = False  # the request is a HEAD
+        self._on_pause: Callable[[bool], None] | None = None
+        self._is_head = False
+        self._may_switch = False  # the request is a WebSocket's handshake
+        self._has_switched = False
         self._reusable = False
         self._paused = False
+        self._client_is_behind = False
+        self._awaits_reader = False  # a slice of a reply has come, and nobody has called `pump`
+        self._framing_bytes = 0  # received since the last piece of body; bounds endless headers and trailers
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -117,9 +158,11 @@ class _WorkerConnection(asyncio.Protocol):
         self.drop(describe(error) if error else "it closed the connection")
         del self._parser
 
-    def send(self, head: bytes, body: bytes, timeout_s: float) -> Reply:
-        reply = self.reply = Reply(self)
-        self._bodiless = head.startswith(b"HEAD ")
+    def send(self, head: bytes, body: bytes, timeout_s: float, may_switch: bool) -> Reply:
+        reply = self.reply = Reply(self, self._owner.memory)
+        self._is_head = head.startswith(b"HEAD ")
+        self._may_switch = may_switch
+        self._framing_bytes = 0
         self.deadline_s = self._owner.now_s + timeout_s
         self.transport.writelines((head, body))
         return reply
@@ -129,20 +172,37 @@ class _WorkerConnection(asyncio.Protocol):
             raise self._error
         self._sink = sink
         self._waiter = self._owner.loop.create_future()
+        if self._awaits_reader:
+            self._awaits_reader = False
+            self._update_reading()
         return self._waiter
 
     def pause(self, paused: bool) -> None:
-        self._paused = paused
-        if paused:
-            self.deadline_s = math.inf
-            self.transport.pause_reading()
-        else:
-            self.deadline_s = self._owner.now_s + self._owner.limits.stall_timeout_s
-            self.transport.resume_reading()
+        self._client_is_behind = paused
+        self._update_reading()
+
+    def write(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
+            self.note_progress()
+
+    def follow_pauses(self, on_pause: Callable[[bool], None]) -> None:
+        self._on_pause = on_pause
+
+    def pause_writing(self) -> None:
+        if self._on_pause:
+            self._on_pause(True)
+
+    def resume_writing(self) -> None:
+        if self._on_pause:
+            self._on_pause(False)
 
     def note_progress(self) -> None:
+        """A WebSocket may be silent while its user is, so it gets the longer timeout."""
         if not self._paused:
-            self.deadline_s = self._owner.now_s + self._owner.limits.stall_timeout_s
+            limits = self._owner.limits
+            timeout_s = limits.reply_timeout_s if self._has_switched else limits.stall_timeout_s
+            self.deadline_s = self._owner.now_s + timeout_s
 
     def drop(self, reason: str, *, timed_out: bool = False) -> None:
         self._owner.forget(self)
@@ -150,7 +210,7 @@ class _WorkerConnection(asyncio.Protocol):
             self._error = UpstreamError(reason, timed_out=timed_out)
             if self._waiter and not self._waiter.done():
                 self._waiter.set_exception(self._error)
-        self.reply = self._sink = self._waiter = None
+        self.reply = self._sink = self._waiter = self._on_pause = None
         self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
@@ -158,19 +218,23 @@ class _WorkerConnection(asyncio.Protocol):
         if reply is None:
             self.drop("it sent data without a request")
             return
-        try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self.drop(f"its reply is not valid HTTP: {error}")
+        self._framing_bytes += len(data)
+        if self._has_switched:
+            reply.parts.append(data)
+        elif problem := self._parse(reply, data):
+            reply.ended = False
+            self.drop(problem)
             return
         reply.size_bytes += len(data)
         if reply.parts:
             self._pass_on(reply)
-        elif not reply.status and reply.size_bytes > MAX_HEAD_BYTES:
-            self.drop(f"its headers are over {MAX_HEAD_BYTES} bytes")
         if reply.ended:
             self._wake()
             self._return_to_pool()
+
+    def on_message_begin(self) -> None:
+        if self.reply and self.reply.status:
+            raise ValueError("a second reply to one request")
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self.reply and not self.reply.status:
@@ -180,32 +244,78 @@ class _WorkerConnection(asyncio.Protocol):
         reply = self.reply
         status = self._parser.get_status_code()
         assert reply is not None
-        if reply.status:
-            raise ValueError("a second reply to one request")
-        if status < 200:
-            reply.headers.clear()
-            return
         headers = reply.headers
+        if status == 101 and self._may_switch and self._parser.should_upgrade():
+            reply.status = status
+            reply.framed = False
+            return
+        if status < 100 or status == 101:
+            raise ValueError(f"the status {status} is no answer to the request")
+        if status < 200:
+            headers.clear()
+            return
         reply.status = status
-        reply.ended = self._bodiless
+        reply.ended = self._is_head or status in (204, 304)
+        if reply.ended:  # a body that it sends all the same must not be taken for the next reply
+            self._reusable = False
+            return
+        is_encoded = "transfer-encoding" in headers
+        if is_encoded and has_other_coding(headers):
+            raise ValueError("its Transfer-Encoding is not plain chunked")
         reply.content_type = headers.get("content-type", "").partition(";")[0].strip().lower()
-        reply.framed = "content-length" in headers or "transfer-encoding" in headers
-        self._reusable = self._parser.should_keep_alive() and not self._bodiless
+        reply.framed = is_encoded or "content-length" in headers
+        self._reusable = self._parser.should_keep_alive()
 
     def on_body(self, part: bytes) -> None:
-        if self.reply:
+        if self.reply and not self.reply.ended:
             self.reply.parts.append(part)
+            self._framing_bytes = 0
 
     def on_message_complete(self) -> None:
-        if self.reply and self.reply.status:
+        if self.reply and self.reply.status >= 200:
             self.reply.ended = True
+
+    def _parse(self, reply: Reply, data: bytes) -> str | None:
+        """Returns what is wrong with the reply, if that makes it useless."""
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._reusable = False
+            if reply.status == 101:
+                self._switch(reply, data[error.args[0] :])
+            elif not reply.ended:
+                return f"its reply is not valid HTTP: {error.__context__ or error}"
+            elif "content-length" in reply.headers and not (self._is_head or reply.status in (204, 304)):
+                return "its reply is longer than its Content-Length"
+        if self._framing_bytes > MAX_HEAD_BYTES and not (reply.ended or self._has_switched):
+            return f"its headers are over {MAX_HEAD_BYTES} bytes"
+        return None
+
+    def _switch(self, reply: Reply, rest: bytes) -> None:
+        self._has_switched = True
+        reply.parts.append(rest)
+
+    def _update_reading(self) -> None:
+        paused = self._client_is_behind or self._awaits_reader
+        if paused == self._paused or self.transport.is_closing():
+            return
+        self._paused = paused
+        if paused:
+            self.deadline_s = math.inf
+            self.transport.pause_reading()
+        else:
+            self.note_progress()
+            self.transport.resume_reading()
 
     def _pass_on(self, reply: Reply) -> None:
         if self._sink is None:
             if reply.content_type != "text/event-stream":  # whether that is progress, only its reader can tell
                 self.note_progress()
-            if reply.content_type != "application/json" or reply.size_bytes > MAX_HELD_BYTES:
+            is_large = reply.size_bytes > SLICE_BYTES and not reply.ended
+            if reply.content_type != "application/json" or (is_large and not reply.reserve()):
                 self._wake()
+                self._awaits_reader = is_large
+                self._update_reading()
             return
         try:
             if self._sink(reply.take()):
@@ -231,13 +341,15 @@ class _WorkerConnection(asyncio.Protocol):
 class Transport:
     """Sends requests to workers, over connections that it keeps for reuse. `run` enforces their timeouts."""
 
-    def __init__(self, limits: Limits, tls: ssl.SSLContext) -> None:
+    def __init__(self, limits: Limits, tls: ssl.SSLContext, memory: BodyMemory) -> None:
         self.limits = limits
+        self.memory = memory
         self.loop = asyncio.get_running_loop()
         self.connections: set[_WorkerConnection] = set()
         self.idle: dict[str, dict[_WorkerConnection, None]] = {}
         self.now_s = SWEEP_S  # the next sweep, on a clock that stops while the event loop is stalled
         self._tls = tls
+        self._connecting = 0
         self._addresses: dict[str, tuple[URL, str, str]] = {}  # with the Host header and the path's prefix
 
     async def run(self) -> None:
@@ -275,7 +387,8 @@ class Transport:
     ) -> Reply:
         """Raises UpstreamError or ShortageError. A request is sent again if its reused connection proves closed.
 
-        With `once` it uses a new connection, so that the request is never sent twice.
+        With `once` it uses a new connection, so that the request is never sent twice. Only a request whose `headers`
+        have `Upgrade` can get a 101.
         """
         address, host, prefix = self._addresses.get(url) or self._address(url)
         headers["Host"] = host
@@ -288,11 +401,12 @@ class Transport:
             reused = connection is not None and not connection.transport.is_closing()
             if connection is None or not reused:
                 connection = await self._connect(url, address)
-            reply = connection.send(head, body, timeout_s)
+            reply = connection.send(head, body, timeout_s, may_switch=method == "GET" and "Upgrade" in headers)
             try:
                 await connection.wait(None)
                 return reply
             except UpstreamError as error:
+                reply.close()
                 # A worker may close an idle connection just as it is reused, which is no fault.
                 if not reused or reply.size_bytes or error.timed_out:
                     raise
@@ -308,6 +422,8 @@ class Transport:
 
     async def _connect(self, url: str, address: URL) -> _WorkerConnection:
         tls = self._tls if address.scheme == "https" else None
+        self._make_room()
+        self._connecting += 1
         try:
             async with running_timeout(self.limits.connect_timeout_s):
                 transport, connection = await self.loop.create_connection(
@@ -318,6 +434,18 @@ class Transport:
             if is_own_shortage(error):
                 raise ShortageError(describe(error)) from error
             raise UpstreamError(f"cannot connect: {describe(error)}", unreachable=True) from error
+        finally:
+            self._connecting -= 1
         if transport.is_closing():
             raise UpstreamError("it closed the connection")
         return connection
+
+    def _make_room(self) -> None:
+        """For one more connection, if need be by closing an idle one. Raises ShortageError."""
+        budget = SocketBudget.of_this_process()
+        if len(self.connections) + self._connecting < budget.requests:
+            return
+        idle = next(filter(None, self.idle.values()), None)
+        if not idle:
+            raise ShortageError(budget.exhausted().message)
+        next(iter(idle)).drop("its file descriptor is needed")

@@ -210,7 +210,10 @@ async def test_counts_return_to_zero_after_aborts_at_every_stage(fleet):
 
     async def abort(number):
         body = json.dumps({"prompt": words(number, 50), "stream": number % 3 == 2}).encode()
-        head = b"POST /v1/completions HTTP/1.1\r\nx-request-id: %d\r\nContent-Length: %d\r\n\r\n" % (number, len(body))
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nx-request-id: %d\r\nContent-Length: %d\r\n\r\n" % (
+            number,
+            len(body),
+        )
         async with router.raw(head + (body if number % 3 else body[:20])) as (reader, _):
             if number % 3 == 2:
                 await reader.readuntil(b"data:")
@@ -223,6 +226,6 @@ async def test_counts_return_to_zero_after_aborts_at_every_stage(fleet):
     server = router.proxy.server
     await until(lambda: not (server.connections or server.requests))
     await until(lambda: not any(worker.open_requests for worker in workers))
-    assert (await router.in_flight(), server.held_bytes, router.app.tenants.running) == (0, 0, {})
+    assert (await router.in_flight(), server.memory.held_bytes, router.app.tenants.running) == (0, 0, {})
     assert [(view.context_tokens, view.queued_s(0)) for view in router.app.placer.workers] == [(0, 0)] * 2
     assert (await router.admin("/stats"))["requests"] == {"cancelled": 333}

@@ -17,7 +17,7 @@ BODY = b'{"prompt": "hello"}'
 
 def head(*lines, length=None):
     return "\r\n".join(
-        ["POST /v1/completions HTTP/1.1", f"Content-Length: {length or len(BODY)}", *lines, "", ""]
+        ["POST /v1/completions HTTP/1.1", "Host: a", f"Content-Length: {length or len(BODY)}", *lines, "", ""]
     ).encode()
 
 
@@ -60,11 +60,11 @@ async def test_the_body_limit_holds_after_decompression(fleet):
         (head("Content-Length: 3") + BODY, 400, "not valid HTTP"),
         (b"\x16\x03\x01\x02\x00", 400, "not valid HTTP"),
         (b"CONNECT example.test:443 HTTP/1.1\r\n\r\n", 404, "Not Found"),
-        (b"GET http://example.test/v1/models HTTP/1.1\r\n\r\n", 404, "Not Found"),
-        (b"POST /v1/x%2f..%2f..%2freset_prefix_cache HTTP/1.1\r\n\r\n", 404, "Not Found"),
-        (b"POST /v1//load_lora_adapter HTTP/1.1\r\n\r\n", 404, "Not Found"),
-        (b"POST /v1/Unload_Lora_Adapter/ HTTP/1.1\r\n\r\n", 404, "Not Found"),
-        (b"POST /v1/.\\..\\sleep HTTP/1.1\r\n\r\n", 404, "Not Found"),
+        (b"GET /health HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n", 400, "takes no body"),
+        (b"POST /v1/x%2f..%2f..%2freset_prefix_cache HTTP/1.1\r\nHost: a\r\n\r\n", 404, "Not Found"),
+        (b"POST /v1//load_lora_adapter HTTP/1.1\r\nHost: a\r\n\r\n", 404, "Not Found"),
+        (b"POST /v1/Unload_Lora_Adapter/ HTTP/1.1\r\nHost: a\r\n\r\n", 404, "Not Found"),
+        (b"POST /v1/.\\..\\sleep HTTP/1.1\r\nHost: a\r\n\r\n", 404, "Not Found"),
     ],
     ids=lambda value: repr(value)[:40],
 )
@@ -80,16 +80,16 @@ async def test_a_slow_uploader_times_out(fleet, sent):
     router, _ = await fleet(limits=Limits(client_timeout_s=0.2))
     async with router.raw(sent) as (reader, _):
         assert (await read_reply(reader))[0] == 408
-    assert router.proxy.server.held_bytes == 0
+    assert router.proxy.server.memory.held_bytes == 0
 
 
 async def test_bodies_in_memory_are_bounded_together(fleet):
     router, _ = await fleet(limits=Limits(max_body_bytes=1000, max_held_bytes=1000))
     async with router.raw(head(length=1000) + b" " * 990):
-        await until(lambda: router.proxy.server.held_bytes)
+        await until(lambda: router.proxy.server.memory.held_bytes)
         reply = await router.post(BODY)
         assert (reply.status, reply.headers["Retry-After"], b"1000 bytes" in reply.data) == (503, "1", True)
-    await until(lambda: not router.proxy.server.held_bytes)
+    await until(lambda: not router.proxy.server.memory.held_bytes)
     assert (await router.post(BODY)).status == 200
 
 
@@ -146,7 +146,10 @@ async def test_a_stream_cut_anywhere_arrives_unchanged(fleet):
 async def test_a_request_may_come_in_any_pieces(fleet):
     router, worker = await fleet()
     chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in BODY) + b"0\r\nx-trailer: 1\r\n\r\n"
-    sent, rng = b"POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" + chunks, random.Random(0)
+    sent, rng = (
+        b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n" + chunks,
+        random.Random(0),
+    )
     async with router.raw() as (reader, writer):
         for _ in range(5):
             rest = sent

@@ -1,5 +1,6 @@
 """Which routes reach an engine, and how those outside OpenAI's API are placed and kept to their tenant."""
 
+import asyncio
 import json
 
 import aiohttp
@@ -10,9 +11,10 @@ from router.config.access import Access, TenantSpec
 from router.config.schema import ModelSpec, PoolSpec
 from router.config.web_addresses import route_path
 from router.prompts.stored import stored_use
+from router.proxy.relay import HOLD_S
 from router.proxy.routes import AllowedRoutes
 from router.scheduling.request import NO_USE
-from tests.support.stand_in import StandIn, live_router
+from tests.support.stand_in import StandIn, live_router, open_stream, sse, warm
 from tests.support.traffic import words
 from worker.protocol.errors import RequestError, SetupError
 from worker.protocol.hashing import unpack_tokens
@@ -158,3 +160,49 @@ async def test_tenants_are_apart_on_the_native_routes(enter, renderer):
     engine.received.clear()
     assert {(await router.post(body, path, headers=A)).status for path, body in shared} == {400}
     assert engine.received == []
+
+
+@pytest.mark.parametrize("path", ["/generate", "/inference/v1/generate"])
+async def test_an_engine_that_drops_the_salt_on_a_native_route_serves_no_tenant_there(enter, renderer, path):
+    engine = await enter(NativeEngine(obeys_salt=False))
+    router = await enter(live_router([engine], renderer, access=TENANTS))
+    reply = await router.post({"text": "a", "token_ids": [1]}, path, headers=A)
+    assert (reply.status, b"cannot_isolate" in reply.data) == (403, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "event"),
+    [
+        ("/generate", {"text": "a", "meta_info": {"prompt_tokens": 7, "completion_tokens": 1, "cached_tokens": 0}}),
+        ("/inference/v1/generate", {"choices": [{"token_ids": [5]}], "usage": {"prompt_tokens": 7}}),
+    ],
+)
+async def test_a_native_stream_is_judged_counted_and_not_held_back(enter, renderer, path, event):
+    engines = [await enter(NativeEngine()) for _ in range(2)]
+    router = await enter(live_router(engines, renderer))
+    text = words(1, 100)
+    token_ids = unpack_tokens(renderer.completion({"prompt": text})[0].tokens).tolist()
+    holder, other = await warm(router, {"prompt": text}, *engines)
+    counted_tokens = (await router.admin("/stats"))["prompt_tokens"]
+    seen = asyncio.Event()
+
+    async def erring(request):
+        response = await open_stream(request)
+        await response.write(sse({"error": {"message": "out of memory", "code": 500}}, b"[DONE]"))
+        return response
+
+    async def streaming(request):
+        response = await open_stream(request)
+        await response.write(sse(event))
+        await seen.wait()
+        await response.write(sse(b"[DONE]"))
+        return response
+
+    holder.answer = erring
+    other.answer = streaming
+    body = {"text": text, "token_ids": token_ids, "stream": True}
+    async with asyncio.timeout(HOLD_S / 2), router.session.post(router.url + path, json=body) as reply:
+        assert await reply.content.readuntil(b"\n\n") == sse(event)
+        seen.set()
+        assert await reply.read() == sse(b"[DONE]")
+    assert (len(holder.received), (await router.admin("/stats"))["prompt_tokens"]) == (1, counted_tokens + 7)
