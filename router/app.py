@@ -29,6 +29,7 @@ from .dispatch.owners import Owners
 from .fleet.control import Control
 from .fleet.feeds.leases import Leases
 from .fleet.fleet import Fleet
+from .fleet.model_lookups import ModelLookups
 from .fleet.pools import Pools, RendererSource
 from .fleet.readiness import Readiness
 from .fleet.runner import FleetRunner
@@ -212,7 +213,9 @@ class App:
         salt_checks = SaltChecks(self.fleet, self.control)
         stack.callback(salt_checks.close)
         core = Dispatcher(self.fleet, self.placer, self.tenants, self.log, learners, self.aliases.of)
-        self.dispatcher = LiveDispatcher(core, Owners(self.placer, self.stored_ids), salt_checks)
+        lookups = ModelLookups(self.fleet, self.control)
+        stack.callback(lookups.close)
+        self.dispatcher = LiveDispatcher(core, Owners(self.placer, self.stored_ids), salt_checks, lookups)
 
     def _sources(self) -> list[int]:
         return source_digests(tuple(route.plan.spec for route in self.fleet.routes.values()))

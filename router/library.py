@@ -157,7 +157,7 @@ class EmbeddedRouter:
         self._routes = AllowedRoutes(settings.extra_paths)
         self._worker_api_key = settings.worker_api_key
 
-    def abandon(self, url: str) -> None:
+    def abandon(self, url: str, paused: bool) -> None:
         """The connections are the program's."""
 
     def stats(self) -> ProxyStats:

@@ -51,7 +51,7 @@ def setup_notices(members: Collection[Member]) -> Iterator[Notice]:
             "Give it the workers' key as --worker-api-key."
         )
         yield Notice("worker_key", "warning", "Workers want an API key", text)
-    shared_ids = sorted({member.name for member in members if member.namesake_url and member.has_given_id})
+    shared_ids = sorted({member.naming.name for member in members if member.naming.problem})
     if shared_ids:
         text = f"More than one worker is called {_named(shared_ids)}. Give each its own --id."
         yield Notice("duplicate_id", "warning", "Workers share an id", text)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from worker.protocol.errors import RequestError
 from worker.rendering.chat import GENERATING_PATHS
 
+from ..fleet.model_lookups import ModelLookups
 from ..fleet.salt_checks import SaltChecks
 from ..scheduling.request import NO_USE, StoredId, TokenizedRequest
 from .attempt import Attempt
@@ -23,8 +24,11 @@ from .restrictions import Restrictions
 class LiveDispatcher:
     """Implements `Dispatching`. A router has one, however many processes serve its port."""
 
-    def __init__(self, core: Dispatcher, owners: Owners, salt_checks: SaltChecks) -> None:
+    def __init__(
+        self, core: Dispatcher, owners: Owners, salt_checks: SaltChecks, lookups: ModelLookups | None = None
+    ) -> None:
         self.core = core
+        self.lookups = lookups
         self.owners = owners
         self.salt_checks = salt_checks
         self.timer = QueueTimer(core.queue)
@@ -49,13 +53,15 @@ class LiveRequest:
         self._settled: asyncio.Future[None] | None = None
 
     async def next(self, tokenized: TokenizedRequest) -> "LiveAttempt":
-        if self.needs_checks(tokenized):
+        if self._is_new and self._lacks_model(tokenized):
+            await self._look_for_model(tokenized)
+        if self._is_restricted(tokenized):
             await self._keep_tenants_apart(tokenized)
         return self.next_now(tokenized) or await self.wait()
 
     def needs_checks(self, tokenized: TokenizedRequest) -> bool:
         """Whether `next` may have to wait before it joins the queue."""
-        return self._is_new and (self._core.caller.isolated or tokenized.traits.stored != NO_USE)
+        return self._is_restricted(tokenized) or (self._is_new and self._lacks_model(tokenized))
 
     def next_now(self, tokenized: TokenizedRequest) -> "LiveAttempt | None":
         """None if the request is held. Then `wait` gives its attempt."""
@@ -89,6 +95,21 @@ class LiveRequest:
         self._outcome = outcome
         if self._settled and not self._settled.done():
             self._settled.set_result(None)
+
+    def _is_restricted(self, tokenized: TokenizedRequest) -> bool:
+        return self._is_new and (self._core.caller.isolated or tokenized.traits.stored != NO_USE)
+
+    def _lacks_model(self, tokenized: TokenizedRequest) -> bool:
+        lookups = self._dispatcher.lookups
+        return lookups is not None and lookups.is_unknown(tokenized.traits.model)
+
+    async def _look_for_model(self, tokenized: TokenizedRequest) -> None:
+        """The request was hashed as the base model's, whose blocks an adapter cannot hit."""
+        assert self._dispatcher.lookups is not None
+        self._core.describe(tokenized)
+        await self._dispatcher.lookups.look_again()
+        if not self._lacks_model(tokenized):
+            tokenized.set_unmatched()
 
     async def _keep_tenants_apart(self, tokenized: TokenizedRequest) -> None:
         dispatcher, request, traits = self._dispatcher, self._core, tokenized.traits

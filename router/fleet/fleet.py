@@ -13,7 +13,7 @@ from ..scheduling.worker_view import WorkerView
 from .catalog import Catalog, catalog_of
 from .lifecycle import Event
 from .member import Member
-from .names import settle_names
+from .namesakes import settle_names
 from .pool import Pool
 from .route import Route
 from .token_source import Verdict

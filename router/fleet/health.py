@@ -42,6 +42,9 @@ class HealthListener(Protocol):
     def member_frozen(self, member: Member) -> None:
         """Its host has given no sign of life for several checks in a row."""
 
+    def member_paused(self, member: Member) -> None:
+        """Called at each check that finds it asleep or paused."""
+
     def has_worker_at(self, url: str) -> bool: ...
 
     async def warm_up(self, member: Member) -> None:
@@ -84,6 +87,8 @@ class HealthCheck:
                 self._note_silence(error)
             else:
                 self._silent_s = 0.0
+                if await self._pause.reason():
+                    self._listener.member_paused(self._member)
             await asyncio.sleep(UNREADY_INTERVAL_S)
 
     def _note_silence(self, error: Exception) -> None:
@@ -106,6 +111,8 @@ class HealthCheck:
         if self._may_be_pause(error):
             problem = f"its {self._member.profile.health_path} answers 503: it is paused, stopping or unhealthy"
             self._listener.check_failed(self._member, Event.CHECK_PAUSED, problem)
+            if not self._member.is_leaving:  # then it is stopping, and will finish its requests
+                self._listener.member_paused(self._member)
             return
         if self._last_check_failed:
             event = Event.CHECK_FAILED_AGAIN
@@ -138,6 +145,7 @@ class HealthCheck:
         if reason := await self._pause.reason():
             member.refresh_view()
             self._listener.check_failed(member, Event.CHECK_PAUSED, reason)
+            self._listener.member_paused(member)
             if self._identity() != before:
                 self._listener.member_changed(member)
             return

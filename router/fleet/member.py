@@ -7,7 +7,6 @@ from typing import Literal
 from yarl import URL
 
 from worker.engines import EngineProfile, profile_of
-from worker.net.http import join_host_port
 from worker.protocol.feed import Announcement, FeedPosition, Status
 
 from ..scheduling.index import BlockIndex
@@ -17,6 +16,7 @@ from .discovery.endpoints import Presence
 from .feed_lag import MAX_LAG_S, FeedLag
 from .lifecycle import Event, Lifecycle, ShownState, State
 from .model_list import ModelCards, ModelList
+from .naming import Naming
 from .pool import Pool, TokenizationProfile
 from .token_source import Facts, TokenSource, Verdict, choose_source
 
@@ -41,8 +41,7 @@ class Member:
         self.rank = rank
         self.view = WorkerView("", address)
         self.listed = ModelList()
-        self.name = ""  # its `--id`, or else its host and port. The view's id adds what it takes to be unique
-        self.namesake_url: str | None = None  # of another worker that has the same name
+        self.naming = Naming()
         self.announcement: Announcement | None = None
         self.positions: deque[FeedPosition] = deque(maxlen=KEPT_POSITIONS)  # from health checks, oldest first
         self.feed_url: str | None = None  # a sidecar's
@@ -54,7 +53,6 @@ class Member:
         self.tokens = TokenSource("none", TokenizationProfile(None, self.profile))
         self._lifecycle = Lifecycle()
         self._kv_cache = self.view.kv_cache
-        self._unique_name = ""
         self._is_last_resort = False  # whether its model has no sound worker
         self._sidecar_seen = False
         self._sidecar_is_gone = False  # it has answered before, and now nothing listens on its port
@@ -136,17 +134,6 @@ class Member:
         return self.listed.cards
 
     @property
-    def has_given_id(self) -> bool:
-        """Whether its name is one that it gives itself, and not its address."""
-        return bool(self.positions or self.announcement)
-
-    @property
-    def ids(self) -> list[str]:
-        """Its id, and those that it has had, or would have, with or without a worker of the same name."""
-        plain = [self._id_of(self.name)] if self.has_given_id else []
-        return list(dict.fromkeys([self.view.id, self._id_of(self._unique_name), *plain]))
-
-    @property
     def needs_key(self) -> bool:
         """Whether the router cannot tell which models it serves, for lack of its API key."""
         return self.listed.refusal in (401, 403) and self.models is None
@@ -197,9 +184,7 @@ class Member:
 
     @property
     def problems(self) -> list[str]:
-        found = [self._health_problem, self._refusal_problem]
-        if self.namesake_url and self.has_given_id:
-            found.append(f"the worker at {self.namesake_url} also has the id {self.name!r}: give each its own --id")
+        found = [self._health_problem, self._refusal_problem, self.naming.problem]
         if not self.serves(self.pool.model or None):
             found.append(f"it serves {', '.join(self.models or ())}, and not {self.pool.model}")
         found += [self.tokens.problem, self.feed_problem, self._coverage_problem, self._warmup_problem]
@@ -212,16 +197,13 @@ class Member:
 
     def is_called(self, name: str) -> bool:
         """Whether an operator may mean this member by `name`: an id, with or without a rank, or an address."""
-        id_without_rank = self.view.id.rpartition("/")[0] if self.ranks > 1 else self.view.id
         urls = (self.url, self.address, self.url.partition("://")[2])
-        if self.has_given_id and name == self.name:
-            return True
-        return name in (self.view.id, id_without_rank) or name.rstrip("/") in urls
+        return self.naming.is_called(name) or name.rstrip("/") in urls
 
     def fits(self, pool: Pool) -> bool:
         """False once an address that a lease named has passed to a worker whose id is not of that pool."""
         leases = pool.spec.leases
-        return leases is None or not self.has_given_id or self.name.startswith(leases.id_prefix)
+        return leases is None or not self.naming.is_given or self.naming.name.startswith(leases.id_prefix)
 
     def serves(self, model: str | None) -> bool:
         if model is None or self.models is None or model in self.models:
@@ -236,19 +218,18 @@ class Member:
         self.refresh_view()
 
     def note_namesake(self, url: str | None) -> None:
-        if url == self.namesake_url:
-            return
-        if url and self.has_given_id and not self.namesake_url:
-            log.warning("the workers at %s and %s both have the id %r", self.url, url, self.name)
-        self.namesake_url = url
-        self._refresh_id()
+        naming = self.naming
+        if url and naming.is_given and not naming.namesake_url:
+            log.warning("the workers at %s and %s both have the id %r", self.url, url, naming.name)
+        naming.namesake_url = url
+        self.view.id = naming.id
 
     def set_last_resort(self, is_last_resort: bool) -> None:
         self._is_last_resort = is_last_resort
 
     def apply_drains(self, drained_ids: set[str]) -> None:
         """A drain holds whether or not the worker shared its id when it was drained."""
-        drained = not drained_ids.isdisjoint(self.ids)
+        drained = not drained_ids.isdisjoint(self.naming.ids)
         self._lifecycle.handle(Event.DRAINED if drained else Event.UNDRAINED)
 
     def tick(self, now_s: float) -> None:
@@ -414,7 +395,9 @@ class Member:
 
     def refresh_view(self) -> None:
         """Works out the view's id, headers and tokenization again, after a round of events."""
-        self._refresh_id()
+        known = self.positions[-1] if self.positions else self.announcement
+        self.naming.update(self.url, known.id if known else None, self.rank if self.ranks > 1 else None)
+        self.view.id = self.naming.id
         self.view.headers = {RANK_HEADER: str(self.rank)} if self.ranks > 1 else {}
         self.view.omits_zero_count = self.profile.omits_zero_count
         if self.pool.spec.feed_port:
@@ -428,18 +411,6 @@ class Member:
         self.positions.clear()
         self._coverage_problem = None
         self._kv_cache.forget()
-
-    def _refresh_id(self) -> None:
-        url = URL(self.url)
-        host_port = join_host_port(url.host or "", url.port or 80)
-        known = self.positions[-1] if self.positions else self.announcement
-        self.name = known.id if known else host_port
-        place = host_port + url.raw_path.rstrip("/")
-        self._unique_name = place if self.name == host_port else f"{self.name}@{place}"
-        self.view.id = self._id_of(self._unique_name if self.namesake_url else self.name)
-
-    def _id_of(self, name: str) -> str:
-        return f"{name}/{self.rank}" if self.ranks > 1 else name
 
     def _choose_token_source(self) -> None:
         pool = self.pool

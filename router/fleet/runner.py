@@ -4,6 +4,7 @@ import asyncio
 import bisect
 import logging
 import time
+import weakref
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -27,13 +28,15 @@ log = logging.getLogger("warmroute.fleet")
 
 SETTLE_S = 3.0
 TICK_S = 1.0
+PAUSE_GRACE_S = 3.0
 
 
 class FleetRunner:
     """Adds and removes members as the pools find them, and runs their tasks. It implements `HealthListener`.
 
     All its tasks run in `tasks`, so a bug in any of them ends the router and does not leave it blind.
-    `warm` is awaited before a worker gets clients' requests. `abandon` gives up on the requests in flight to a URL.
+    `warm` is awaited before a worker gets clients' requests. `abandon` gives up on the requests in flight to a URL,
+    and is told whether that is because the worker is paused.
     """
 
     def __init__(
@@ -45,7 +48,7 @@ class FleetRunner:
         pools: Pools,
         tasks: asyncio.TaskGroup,
         warm: Callable[[Member], Awaitable[None]],
-        abandon: Callable[[str], None],
+        abandon: Callable[[str, bool], None],
     ) -> None:
         self.fleet = fleet
         self.pools = pools
@@ -58,6 +61,7 @@ class FleetRunner:
         self._tasks: dict[Member, list[asyncio.Task[None]]] = {}
         self._checks: dict[Member, HealthCheck] = {}
         self._departed: set[asyncio.Task[None]] = set()  # each watches a worker that has left with requests running
+        self._stuck_since_s: weakref.WeakKeyDictionary[Member, float] = weakref.WeakKeyDictionary()
         self._reconciling: asyncio.TimerHandle | None = None
         self._ticker = tasks.create_task(self._tick())
 
@@ -184,12 +188,26 @@ class FleetRunner:
     def member_frozen(self, member: Member) -> None:
         """Abandons its requests if it has left, or another worker could take them. Otherwise it may yet finish."""
         if member not in self._checks or self.fleet.has_substitute(member):
-            self._abandon(member.url)
+            self._abandon(member.url, False)
+
+    def member_paused(self, member: Member) -> None:
+        """Its waiting requests go elsewhere, once another worker has been there for a while to take them.
+
+        So a fleet that is paused and resumed as a whole, as for new weights, keeps every request where it is.
+        """
+        if not self.fleet.has_substitute(member):
+            self._stuck_since_s.pop(member, None)
+            return
+        now_s = time.monotonic()
+        since_s = self._stuck_since_s.setdefault(member, now_s)
+        if member.view.in_flight and now_s - since_s >= PAUSE_GRACE_S:
+            self._abandon(member.url, True)
 
     def has_worker_at(self, url: str) -> bool:
         return url in self.fleet.members
 
     async def warm_up(self, member: Member) -> None:
+        self._stuck_since_s.pop(member, None)
         self.fleet.regroup_soon()
         await self._warm(member)
 

@@ -135,6 +135,7 @@ class NewCatalog(_Message):
 
 class Abandon(_Message):
     url: str
+    paused: bool
 
 
 ToServing = Opened | Attempted | Answer | Refused | Configure | NewCatalog | Abandon

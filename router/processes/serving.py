@@ -80,7 +80,7 @@ class ServingProcess:
         while True:
             order = await self._orders.get()
             if isinstance(order, messages.Abandon):
-                proxy.abandon(order.url)
+                proxy.abandon(order.url, order.paused)
                 continue
             self._note_limits(order.settings)
             control.set_secrets(None, order.settings.worker_api_key)

@@ -68,8 +68,8 @@ class Supervisor:
         self._broadcast(self._configure)
         server_context(settings.tls_cert, settings.tls_key)
 
-    def abandon(self, url: str) -> None:
-        self._broadcast(Abandon(url))
+    def abandon(self, url: str, paused: bool) -> None:
+        self._broadcast(Abandon(url, paused))
 
     def stats(self) -> ProxyStats:
         refusals = sum((Counter(link.stats.refusals) for link in self._links), Counter(self._retired.refusals))

@@ -93,7 +93,7 @@ class Exchange:
         try:
             await self._attempt(attempt, facts)
         except UpstreamError as error:
-            facts.breakage = Breakage(str(error), error.unreachable, error.timed_out)
+            facts.breakage = Breakage(str(error), error.unreachable, error.timed_out, 503 if error.busy else None)
         except FailedReplyError as error:
             self._failure = error.failure
             facts.breakage = Breakage(str(error), named_status=error.failure.status)

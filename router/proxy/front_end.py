@@ -41,8 +41,8 @@ class FrontEnd(Protocol):
     def configure(self, settings: ProxySettings) -> None:
         """Raises SetupError for a certificate that it cannot use, after it has taken the rest."""
 
-    def abandon(self, url: str) -> None:
-        """Gives up on the requests to a worker that has gone silent."""
+    def abandon(self, url: str, paused: bool) -> None:
+        """Gives up on the requests to a worker that has gone silent, or on those that wait in a `paused` one."""
 
     def stats(self) -> ProxyStats: ...
 

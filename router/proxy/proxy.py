@@ -71,8 +71,8 @@ class Proxy:
         if self._tls and settings.tls_cert:
             load_certificate(self._tls, settings.tls_cert, settings.tls_key)
 
-    def abandon(self, url: str) -> None:
-        self._transport.abandon(url)
+    def abandon(self, url: str, paused: bool) -> None:
+        self._transport.abandon(url, paused)
 
     def stats(self) -> ProxyStats:
         return ProxyStats(dict(self.server.refusals), self._memory.held_bytes)

@@ -144,7 +144,7 @@ class Controller:
         if not ids and (drained or worker not in self._store.state.drained):
             raise RequestError(f"no worker has the id or URL {worker!r}: see /workers", status=404, param="worker")
         ids = ids or [worker]  # a drained worker that has left the fleet can still be undrained
-        changed = ids if drained else [*ids, *(each for member in members for each in member.ids)]
+        changed = ids if drained else [*ids, *(each for member in members for each in member.naming.ids)]
         async with self._changing(revisions=False):
             await self._store.change(partial(states.set_drained, worker_ids=changed, drained=drained), must_last=True)
         return ids

@@ -100,6 +100,13 @@ class TokenizedRequest:
         for each in (self, *self.variants.values()):
             each.traits = traits
 
+    def set_unmatched(self) -> None:
+        """For a request whose hashes have turned out wrong. It then matches no block, and no hit is predicted."""
+        for each in {self, *self.variants.values()}:
+            each.root = xxh3_64_intdigest(b"unmatched", each.root)
+            each.hashed = {}
+            each.true_tokens = 0
+
     def chains(self, block_size: int, hasher: Hasher = hash_chain) -> list[Chain]:
         chains = self.hashed.get(block_size)
         if chains is None:

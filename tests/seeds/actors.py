@@ -91,7 +91,7 @@ def unwarmed_runner(fleet, placer, network, leases, pools, tasks):
     async def warm(_):
         pass
 
-    return FleetRunner(fleet, placer, Control(network), leases, pools, tasks, warm, abandon=lambda _: None)
+    return FleetRunner(fleet, placer, Control(network), leases, pools, tasks, warm, abandon=lambda *_: None)
 
 
 class Router:

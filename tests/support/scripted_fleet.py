@@ -88,7 +88,14 @@ class ScriptedFleet:
         async with asyncio.TaskGroup() as tasks:
             pools = Pools(None, "engine", True, None)
             self.runner = FleetRunner(
-                self.fleet, self.placer, self, self.leases, pools, tasks, warm, self.abandoned.append
+                self.fleet,
+                self.placer,
+                self,
+                self.leases,
+                pools,
+                tasks,
+                warm,
+                lambda url, _: self.abandoned.append(url),
             )
             try:
                 yield self

@@ -28,8 +28,9 @@ Sink = Callable[[bytes], bool]
 class UpstreamError(Exception):
     """The worker could not be reached, or broke off its reply."""
 
-    def __init__(self, message: str, *, unreachable: bool = False, timed_out: bool = False) -> None:
+    def __init__(self, message: str, *, unreachable: bool = False, timed_out: bool = False, busy: bool = False) -> None:
         super().__init__(message)
+        self.busy = busy  # it would not have started the request, and is not at fault
         self.unreachable = unreachable
         self.timed_out = timed_out
 
@@ -130,6 +131,7 @@ class _WorkerConnection(asyncio.Protocol):
         self.url = url
         self.reply: Reply | None = None
         self.deadline_s = math.inf
+        self.may_move = False  # its request may go to another worker, and has made no progress here
         self.transport: asyncio.Transport
         self._owner = owner
         self._parser = httptools.HttpResponseParser(self)
@@ -199,15 +201,16 @@ class _WorkerConnection(asyncio.Protocol):
 
     def note_progress(self) -> None:
         """A WebSocket may be silent while its user is, so it gets the longer timeout."""
+        self.may_move = False
         if not self._paused:
             limits = self._owner.limits
             timeout_s = limits.reply_timeout_s if self._has_switched else limits.stall_timeout_s
             self.deadline_s = self._owner.now_s + timeout_s
 
-    def drop(self, reason: str, *, timed_out: bool = False) -> None:
+    def drop(self, reason: str, *, timed_out: bool = False, busy: bool = False) -> None:
         self._owner.forget(self)
         if self.reply and not self.reply.ended:
-            self._error = UpstreamError(reason, timed_out=timed_out)
+            self._error = UpstreamError(reason, timed_out=timed_out, busy=busy)
             if self._waiter and not self._waiter.done():
                 self._waiter.set_exception(self._error)
         self.reply = self._sink = self._waiter = self._on_pause = None
@@ -377,10 +380,16 @@ class Transport:
             self.idle.pop(connection.url, None)
             self._addresses.pop(connection.url, None)
 
-    def abandon(self, url: str) -> None:
-        """The worker has gone silent, so its requests need not wait out their timeouts."""
+    def abandon(self, url: str, paused: bool) -> None:
+        """The worker is silent or `paused`, so its requests need not wait out their timeouts.
+
+        A paused one keeps its jobs and the replies that have begun, which only it can finish.
+        """
         for connection in [each for each in self.connections if each.url == url]:
-            connection.drop("it has gone silent", timed_out=True)
+            if not paused:
+                connection.drop("it has gone silent", timed_out=True)
+            elif connection.reply and connection.may_move:
+                connection.drop("it is paused", busy=True)
 
     async def send(
         self, url: str, method: str, target: str, headers: Headers, body: bytes, timeout_s: float, *, once: bool = False
@@ -402,13 +411,14 @@ class Transport:
             if connection is None or not reused:
                 connection = await self._connect(url, address)
             reply = connection.send(head, body, timeout_s, may_switch=method == "GET" and "Upgrade" in headers)
+            connection.may_move = not once
             try:
                 await connection.wait(None)
                 return reply
             except UpstreamError as error:
                 reply.close()
                 # A worker may close an idle connection just as it is reused, which is no fault.
-                if not reused or reply.size_bytes or error.timed_out:
+                if not reused or reply.size_bytes or error.timed_out or error.busy:
                     raise
                 connection = None
             except asyncio.CancelledError:

@@ -9,7 +9,7 @@ def settle_names(members: Iterable[Member]) -> None:
     """Gives each worker that shares its name with another an id of its own, which every router works out alike."""
     by_name: dict[str, list[Member]] = {}
     for member in members:
-        by_name.setdefault(member.name, []).append(member)
+        by_name.setdefault(member.naming.name, []).append(member)
     for namesakes in by_name.values():
         urls = _clashing_urls(namesakes)
         for member in namesakes:
@@ -25,6 +25,6 @@ def _clashing_urls(namesakes: list[Member]) -> list[str]:
     urls: dict[str, str] = {}  # one for each process, which may be reached by two URLs
     for member in namesakes:
         is_serving = member.state == "ready" and not member.is_leaving
-        if member.rank == 0 and (is_serving or member.namesake_url or not member.has_given_id):
+        if member.rank == 0 and (is_serving or member.naming.namesake_url or not member.naming.is_given):
             urls[member.positions[-1].epoch if member.positions else member.url] = member.url
     return sorted(set(urls.values())) if len(set(urls.values())) > 1 else []
