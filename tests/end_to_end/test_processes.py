@@ -17,18 +17,19 @@ from tests.support.processes import Router, free_port
 from tests.support.rollouts import model, pool, steady_load, write_fleet
 from tests.support.stand_in import StandIn, failing, loopback, until
 from tests.support.traffic import words
+from tests.support.websockets import echo
 
 
 class Processes:
     def __init__(self, router, session):
-        self.router, self._session = router, session
+        self.router, self.session = router, session
 
     @property
     def serving(self):
         return sorted(psutil.Process(self.router.process.pid).children(), key=lambda each: each.pid)
 
     async def post(self, body, **headers):
-        async with self._session.post(f"{self.router.url}/v1/completions", json=body, headers=headers) as reply:
+        async with self.session.post(f"{self.router.url}/v1/completions", json=body, headers=headers) as reply:
             await reply.read()
             return reply
 
@@ -44,7 +45,7 @@ class Processes:
             other.resume()
 
     async def _is_ready(self):
-        async with self._session.get(f"{self.router.url}/readiness") as reply:
+        async with self.session.get(f"{self.router.url}/readiness") as reply:
             return reply.status == 200
 
     async def shows(self, path, condition):
@@ -87,6 +88,13 @@ async def test_they_share_sessions_prefixes_load_and_statistics(two, request, sh
     await fleet.shows("/stats", lambda s: (s["requests"]["served"], s["prompt_tokens"], s["routers"]) == (3, 300, 1))
     await fleet.shows("/stats", lambda stats: stats["unrendered_requests"] == {"/v1/completions": 3})
     assert fleet.router.record(first)["outcome"] == "served"
+
+    for worker in workers:
+        worker.answer = echo
+    async with fleet.session.ws_connect(f"{fleet.router.url}/v1/realtime") as socket:
+        assert await socket.receive_str() == "hello"
+        await fleet.shows("/workers", lambda found: sum(worker["in_flight"] for worker in found["workers"]) == 1)
+    await fleet.shows("/stats", lambda stats: stats["requests"]["served"] == 4)
 
     gate = hold_streams(*workers)
     streams = [asyncio.create_task(fleet.post({"prompt": words(seed, 9), "stream": True})) for seed in range(6)]

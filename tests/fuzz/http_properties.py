@@ -19,6 +19,7 @@ from router.proxy.http.transport import Transport, UpstreamError
 from worker.protocol.errors import RequestError
 
 LIMITS = Limits(max_body_bytes=500, max_held_bytes=2000)
+TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 ODD_LINES = [
     *b"Content-Length: 0|Content-Length: 3|Content-Length: 0003|Content-Length: 99999999999999999999".split(b"|"),
     *b"Transfer-Encoding: chunked|Transfer-Encoding: gzip, chunked|Transfer-Encoding: |Host: a|Host: \xff".split(b"|"),
@@ -195,7 +196,7 @@ async def _fetch(transport, method):
 async def _call(data, method, in_pieces):
     """The status and the body, or None for a broken reply."""
     memory = BodyMemory(LIMITS.max_held_bytes)
-    transport = Transport(LIMITS, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), memory)
+    transport = Transport(LIMITS, TLS, memory)
     wires = []
 
     async def connect(make_protocol, *_, **__):

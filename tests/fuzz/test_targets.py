@@ -7,6 +7,10 @@ import pytest
 from tests.fuzz.targets import TARGETS
 
 FINDINGS = {
+    "a_refusal_after_an_offer_of_http_2": (
+        "http_server",
+        b"GET /refused HTTP/1.1\r\nHost: a\r\nConnection: upgrade\r\nUpgrade: h2c\r\n\r\n",
+    ),
     "a_spare_blank_line": (
         "stream",
         b'data: {"choices":[],"usage":{"prompt_tokens":1,"completion_tokens":1}}\n\n\n' * 9,

@@ -82,16 +82,19 @@ class Connection(asyncio.Protocol):
             self._receive(data)
             return
         self._framing_bytes += len(data)
+        after_offer = None
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            self._take_upgrade(data[upgrade.args[0] :])
+            after_offer = data[upgrade.args[0] :]
         except httptools.HttpParserCallbackError as error:
             if not isinstance(error.__context__, RequestError):
                 raise
             self._refuse(error.__context__)
         except httptools.HttpParserError as error:
             self._refuse(RequestError(f"the request is not valid HTTP/1.1: {error}"))
+        if after_offer is not None:  # not in the handler above, whose exception would replace a refusal's context
+            self._take_upgrade(after_offer)
         if self._framing_bytes > MAX_HEAD_BYTES:
             self._refuse(head_too_large())
 
