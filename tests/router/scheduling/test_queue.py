@@ -130,3 +130,42 @@ def test_between_passes_freed_room_goes_to_the_first_in_line_that_is_still_there
     line.finish(line.outcomes[0].active)
     line.queue.release_fronts(line.now_s)
     assert (list(line.outcomes), len(line.queue)) == ([0, 2], 1)
+
+
+def test_a_lower_class_that_has_aged_gets_one_turn_in_four():
+    line = Line()
+    line.submit("running", 4000)
+    for number in range(3):
+        line.submit(f"batch{number}", 4000, Priority.BATCH)
+    line.now_s = 60
+    for number in range(7):
+        line.submit(f"standard{number}", 4000)
+    while line.queue:
+        line.end(list(line.outcomes)[-1])
+    assert "".join(name[0] for name in line.outcomes) == "rsssbsssbsb"
+
+
+def test_one_release_sends_all_that_fit_and_gives_up_on_all_that_lost_their_workers():
+    def workers(now_s):
+        if now_s > 1:
+            raise RequestError("no worker", status=503, code="no_worker")
+        return line.placer.workers
+
+    line = Line(capacity_tokens=12_000)
+    line.submit("running", 12_000)
+    for number in range(160):
+        line.submit(number, 100, workers=workers)
+    line.end("running")
+    assert 80 < len(line.outcomes) < 130
+    for line.now_s in (2, 2.3, 18, 18.3):
+        line.queue.release(line.now_s)
+    assert (len(line.outcomes), len(line.queue)) == (161, 0)
+
+
+def test_an_exception_ends_one_held_request_with_500_and_the_others_go_on():
+    line = Line()
+    line.submit("running", 4000)
+    line.submit("faulty", 3000, workers=lambda now_s: 1 / 0 if now_s else line.placer.workers)
+    line.submit("sound", 4000)
+    line.end("running")
+    assert (line.outcomes["faulty"].status, type(line.outcomes["sound"])) == (500, Placed)

@@ -1,0 +1,68 @@
+"""A request in the hold queue, and what it leaves with."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from worker.protocol.errors import RequestError
+
+from .cost import Candidate
+from .placer import Decision
+from .request import Priority, TokenizedRequest
+from .traffic_split import Sample, TrafficSplit
+from .worker_view import InFlightRequest, WorkerView
+
+
+class Placed(Struct):
+    """A request that has left the queue, with its load reserved."""
+
+    decision: Decision
+    active: InFlightRequest
+    sample: Sample | None
+
+
+class QueueEntry:
+    """`workers` gives those that may take the request now. `settle` is called once, with the outcome.
+
+    Both are given the time.
+    """
+
+    __slots__ = (
+        "arrival_s",
+        "candidate",
+        "decided_s",
+        "due_s",
+        "holds",
+        "overtakes",
+        "priority",
+        "request",
+        "settle",
+        "split",
+        "start_s",
+        "stranded_s",
+        "tenant",
+        "tenant_rank",
+        "workers",
+    )
+
+    def __init__(
+        self,
+        request: TokenizedRequest,
+        priority: Priority,
+        workers: Callable[[float], Sequence[WorkerView]],
+        settle: Callable[[Placed | RequestError, float], None],
+        split: TrafficSplit | None = None,
+    ) -> None:
+        self.split = split
+        self.holds = False  # whether its policy does
+        self.request = request
+        self.tenant = request.traits.tenant
+        self.priority = priority
+        self.workers = workers
+        self.settle = settle
+        self.arrival_s = self.due_s = self.decided_s = 0.0
+        self.start_s: float | None = None  # when it may go, once it fits
+        self.stranded_s: float | None = None  # since when no worker has been ready for it
+        self.tenant_rank = 0  # how many requests its tenant would have on workers, once this one's turn has come
+        self.overtakes = False  # whether fairness has put it ahead of a request that was due long before it
+        self.candidate: Candidate  # of the worker that it waits for
