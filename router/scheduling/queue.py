@@ -6,8 +6,8 @@ still change its worker, and a cheap one can pass a long one.
 
 import logging
 import math
-from collections import Counter, deque
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
 
 from worker.protocol.errors import RequestError
 
@@ -18,7 +18,7 @@ from .fairness import Fairness
 from .placer import Decision, Placer, redirected
 from .queue_entry import Placed, QueueEntry
 from .request import Priority
-from .waiting import Waiting
+from .waiting import Front, LaneKey, Waiting
 from .worker_view import WorkerView
 
 __all__ = ["HoldQueue", "Placed", "QueueEntry"]
@@ -34,9 +34,11 @@ CLASS_S = 30.0  # and by this for each priority class below the first
 PREFIX_WAIT_S = 10.0  # the longest wait for a cached prefix, beyond the time to compute it on a worker that has room
 NO_WORKER_WAIT_S = 15.0
 RESERVE_AFTER_S = 10.0  # past its due time
-RECONSIDER_S = 0.25
+RECONSIDER_S = 0.25  # how often a held request's worker is chosen again
+FRONT = 16  # the requests that a pass considers for each worker
+RECONSIDER_SHARE = 0.25  # or after this share of its wait so far, if it is overdue or not first in line
+LATEST_RECONSIDER_S = 2.0
 RECONSIDERED_REQUESTS = 64  # in one pass
-CONSIDERED_PER_WORKER = 16
 
 
 class HoldQueue:
@@ -53,6 +55,7 @@ class HoldQueue:
         self._next_start_s = math.inf
         self._fronts: dict[WorkerView, deque[QueueEntry]] = {}  # the first in line for each worker, as of the last pass
         self._reconsidered = 0  # in the present release
+        self._searched: dict[LaneKey, tuple[int, float]] = {}  # its worker's requests at the last search, and when
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -102,40 +105,77 @@ class HoldQueue:
             while front and (front[0] not in self._waiting or self._fits(front[0], front[0].candidate, now_s)):
                 entry = front.popleft()
                 if entry in self._waiting:
-                    worker = entry.candidate.worker
-                    self._held_s[worker] = max(0.0, self._held_s.get(worker, 0.0) - entry.candidate.own_s)
+                    self._add_held(entry.candidate.worker, -entry.candidate.own_s)
                     if not self._place(entry, now_s):
                         self._hold(entry, now_s)
         if not self._waiting:
             self._fronts = {}
 
     def _pass(self, now_s: float) -> bool:
-        """Considers the front of every lane. True if one has moved up so far that those behind it may go too."""
-        self._clear()
-        fronts = self._waiting.fronts(CONSIDERED_PER_WORKER)
-        long_lanes = {front.entries[-1]: front for front in fronts if front.rest_work is not None}
-        ahead: Counter[WorkerView] = Counter()
-        for entry in self._fairness.in_order([entry for front in fronts for entry in front.entries]):
-            if entry in self._waiting:
-                self._consider(entry, ahead, now_s)
-            if front := long_lanes.get(entry):
-                worker = front.key.worker
-                self._held_s[worker] = self._held_s.get(worker, 0.0) + (front.rest_work or 0.0) * worker.token_s
-        return not all(self._waiting.is_in_lane(last, front.key) for last, front in long_lanes.items())
+        """Considers the front of every lane. True if one has run out, so that another pass must look further.
 
-    def _consider(self, entry: QueueEntry, ahead: Counter[WorkerView], now_s: float) -> None:
-        """`ahead` counts the requests that this pass has left waiting for each worker."""
-        if ahead[entry.candidate.worker] < CONSIDERED_PER_WORKER:
-            stale = now_s - entry.decided_s >= RECONSIDER_S and self._reconsidered < RECONSIDERED_REQUESTS
-            if stale:
-                self._reconsidered += 1
-            if (stale or self._may_go(entry, now_s)) and self._place(entry, now_s):
-                return
-            if entry.stranded_s is None:
-                ahead[entry.candidate.worker] += 1
-                if entry.start_s is None:
-                    self._fronts.setdefault(entry.candidate.worker, deque()).append(entry)
-        self._hold(entry, now_s)
+        Nothing passes an overdue request. So while every worker has a line, those behind one can go nowhere.
+        """
+        self._clear()
+        all_busy = self._waiting.count_workers() >= len(self._placer.workers)
+        fronts = self._waiting.fronts(lambda first: 1 if all_busy and _is_overdue(first, now_s) else FRONT)
+        cut_short = {front.entries[-1]: front for front in fronts if front.rest_work is not None}
+        unchanged = self._unchanged(cut_short.values(), now_s)
+        positions: dict[WorkerView, int] = {}  # how many requests this pass has left waiting for each worker
+        run_out: set[WorkerView] = set()  # who is next for these is not among the fronts
+        for entry in self._fairness.in_order([entry for front in fronts for entry in front.entries]):
+            worker = entry.candidate.worker
+            position = positions.get(worker, 0)
+            if worker in run_out:
+                continue
+            if position and entry in unchanged:
+                self._add_held(worker, entry.candidate.own_s)
+                self._line_up(entry, positions)
+            elif position >= FRONT:
+                self._hold(entry, now_s)
+            else:
+                if not self._consider(entry, position, now_s):
+                    self._hold(entry, now_s)
+                    self._line_up(entry, positions)
+                if entry in cut_short and not self._waiting.is_in_lane(entry, cut_short[entry].key):
+                    run_out.add(worker)
+        for key, _, rest_work in cut_short.values():
+            self._add_held(key.worker, (rest_work or 0.0) * key.worker.token_s)
+        return bool(run_out)
+
+    def _unchanged(self, fronts: Iterable[Front], now_s: float) -> set[QueueEntry]:
+        """Those behind the first of a lane that was searched a moment ago, if its worker has no more room than then."""
+        searched = {}
+        entries: set[QueueEntry] = set()
+        for front in fronts:
+            worker = front.key.worker
+            requests, searched_s = self._searched.get(front.key, (0, -math.inf))
+            if worker.requests == requests and worker.answered_s <= searched_s and now_s < searched_s + RECONSIDER_S:
+                entries.update(front.entries[1:])
+            else:
+                searched_s = now_s
+            searched[front.key] = worker.requests, searched_s
+        self._searched = searched
+        return entries
+
+    def _consider(self, entry: QueueEntry, position: int, now_s: float) -> bool:
+        """True if the request has left the queue."""
+        if entry not in self._waiting:
+            return True
+        if self._reconsidered < RECONSIDERED_REQUESTS and _is_stale(entry, position, now_s):
+            self._reconsidered += 1
+            return self._place(entry, now_s)
+        return self._may_go(entry, now_s) and self._place(entry, now_s)
+
+    def _line_up(self, entry: QueueEntry, positions: dict[WorkerView, int]) -> None:
+        worker = entry.candidate.worker
+        if entry.stranded_s is None:
+            positions[worker] = positions.get(worker, 0) + 1
+            if entry.start_s is None:
+                self._fronts.setdefault(worker, deque()).append(entry)
+
+    def _add_held(self, worker: WorkerView, seconds: float) -> None:
+        self._held_s[worker] = max(0.0, self._held_s.get(worker, 0.0) + seconds)
 
     def _clear(self) -> None:
         self._held_s = {}
@@ -222,8 +262,8 @@ class HoldQueue:
             self._next_start_s = min(self._next_start_s, entry.start_s)
             return
         entry.start_s = None
-        self._held_s[worker] = self._held_s.get(worker, 0.0) + entry.candidate.own_s
-        if now_s - entry.due_s > RESERVE_AFTER_S:
+        self._add_held(worker, entry.candidate.own_s)
+        if _is_overdue(entry, now_s):
             self._reserved_s.setdefault(worker, entry.due_s)
         if entry.stranded_s is None and not _yields_to_peer(entry, worker):
             self._fairness.keep_room(entry)
@@ -250,6 +290,20 @@ class HoldQueue:
 
 def _may_hold(entry: QueueEntry, candidate: Candidate) -> bool:
     return entry.holds and candidate.worker.kv_cache.capacity_tokens > 0
+
+
+def _is_overdue(entry: QueueEntry, now_s: float) -> bool:
+    return now_s - entry.due_s > RESERVE_AFTER_S
+
+
+def _is_stale(entry: QueueEntry, position: int, now_s: float) -> bool:
+    """Whether to choose its worker again. The longer a request has waited, the less a moment's delay matters."""
+    since_s = now_s - entry.decided_s
+    if since_s < RECONSIDER_S:
+        return False
+    if entry.stranded_s is not None or not (position or _is_overdue(entry, now_s)):
+        return True
+    return since_s >= min(RECONSIDER_SHARE * (now_s - entry.arrival_s), LATEST_RECONSIDER_S)
 
 
 def _yields_to_peer(entry: QueueEntry, worker: WorkerView) -> bool:

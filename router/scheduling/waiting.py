@@ -3,6 +3,7 @@
 import itertools
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .queue_entry import QueueEntry
@@ -80,15 +81,21 @@ class Waiting:
         tenant = next(reversed(self._tenants_by_count[self._largest_count]))
         return next(reversed(tenant.by_class[max(tenant.by_class)]))
 
+    def count_workers(self) -> int:
+        """How many have a request waiting for them."""
+        return len({key.worker for key in self._lanes})
+
     def has_lane(self, key: LaneKey) -> bool:
         return key in self._lanes
 
     def is_in_lane(self, entry: QueueEntry, key: LaneKey) -> bool:
         return entry in self._filed and self._filed[entry].key == key
 
-    def fronts(self, length: int) -> list[Front]:
+    def fronts(self, shown: Callable[[QueueEntry], int]) -> list[Front]:
+        """`shown` gives the length of a front from its lane's first request."""
         fronts = []
         for key, lane in self._lanes.items():
+            length = shown(lane.filed[0].entry)
             first = lane.filed[:length]
             rest_work = lane.work - sum(each.work for each in first) if len(lane.filed) > length else None
             fronts.append(Front(key, [each.entry for each in first], rest_work))

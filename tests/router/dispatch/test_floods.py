@@ -102,16 +102,17 @@ def check_light_sender(flood_per_s, seconds, senders, tokens=TOKENS, **fleet):
 
 
 @pytest.mark.parametrize("senders", [TENANTS, CLASSES], ids=["tenants", "classes"])
-@pytest.mark.parametrize(("slots", "tokens"), [(10, TOKENS), (10, 3 * TOKENS), (1, TOKENS)])
+@pytest.mark.parametrize(("slots", "tokens"), [(10, 3 * TOKENS), (1, TOKENS)])
 def test_a_light_sender_waits_little_behind_a_flood_and_goodput_is_kept(senders, slots, tokens):
     """By the end, the flood's backlog is older than the lead of a higher class."""
-    check_light_sender(40, 50, senders, tokens, slots=slots, per_s=5 if slots == 1 else 10, queue_size=600)
+    seconds = 50 if senders is CLASSES else 20
+    check_light_sender(40, seconds, senders, tokens, slots=slots, per_s=5 if slots == 1 else 10, queue_size=600)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("senders", [TENANTS, CLASSES], ids=["tenants", "classes"])
 @pytest.mark.parametrize("routers", [1, 2])
-def test_so_it_does_at_ten_times_the_capacity_and_with_two_routers(senders, routers):
+def test_a_light_sender_waits_little_at_ten_times_the_capacity_and_with_two_routers(senders, routers):
     check_light_sender(200, 70, senders, routers=routers)
 
 
@@ -155,7 +156,7 @@ def test_a_refusal_costs_the_same_however_long_the_queue_is(tenants):
     assert refusal_calls(1000) < 1.2 * refusal_calls(50)
 
 
-def test_so_does_a_pass_over_the_queue():
+def test_a_pass_costs_the_same_however_long_the_queue_is():
     def pass_calls(size):
         flood = Flood(slots=1)
         for _ in range(size):

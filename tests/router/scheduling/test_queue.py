@@ -169,3 +169,17 @@ def test_an_exception_ends_one_held_request_with_500_and_the_others_go_on():
     line.submit("sound", 4000)
     line.end("running")
     assert (line.outcomes["faulty"].status, type(line.outcomes["sound"])) == (500, Placed)
+
+
+def test_a_backlog_behind_an_overdue_request_that_cannot_move_goes_to_a_new_worker():
+    line = Line()
+    line.submit("running", 4000)
+    line.submit("bound", 2500, workers=lambda _: [line.workers["A"]])
+    for number in range(40):
+        line.submit(number, 3000)
+    line.now_s = 60
+    line.queue.release(line.now_s)
+    line.add("B")
+    for line.now_s in (62, 62.3):
+        line.queue.release(line.now_s)
+    assert len(line.queue) == 1
