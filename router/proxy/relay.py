@@ -113,15 +113,15 @@ class Relay:
         """Gives the client the last reply's error, in a form that the makers' SDKs show as one."""
         error = RequestError(failure.message, status=failure.status, code="worker_failed")
         delivery, scanner = self._delivery, self._scanner
-        if scanner is None and failure.as_sent:
-            self._request.respond(delivery.reply.status, delivery.headers, failure.as_sent)
+        if scanner is None and failure.shown:
+            self._request.respond(delivery.reply.status, delivery.headers, failure.shown)
         elif scanner is None:
             error.status = 502 if failure.status == 500 else failure.status
             raise error
         else:
             self._commit()
-            is_last_event = not scanner.response or b"response.failed" in failure.as_sent
-            self.break_off(error, failure.as_sent if is_last_event else b"")
+            is_last_event = not scanner.response or b"response.failed" in failure.shown
+            self.break_off(error, failure.shown if is_last_event else b"")
 
     def break_off(self, error: RequestError, event: bytes = b"") -> None:
         """A broken reply must never look finished: it gets an error event, or else loses its connection."""

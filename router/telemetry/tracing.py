@@ -10,6 +10,7 @@ from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Reso
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanKind, StatusCode, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -44,7 +45,7 @@ class TraceStarter:
             kept_state = tracestate if len(tracestate) <= MAX_TRACESTATE_CHARS else ""
             return TraceContext(traceparent, kept_state, False, method, scheme)
         trace_id = self._ids.generate_trace_id()
-        is_sampled = self._sampler.should_sample(Context(), trace_id, "route").decision.is_sampled()
+        is_sampled = self._sampler.should_sample(Context(), trace_id, "route").decision is Decision.RECORD_AND_SAMPLE
         traceparent = f"00-{trace_id:032x}-{self._ids.generate_span_id():016x}-{is_sampled:02x}"
         return TraceContext(traceparent, "", True, method, scheme)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tests.fuzz import http_properties, mutation, properties
 from tests.support.kv_events import DIALECTS, Dialect, chain_digests, pack_batch
+from tests.support.speaking import SCRIPTS
 from worker.protocol.feed import Announcement, Load, Tier, encode_message
 from worker.publisher.log import FeedLog
 
@@ -33,6 +34,7 @@ REPLIES = [
     b"HTTP/1.1 103 Early Hints\r\nLink: a\r\n\r\nHTTP/1.0 500 Oops\r\n\r\nuntil it closes",
     b"HTTP/1.1 204 No Content\r\nContent-Length: 2\r\n\r\n{}",
     b"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n\x88\x00",
+    *(script.preamble + script.first + end for script in SCRIPTS.values() for end in (script.rest, script.error)),
 ]
 TRACE = (
     b'{"timestamp":5,"input_length":1030,"output_length":2,"hash_ids":[1,2,3]}\n'

@@ -15,7 +15,7 @@ Document = dict[str, Any]
 
 _DATA = b"data:"
 # Once there is output, an event without any of these bytes is more output, and is not parsed.
-_CHOICE_MARKS = (USAGE_MARK, DONE, b'"error"', b'_reason":"', b'_reason": "')
+_CHOICE_MARKS = (USAGE_MARK, DONE, b"error", b'_reason":"', b'_reason": "')
 _TYPED_MARKS = (USAGE_MARK, b"error", b"ping", b"message_", b".completed", b".incomplete", b".failed")
 _PREAMBLES = frozenset(
     "message_start content_block_stop response.created response.queued response.in_progress "
@@ -39,7 +39,7 @@ class Failure(Struct):
 
     status: int  # that the error names, or 500
     message: str  # the worker's own, which may quote the prompt: it is for the client alone
-    as_sent: bytes = b""  # the event or the body, if the makers' SDKs show it as a failure
+    shown: bytes = b""  # the event or the body, in a form that the makers' SDKs show as a failure, if there is one
 
 
 class StreamScanner:
@@ -118,7 +118,9 @@ class StreamScanner:
         read_bytes = 0
         for event in split_events(events):
             name, data = name_and_data(event)
-            if data and not self.failure:
+            if self.has_output and not self._is_marked(event):
+                only_pings &= not data
+            elif data and not self.failure:
                 only_pings &= self._read_event(event, name, data) == "ping"
             if self.failure:
                 events = events[:read_bytes]
@@ -211,7 +213,7 @@ def read_whole(body: bytes, usage: Usage) -> Failure | None:
     except (ValueError, RecursionError):
         return None
     if whole.status == "failed":
-        return _failure(whole.error, as_sent=body)
+        return _failure(whole.error, shown=body)
     if whole.error:
         return _failure(whole.error)
     if whole.object == "error":
@@ -234,17 +236,22 @@ def is_cut_json(body: bytes) -> bool:
 def _failure_in(event: bytes, name: str, kind: str, document: Document) -> Failure | None:
     """OpenAI's SDK raises on an `error` member, and Anthropic's on an event that is named so."""
     response = _members(document.get("response"))
-    if kind == "response.failed" or response.get("status") == "failed":
-        return _failure(response.get("error"), as_sent=event if kind == "response.failed" else b"")
+    if kind == "response.failed":
+        failure = _failure(response.get("error"))
+        shown = document | {"error": _members(response.get("error")) | {"message": failure.message}}
+        failure.shown = b"event: response.failed\ndata: " + msgspec.json.encode(shown) + b"\n\n"
+        return failure
+    if response.get("status") == "failed":
+        return _failure(response.get("error"))
     if document.get("error"):
         is_shown = name == "error" or not kind
-        return _failure(document["error"], as_sent=event if is_shown else b"")
+        return _failure(document["error"], shown=event if is_shown else b"")
     if "error" in (name, kind, document.get("object")):
         return _failure(document)
     return None
 
 
-def _failure(error: object, as_sent: bytes = b"") -> Failure:
+def _failure(error: object, shown: bytes = b"") -> Failure:
     members = _members(error)
     code = members.get("code")
     if type(code) is int and 400 <= code < 600:
@@ -253,7 +260,7 @@ def _failure(error: object, as_sent: bytes = b"") -> Failure:
         status = _STATUS_OF_NAME.get(str(code)) or _STATUS_OF_NAME.get(str(members.get("type")), 500)
     message = members.get("message") if members else error
     text = message if isinstance(message, str) and message else "the worker reported an error"
-    return Failure(status, text[:_MAX_MESSAGE_CHARS], as_sent)
+    return Failure(status, text[:_MAX_MESSAGE_CHARS], shown)
 
 
 def _parsed(data: bytes) -> Document:

@@ -31,6 +31,7 @@ from tests.support.speaking import (
     body_for,
     choice,
     saying,
+    typed,
 )
 from tests.support.stand_in import StandIn, failing, live_router, open_stream, sse, until
 from tests.support.traffic import words
@@ -128,6 +129,15 @@ async def test_a_status_that_every_worker_gives_is_passed_on_and_blames_nobody(f
     assert {(await router.post(body_for(COMPLETIONS))).status for _ in range(10)} == {status}
     assert await breakers(router, *workers) == ["closed"] * 2
     assert await metric(router, "denied_retries_total") == 0
+
+
+async def test_sglangs_failed_response_keeps_its_words_and_raises(fleet):
+    router, worker = await fleet()
+    failed = RESPONSE | {"status": "failed", "error": {"code": "invalid_prompt", "message": "too long"}}
+    worker.answer = saying("preamble", typed("response.failed", sequence_number=2, response=failed))
+    with pytest.raises(openai.APIError, match="too long") as caught:
+        await said(router, RESPONSES)
+    assert caught.value.code == "invalid_prompt"
 
 
 async def test_a_broken_responses_stream_ends_as_that_api_does(fleet):
