@@ -17,8 +17,9 @@ from ..telemetry.request_log import Outcome
 from .continuation import Continuation
 from .front_end import ProxySettings
 from .http.headers import Headers, end_to_end
+from .http.reply import Reply, UpstreamError
 from .http.request import HttpRequest
-from .http.transport import Reply, ShortageError, Transport, UpstreamError
+from .http.transport import ShortageError, Transport
 from .relay import EVENT_STREAM, Delivery, FailedReplyError, Relay
 from .reply_headers import describe_placement, hide_placement, redirect_to_router, retry_after_s
 from .websocket import model_in_query, relay_frames

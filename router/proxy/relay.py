@@ -14,8 +14,8 @@ from ..prompts.preprocessor import Prepared
 from ..prompts.stored import ids_in, ids_in_events, ids_in_start
 from ..scheduling.request import Traits
 from .http.headers import Headers
+from .http.reply import Reply, UpstreamError
 from .http.request import HttpRequest
-from .http.transport import Reply, UpstreamError
 from .transcript import Transcript
 from .usage_hider import UsageHider
 

@@ -5,8 +5,8 @@ from urllib.parse import parse_qsl
 from worker.protocol.errors import RequestError
 
 from .http.headers import Headers
+from .http.reply import Reply, UpstreamError
 from .http.request import HttpRequest
-from .http.transport import Reply, UpstreamError
 from .routes import REALTIME
 
 _CLOSE_OPCODE = 0x8

@@ -14,8 +14,9 @@ from router.config.limits import Limits
 from router.proxy.http.connection import Connection
 from router.proxy.http.headers import Headers, end_to_end, head_bytes
 from router.proxy.http.memory import BodyMemory
+from router.proxy.http.reply import UpstreamError
 from router.proxy.http.server import Server
-from router.proxy.http.transport import Transport, UpstreamError
+from router.proxy.http.transport import Transport
 from worker.protocol.errors import RequestError
 
 LIMITS = Limits(max_body_bytes=500, max_held_bytes=2000)

@@ -17,114 +17,17 @@ from ...config.limits import MAX_HEAD_BYTES, Limits
 from ...fleet.control import KEEP_ALIVE_S, describe
 from .headers import Headers, has_other_coding, head_bytes
 from .memory import SLICE_BYTES, BodyMemory
+from .reply import Reply, Sink, UpstreamError
 from .socket_budget import SocketBudget
 
-MAX_HELD_BYTES = 16 << 20
 SWEEP_S = 0.25
-
-Sink = Callable[[bytes], bool]
-
-
-class UpstreamError(Exception):
-    """The worker could not be reached, or broke off its reply."""
-
-    def __init__(self, message: str, *, unreachable: bool = False, timed_out: bool = False, busy: bool = False) -> None:
-        super().__init__(message)
-        self.busy = busy  # it would not have started the request, and is not at fault
-        self.unreachable = unreachable
-        self.timed_out = timed_out
 
 
 class ShortageError(Exception):
     """The router itself lacks a file descriptor, a port or memory for a connection."""
 
 
-class Reply:
-    """A worker's reply. When `Transport.send` returns it, its body has at least its first bytes.
-
-    A JSON body is whole, unless there is no room for it in memory. After a 101, the body is all that follows.
-    """
-
-    __slots__ = (
-        "_connection",
-        "_held_bytes",
-        "_memory",
-        "content_type",
-        "ended",
-        "framed",
-        "headers",
-        "parts",
-        "size_bytes",
-        "status",
-        "was_paused",
-    )
-
-    def __init__(self, connection: "_WorkerConnection", memory: BodyMemory) -> None:
-        self.status = 0
-        self.headers = Headers()
-        self.content_type = ""
-        self.parts: list[bytes] = []
-        self.size_bytes = 0  # on the wire
-        self.ended = False
-        self.framed = True  # it has a length or chunks; without either, a worker's death looks like the end
-        self.was_paused = False
-        self._connection = connection
-        self._memory = memory
-        self._held_bytes = 0
-
-    def reserve(self) -> bool:
-        """Whether there is room to hold it whole, as far as its size is known. The room lasts until `take`."""
-        size_bytes = max(self.size_bytes, int(self.headers.get("content-length", "").lstrip("0") or 0))
-        more_bytes = size_bytes - self._held_bytes
-        if size_bytes > MAX_HELD_BYTES or (more_bytes and not self._memory.fits_reply(more_bytes)):
-            return False
-        self._memory.reply_bytes += more_bytes
-        self._held_bytes = size_bytes
-        return True
-
-    def take(self) -> bytes:
-        data = b"".join(self.parts)
-        self.parts.clear()
-        if self._held_bytes:
-            self._release()
-        return data
-
-    async def pump(self, sink: Sink) -> None:
-        """Calls `sink` as bytes arrive, straight from the socket's callback, until the end.
-
-        `sink` returns whether they were progress. A keep-alive is none, and does not put off the timeout.
-        """
-        if sink(self.take()) and self._connection.reply is self:
-            self._connection.note_progress()
-        if not self.ended:
-            await self._connection.wait(sink)
-
-    def pause(self, paused: bool) -> None:
-        self.was_paused = True
-        if self._connection.reply is self:
-            self._connection.pause(paused)
-
-    def write(self, data: bytes) -> None:
-        """To the worker, after a 101."""
-        if self._connection.reply is self:
-            self._connection.write(data)
-
-    def follow_pauses(self, on_pause: Callable[[bool], None]) -> None:
-        """`on_pause` is called when the worker falls behind in reading what `write` gave, and when it catches up."""
-        self._connection.follow_pauses(on_pause)
-
-    def close(self) -> None:
-        """Before the end, this drops the connection, which is how a worker learns to stop."""
-        self._release()
-        if self._connection.reply is self:
-            self._connection.drop("it was closed")
-
-    def _release(self) -> None:
-        self._memory.reply_bytes -= self._held_bytes
-        self._held_bytes = 0
-
-
-class _WorkerConnection(asyncio.Protocol):
+class WorkerConnection(asyncio.Protocol):
     """One HTTP/1.1 connection to a worker, with one request at a time. httptools calls the `on_*` methods."""
 
     def __init__(self, owner: "Transport", url: str) -> None:
@@ -348,8 +251,8 @@ class Transport:
         self.limits = limits
         self.memory = memory
         self.loop = asyncio.get_running_loop()
-        self.connections: set[_WorkerConnection] = set()
-        self.idle: dict[str, dict[_WorkerConnection, None]] = {}
+        self.connections: set[WorkerConnection] = set()
+        self.idle: dict[str, dict[WorkerConnection, None]] = {}
         self.now_s = SWEEP_S  # the next sweep, on a clock that stops while the event loop is stalled
         self._tls = tls
         self._connecting = 0
@@ -372,7 +275,7 @@ class Transport:
     def configure(self, limits: Limits) -> None:
         self.limits = limits
 
-    def forget(self, connection: _WorkerConnection) -> None:
+    def forget(self, connection: WorkerConnection) -> None:
         self.connections.discard(connection)
         if idle := self.idle.get(connection.url):
             idle.pop(connection, None)
@@ -430,14 +333,14 @@ class Transport:
         self._addresses[url] = address, address.raw_authority, address.raw_path.rstrip("/")
         return self._addresses[url]
 
-    async def _connect(self, url: str, address: URL) -> _WorkerConnection:
+    async def _connect(self, url: str, address: URL) -> WorkerConnection:
         tls = self._tls if address.scheme == "https" else None
         self._make_room()
         self._connecting += 1
         try:
             async with running_timeout(self.limits.connect_timeout_s):
                 transport, connection = await self.loop.create_connection(
-                    partial(_WorkerConnection, self, url), address.raw_host or "", address.port or 80, ssl=tls
+                    partial(WorkerConnection, self, url), address.raw_host or "", address.port or 80, ssl=tls
                 )
         except (OSError, TimeoutError) as error:
             self._addresses.pop(url, None)
