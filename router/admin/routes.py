@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from worker.net.access import AdminRule
 from worker.net.http import json_reply, metrics_reply, parse_object, read_body, read_object
+from worker.net.json_size import check_json_size
 from worker.protocol.errors import RequestError
 from worker.protocol.hashing import unpack_tokens
 from worker.protocol.pins import parse_pin
@@ -71,6 +72,7 @@ class Admin:
 
     async def _explain(self, request: web.Request) -> web.Response:
         body = await read_body(request)
+        await asyncio.to_thread(check_json_size, body, self._preprocessor.rules.limits.max_body_bytes)
         fields = await asyncio.to_thread(parse_object, body)
         path = request.query.get("path") or likely_path(fields)
         if path not in MATCHED_PATHS:

@@ -7,7 +7,10 @@ import msgspec
 
 from worker.protocol.errors import RequestError
 
-_PIECE = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"|[{}\[\],:]', re.DOTALL)
+_STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+_PIECE = re.compile(_STRING + rb"|[{}\[\],:]", re.DOTALL)
+_NESTED_PIECE = re.compile(rb'(?:[^"{}\[\]]++|' + _STRING + rb")*+[{}\[\]]", re.DOTALL)  # up to the next bracket
+_EMPTY = re.compile(rb"\s*}")
 
 
 def splice(body: bytes, fields: Mapping[str, object], members: Mapping[str, object]) -> bytes:
@@ -16,7 +19,8 @@ def splice(body: bytes, fields: Mapping[str, object], members: Mapping[str, obje
         encoded = msgspec.json.encode(value)
         if name not in fields:
             start = body.index(b"{") + 1
-            body = b"".join((body[:start], msgspec.json.encode(name), b":", encoded, b",", body[start:]))
+            comma = b"" if _EMPTY.match(body, start) else b","
+            body = b"".join((body[:start], msgspec.json.encode(name), b":", encoded, comma, body[start:]))
             continue
         spans = [(start, end) for key, start, end in _members(body) if key == name]
         if len(spans) > 1:  # the router and the engine might each read a different one
@@ -31,17 +35,19 @@ def _members(body: bytes) -> Iterator[tuple[str, int, int]]:
     depth = 0
     key = b""
     start = 0  # of the present value; 0 while a key is expected
-    for piece in _PIECE.finditer(body):
-        first = body[piece.start()]
+    position = 0
+    while piece := _NESTED_PIECE.match(body, position) if depth > 1 else _PIECE.search(body, position):
+        position = piece.end()
+        last = body[position - 1]
         if depth == 1:
-            if first == ord(":"):
+            if last == ord(":"):
                 start = piece.end()
-            elif first in b",}" and start:
+            elif last in b",}" and start:
                 yield msgspec.json.decode(key), start, piece.start()
                 start = 0
             elif not start:
                 key = piece.group()
-        if first in b"{[":
+        if last in b"{[":
             depth += 1
-        elif first in b"}]":
+        elif last in b"}]":
             depth -= 1

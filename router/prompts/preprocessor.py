@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from worker.net.http import parse_object
+from worker.net.json_size import check_json_size
 from worker.protocol.errors import RequestError
 from worker.rendering.chat import CHAT, COMPLETIONS, MATCHED_PATHS, RESPONSES
 from worker.rendering.renderer import Prompt
@@ -189,6 +190,7 @@ class Preprocessor:
     ) -> tuple[bytes, dict[str, Any], dict[str, object]]:
         """The plain body, its members, and the edits that it gets on every route."""
         body = decoded(headers, body, self.rules.limits.max_body_bytes)
+        check_json_size(body, self.rules.limits.max_body_bytes)
         fields = parse_object(body, too_deep)
         check_shape(fields, body)
         edits = tenant_edits(fields, caller)

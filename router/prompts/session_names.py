@@ -33,8 +33,10 @@ class SessionNames:
 
     def find(self, headers: Mapping[str, str], fields: Mapping[str, Any]) -> str | None:
         for kind, name in self._sources:
-            place = headers if kind == "header" else fields
-            value = _cookie(headers, name) if kind == "cookie" else place.get(name)
+            if kind == "header":
+                value: object = headers.get(name)
+            else:
+                value = _cookie(headers, name) if kind == "cookie" else _field(fields, name)
             if type(value) in (str, int) and value != "":
                 return str(value)
         return None
@@ -48,8 +50,21 @@ class SessionNames:
         return name, f"{self._cookie}={name}; Path=/; HttpOnly; SameSite=Lax"
 
 
+def _field(fields: Mapping[str, Any], path: str) -> object:
+    """Dots lead into nested objects, unless a top-level member has that very name."""
+    if "." not in path or path in fields:
+        return fields.get(path)
+    value: object = fields
+    for name in path.split("."):
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return value
+
+
 def _cookie(headers: Mapping[str, str], name: str) -> str | None:
-    for pair in headers["Cookie"].split(";") if "Cookie" in headers else ():
+    """Cookies may come in several headers, as they do from a proxy that was spoken to in HTTP/2."""
+    if "Cookie" not in headers:
+        return None
+    for pair in ";".join(value for key, value in headers.items() if key.lower() == "cookie").split(";"):
         key, _, value = pair.strip().partition("=")
         if key == name:
             return value.strip('"')

@@ -35,10 +35,10 @@ PREFIX_WAIT_S = 10.0  # the longest wait for a cached prefix, beyond the time to
 NO_WORKER_WAIT_S = 15.0
 RESERVE_AFTER_S = 10.0  # past its due time
 RECONSIDER_S = 0.25  # how often a held request's worker is chosen again
-FRONT = 16  # the requests that a pass considers for each worker
 RECONSIDER_SHARE = 0.25  # or after this share of its wait so far, if it is overdue or not first in line
 LATEST_RECONSIDER_S = 2.0
-RECONSIDERED_REQUESTS = 64  # in one pass
+RECONSIDERED_REQUESTS = 64  # in one release
+FRONT = 16  # the requests that a pass considers for each worker
 
 
 class HoldQueue:

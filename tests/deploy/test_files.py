@@ -40,6 +40,7 @@ def test_an_image_gets_every_file_of_the_distribution_and_runs_as_a_plain_user(n
     assert f"state:{state}" in read("compose/compose.yaml")["services"]["router"]["volumes"]
     torch = re.findall(r"^TORCH := (.*)", (ROOT / "Makefile").read_text(), re.M)
     assert (re.findall(r"TORCH=(.*)", text), "[worker]" in text) == ((torch, True) if name == "worker" else ([], False))
+    assert ("[tracing]" in text) == (name == "router")
 
 
 def test_the_chart_has_the_projects_version_and_a_schema_for_every_value():

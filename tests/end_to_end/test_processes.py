@@ -169,3 +169,16 @@ async def test_a_rollout_is_judged_on_what_the_processes_see(two, tmp_path):
         results = [await asyncio.to_thread(fleet.router.cli, "apply", file, "--wait") for file in files[1:]]
     assert ([result.returncode for result in results], {status for _, status in statuses}) == ([1, 0], {200})
     assert (await fleet.post({"model": "m", "prompt": "a"})).headers["x-warmroute-worker"] == green.id
+
+
+async def test_a_tenants_limit_holds_across_the_processes(two, tmp_path):
+    start, (worker, *_) = two
+    gate = hold_streams(worker)
+    access = {"tenants": [{"name": "x", "api_keys": ["key-of-x"], "max_concurrent": 2}]}
+    fleet = await start("--config", write_fleet(tmp_path / "fleet.yaml", model(pool("a", worker)), access=access))
+    body, key = {"model": "m", "prompt": "a", "stream": True}, {"Authorization": "Bearer key-of-x"}
+    running = [asyncio.create_task(fleet.post(body, **key)) for _ in range(2)]
+    await until(lambda: worker.open_requests == 2)
+    assert [(await fleet.through(number, body, **key)).status for number in range(2)] == [429, 429]
+    gate.set()
+    assert [reply.status for reply in await asyncio.gather(*running)] == [200, 200]

@@ -18,11 +18,12 @@ from ..protocol.feed import Load, Tier
 from ..protocol.hashing import format_hash
 from .loop import Deliver, StepLoop, StepObserver
 from .plan import Runner, Sampling
-from .request import Output, Request
+from .request import Output, PromptRecord, Request
 from .scheduler import Limits, Scheduler
 
 RECENT_REQUESTS = 1024
 RECENT_HASHES = 1 << 20
+RECORD_HASHES = 16  # a record itself takes the memory of so many
 
 
 class PromptBlocks(Struct):
@@ -80,8 +81,8 @@ class Engine:
         self.runner = runner
         self.block_size = pool.block_size
         self.loop = StepLoop(runner, Scheduler(pool, limits), observer)
-        self._recent: OrderedDict[str, list[Request]] = OrderedDict()
-        self._recent_blocks = 0
+        self._recent: OrderedDict[str, list[PromptRecord]] = OrderedDict()
+        self._recent_hashes = 0
 
     def close(self) -> None:
         self.loop.close()
@@ -121,7 +122,7 @@ class Engine:
                     f"the keys of `logit_bias` must be token ids from 0 to {self.runner.vocab_size - 1}",
                     param="logit_bias",
                 )
-        prompts = [request for request in requests if not request.repeat]
+        prompts = [request.record for request in requests if not request.repeat]
         unnamed_pins = [request for request in requests if request.pin_spec and request.pin_spec.name is None]
         pinned_hashes = {block_hash for request in unnamed_pins for block_hash in request.pin_hashes}
         with self.loop.scheduler() as scheduler:
@@ -130,8 +131,8 @@ class Engine:
             self.loop.submit(requests, deliver)
             self._forget(request_id)
             self._recent[request_id] = prompts
-            self._recent_blocks += self._prompt_blocks(prompts)
-            while len(self._recent) > RECENT_REQUESTS or (self._recent_blocks > RECENT_HASHES and self._recent):
+            self._recent_hashes += _size_in_hashes(prompts)
+            while len(self._recent) > RECENT_REQUESTS or (self._recent_hashes > RECENT_HASHES and self._recent):
                 self._forget(next(iter(self._recent)))
 
     def generate(self, tokens: Sequence[int], max_tokens: int, *, salt: str | None = None) -> Generation:
@@ -164,14 +165,14 @@ class Engine:
     def request_blocks(self, request_id: str) -> PromptBlocks | None:
         """The full prompt blocks of a running or recent request, and what it hit."""
         with self.loop.scheduler():
-            requests = self._recent.get(request_id)
-        if requests is None:
+            prompts = self._recent.get(request_id)
+        if prompts is None:
             return None
-        hits = [request.hit.tokens for request in requests if request.hit]
+        hits = [prompt.cached_tokens for prompt in prompts if prompt.cached_tokens is not None]
         return PromptBlocks(
-            sum(request.prompt_tokens for request in requests),
+            sum(prompt.prompt_tokens for prompt in prompts),
             sum(hits) if hits else None,
-            [format_hash(h) for r in requests for h in r.chain.hashes[: r.prompt_tokens // self.block_size]],
+            [format_hash(block_hash) for prompt in prompts for block_hash in prompt.hashes],
         )
 
     def cached_blocks(self, cursor: str | None = None, limit: int = 1000) -> BlockPage:
@@ -203,7 +204,8 @@ class Engine:
             return scheduler.hits.stats(scheduler.pins.pinned_blocks, time.monotonic())
 
     def _forget(self, request_id: str) -> None:
-        self._recent_blocks -= self._prompt_blocks(self._recent.pop(request_id, []))
+        self._recent_hashes -= _size_in_hashes(self._recent.pop(request_id, []))
 
-    def _prompt_blocks(self, requests: list[Request]) -> int:
-        return sum(request.prompt_tokens // self.block_size for request in requests)
+
+def _size_in_hashes(prompts: list[PromptRecord]) -> int:
+    return sum(len(prompt.hashes) + RECORD_HASHES for prompt in prompts)

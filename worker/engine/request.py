@@ -1,5 +1,6 @@
 """One prompt on its way through the scheduler, and what comes out."""
 
+from array import array
 from typing import Literal
 
 from msgspec import Struct
@@ -9,6 +10,14 @@ from ..cache.pins import Pin, PinSpec
 from ..cache.statistics import Hit
 from ..protocol.errors import RequestError
 from .plan import History, Logprobs, Sampling
+
+
+class PromptRecord(Struct, gc=False):
+    """All that is kept of a request after its end."""
+
+    prompt_tokens: int
+    hashes: "array[int]"  # of the prompt's full blocks
+    cached_tokens: int | None = None  # once it has been admitted
 
 
 class Request:
@@ -30,6 +39,7 @@ class Request:
     ) -> None:
         self.chain = chain
         self.prompt_tokens = len(chain.tokens)
+        self.record = PromptRecord(self.prompt_tokens, array("Q", chain.hashes))
         self.sampling = sampling
         self.max_tokens = max_tokens  # None: as many as fit
         self.stop_token_ids = stop_token_ids

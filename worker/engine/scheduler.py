@@ -214,6 +214,7 @@ class Scheduler:
         request.computed_tokens = len(matched) * size
         if request.hit is None:
             request.hit = Hit(request.computed_tokens - host_tokens, host_tokens)
+            request.record.cached_tokens = request.hit.tokens
             request.admitted_s = now_s
             if not (request.warming or request.repeat):
                 self.hits.record(request.prompt_tokens, request.hit, recoverable, now_s)

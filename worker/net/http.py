@@ -22,6 +22,7 @@ from prometheus_client.exposition import choose_encoder
 from yarl import URL
 
 from ..protocol.errors import RequestError, SetupError
+from .json_size import check_json_size
 
 MAX_BODY_BYTES = 64 << 20
 DEFAULT_PAGE_BLOCKS = 1000
@@ -78,7 +79,9 @@ async def read_body(request: web.Request) -> bytes:
 
 
 async def read_object(request: web.Request) -> dict[str, Any]:
-    return parse_object(await read_body(request))
+    body = await read_body(request)
+    check_json_size(body)
+    return parse_object(body)
 
 
 def query_number(request: web.Request, name: str, default: int, low: int, high: int) -> int:

@@ -27,7 +27,7 @@ _NON_WORD_CHARS = frozenset(string.punctuation) - {"_"}
 class Salt(Struct, frozen=True):
     """What keeps equal texts apart in the cache."""
 
-    client: str = ""  # the request's `cache_salt`, so that no client can time another's prompts
+    client: bytes = b""  # a digest of the request's `cache_salt`, so that no client can time another's prompts
     tokenizer: Tokenizer | None = None  # for an engine whose tokenizer is not the cache's own
 
 
@@ -102,10 +102,7 @@ class ChunkCache:
         return pack_tokens((salt.tokenizer or self._tokenizer).encode(text))
 
     def _recall(self, chunk: str, salt: Salt, min_chars: int) -> bytes:
-        digest = self._digest(chunk.encode())
-        if salt.client:
-            digest += self._digest(salt.client.encode())
-        key = (digest, salt.tokenizer)
+        key = (self._digest(chunk.encode()) + salt.client, salt.tokenizer)
         with self._lock:
             tokens = self._tokens_by_digest.get(key)
             if tokens is not None:

@@ -1,8 +1,10 @@
 """From a request body to prompt tokens. Router and worker share it, so that their block hashes agree."""
 
+import copy
 import functools
 import sys
 from collections.abc import Mapping
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,8 @@ from .rules import OWN_RULES, ChatRules
 from .unrenderable import OwnLimitError, not_renderable
 
 MAX_ROUTED_CHARS = 6 << 20  # tokenizing more would hold up a router's streams
+LONG_CHARS_PER_TOKEN = 16  # a text with more for each token of the context is measured before it is tokenized
+MEASURED_CHARS = 16 << 10  # at a time
 _TURNS = ("user", "assistant", "tool")  # a later message of any other role may be merged into the first
 _TOKEN_ID_LIMIT = 1 << (8 * TOKEN_BYTES)
 
@@ -80,6 +84,7 @@ class Renderer:
         self._has_local_template = any(template.is_local for template in templates.all())
         self._models: dict[ChatRules, ChatModel] = {}
         self._max_chars = MAX_ROUTED_CHARS if routing else sys.maxsize
+        self._context_tokens: int | None = None
 
     @classmethod
     def load(cls, folder: Path, chat_template: str | None = None, *, routing: bool = False) -> "Renderer":
@@ -94,6 +99,12 @@ class Renderer:
         templates = ModelTemplates.load(folder, model, chat_template)
         sources = {name: template.source for name, template in templates.named.items()}
         return cls(model, tokenizers, templates, fingerprint_of(model, definition, sources), routing)
+
+    def within(self, context_tokens: int) -> "Renderer":
+        """A renderer that refuses a text far beyond the model's context, without tokenizing all of it."""
+        limited = copy.copy(self)
+        limited._context_tokens = context_tokens
+        return limited
 
     def chat_model(self, rules: ChatRules) -> ChatModel:
         """The first call for an engine may build its tokenizer, which takes about as long as `load`."""
@@ -167,6 +178,7 @@ class Renderer:
         salt = self._salt(body, rules)
         add_special_tokens = rules.completion_adds_special_tokens(body)
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+            self._check_length(sum(len(item) for item in prompt if isinstance(item, str)), "prompt")
             return [
                 self._from_item(item, add_special_tokens, f"prompt[{index}]", salt) for index, item in enumerate(prompt)
             ]
@@ -218,17 +230,35 @@ class Renderer:
         client = body.get("cache_salt")
         engines = self._tokenizers.of(rules)
         tokenizer = None if engines is self._tokenizers.own else engines.tokenizer
-        return Salt(ascii(client) if client and isinstance(client, str) else "", tokenizer)
+        if not (client and isinstance(client, str)):
+            return Salt(b"", tokenizer)
+        return Salt(sha256(client.encode(errors="surrogatepass")).digest(), tokenizer)
+
+    def _check_length(self, chars: int, param: str) -> None:
+        if chars > self._max_chars:
+            raise RequestError(f"`{param}` is over {self._max_chars} characters.", code="too_long", param=param)
 
     def _check_text(self, text: str, param: str) -> None:
-        if len(text) > self._max_chars:
-            raise RequestError(f"`{param}` is over {self._max_chars} characters.", code="too_long", param=param)
+        self._check_length(len(text), param)
         try:
             if not text.isascii():
                 text.encode()
         except UnicodeEncodeError as error:
             message = f"`{param}` holds half of a surrogate pair, which is not text."
             raise RequestError(message, param=param) from error
+        if self._context_tokens and len(text) > LONG_CHARS_PER_TOKEN * self._context_tokens:
+            self._measure(text, self._context_tokens, param)
+
+    def _measure(self, text: str, context_tokens: int, param: str) -> None:
+        """Each cut may add a token or two, so only twice the context proves that the text cannot fit."""
+        tokens = 0
+        for start in range(0, len(text), MEASURED_CHARS):
+            tokens += len(self.tokenizer.encode(text[start : start + MEASURED_CHARS]))
+            if tokens > 2 * context_tokens:
+                message = (
+                    f"`{param}` has {len(text)} characters, and the model's context holds {context_tokens} tokens."
+                )
+                raise RequestError(message, code="context_length_exceeded", param=param)
 
 
 def prompt_tokens(model: str, body: dict[str, Any]) -> list[int]:

@@ -48,7 +48,7 @@ class Options(Struct, dict=True):
     logprobs: bool | TopLogprobs | None = None
     top_logprobs: TopLogprobs | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=64)] | None = None
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=1024)] | None = None
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     ignore_eos: bool | None = None

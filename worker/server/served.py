@@ -43,11 +43,12 @@ class ServedModel(Struct):
     async def prompts(self, body: dict[str, Any], chat: bool | None = None) -> list["array[int]"]:
         """Renders on a thread, so that a long prompt stalls no stream. Without `chat`, the body's fields decide."""
         as_chat = "messages" in body if chat is None else chat
+        batch = None if as_chat else body.get("prompt")
+        if isinstance(batch, list) and len(batch) > MAX_BATCH_PROMPTS and isinstance(batch[0], str | list):
+            raise RequestError(f"a batch holds at most {MAX_BATCH_PROMPTS} prompts", param="prompt")
 
         def render() -> list["array[int]"]:
             prompts = [self.renderer.chat(body)] if as_chat else self.renderer.completion(body)
-            if len(prompts) > MAX_BATCH_PROMPTS:
-                raise RequestError(f"a batch holds at most {MAX_BATCH_PROMPTS} prompts", param="prompt")
             return [unpack_tokens(prompt.tokens) for prompt in prompts]
 
         return await asyncio.to_thread(render)
@@ -64,4 +65,5 @@ class LoadedModel(Struct):
 
     def start(self, observer: StepObserver) -> ServedModel:
         engine = Engine(self.parts.runner, self.parts.pool, self.parts.limits, observer)
-        return ServedModel(engine, self.renderer, self.names, self.request_pins, self.tool_format)
+        renderer = self.renderer.within(self.parts.runner.max_context_tokens)
+        return ServedModel(engine, renderer, self.names, self.request_pins, self.tool_format)

@@ -143,3 +143,20 @@ async def test_an_unsupported_topology_is_named_at_start_up_and_sessions_still_w
     router, *_ = await fleet(2, redis_url=cluster.url)
     assert "runs in cluster mode" in caplog.text
     assert len(await homes([router] * 3, {"x-session-id": "local"})) == 1
+
+
+async def test_a_dotted_path_leads_into_the_body(fleet):
+    router, *_ = await fleet(3, policy="round_robin", session_sources=("body:metadata.session_id",))
+    assert len(await homes([router] * 3, metadata={"session_id": "nested"})) == 1
+    assert len(await homes([router] * 3, **{"metadata.session_id": "flat"})) == 1
+    for metadata in ("text", ["session_id"], {"session_id": {}}):
+        assert len(await homes([router] * 3, metadata=metadata)) == 3
+
+
+async def test_a_session_cookie_is_found_in_any_cookie_header(fleet):
+    router, *_ = await fleet(3, policy="round_robin", session_cookie=True)
+    lines = ["POST /v1/completions HTTP/1.1", "Host: router", "Cookie: a=b", "cookie: warmroute_session=s"]
+    async with router.raw("\r\n".join([*lines, "Content-Length: 2", "", "{}"]).encode()) as (reader, _):
+        head = (await reader.readuntil(b"\r\n\r\n")).lower()
+    assert (head.split()[1], b"set-cookie" in head) == (b"200", False)
+    assert home_of(router, "s")

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from router.config.access import Access, TenantSpec
 from router.prompts.edits import splice
 from router.proxy.usage_hider import UsageHider
 from tests.support.stand_in import USAGE, open_stream, sse
@@ -18,7 +19,7 @@ CONTENT = {"choices": [{"text": 'prompt_tokens"'}]}
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
-@given(st.dictionaries(TEXT, VALUES, min_size=1, max_size=4), st.data(), st.sampled_from([None, 1]))
+@given(st.dictionaries(TEXT, VALUES, max_size=4), st.data(), st.sampled_from([None, 1]))
 def test_a_splice_sets_one_member_and_keeps_the_rest(fields, data, indent):
     name = data.draw(st.sampled_from([*fields, "new"]))
     assert json.loads(splice(json.dumps(fields, indent=indent).encode(), fields, {name: [1]})) == fields | {name: [1]}
@@ -77,3 +78,11 @@ async def test_a_client_that_asks_gets_its_usage_and_an_ambiguous_body_is_refuse
     assert b'"usage"' in (await router.post(body)).data and worker.received[0][1] == body
     reply = await router.post(body[:-1] + b',"stream\\u005foptions":{}}')
     assert (reply.status, b"twice" in reply.data, len(worker.received)) == (400, True, 1)
+
+
+@pytest.mark.parametrize("body", [b"{}", b" {\n} "])
+async def test_an_empty_body_is_still_json_with_a_tenants_salt(fleet, body):
+    router, worker = await fleet(access=Access((TenantSpec("x", api_keys=("key-of-x",)),)))
+    for path in ("/v1/completions", "/v1/embeddings"):
+        await router.post(body, path, headers={"Authorization": "Bearer key-of-x"})
+        assert json.loads(worker.received[-1][1]) == {"cache_salt": "tenant:x:"}

@@ -14,6 +14,7 @@ from tests.support.traffic import words
 from worker.engines import SGLANG, VLLM
 from worker.protocol.feed import Tier
 from worker.protocol.hashing import block_hashes, unpack_tokens
+from worker.rendering.renderer import Renderer
 
 CHAT, COMPLETIONS, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"
 QUESTION = {"role": "user", "content": words(1, 100)}
@@ -93,6 +94,19 @@ async def test_auto_finds_a_difference_before_the_first_request_and_predicts_the
     assert await predicted(router, {"prompt": engine.tokens(completion)}, COMPLETIONS) == hits[1]
     assert await predicted(router, {"prompt": [completion["prompt"]] * 2}, COMPLETIONS) == 2 * hits[1]
     assert f'warmroute_engine_tokenizes{{worker="{engine.id}"}} 1' in await router.admin("/metrics")
+
+
+@pytest.mark.parametrize(("has_thinking", "tokenizer"), [(True, "local"), (False, "engine")])
+async def test_earlier_reasoning_is_rendered_as_the_engines_version_does(enter, smollm2, has_thinking, tokenizer):
+    """Only newer releases of transformers give a template `message.thinking`."""
+    template = "{% for message in messages %}{{ message.thinking }}{{ message.content }}{% endfor %}"
+    ours = Renderer.load(smollm2, template)
+    engine = await enter(Engine(ours if has_thinking else Renderer.load(smollm2, template.replace(".thinking", ".no"))))
+    body = {"messages": [QUESTION, {"role": "assistant", "content": "Yes.", "reasoning": words(2, 100)}, QUESTION]}
+    hit = engine.cache(body)
+    router = await enter(live_router([engine], ours))
+    assert ((await described(router))["tokenizer"], await predicted(router, body)) == (tokenizer, hit)
+    assert (hit > 280) == has_thinking
 
 
 async def test_each_engine_of_a_pool_is_matched_on_its_own_tokens(enter, renderer):

@@ -43,6 +43,19 @@ async def test_a_body_passes_at_a_limit_and_is_told_of_it_beyond(fleet, make, li
     assert [(reply.status, str(limit).encode() in reply.data) for reply in refused] == [(400, True)] * 2
 
 
+@pytest.mark.parametrize(("item", "count", "limit"), [(b"[[]],", 4_000_000, 262_144), (b"1,", 30_000_000, 2_097_152)])
+async def test_a_small_gzip_of_millions_of_values_is_refused_unparsed(fleet, monkeypatch, item, count, limit):
+    router, worker = await fleet()
+    for module in ("router.prompts.preprocessor", "router.admin.routes"):
+        monkeypatch.setattr(f"{module}.parse_object", None)
+    body = gzip.compress(b'{"prompt":[' + item * count + b"1]}", compresslevel=1)
+    headers = {"Content-Encoding": "gzip", "Content-Type": "application/json"}
+    for url in (f"{router.url}/v1/completions", f"{router.url}/v1/embeddings", f"{router.admin_url}/explain"):
+        async with router.session.post(url, data=body, headers=headers) as reply:
+            assert (reply.status, f"limit of {limit}" in await reply.text()) == (413, True)
+    assert not worker.received
+
+
 async def test_the_body_limit_holds_after_decompression(fleet):
     router, worker = await fleet(limits=Limits(max_body_bytes=10_000))
     reply = await router.post(gzip.compress(BODY + b" " * 10_000), headers={"Content-Encoding": "gzip"})

@@ -1,6 +1,9 @@
+import weakref
+
 import pytest
 
 from tests.support.checked_runner import CheckedRunner, expected_output
+from tests.support.processes import wait_for
 from tests.support.traffic import tokens
 from worker.cache.pool import BlockPool
 from worker.engine.engine import Engine
@@ -41,6 +44,17 @@ def test_a_recent_request_shows_its_prompt_blocks(engine):
     assert (found.prompt_tokens, found.cached_tokens) == (14, 8)
     assert found.block_hashes == [format_hash(each) for each in block_hashes(tokens(1, 14), 4, salt="s")]
     assert engine.request_blocks("other") is None
+
+
+def test_nothing_else_is_kept_of_a_request_that_has_ended(engine):
+    request = Request(engine.chain(tokens(1, 9)), sampling=Sampling(0), max_tokens=1)
+    kept = weakref.ref(request)
+    engine.submit("ended", [request], lambda output: None)
+    del request
+    engine.generate(tokens(2, 9), 4)
+    wait_for(lambda: kept() is None)
+    found = engine.request_blocks("ended")
+    assert (found.prompt_tokens, found.cached_tokens, len(found.block_hashes)) == (9, 0, 2)
 
 
 def test_a_reader_that_raises_loses_only_its_own_request(engine):

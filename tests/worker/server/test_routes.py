@@ -346,3 +346,19 @@ def test_start_up_pins_the_admin_token_and_switching_request_pins_off(start, tin
     reply = worker.post("/v1/chat/completions", CHAT | {"messages": [system, *CHAT["messages"]]})
     assert cached(reply) == pin["tokens"] >= 80
     assert worker.complete(tokens(1, 40), pin_prefix=True).status_code == 403
+
+
+def test_too_many_stop_token_ids_or_values_are_refused_by_their_limit(worker):
+    assert worker.post("/v1/chat/completions", CHAT | {"stop_token_ids": list(range(1024))}).status_code == 200
+    reply = http.post(f"{worker.url}/v1/chat/completions", json=CHAT | {"stop_token_ids": list(range(1025))})
+    assert (reply.status_code, reply.json()["error"]["param"], "1024" in reply.text) == (400, "stop_token_ids", True)
+    reply = http.post(f"{worker.url}/v1/completions", content=b'{"prompt":[' + b"1," * 3_000_000 + b"1]}")
+    assert (reply.status_code, "2097152" in reply.text) == (413, True)
+
+
+def test_a_huge_word_is_refused_before_it_is_tokenized(worker):
+    word = "a" * 20_000_000
+    chat = {"messages": [{"role": "user", "content": word}]}
+    for path, body in (("/v1/completions", {"prompt": word}), ("/v1/chat/completions", chat), ("/tokenize", chat)):
+        error = http.post(worker.url + path, json=body).json()["error"]
+        assert (error["code"], "characters" in error["message"]) == ("context_length_exceeded", True)

@@ -19,15 +19,19 @@ def chat_of_messages(body: dict[str, Any], *, keeps_late_system: bool, reads_rea
     is_blank = isinstance(system, str) and not system.strip()
     system_texts = [] if is_blank else list(filter(None, block_texts(body, "system")))
     messages: list[Message] = []
+    notes: list[str] = []  # system messages in a row, which go into the turn before them
     for where, sent in _uncleared(body):
         role = required(sent, "role", str, where)
         if role != "system" or keeps_late_system:
+            _attach(messages, notes)
+            notes = []
             messages += _turn(role, sent, where, reads_reasoning)
         elif text := _system_text(sent, where):
             if messages:
-                _attach(messages, f"<system>{text}</system>")
+                notes.append(f"<system>{text}</system>")
             else:
                 system_texts.append(text)
+    _attach(messages, notes)
     if system_texts:
         messages.insert(0, {"role": "system", "content": "\n".join(system_texts)})
     tools = [_tool(tool, where) for where, tool in objects(body, "tools") if not _is_server_tool(tool)]
@@ -93,14 +97,16 @@ def _result(block: Block, where: str) -> Iterator[Message]:
         yield {"role": "tool", "tool_call_id": block.get("tool_use_id") or "", "content": _plain(run)}
 
 
-def _attach(messages: list[Message], note: str) -> None:
+def _attach(messages: list[Message], notes: list[str]) -> None:
+    if not notes:
+        return
     last = messages[-1]
     if last["role"] not in ("user", "tool"):
-        messages.append({"role": "user", "content": note})
+        messages.append({"role": "user", "content": "\n\n".join(notes)})
     elif isinstance(last["content"], list):
-        last["content"].append({"type": "text", "text": note})
+        last["content"] += [{"type": "text", "text": note} for note in notes]
     else:
-        last["content"] = "\n\n".join(filter(None, [last["content"], note]))
+        last["content"] = "\n\n".join(filter(None, [last["content"], *notes]))
 
 
 def _plain(parts: list[Block]) -> object:

@@ -1,5 +1,7 @@
 """Turns a /v1/responses body into the chat body that SGLang makes of it."""
 
+from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from ...net.fields import objects, optional, required
@@ -25,13 +27,7 @@ _DEVELOPER_LABEL = "Developer instructions:\n"
 
 
 def chat_of_response(body: dict[str, Any], *, keeps_late_system: bool) -> dict[str, Any]:
-    messages = instructions(body)
-    for where, item in input_items(body):
-        message = _message(item, where)
-        if message and messages and _same_answer(messages[-1], message):
-            _extend_answer(messages[-1], message)
-        elif message:
-            messages.append(message)
+    messages = instructions(body) + [_joined(run) for run in _runs(body)]
     tools = [_tool(tool, where) for where, tool in objects(body, "tools") if tool.get("type") != "namespace"]
     return {
         "messages": messages if keeps_late_system else _with_one_system_message(messages),
@@ -105,17 +101,46 @@ def _same_answer(answer: Message, more: Message) -> bool:
     return answer.get("phase") == more.get("phase") or only_reasoning or announced_call
 
 
-def _extend_answer(answer: Message, more: Message) -> None:
-    if more.get("phase") is not None:
-        answer["phase"] = more["phase"]
-    if "tool_calls" in more:
-        answer["tool_calls"] = answer.get("tool_calls", []) + more["tool_calls"]
-    if "reasoning_content" in more:
-        thoughts = [answer.get("reasoning_content"), more["reasoning_content"]]
-        answer["reasoning_content"] = "\n".join(filter(None, thoughts))
-    contents: list[Any] = [content for content in (answer.get("content"), more.get("content")) if content]
-    if contents and all(isinstance(content, str) for content in contents):
-        answer["content"] = "\n\n".join(contents)
-    elif contents:
-        lists = ([{"type": "text", "text": content}] if isinstance(content, str) else content for content in contents)
-        answer["content"] = [part for parts in lists for part in parts]
+def _runs(body: dict[str, Any]) -> Iterator[list[Message]]:
+    """The items as messages. Those that make up one answer come together."""
+    run: list[Message] = []
+    outline: Message = {}  # the keys and the phase that the run will have once it is joined
+    for where, item in input_items(body):
+        message = _message(item, where)
+        if message is None:
+            continue
+        if run and _same_answer(outline, message):
+            run.append(message)
+            outline |= {key: value for key, value in message.items() if value or (key == "phase" and value is not None)}
+            continue
+        if run:
+            yield run
+        run = [message]
+        outline = dict(message)
+    if run:
+        yield run
+
+
+def _joined(run: list[Message]) -> Message:
+    answer = run[0]
+    if len(run) == 1:
+        return answer
+    if phases := [each["phase"] for each in run if each.get("phase") is not None]:
+        answer["phase"] = phases[-1]
+    if calls := [call for each in run for call in each.get("tool_calls", ())]:
+        answer["tool_calls"] = calls
+    if thoughts := [each["reasoning_content"] for each in run if "reasoning_content" in each]:
+        answer["reasoning_content"] = "\n".join(thoughts)
+    if contents := [each["content"] for each in run if each.get("content")]:
+        answer["content"] = _joined_content(contents)
+    return answer
+
+
+def _joined_content(contents: list[Any]) -> str | list[dict[str, Any]]:
+    """Strings are joined until the first list of parts. From there on, each is a part."""
+    texts = list(takewhile(lambda content: isinstance(content, str), contents))
+    if len(texts) == len(contents):
+        return "\n\n".join(texts)
+    pieces = filter(None, ["\n\n".join(texts), *contents[len(texts) :]])
+    lists = ([{"type": "text", "text": piece}] if isinstance(piece, str) else piece for piece in pieces)
+    return [part for parts in lists for part in parts]
