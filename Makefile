@@ -88,7 +88,7 @@ bench-cpu: $(VENV)/.tests $(VLLM_VENV)/.installed
 	VLLM_VENV=$(VLLM_VENV) $(BIN)/python -m benchmarks.cpu_engine $(ARGS)
 
 bench: $(VENV)/.tests redis
-	@missed=0; for name in burst cache_hit policies step_overhead step_planning rollout sidecar scale; do \
+	@missed=0; for name in burst cache_hit growth policies step_overhead step_planning rollout sidecar scale; do \
 		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed
 
 # Linux's default torch brings gigabytes of CUDA. Without a GPU, take the CPU build: from pip's own sources if they

@@ -16,7 +16,7 @@ MESSAGE = {"model": "m", "max_tokens": 1, "messages": [{"role": "user", "content
 def make(router, headers, path="/v1/responses", **fields):
     reply = router.post(path, {"model": "m", "input": "mine"} | fields, headers=headers)
     assert reply.status_code == 200, reply.text
-    return json.loads(reply.text[5:])["response"]["id"] if fields.get("stream") else reply.json()["id"]
+    return json.loads(reply.text.splitlines()[0][5:])["response"]["id"] if fields.get("stream") else reply.json()["id"]
 
 
 def uses(router, headers, response_id):

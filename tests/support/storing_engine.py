@@ -89,7 +89,8 @@ class StoringEngine:
         if self.breaks_jobs:
             request.transport.abort()
         if fields.get("stream"):
-            return events({"type": "response.created", "response": {"id": item["id"]}})
+            created = {"type": "response.created", "response": {"id": item["id"]}}
+            return events(created, {"type": "response.completed", "response": item})
         return web.json_response(item)
 
     def _generate(self, path, fields):
