@@ -157,7 +157,7 @@ def _check_fit(scenario: "Scenario", trace: "Trace") -> None:
         raise SetupError(f"the caches hold {tokens // size} blocks; --engine warmroute takes {MAX_POOL_BLOCKS} at most")
     last_s = trace.requests[-1].arrival_s / scenario.speed
     time_s = max((time_s for time_s, _ in scenario.resizes), default=0.0)
-    if scenario.resizes and time_s > last_s:
+    if time_s > last_s and not trace.next_turns():  # how long sessions last is not known before the run
         raise SetupError(f"--resize at {time_s:g} s is after the last request, which arrives at {last_s:.1f} s")
 
 

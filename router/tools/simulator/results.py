@@ -20,6 +20,7 @@ COLUMNS = {
     "completed": "completed",
     "failed": "failed",
 }
+SESSION_COLUMNS = {"ttft_max_s": "max TTFT", "session_mean_s": "mean session", "makespan_s": "makespan"}
 
 
 class Served(Struct):
@@ -31,6 +32,12 @@ class Served(Struct):
     prompt_tokens: int
     cached_tokens: int | None
     worker_id: str
+    output_tokens: int = 0  # 0 if unknown
+    session: int | None = None
+
+    @property
+    def end_s(self) -> float:
+        return self.arrival_s + self.latency_s
 
 
 class Run(Struct):
@@ -40,6 +47,16 @@ class Run(Struct):
     failures: dict[str, int]  # by cause
     worker_ids: list[str]
     missed_tokens: Misses | None  # only a router knows why a token missed
+    session_turns: dict[int, int] = {}  # how many requests each of the trace's sessions has
+
+    def session_times_s(self) -> list[float]:
+        """From the first arrival to the last token, of each session whose every turn completed."""
+        turns: dict[int, list[Served]] = {}
+        for each in self.served:
+            if each.session is not None:
+                turns.setdefault(each.session, []).append(each)
+        whole = [served for session, served in turns.items() if len(served) == self.session_turns[session]]
+        return [max(each.end_s for each in served) - min(each.arrival_s for each in served) for served in whole]
 
     def requests_by_worker(self) -> dict[str, int]:
         return dict.fromkeys(self.worker_ids, 0) | Counter(each.worker_id for each in self.served)
@@ -50,7 +67,11 @@ class Run(Struct):
 
     def document(self) -> dict[str, Any]:
         """What `--json` prints of it."""
+        session_times_s = self.session_times_s()
         return figures(self.served, len(self.served) + sum(self.failures.values())) | {
+            "session_mean_s": fmean(session_times_s) if session_times_s else None,
+            "sessions_completed": len(session_times_s),
+            "sessions_failed": len(self.session_turns) - len(session_times_s),
             "failures": self.failures,
             "unknown_hits": self.unknown_hits(),
             "prompt_tokens": sum(each.prompt_tokens for each in self.served),
@@ -75,10 +96,12 @@ class Study(Struct):
 
     def table(self) -> list[list[str]]:
         """A heading, and then a row for each run."""
-        rows = [["policy" if self.simulated else "endpoint", *COLUMNS.values()]]
+        has_sessions = any(run.session_turns for run in self.runs.values())
+        columns = COLUMNS | SESSION_COLUMNS if has_sessions else COLUMNS
+        rows = [["policy" if self.simulated else "endpoint", *columns.values()]]
         for name, run in self.runs.items():
             document = run.document()
-            rows.append([name, *(_cell(key, document[key]) for key in COLUMNS)])
+            rows.append([name, *(_cell(key, document[key]) for key in columns)])
         return rows
 
     def notes(self) -> list[str]:
@@ -88,6 +111,8 @@ class Study(Struct):
             if run.failures:
                 causes = ", ".join(f"{count} {cause}" for cause, count in run.failures.items())
                 notes.append(f"{name}: the figures leave out requests that failed: {causes}.")
+            if unfinished := len(run.session_turns) - len(run.session_times_s()):
+                notes.append(f"{name}: the mean session leaves out {unfinished} sessions in which a turn failed.")
             if unknown := run.unknown_hits():
                 notes.append(f"{name}: the hit rate leaves out {unknown} replies with no count of cached tokens.")
         return notes
@@ -113,6 +138,8 @@ def hit_rate(served: list[Served]) -> float | None:
 
 def figures(served: list[Served], requests: int) -> dict[str, Any]:
     ttfts_s = sorted(each.ttft_s for each in served)
+    tpots_s = [(each.latency_s - each.ttft_s) / (each.output_tokens - 1) for each in served if each.output_tokens > 1]
+    tpots_s.sort()
     return {
         "hit_rate": hit_rate(served),
         "ttft_mean_s": fmean(ttfts_s) if served else None,
@@ -120,7 +147,15 @@ def figures(served: list[Served], requests: int) -> dict[str, Any]:
         "latency_mean_s": fmean(each.latency_s for each in served) if served else None,
         "completed": len(served),
         "failed": requests - len(served),
+        "ttft_max_s": ttfts_s[-1] if served else None,
+        "tpot_mean_s": fmean(tpots_s) if tpots_s else None,
+        "tpot_p99_s": percentile(tpots_s, 99) if tpots_s else None,
+        "makespan_s": max((each.end_s for each in served), default=None),
     }
+
+
+def session_turns(trace: Trace) -> dict[int, int]:
+    return dict(Counter(request.session for request in trace.requests if request.session is not None))
 
 
 def distinct_tokens(trace: Trace) -> int:

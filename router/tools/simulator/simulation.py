@@ -32,12 +32,12 @@ from ...telemetry.miss_attribution import Misses
 from .clock import Clock
 from .engine import SimulatedEngine, Timing
 from .own_engine import OwnEngine
-from .results import Run, Served
+from .results import Run, Served, session_turns
 from .routers import SimulatedRouter
 from .stock_engine import StockEngine
 from .trace import Trace, TraceRequest
+from .turns import ABANDONED, Turns
 
-REPORT_INTERVAL_S = 1.0
 CONVERSATION_BLOCKS = 2  # how much of a prompt names its conversation, for `consistent_hash`
 
 
@@ -56,6 +56,7 @@ class Scenario(Struct, frozen=True, kw_only=True):
     streamed: bool = True  # if not, the router sees nothing of a reply until its end
     routers: int = 1
     feed_delay_s: float = 0.0
+    report_interval_s: float = 1.0  # between an engine's load reports
     peer_delay_s: float = 0.01
     resizes: tuple[tuple[float, int], ...] = ()  # when, and how many workers join or (below 0) drain
     seed: int = 0
@@ -68,10 +69,11 @@ class _Client:
     """One request's client: it takes the request to the worker that the dispatcher names, and reports back."""
 
     def __init__(
-        self, simulation: "Simulation", router: SimulatedRouter, request: TokenizedRequest, output_tokens: int
+        self, simulation: "Simulation", router: SimulatedRouter, index: int, request: TokenizedRequest
     ) -> None:
         self.request = request
-        self.output_tokens = output_tokens
+        self.output_tokens = simulation.trace.requests[index].output_tokens
+        self._index = index
         self._simulation = simulation
         self._clock = simulation.clock
         self._router = router
@@ -94,21 +96,27 @@ class _Client:
     def end(self) -> None:
         if not self.request.traits.streamed:
             self._show_first_token()
-        ttft_s = self._first_token_s - self._arrival_s
-        total_s = self._clock.now_s - self._arrival_s
-        worker_id = self._attempt.worker.id
-        served = Served(self._arrival_s, ttft_s, total_s, self.request.tokens, self._cached_tokens, worker_id)
-        self._simulation.served.append(served)
+        served = Served(
+            arrival_s=self._arrival_s,
+            ttft_s=self._first_token_s - self._arrival_s,
+            latency_s=self._clock.now_s - self._arrival_s,
+            prompt_tokens=self.request.tokens,
+            cached_tokens=self._cached_tokens,
+            worker_id=self._attempt.worker.id,
+            output_tokens=self.output_tokens,
+            session=self._simulation.trace.requests[self._index].session,
+        )
         self._finish(200, Usage(self.request.tokens, self._cached_tokens, self.output_tokens))
+        self._simulation.complete(self._index, served)
 
     def refuse(self) -> None:
-        self._simulation.failures["too_large_for_cache"] += 1
         self._finish(400, Usage())
+        self._simulation.fail(self._index, "too_large_for_cache")
 
     def _settle(self, outcome: Attempt | RequestError) -> None:
         if isinstance(outcome, RequestError):
-            self._simulation.failures[outcome.code or "refused"] += 1
             self._close(outcome.status)
+            self._simulation.fail(self._index, outcome.code or "refused")
             return
         self._attempt = outcome
         self._simulation.engines[outcome.worker.id].receive(self)
@@ -127,7 +135,6 @@ class _Client:
 
     def _close(self, status: int) -> None:
         self._opened.close(Ending.of_status(status), self._clock.now_s)
-        self._simulation.count_end()
 
 
 def user_policies(policy: str) -> dict[str, Any]:
@@ -146,7 +153,9 @@ class Simulation:
         self.engines: dict[str, SimulatedEngine] = {}
         self.served: list[Served] = []
         self.failures: Counter[str] = Counter()
-        self._trace = trace
+        self.trace = trace
+        self._turns = Turns(trace, scenario.speed)
+        self._timed = iter(self._turns.timed())
         self._random = random.Random(scenario.seed)
         self._ended = 0
         self._on_end: Callable[[], None] = lambda: None
@@ -157,26 +166,46 @@ class Simulation:
         self._resize(self.scenario.workers)
         for time_s, count in self.scenario.resizes:
             self.clock.at(time_s, self._resize, count)
-        self.clock.at(-REPORT_INTERVAL_S, self._report)
-        self.clock.at(0, self._arrive, 0)
-        self.clock.run(until=lambda: self._ended == len(self._trace.requests))
+        self.clock.at(-self.scenario.report_interval_s, self._report)
+        self._schedule_timed()
+        self.clock.run(until=lambda: self._ended == len(self.trace.requests))
         return self
 
     def result(self) -> Run:
         misses = [astuple(router.dispatcher.log.misses.total.missed_tokens) for router in self.routers]
         totals = [sum(of_cause) for of_cause in zip(*misses, strict=True)]
-        return Run(self.served, dict(self.failures), list(self.engines), Misses(*totals))
+        return Run(self.served, dict(self.failures), list(self.engines), Misses(*totals), session_turns(self.trace))
 
-    def count_end(self) -> None:
-        self._ended += 1
-        self._on_end()
+    def complete(self, index: int, served: Served) -> None:
+        self.served.append(served)
+        self._count_ends(1)
+        if following := self._turns.after(index):
+            next_index, pause_s = following
+            self.clock.after(pause_s, self._send, next_index)
+
+    def fail(self, index: int, cause: str) -> None:
+        abandoned = self._turns.abandoned_by(index)
+        self.failures += Counter({cause: 1, ABANDONED: abandoned})
+        self._count_ends(1 + abandoned)
+
+    def _count_ends(self, count: int) -> None:
+        self._ended += count
+        for _ in range(count):
+            self._on_end()
+
+    def _schedule_timed(self) -> None:
+        """One at a time, which keeps the clock's heap small."""
+        if timed := next(self._timed, None):
+            index, arrival_s = timed
+            self.clock.at(arrival_s, self._arrive, index)
 
     def _arrive(self, index: int) -> None:
-        requests = self._trace.requests
-        if index + 1 < len(requests):
-            self.clock.at(requests[index + 1].arrival_s / self.scenario.speed, self._arrive, index + 1)
+        self._schedule_timed()
+        self._send(index)
+
+    def _send(self, index: int) -> None:
         router = self._random.choice(self.routers)
-        _Client(self, router, self._tokenized(requests[index], index), requests[index].output_tokens).start()
+        _Client(self, router, index, self._tokenized(self.trace.requests[index], index)).start()
 
     def _new_router(self, number: int, policy: str) -> SimulatedRouter:
         policies = Policies(user_policies(policy), self._random.getrandbits(64))
@@ -190,7 +219,7 @@ class Simulation:
 
     def _tokenized(self, request: TraceRequest, index: int) -> TokenizedRequest:
         """Each block is its number, repeated. The partial last one is the request's own."""
-        size = self._trace.block_size
+        size = self.trace.block_size
         parts = [block.to_bytes(TOKEN_BYTES, "little") * size for block in request.blocks]
         parts.append((1 << 31 | index).to_bytes(TOKEN_BYTES, "little") * (request.prompt_tokens % size))
         prefix = request.blocks[:CONVERSATION_BLOCKS]
@@ -208,7 +237,7 @@ class Simulation:
 
     def _add_worker(self, worker_id: str) -> None:
         scenario = self.scenario
-        size = self._trace.block_size
+        size = self.trace.block_size
         number = len(self.engines)
         cache_tokens = scenario.cache_tokens_of(number)
         timing = scenario.timing.slowed(scenario.slowdowns[number] if number < len(scenario.slowdowns) else 1.0)
@@ -239,7 +268,7 @@ class Simulation:
     def _report(self) -> None:
         loads = {worker_id: engine.load() for worker_id, engine in self.engines.items()}
         self.clock.after(self.scenario.feed_delay_s, self._note_reports, loads)
-        self.clock.after(REPORT_INTERVAL_S, self._report)
+        self.clock.after(self.scenario.report_interval_s, self._report)
 
     def _note_reports(self, loads: dict[str, Load]) -> None:
         for router in self.routers:

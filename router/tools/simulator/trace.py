@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 import math
 import zlib
 from array import array
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from worker.files.text_files import FILE_MARKS, NOT_TEXT, text_stream
 from worker.protocol.errors import SetupError
@@ -27,6 +29,9 @@ class TraceRequest(Struct):
     prompt_tokens: int
     output_tokens: int
     blocks: "array[int]"  # the full ones, each as a small number
+    session: int | None = None
+    # If set, it is sent this long after the reply to its session's previous request, and `arrival_s` only orders it.
+    delay_s: float | None = None
 
 
 class Trace(Struct):
@@ -34,6 +39,25 @@ class Trace(Struct):
 
     block_size: int
     requests: list[TraceRequest]  # by arrival, the first at 0
+
+    def next_turns(self) -> dict[int, int]:
+        """For each request whose reply another waits for, that other's index."""
+        latest: dict[int | None, int] = {}
+        following = {}
+        for index, request in enumerate(self.requests):
+            if request.delay_s is not None:
+                following[latest[request.session]] = index
+            latest[request.session] = index
+        return following
+
+
+class _Turn(Struct):
+    """A row that names a session, while the trace is read."""
+
+    where: str
+    request: TraceRequest
+    has_timestamp: bool
+    delay_ms: float | None
 
 
 def read_trace(path: Path, block_size: int | None = None) -> Trace:
@@ -45,6 +69,7 @@ def assemble(name: str, records: Iterable[tuple[str, TraceRecord]], block_size: 
     """Each record comes after its place, such as "a.jsonl, line 3", for error messages."""
     numbers: dict[int | str, int] = {}
     requests: list[TraceRequest] = []
+    sessions: dict[str, list[_Turn]] = {}
     low, high = (block_size, block_size) if block_size else (1, MAX_TOKENS)
     for where, record in records:
         least, most = _block_sizes(record)
@@ -59,12 +84,23 @@ def assemble(name: str, records: Iterable[tuple[str, TraceRecord]], block_size: 
         low = max(low, least)
         high = min(high, most)
         blocks = array("I", [numbers.setdefault(each, len(numbers)) for each in record.hash_ids])
-        requests.append(
-            TraceRequest(record.timestamp / 1000, record.input_length, max(1, record.output_length), blocks)
+        if record.timestamp is None and record.delay is None:
+            raise SetupError(f"{where} has no `timestamp`, nor a `delay` after an earlier row of its session")
+        request = TraceRequest(
+            (record.timestamp or 0) / 1000, record.input_length, max(1, record.output_length), blocks
         )
+        requests.append(request)
+        if record.session_id is not None:
+            turn = _Turn(where, request, record.timestamp is not None, record.delay)
+            sessions.setdefault(str(record.session_id), []).append(turn)
+        elif record.timestamp is None:
+            raise SetupError(f"{where} has a `delay`, but no `session_id` to say which reply it follows")
     if not requests:
         raise SetupError(f"{name} holds no requests")
     block_size = _choose_block_size(name, low, high)
+    session_numbers = itertools.count()
+    for turns in sessions.values():
+        _link(turns, session_numbers)
     requests.sort(key=lambda request: request.arrival_s)
     start_s = requests[0].arrival_s
     for request in requests:
@@ -73,18 +109,43 @@ def assemble(name: str, records: Iterable[tuple[str, TraceRecord]], block_size: 
     return Trace(block_size, requests)
 
 
+def _link(turns: list[_Turn], numbers: Iterator[int]) -> None:
+    """Makes the rows of one `session_id` wait for each other. They are in the file's order, unless all have a time.
+
+    Among rows with a delay, one without begins a new session, as when two files that use the same ids are joined.
+    """
+    all_timed = all(turn.has_timestamp for turn in turns)
+    if all_timed:
+        turns.sort(key=lambda turn: turn.request.arrival_s)
+    if not turns[0].has_timestamp:
+        raise SetupError(f"{turns[0].where} is the first row of its session, so it needs a `timestamp`")
+    has_delays = any(turn.delay_ms is not None for turn in turns)
+    turns[0].request.session = next(numbers)
+    for before, turn in itertools.pairwise(turns):
+        request = turn.request
+        if turn.delay_ms is None:
+            request.session = next(numbers) if has_delays else before.request.session
+            continue
+        request.session = before.request.session
+        request.delay_s = turn.delay_ms / 1000
+        if not all_timed:
+            request.arrival_s = before.request.arrival_s + request.delay_s
+
+
 def as_records(trace: Trace) -> Iterator[TraceRecord]:
     """A partial last block gets an id of its own, since other readers of the format expect one."""
     spare_id = max(max(request.blocks, default=0) for request in trace.requests) + 1
     for index, request in enumerate(trace.requests):
         partial_ids = [spare_id + index] if request.prompt_tokens % trace.block_size else []
         yield TraceRecord(
-            timestamp=round(request.arrival_s * 1000),
+            timestamp=round(request.arrival_s * 1000) if request.delay_s is None else None,
             input_length=request.prompt_tokens,
             output_length=request.output_tokens,
             hash_ids=[*request.blocks, *partial_ids],
             block_size=trace.block_size,
             version=TRACE_VERSION,
+            session_id=request.session,
+            delay=None if request.delay_s is None else round(request.delay_s * 1000),
         )
 
 
@@ -100,11 +161,10 @@ def shrink(trace: Trace, factor: int) -> Trace:
     if size == 1 and any(not request.blocks for request in trace.requests) and factor > 1:
         raise SetupError(f"--shrink {factor} leaves nothing of the prompts under one block: choose a smaller factor")
     requests = [
-        TraceRequest(
-            each.arrival_s,
-            max(1, each.prompt_tokens // factor),
-            max(1, round(each.output_tokens / factor)),
-            each.blocks,
+        replace(
+            each,
+            prompt_tokens=max(1, each.prompt_tokens // factor),
+            output_tokens=max(1, round(each.output_tokens / factor)),
         )
         for each in trace.requests
     ]
