@@ -1,149 +1,246 @@
-"""The default policy beside the best competing rule on two production traces, in the simulator. Exits 1 on a miss.
+"""The default policy beside the best rival rule on production traces, in one simulator. Exits 1 on a miss.
 
-FOLDER holds two traces with 512-token blocks, both from Apache-2.0 sources:
+FOLDER holds three traces with 512-token blocks, all from Apache-2.0 sources:
 
 - conversation.jsonl.gz: FAST25-release/traces/conversation_trace.jsonl of github.com/kvcache-ai/Mooncake, gzipped.
 - agents.jsonl.gz: 261 coding-agent conversations from traces/ of github.com/callanjfox/kv-cache-tester, started at
   random over 30 minutes, with blocks merged to 512 tokens, pauses cut to 300 s and outputs to 2,000 tokens. Each
   stops before a prompt would pass 128,000 tokens.
+- agent-sessions.jsonl.gz: the first 120 of those as closed-loop sessions, which all start at once and pause for 10 s
+  at most.
 
-The peers' figures are simulated too, from their default rules on the same model of a worker, and hold only for these
-two files.
+The rivals are the policies in benchmarks/rivals.py. Each regime runs those that come close there, or with --all-rivals
+every one. For each figure, ours is compared with whichever rival is best on it. Mean latency is the exception: it is
+compared with that of the rival whose first tokens come soonest.
 """
 
 import argparse
 import functools
+import json
+import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from router.tools.simulator.results import COLUMNS, pooled_hit_rate
+from benchmarks.rivals import RIVALS, TIES
+from router.tools.simulator.engine import Timing
+from router.tools.simulator.results import COLUMNS, SESSION_COLUMNS, pooled_hit_rate
 from router.tools.simulator.simulation import Scenario, Simulation
 from router.tools.simulator.trace import read_trace
 from router.tools.simulator.workloads import generate
 from worker.protocol.errors import SetupError
 
+OURS = "cache_aware"
 CACHE_TOKENS = Scenario().cache_tokens
-
-
-class Row(NamedTuple):
-    file: str
-    workers: int
-    speed: float
-    peer: str
-    peer_ttft_mean_s: float
-    peer_ttft_p99_s: float
-    peer_latency_mean_s: float
-    ttft_share: float  # the most of the peer's mean
-    hit_share: float  # the least of the pooled cache's
-
-
-ROWS = {
-    "chat": Row("conversation.jsonl.gz", 8, 2.5, "LMetric", 0.730, 6.83, 9.47, 1.0, 0.92),
-    "agents16": Row("agents.jsonl.gz", 16, 1.0, "llm-d's blend", 5.82, 74.6, 14.18, 0.4, 0.95),
-    "agents24": Row("agents.jsonl.gz", 24, 1.0, "llm-d's blend", 0.849, 10.22, 5.53, 0.95, 0.95),
-}
-P99_SHARE, LATENCY_SHARE, STRESS_SHARE = 1.15, 1.1, 1.15
-CHAT_HIT_RATE, CHAT_HOST_HIT_RATE, HOST_FACTOR = 0.18, 0.32, 4
+CHATS, AGENTS, SESSIONS = "conversation.jsonl.gz", "agents.jsonl.gz", "agent-sessions.jsonl.gz"
+NO_REUSE = "no_reuse"
 NO_REUSE_REQUESTS = 5000
+SLOW_PREFILL = Timing(token_s=4 * Timing().token_s, pair_s=4 * Timing().pair_s)
+
+
+class Regime(NamedTuple):
+    trace: str
+    settings: dict  # of the `Scenario`
+    rivals: tuple
+    share: float = 1.0  # the most of the best rival's mean first token, or of its makespan and mean session
+    hit_share: float = 0.0  # the least of the pooled cache's hit rate
+
+
+ON_CHATS = "lmetric", "llmd_sticky"
+ON_AGENTS = "llmd_sticky", "llmd_blend"
+ON_SESSIONS = "lmetric", "llmd_sticky", "llmd_blend"
+REGIMES = {
+    "chat": Regime(CHATS, {"workers": 8, "speed": 2.5}, ON_CHATS, 1.0, 0.92),
+    "agents16": Regime(AGENTS, {"workers": 16}, ON_AGENTS, 0.4, 0.95),
+    "agents24": Regime(AGENTS, {"workers": 24}, ON_AGENTS, 0.95, 0.95),
+    "agents_ample": Regime(AGENTS, {"workers": 16, "cache_tokens": 5 * CACHE_TOKENS}, ON_AGENTS),
+    "chat_ample": Regime(CHATS, {"workers": 8, "speed": 2.5, "cache_tokens": 5 * CACHE_TOKENS}, ON_CHATS),
+    "chat_slow_prefill": Regime(CHATS, {"workers": 16, "speed": 1.2, "timing": SLOW_PREFILL}, ON_CHATS),
+    "sessions": Regime(SESSIONS, {"workers": 4}, ON_SESSIONS, 0.68),
+    "sessions_4_routers": Regime(SESSIONS, {"workers": 4, "routers": 4}, ON_SESSIONS, 0.75),
+}
+MAIN_REGIMES = "chat", "agents16", "agents24"
+P99_SHARE, LATENCY_SHARE, STRESS_SHARE = 1.15, 1.06, 1.15
+SESSION_TTFT_MAX_S = 330
+CHAT_HIT_RATE, CHAT_HOST_HIT_RATE, HOST_FACTOR = 0.18, 0.32, 4
+FIGURES = [*COLUMNS, *SESSION_COLUMNS]
+
+
+@functools.cache
+def load(folder, name):
+    return generate(name, NO_REUSE_REQUESTS) if name == NO_REUSE else read_trace(folder / name)
+
+
+def simulate(folder, trace, rule, settings):
+    """One run, in a process of the pool."""
+    policy = rule
+    if rival := RIVALS.get(rule):
+        policy = f"{rival.__module__}:{rival.__name__}"
+        settings = settings | {"report_interval_s": rival.report_interval_s}
+        TIES.seed(settings["seed"])
+    simulation = Simulation(load(folder, trace), Scenario(**settings), policy).run()
+    if any(router.placer.policies.faults for router in simulation.routers):
+        raise SetupError(f"{rule} failed, so its figures would be those of {OURS}")
+    document = simulation.result().document()
+    return {key: document[key] for key in FIGURES}
 
 
 class Bench:
-    def __init__(self, folder, names, seeds):
-        self.rows = {name: ROWS[name] for name in names}
-        self.traces = {file: read_trace(folder / file) for file in {row.file for row in self.rows.values()}}
+    """`start` sets simulations going, and gives a function that waits for their mean figures."""
+
+    def __init__(self, args, pool):
+        self.args = args
+        self.regimes = {name: REGIMES[name] for name in args.scenarios}
+        self.main_regimes = {name: regime for name, regime in self.regimes.items() if name in MAIN_REGIMES}
         self.misses = 0
-        self.measure = functools.cache(self._measure)
-        self._seeds = range(seeds)
+        self._pool = pool
+        self._runs = {}
+        self._saved = json.loads(args.keep_rivals.read_text()) if args.keep_rivals and args.keep_rivals.exists() else {}
 
-    def means(self, trace, policy, **settings):
-        runs = [Simulation(trace, Scenario(seed=s, **settings), policy).run().result().document() for s in self._seeds]
-        return {key: fmean(run[key] for run in runs) for key in COLUMNS}
+    def start(self, regime, rule=OURS, **changes):
+        keys = []
+        for seed in range(self.args.seeds):
+            settings = regime.settings | changes | {"seed": seed}
+            key = f"{rule} {regime.trace} {settings}"
+            if key not in self._runs and key not in self._saved:
+                self._runs[key] = self._pool.submit(simulate, self.args.folder, regime.trace, rule, settings)
+            keys.append(key)
+        return functools.partial(self._means, rule, keys)
 
-    def _measure(self, row, **settings):
-        return self.means(self.traces[row.file], "cache_aware", workers=row.workers, speed=row.speed, **settings)
+    def _means(self, rule, keys):
+        runs = [self._saved.get(key) or self._runs[key].result() for key in keys]
+        if rule in RIVALS and self.args.keep_rivals:
+            self._saved.update(zip(keys, runs, strict=True))
+            self.args.keep_rivals.write_text(json.dumps(self._saved, indent=1))
+        return {key: fmean(run[key] for run in runs) for key in FIGURES if all(run[key] is not None for run in runs)}
 
     def check(self, label, figures, key, target, basis=""):
         """A hit rate must reach its target. Anything else must stay within it."""
-        value = figures[key]
+        value = figures.get(key, float("nan"))
         met, bound = (value >= target, "at least") if key == "hit_rate" else (value <= target, "at most")
         self.misses += not met
         verdict = "ok" if met else "MISS"
-        print(f"{label:26}{key:15}{value:8.4f}  {bound:8} {target:8.4f}  {verdict:5}{basis}".rstrip(), flush=True)
+        print(f"{label:26}{key:15}{value:10.4f}  {bound:8} {target:10.4f}  {verdict:5}{basis}".rstrip(), flush=True)
 
     def check_served(self, label, figures):
         """Dropping requests would flatter every other figure."""
         self.check(label, figures, "failed", 0)
 
 
+def show(name, rule, figures):
+    shown = (f"{key} {value:.3f}" for key, value in figures.items() if key not in ("completed", "ttft_p90_s"))
+    print(f"{name:19}{rule:12}", *shown, flush=True)
+
+
+def start_rivals(bench):
+    return {
+        name: {rule: bench.start(regime, rule) for rule in (RIVALS if bench.args.all_rivals else regime.rivals)}
+        for name, regime in bench.regimes.items()
+    }
+
+
+def rivals(bench):
+    """The rivals' figures alone"""
+    for name, started in start_rivals(bench).items():
+        for rule, wait in started.items():
+            show(name, rule, wait())
+
+
 def peers(bench):
-    """Against the best peer of each scenario, on stock engines"""
-    for name, row in bench.rows.items():
-        ours, pooled = bench.measure(row), pooled_hit_rate(bench.traces[row.file], row.workers * CACHE_TOKENS)
-        for key, share, figure, source in (
-            ("ttft_mean_s", row.ttft_share, row.peer_ttft_mean_s, row.peer),
-            ("ttft_p99_s", P99_SHARE, row.peer_ttft_p99_s, row.peer),
-            ("latency_mean_s", LATENCY_SHARE, row.peer_latency_mean_s, row.peer),
-            ("hit_rate", row.hit_share, pooled, "one pooled LRU"),
-        ):
-            bench.check(name, ours, key, share * figure, f"{share:g} x {figure:.3f}, {source}")
-        bench.check_served(name, ours)
+    """Against the best rival in each regime, on stock engines"""
+    started = {name: bench.start(regime) for name, regime in bench.regimes.items()}
+    for name, started_rivals in start_rivals(bench).items():
+        theirs = {rule: wait() for rule, wait in started_rivals.items()}
+        ours = started[name]()
+        for rule, figures in {OURS: ours, **theirs}.items():
+            show(name, rule, figures)
+        compare(bench, name, ours, theirs)
+
+
+def compare(bench, name, ours, theirs):
+    regime = REGIMES[name]
+
+    def against(key, share, best_on=None):
+        rule = min(theirs, key=lambda rule: theirs[rule][best_on or key])
+        bench.check(name, ours, key, share * theirs[rule][key], f"{share:g} x {theirs[rule][key]:.3f}, {rule}")
+
+    if regime.trace == SESSIONS:
+        against("makespan_s", regime.share)
+        against("session_mean_s", regime.share)
+        bench.check(name, ours, "ttft_max_s", SESSION_TTFT_MAX_S)
+    against("ttft_mean_s", 1.0 if regime.trace == SESSIONS else regime.share)
+    against("latency_mean_s", LATENCY_SHARE, "ttft_mean_s")
+    if name in MAIN_REGIMES:
+        against("ttft_p99_s", P99_SHARE)
+        pooled = pooled_hit_rate(load(bench.args.folder, regime.trace), regime.settings["workers"] * CACHE_TOKENS)
+        basis = f"{regime.hit_share:g} x {pooled:.3f}, one pooled LRU"
+        bench.check(name, ours, "hit_rate", regime.hit_share * pooled, basis)
+    bench.check_served(name, ours)
 
 
 def stress(bench):
     """With a late feed, and with several routers"""
-    for name, row in bench.rows.items():
-        plain_s = bench.measure(row)["ttft_mean_s"]
-        for label, settings in (("feed 100 ms late", {"feed_delay_s": 0.1}), ("4 routers", {"routers": 4})):
-            ours, basis = bench.measure(row, **settings), f"{STRESS_SHARE:g} x {plain_s:.3f}, without"
-            bench.check(f"{name} {label}", ours, "ttft_mean_s", STRESS_SHARE * plain_s, basis)
-            bench.check_served(f"{name} {label}", ours)
+    changes = {"feed 100 ms late": {"feed_delay_s": 0.1}, "4 routers": {"routers": 4}}
+    for name, regime in bench.main_regimes.items():
+        started = {label: bench.start(regime, **change) for label, change in changes.items()}
+        plain_s = bench.start(regime)()["ttft_mean_s"]
+        for label, wait in started.items():
+            basis = f"{STRESS_SHARE:g} x {plain_s:.3f}, without"
+            bench.check(f"{name} {label}", wait(), "ttft_mean_s", STRESS_SHARE * plain_s, basis)
+            bench.check_served(f"{name} {label}", wait())
 
 
 def no_reuse(bench):
     """On a generated workload in which no prompts share anything"""
-    trace = generate("no_reuse", NO_REUSE_REQUESTS)
-    ours, theirs = bench.means(trace, "cache_aware"), bench.means(trace, "least_load")
-    bench.check("no_reuse", ours, "ttft_mean_s", theirs["ttft_mean_s"], "least_load")
-    bench.check_served("no_reuse", ours)
+    ours, theirs = (bench.start(Regime(NO_REUSE, {}, ()), rule) for rule in (OURS, "least_load"))
+    bench.check(NO_REUSE, ours(), "ttft_mean_s", theirs()["ttft_mean_s"], "least_load")
+    bench.check_served(NO_REUSE, ours())
 
 
 def eviction(bench):
     """With our worker's scheduler and cache"""
-    for name, row in bench.rows.items():
-        ours = bench.measure(row, engine="warmroute")
+    for name, regime in bench.main_regimes.items():
+        ours = bench.start(regime, engine="warmroute")
         if name == "chat":
-            tiered = bench.measure(row, engine="warmroute", host_cache_tokens=HOST_FACTOR * CACHE_TOKENS)
+            tiered = bench.start(regime, engine="warmroute", host_cache_tokens=HOST_FACTOR * CACHE_TOKENS)()
             bench.check(f"{name} host tier", tiered, "hit_rate", CHAT_HOST_HIT_RATE)
             bench.check_served(f"{name} host tier", tiered)
-            bench.check(name, ours, "hit_rate", CHAT_HIT_RATE)
+            bench.check(name, ours(), "hit_rate", CHAT_HIT_RATE)
         else:
-            lru = bench.measure(row, engine="warmroute", eviction="lru")
+            lru = bench.start(regime, engine="warmroute", eviction="lru")()
             for key in ("hit_rate", "ttft_mean_s"):
-                bench.check(name, ours, key, lru[key], "with LRU")
-        bench.check_served(name, ours)
+                bench.check(name, ours(), key, lru[key], "with LRU")
+        bench.check_served(name, ours())
 
 
-PARTS = {part.__name__: part for part in (peers, stress, no_reuse, eviction)}
+PARTS = {part.__name__: part for part in (peers, stress, no_reuse, eviction, rivals)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", metavar="FOLDER", type=Path)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--scenarios", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=[name for name in PARTS if name != "rivals"])
+    parser.add_argument("--scenarios", nargs="+", choices=REGIMES, default=list(REGIMES))
     parser.add_argument("--seeds", type=int, choices=(1, 2, 3), default=3, help="how many; the targets are for 3")
+    parser.add_argument("--all-rivals", action="store_true", help=f"run each of {', '.join(RIVALS)} everywhere")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="simulations at once (default: one a core)")
+    keep = "save the rivals' figures here, and reuse those that it has. Delete it after changing the simulator"
+    parser.add_argument("--keep-rivals", type=Path, metavar="FILE.json", help=keep)
     args = parser.parse_args()
+    print(f"Simulated: {OURS}, workers of {CACHE_TOKENS:,} tokens unless ample, means of {args.seeds} seed(s).")
+    pool = ProcessPoolExecutor(args.jobs)
     try:
-        bench = Bench(args.folder, args.scenarios, args.seeds)
+        bench = Bench(args, pool)
+        for name in args.parts:
+            print(f"\n{PARTS[name].__doc__}:", flush=True)
+            PARTS[name](bench)
     except SetupError as error:
         print(error, file=sys.stderr)
         return 2
-    print(f"Simulated: cache_aware, workers of {CACHE_TOKENS:,} tokens, means of {args.seeds} seed(s).")
-    for name in args.parts:
-        print(f"\n{PARTS[name].__doc__}:")
-        PARTS[name](bench)
+    finally:
+        pool.shutdown(cancel_futures=True)
     return bench.misses > 0
 
 

@@ -23,6 +23,22 @@ class Candidate(Protocol):
     def cost_s(self) -> float:
         """The score that `cache_aware` minimises: queueing, weighted prefill, decode and eviction."""
 
+    @property
+    def pending_tokens(self) -> int:
+        """The uncached prompt tokens of its requests that have no first token yet. Other routers' are estimated."""
+
+    @property
+    def active_tokens(self) -> int:
+        """The KV that its requests would hold with this one among them, a shared prefix counted once. An estimate."""
+
+    @property
+    def waiting(self) -> int:
+        """The requests in its engine's own queue, by its last load report."""
+
+    @property
+    def kv_usage(self) -> float:
+        """The share of its KV cache that is in use, from 0 to 1, by its last load report. 0 if that is unknown."""
+
 
 class PolicyRequest(Protocol):
     """The request that is being placed."""
@@ -51,9 +67,15 @@ class PolicyRequest(Protocol):
     def conversation(self) -> int:
         """A hash that is the same on each turn of a conversation."""
 
+    def block_hashes(self, block_size: int) -> Sequence[int]:
+        """One for each full block of the prompt, or of a batch's first. Equal hashes mean an equal prefix."""
+
 
 class Policy(ABC):
     """Subclass it, and name the subclass in `--policy`, in the fleet file's `policies`, or in an entry point."""
+
+    holds: bool = True
+    """Whether requests may wait at the router. If not, each is offered once and sent at once."""
 
     @abstractmethod
     def choose(self, request: PolicyRequest, candidates: Sequence[Candidate]) -> Candidate:

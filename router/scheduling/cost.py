@@ -26,7 +26,7 @@ class Candidate(Struct):
     eviction_s: float
     cost_s: float  # their sum
 
-    # With `cost_s`, these three are what `warmroute.Candidate` promises a user's policy.
+    # With `cost_s`, the next seven are what `warmroute.Candidate` promises a user's policy.
 
     @property
     def id(self) -> str:
@@ -39,6 +39,24 @@ class Candidate(Struct):
     @property
     def in_flight(self) -> int:
         return self.requests
+
+    @property
+    def pending_tokens(self) -> int:
+        return self.worker.pending_tokens()
+
+    @property
+    def active_tokens(self) -> int:
+        return self.worker.kv_tokens_with(self.match.request)
+
+    @property
+    def waiting(self) -> int:
+        return self.worker.reported.waiting
+
+    @property
+    def kv_usage(self) -> float:
+        load = self.worker.reported
+        capacity_tokens = self.worker.kv_cache.capacity_tokens
+        return max(0.0, 1 - load.free_tokens / capacity_tokens) if capacity_tokens and load.running else 0.0
 
     @property
     def own_s(self) -> float:

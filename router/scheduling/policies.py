@@ -70,7 +70,9 @@ class Policies:
 
     def holds(self, name: str) -> bool:
         """Whether its requests wait at the router for their worker. Those of a baseline go at once."""
-        return name == DEFAULT_POLICY or name not in self._ours
+        if name in self._ours:
+            return name == DEFAULT_POLICY
+        return bool(getattr(self.users.get(name), "holds", True))
 
     def choose(self, name: str, request: TokenizedRequest, candidates: list[Candidate]) -> tuple[Candidate, str]:
         """The choice, and the name of the policy that made it. A request with no prompt goes by load."""

@@ -152,3 +152,6 @@ class TokenizedRequest:
     @property
     def conversation(self) -> int:
         return self.traits.conversation or self.key
+
+    def block_hashes(self, block_size: int) -> Sequence[int]:
+        return self.chains(block_size)[0].hashes if self.prompts else ()

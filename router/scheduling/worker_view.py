@@ -116,6 +116,17 @@ class WorkerView:
             queued_s += remaining_s(others_s, now_s - self.others.at_s)
         return queued_s
 
+    def pending_tokens(self) -> int:
+        """The uncached tokens of the prompts that it has yet to answer."""
+        own_tokens = sum(active.request.tokens - active.match.tokens for active in self._prefilling)
+        return own_tokens + round(self.others.total.queued_s / self.token_s)
+
+    def kv_tokens_with(self, request: TokenizedRequest) -> int:
+        """The KV that would be in use with this request's prompt as well."""
+        wanted = self._reservation(request, 0)
+        shared_tokens = self._tokens_per_sample() * self._kv.new_samples(wanted)
+        return self._estimated_kv_tokens() + shared_tokens + wanted.private_tokens
+
     def unanswered_streams(self) -> list[InFlightRequest]:
         return [active for active in self._prefilling if active.request.traits.streamed]
 
