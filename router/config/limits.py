@@ -76,6 +76,14 @@ class QueueLimits(Struct, frozen=True):
             "the longest that a request stays in the queue", key="limits.queue_timeout_s", flag="--queue-timeout-s"
         ),
     ] = 600.0
+    max_pause_s: Annotated[
+        Seconds,
+        Setting(
+            "the longest that [admission](placement.md#admission) keeps a conversation waiting; 0 turns it off",
+            key="limits.max_pause_s",
+            flag="--max-pause-s",
+        ),
+    ] = 200.0
 
 
 class SessionRules(Struct, frozen=True):

@@ -30,6 +30,7 @@ class Request:
         "_attempts",
         "_dispatcher",
         "_entry",
+        "_queued_s",
         "_retry_rule",
         "_route",
         "caller",
@@ -46,6 +47,7 @@ class Request:
         self._attempts: list[Attempt] = []
         self._retry_rule: RetryRule | None = None  # made when an attempt fails
         self._entry: QueueEntry | None = None  # while it is in the queue
+        self._queued_s = 0.0
 
     def describe(self, tokenized: TokenizedRequest) -> None:
         """Notes what the body said, so that the log has it even if the request is refused."""
@@ -71,15 +73,16 @@ class Request:
             partial(self._candidates, tokenized),
             partial(self._leave_queue, settle),
             self._route.split if self._route else None,
+            may_pause=not self._attempts,
         )
+        self._queued_s = now_s
         dispatcher.queue.submit(self._entry, now_s)
 
     def close(self, ending: Ending, now_s: float) -> None:
         dispatcher, record = self._dispatcher, self.record
         if self._entry:
-            record.held_s += now_s - self._entry.arrival_s
-            dispatcher.queue.withdraw(self._entry)
-            self._entry = None
+            dispatcher.queue.withdraw(self._entry, now_s)
+            self._note_wait(self._entry, now_s)
         last = self._attempts[-1] if self._attempts else None
         dispatcher.tenants.leave(self.caller.tenant)
         if last and last.facts is None:
@@ -95,9 +98,8 @@ class Request:
 
     def _leave_queue(self, settle: Settle, outcome: Placed | RequestError, now_s: float) -> None:
         assert self._entry is not None
-        self.record.held_s += now_s - self._entry.arrival_s
         tokenized = self._entry.request
-        self._entry = None
+        self._note_wait(self._entry, now_s)
         if isinstance(outcome, RequestError):
             settle(outcome)
             return
@@ -105,6 +107,11 @@ class Request:
         self._attempts.append(attempt)
         attempt.begin(now_s)
         settle(attempt)
+
+    def _note_wait(self, entry: QueueEntry, now_s: float) -> None:
+        self.record.held_s += now_s - self._queued_s
+        self.record.paused_s += entry.paused_s
+        self._entry = None
 
     def _refuse_retry(self, tokenized: TokenizedRequest, now_s: float) -> RequestError | None:
         """The final error, unless the request may go to another worker after its last attempt."""

@@ -25,7 +25,7 @@ def blocks_per_sample(block_size: int, capacity_tokens: int) -> int:
     return max(1, capacity_tokens // block_size // SAMPLES_PER_CACHE)
 
 
-def reservation(chains: list[Chain], block_size: int, capacity_tokens: int, output_tokens: int) -> KvReservation:
+def reservation_for(chains: list[Chain], block_size: int, capacity_tokens: int, output_tokens: int) -> KvReservation:
     stride = blocks_per_sample(block_size, capacity_tokens)
     sampled_hashes = chains[0].hashes[stride - 1 :: stride] if chains and capacity_tokens else []
     tokens = sum(chain.tokens + output_tokens + block_size // 2 for chain in chains)

@@ -161,6 +161,8 @@ class Placer:
         request, worker = active.request, active.worker
         cached_tokens, output_tokens = usage.cached_tokens, usage.output_tokens
         worker.end(active, now_s)
+        if active.first_token_s is not None:
+            self.replicas.residents.note_turn_end(active, now_s)
         if active.predicted_hit:
             worker.kv_cache.check(request, active.predicted_hit, usage.prompt_tokens, cached_tokens, now_s)
         self.replicas.note_change(worker)

@@ -9,10 +9,11 @@ import math
 from collections import deque
 from collections.abc import Iterable, Mapping
 
-from worker.protocol.errors import RequestError
+from worker.protocol.errors import RequestError, own_fault
 
 from ..config.limits import QueueLimits
 from ..config.policy_names import DEFAULT_POLICY
+from .admission import Admission
 from .cost import Candidate
 from .fairness import Fairness
 from .placer import Decision, Placer, redirected
@@ -49,7 +50,9 @@ class HoldQueue:
         self.limits = limits
         self._placer = placer
         self._waiting = Waiting()
-        self._fairness = Fairness(self._waiting, {} if running is None else running)
+        running = {} if running is None else running
+        self.admission = Admission(placer, limits, running)
+        self._fairness = Fairness(self._waiting, running)
         self._held_s: dict[WorkerView, float] = {}  # the prefill that is held for each worker
         self._reserved_s: dict[WorkerView, float] = {}  # a request that is due after this may not have the worker
         self._next_start_s = math.inf
@@ -58,10 +61,10 @@ class HoldQueue:
         self._searched: dict[LaneKey, tuple[int, float]] = {}  # its worker's requests at the last search, and when
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self._waiting) + len(self.admission)
 
     def configure(self, limits: QueueLimits) -> None:
-        self.limits = limits
+        self.limits = self.admission.limits = limits
 
     def submit(self, entry: QueueEntry, now_s: float) -> None:
         entry.arrival_s = now_s
@@ -69,7 +72,9 @@ class HoldQueue:
             self._clear()
         self._fairness.rank_arrival(entry)
         if outcome := self._choose(entry, now_s):
-            entry.settle(outcome, now_s)
+            self._settle(entry, outcome, now_s)
+            return
+        if entry in self.admission:
             return
         self._waiting.put(entry)
         if len(self._waiting) > self.limits.size:
@@ -80,9 +85,12 @@ class HoldQueue:
 
     def next_release_s(self, now_s: float) -> float:
         """When to call `release` while anything is held, besides whenever something changes."""
+        if not self._waiting:
+            return max(now_s + TICK_S, self.admission.next_scan_s)
         return min(now_s + TICK_S, self._next_start_s)
 
-    def withdraw(self, entry: QueueEntry) -> None:
+    def withdraw(self, entry: QueueEntry, now_s: float) -> None:
+        self.admission.discard(entry, now_s)
         self._waiting.discard(entry)
         if not self._waiting:
             self._fronts = {}
@@ -97,6 +105,10 @@ class HoldQueue:
         self._reconsidered = 0
         while self._pass(now_s):
             pass
+        for entry in self.admission.resumable(now_s):
+            self._fairness.rank_arrival(entry)
+            if not self._place(entry, now_s):
+                self._hold(entry, now_s)
         self._placer.replicas.note_reserved(self._reserved_s)
 
     def release_fronts(self, now_s: float) -> None:
@@ -189,15 +201,19 @@ class HoldQueue:
 
     def _settle(self, entry: QueueEntry, outcome: Placed | RequestError, now_s: float) -> None:
         self._waiting.discard(entry)
+        self.admission.discard(entry, now_s)
         entry.settle(outcome, now_s)
 
     def _place(self, entry: QueueEntry, now_s: float) -> bool:
-        """Chooses again for a held request, and settles it unless it must go on waiting."""
+        """Chooses again for a held request, and settles or pauses it. False if it must go on waiting."""
         try:
             outcome = self._choose(entry, now_s)
         except Exception:  # it would come back on every pass, and keep the requests behind it waiting
             log.exception("a held request could not be placed")
-            outcome = RequestError("the router failed to place this request", status=500, code="internal_error")
+            outcome = own_fault()
+        if outcome is None and entry in self.admission:
+            self._waiting.discard(entry)
+            return True
         if outcome is None:
             self._waiting.put(entry)
             return False
@@ -210,11 +226,15 @@ class HoldQueue:
             workers = entry.workers(now_s)
         except RequestError as error:
             return self._strand(entry, error, now_s)
-        decision = self._placer.decide(entry.request, workers, now_s, self._held_s, entry.split)
-        entry.holds = self._placer.policies.holds(decision.policy) and bool(entry.request.prompts)
-        entry.candidate = decision.chosen
+        cheapest = self._placer.decide(entry.request, workers, now_s, self._held_s, entry.split)
+        decision = self.admission.steer(entry, cheapest, now_s)
+        entry.holds = self._placer.policies.holds(cheapest.policy) and bool(entry.request.prompts)
+        entry.candidate = (decision or cheapest).chosen
         entry.decided_s = now_s
         entry.stranded_s = None
+        if decision is None:
+            entry.start_s = None
+            return None
         entry.due_s = entry.arrival_s + AGEING * entry.candidate.own_s + CLASS_S * (entry.priority - Priority.STANDARD)
         if not self._fits(entry, entry.candidate, now_s):
             # A user's policy is asked again while the request waits, and never overruled.
@@ -231,6 +251,7 @@ class HoldQueue:
         if entry.split:
             sample = entry.split.note(entry.request, decision.candidates, decision.chosen, decision.home, now_s)
         self._fairness.note_turn(entry, now_s)
+        self.admission.note_sent(entry, decision, now_s)
         return Placed(decision, self._placer.dispatch(decision, now_s), sample)
 
     def _strand(self, entry: QueueEntry, error: RequestError, now_s: float) -> RequestError | None:

@@ -9,6 +9,7 @@ from worker.protocol.errors import RequestError
 from .cost import Candidate
 from .placer import Decision
 from .request import Priority, TokenizedRequest
+from .residents import Resident
 from .traffic_split import Sample, TrafficSplit
 from .worker_view import InFlightRequest, WorkerView
 
@@ -32,10 +33,16 @@ class QueueEntry:
         "candidate",
         "decided_s",
         "due_s",
+        "has_place",
         "holds",
+        "is_recognised",
+        "may_pause",
         "overtakes",
+        "paused_at_s",
+        "paused_s",
         "priority",
         "request",
+        "returning",
         "settle",
         "split",
         "start_s",
@@ -52,6 +59,7 @@ class QueueEntry:
         workers: Callable[[float], Sequence[WorkerView]],
         settle: Callable[[Placed | RequestError, float], None],
         split: TrafficSplit | None = None,
+        may_pause: bool = True,
     ) -> None:
         self.split = split
         self.holds = False  # whether its policy does
@@ -66,3 +74,9 @@ class QueueEntry:
         self.tenant_rank = 0  # how many requests its tenant would have on workers, once this one's turn has come
         self.overtakes = False  # whether fairness has put it ahead of a request that was due long before it
         self.candidate: Candidate  # of the worker that it waits for
+        # For admission:
+        self.may_pause = may_pause
+        self.is_recognised = False  # whether `returning` has been looked for
+        self.returning: Resident | None = None  # its conversation, if that has returned quickly
+        self.has_place = False  # among the residents, until it is sent
+        self.paused_at_s = self.paused_s = 0.0

@@ -5,13 +5,24 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from worker.protocol.feed import Count
+
+from .pause_clocks import PauseClocks, PauseReport
 from .peer_load import Share
+from .residents import ResidentReport, Residents
 from .warmings import WarmingReport, Warmings, WarmKey
 from .worker_view import WorkerView
 
 REPLICAS_VERSION = 1
 HEARTBEAT_S = 1.0
 LAPSE_S = 3.5
+
+
+class Paused(Struct, array_like=True, frozen=True):
+    """The conversations that one router keeps waiting, and the cache that they would need."""
+
+    conversations: Count = 0
+    tokens: Count = 0
 
 
 class Report(Struct):
@@ -24,6 +35,9 @@ class Report(Struct):
     sources: list[int] = []  # in a complete one: digests of where the router finds its workers
     warmed: list[WarmingReport] = []  # the pins that it has sent to stock engines since its last report
     warming: list[WarmKey] = []  # in a complete one: those that it is sending now
+    residents: list[ResidentReport] | None = None  # changes since its last report; None from a router without admission
+    pauses: list[PauseReport] = []
+    paused: Paused = Paused()
 
 
 class Replicas:
@@ -33,6 +47,9 @@ class Replicas:
         self.id = router_id
         self.replica_index = 0  # its place among the routers, in an order that they all agree on
         self.warmings = Warmings(router_id, on_change)
+        self.residents = Residents(on_change)
+        self.pause_clocks = PauseClocks(on_change)
+        self.paused: dict[str, Paused] = {}  # by router, this one included; a router without admission has no entry
         self._on_change = on_change
         self._changed: dict[WorkerView, None] = {}  # since the last report
         self.workers: dict[str, WorkerView] = {}
@@ -56,6 +73,11 @@ class Replicas:
             return False
         return True if self._listened_s >= LAPSE_S else None
 
+    @property
+    def knows_all_residents(self) -> bool:
+        """A router that admits by what it alone has sent would only make its own clients wait."""
+        return self.is_alone is not None and self._reported_s.keys() <= self.paused.keys()
+
     def note_listening(self, now_s: float) -> None:
         """The reports up to now have been applied."""
         self._listening_since_s = min(self._listening_since_s, now_s)
@@ -67,6 +89,7 @@ class Replicas:
 
     def set_workers(self, workers: list[WorkerView]) -> None:
         self.workers = {worker.id: worker for worker in workers}
+        self.residents.set_workers(workers)
         self._changed = {worker: None for worker in workers if worker in self._changed}
 
     def note_change(self, worker: WorkerView) -> None:
@@ -89,10 +112,19 @@ class Replicas:
         shares = {worker.id: self._share(worker, now_s) for worker in (busy if complete else self._changed)}
         self._changed.clear()
         warmed = self.warmings.take_reports(now_s)
-        if not (complete or shares or warmed):
+        residents = self.residents.take_reports()
+        pauses = self.pause_clocks.take_reports(now_s)
+        if not (complete or shares or warmed or residents or pauses):
             return None
         return Report(
-            self.id, shares, complete, warmed=warmed, warming=sorted(self.warmings.running if complete else ())
+            self.id,
+            shares,
+            complete,
+            warmed=warmed,
+            warming=sorted(self.warmings.running if complete else ()),
+            residents=residents,
+            pauses=pauses,
+            paused=self.paused.get(self.id, Paused()),
         )
 
     def apply(self, report: Report, now_s: float) -> None:
@@ -104,6 +136,12 @@ class Replicas:
             self._complete_due_s = now_s  # so that it learns of this router at once
             self.warmings.report_all_again()
             self._note_index()
+        if report.residents is not None:
+            self.paused[report.router_id] = report.paused
+        for resident in report.residents or ():
+            self.residents.apply(resident, self.workers.get(resident.worker_id), now_s)
+        for pause in report.pauses:
+            self.pause_clocks.apply(pause, now_s)
         for warmed in report.warmed:
             self.warmings.apply(report.router_id, warmed, now_s)
         if report.complete:
@@ -120,10 +158,12 @@ class Replicas:
     def lapse(self, now_s: float) -> None:
         for router_id in [each for each, reported_s in self._reported_s.items() if now_s - reported_s > LAPSE_S]:
             del self._reported_s[router_id]
+            self.paused.pop(router_id, None)
             self.warmings.note_running_at(router_id, [])
             for worker in self.workers.values():
                 worker.note_peer(router_id, None, now_s)
             self._note_index()
 
     def _note_index(self) -> None:
+        self.residents.is_shared = self.pause_clocks.is_shared = bool(self._reported_s)
         self.replica_index = sum(router_id < self.id for router_id in self._reported_s)

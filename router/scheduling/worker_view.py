@@ -10,7 +10,7 @@ from worker.protocol.hashing import pack_hashes
 
 from .headroom import Headroom
 from .kv_cache import KvCacheState, Match
-from .kv_use import KvInUse, KvReservation, blocks_per_sample, reservation
+from .kv_use import KvInUse, KvReservation, blocks_per_sample, reservation_for
 from .peer_load import OtherSenders, Share, remaining_s
 from .prefill import DEFAULT_TOKEN_S, PrefillFit
 from .request import TokenizedRequest
@@ -74,9 +74,9 @@ class WorkerView:
         self.busy: str | None = None  # how it turns requests away, once that has lasted
         self.reported = Load()
         self.headroom = Headroom()
-        self._kv = KvInUse()  # of every sender
+        self.kv_in_use = KvInUse()  # of every sender
         self._own_kv = KvInUse()
-        self.others = OtherSenders(self._kv)
+        self.others = OtherSenders(self.kv_in_use)
         self.last_turn = 0  # the number of the last request that was sent here
         self.in_flight = 0
         self.context_tokens = 0
@@ -123,9 +123,9 @@ class WorkerView:
 
     def kv_tokens_with(self, request: TokenizedRequest) -> int:
         """The KV that would be in use with this request's prompt as well."""
-        wanted = self._reservation(request, 0)
-        shared_tokens = self._tokens_per_sample() * self._kv.new_samples(wanted)
-        return self._estimated_kv_tokens() + shared_tokens + wanted.private_tokens
+        wanted = self.reservation(request, 0)
+        shared_tokens = self.tokens_per_sample() * self.kv_in_use.new_samples(wanted)
+        return self.estimated_kv_tokens() + shared_tokens + wanted.private_tokens
 
     def unanswered_streams(self) -> list[InFlightRequest]:
         return [active for active in self._prefilling if active.request.traits.streamed]
@@ -143,11 +143,11 @@ class WorkerView:
         if not self.kv_cache.capacity_tokens or not self.requests:
             return True
         usable_tokens = self.kv_cache.capacity_tokens - self.reported.pinned_tokens
-        room = usable_tokens - self.headroom.kv_share * self._estimated_kv_tokens()
+        room = usable_tokens - self.headroom.kv_share * self.estimated_kv_tokens()
         if room > request.tokens + len(request.prompts) * (output_tokens + self.kv_cache.block_size):
             return True
-        wanted = self._reservation(request, output_tokens)
-        return self._tokens_per_sample() * self._kv.new_samples(wanted) + wanted.private_tokens <= room
+        wanted = self.reservation(request, output_tokens)
+        return self.tokens_per_sample() * self.kv_in_use.new_samples(wanted) + wanted.private_tokens <= room
 
     def has_short_queue(self, now_s: float) -> bool:
         """Whether a request would start soon. Prefill that the router can only guess to be unfinished is left out."""
@@ -182,11 +182,11 @@ class WorkerView:
         self.others.note(_UNKNOWN_SENDERS, share, now_s)
         self._sum_load()
         if is_new:
-            self.headroom.note_report(load, used_tokens, self._estimated_kv_tokens(), self.requests)
+            self.headroom.note_report(load, used_tokens, self.estimated_kv_tokens(), self.requests)
 
     def begin(self, match: Match, output_tokens: int, now_s: float) -> InFlightRequest:
         request = match.request
-        active = InFlightRequest(self, match, self._reservation(request, output_tokens), now_s)
+        active = InFlightRequest(self, match, self.reservation(request, output_tokens), now_s)
         self._pass_unseen_prefills(now_s)
         if self._prefilling:
             next(iter(self._prefilling)).shows_speed = False
@@ -199,7 +199,7 @@ class WorkerView:
         self._queued_work += match.work
         if request.traits.streamed:
             self._streamed_work += match.work
-        self._kv.add(active.reservation)
+        self.kv_in_use.add(active.reservation)
         self._own_kv.add(active.reservation)
         self._sent_work += match.work
         self.in_flight += 1
@@ -218,7 +218,7 @@ class WorkerView:
         if active.first_token_s is None:
             self._end_prefill(active, now_s)
             self.kv_cache.drop_pending(active.pending)
-        self._kv.remove(active.reservation)
+        self.kv_in_use.remove(active.reservation)
         self._own_kv.remove(active.reservation)
         self._sent_work -= active.match.work
         self.in_flight -= 1
@@ -232,17 +232,17 @@ class WorkerView:
         work = self._queued_work + DECODE_STEPS * self.step_work
         self.busy_s = self.token_s * work + others.queued_s + TURN_S * self.last_turn
 
-    def _tokens_per_sample(self) -> int:
+    def tokens_per_sample(self) -> int:
         size = self.kv_cache.block_size
         return size * blocks_per_sample(size, self.kv_cache.capacity_tokens)
 
-    def _estimated_kv_tokens(self) -> int:
+    def estimated_kv_tokens(self) -> int:
         """It counts each request's whole expected output, which an engine allocates only as it is generated."""
-        return self._kv.private_tokens + self._tokens_per_sample() * len(self._kv.sampled_hashes)
+        return self.kv_in_use.private_tokens + self.tokens_per_sample() * len(self.kv_in_use.sampled_hashes)
 
-    def _reservation(self, request: TokenizedRequest, output_tokens: int) -> KvReservation:
+    def reservation(self, request: TokenizedRequest, output_tokens: int) -> KvReservation:
         size = self.kv_cache.block_size
-        return reservation(request.chains(size), size, self.kv_cache.capacity_tokens, output_tokens)
+        return reservation_for(request.chains(size), size, self.kv_cache.capacity_tokens, output_tokens)
 
     def _note_peak(self) -> None:
         self._peaks[0] = max(self._peaks[0], self.requests - self.others.in_flight_of(_UNKNOWN_SENDERS))

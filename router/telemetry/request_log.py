@@ -100,6 +100,7 @@ class Record(Struct):
     own_fault: bool = False
     status: int | None = None
     held_s: float = 0.0  # in the router's queue
+    paused_s: float = 0.0  # the part of that in which admission had paused its conversation
     first_byte_s: float | None = None  # since arrival, as is `duration_s`
     duration_s: float | None = None
     output_tokens: int | None = None

@@ -235,6 +235,12 @@ class World:
                 view.queued_s(time.monotonic()),
             )
             if any(
-                (*counters, view._kv.private_tokens, view._kv.sampled_hashes, speculative._entries, speculative.pending)
+                (
+                    *counters,
+                    view.kv_in_use.private_tokens,
+                    view.kv_in_use.sampled_hashes,
+                    speculative._entries,
+                    speculative.pending,
+                )
             ):
                 yield f"a counter of {view.id} is not zero"

@@ -102,7 +102,7 @@ def test_a_job_ends_when_it_waits_too_long_or_loses_its_workers_or_is_withdrawn(
 
     line.submit("late", 4000)
     line.submit("orphan", 4000, workers=workers)
-    line.queue.withdraw(line.submit("left", 4000))
+    line.queue.withdraw(line.submit("left", 4000), line.now_s)
     for line.now_s in (1, 16, 21):
         line.queue.release(line.now_s)
     assert [line.outcomes[name].code for name in list(line.outcomes)[1:]] == ["no_worker", "queue_timeout"]
@@ -124,7 +124,7 @@ def test_between_passes_freed_room_goes_to_the_first_in_line_that_is_still_there
     line = Line()
     entries = [line.submit(number, 3000) for number in range(4)]
     line.queue.release(line.now_s)
-    line.queue.withdraw(entries[1])
+    line.queue.withdraw(entries[1], line.now_s)
     line.queue.release_fronts(line.now_s)
     assert list(line.outcomes) == [0]
     line.finish(line.outcomes[0].active)
