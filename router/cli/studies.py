@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..tools.simulator.results import Study
     from ..tools.simulator.trace import Trace
 
-WORKLOAD_NAMES = ("chat", "agent", "documents", "no_reuse")
+WORKLOAD_NAMES = ("chat", "agent", "agent_sessions", "documents", "no_reuse")
 GENERATED_REQUESTS = 5000
 MAX_GENERATED_REQUESTS = 1_000_000
 MAX_DAYS = 7

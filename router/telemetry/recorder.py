@@ -1,10 +1,12 @@
-"""Records the router's traffic as a trace: times, lengths and keyed block ids, and no text."""
+"""Records the router's traffic as a trace: times, lengths, sessions and keyed block ids, and no text."""
 
 import contextlib
 import logging
 import os
 import queue
+import secrets
 import threading
+import time
 from hashlib import blake2b
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from worker.protocol.errors import SetupError
 from worker.protocol.hashing import TOKEN_BYTES, hash_block, hash_chain
 
 from ..scheduling.request import TokenizedRequest
+from .recorded_sessions import RecordedSessions
 from .trace_format import TRACE_VERSION, TraceRecord
 
 log = logging.getLogger("warmroute.gateway")
@@ -36,13 +39,15 @@ class Recorder:
         self.dropped = 0
         self._path = path
         self._key = blake2b(key.encode(errors="replace")).digest()
-        self._backlog: queue.Queue[tuple[TokenizedRequest, float, int] | None] = queue.Queue(BACKLOG_REQUESTS)
+        self._sessions = RecordedSessions(BLOCK_SIZE)
+        self._backlog: queue.Queue[tuple[TokenizedRequest, float, float, int] | None] = queue.Queue(BACKLOG_REQUESTS)
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
         self._thread.start()
 
     def record(self, tokenized: TokenizedRequest, arrival_unix_s: float, output_tokens: int) -> None:
+        """Called as the reply ends."""
         try:
-            self._backlog.put_nowait((tokenized, arrival_unix_s, output_tokens))
+            self._backlog.put_nowait((tokenized, arrival_unix_s, time.time(), output_tokens))
         except queue.Full:
             self._drop("the disk is too slow")
 
@@ -66,12 +71,15 @@ class Recorder:
                 os.ftruncate(self._file, os.lseek(self._file, 0, os.SEEK_CUR) - written)
             self._drop("the disk is full")
 
-    def _lines(self, tokenized: TokenizedRequest, arrival_unix_s: float, output_tokens: int) -> bytes:
+    def _lines(
+        self, tokenized: TokenizedRequest, arrival_unix_s: float, end_unix_s: float, output_tokens: int
+    ) -> bytes:
         records = []
         for prompt in tokenized.prompts:
             hashes = hash_chain(tokenized.root, prompt, BLOCK_SIZE * TOKEN_BYTES)
+            chain = [tokenized.root, *hashes]
             if rest := prompt[len(hashes) * BLOCK_SIZE * TOKEN_BYTES :]:
-                hashes.append(hash_block(hashes[-1] if hashes else tokenized.root, rest))
+                hashes.append(hash_block(chain[-1], rest))
             record = TraceRecord(
                 timestamp=round(arrival_unix_s * 1000),
                 input_length=len(prompt) // TOKEN_BYTES,
@@ -80,8 +88,21 @@ class Recorder:
                 block_size=BLOCK_SIZE,
                 version=TRACE_VERSION,
             )
+            if len(tokenized.prompts) == 1:
+                self._add_session(record, prompt, chain, arrival_unix_s, end_unix_s)
             records.append(record)
         return msgspec.json.Encoder().encode_lines(records)
+
+    def _add_session(
+        self, record: TraceRecord, prompt: bytes, chain: list[int], arrival_unix_s: float, end_unix_s: float
+    ) -> None:
+        """A later turn keeps its timestamp, so a reader that knows no sessions plays the traffic as it came."""
+        previous = self._sessions.take_previous(prompt, chain, arrival_unix_s)
+        session_id = previous.session_id if previous else secrets.randbits(8 * ID_BYTES)
+        record.session_id = session_id
+        if previous:
+            record.delay = round((arrival_unix_s - previous.end_s) * 1000)
+        self._sessions.add(prompt, chain, session_id, end_unix_s)
 
     def _keyed(self, block_hash: int) -> int:
         """A bare block hash would confirm a guessed prompt."""

@@ -1,4 +1,4 @@
-"""Sends a trace to a live endpoint in an open loop: each request leaves on time, however slow the replies are."""
+"""Sends a trace to a live endpoint. A request leaves on time, unless it waits for the last reply of its session."""
 
 import asyncio
 import io
@@ -15,8 +15,9 @@ from worker.protocol.errors import SetupError
 from worker.protocol.stream_events import DONE, MAX_EVENT_BYTES, EventCutter, Usage, data_lines
 
 from .prompts import Prompts
-from .results import Run, Served
+from .results import Run, Served, session_turns
 from .trace import Trace
+from .turns import ABANDONED, Turns
 
 WORKER_HEADER = "x-warmroute-worker"
 UNNAMED_WORKER = "unnamed"
@@ -76,7 +77,8 @@ class Replay:
         self._trace = trace
         self._prompts = prompts
         self._endpoint = endpoint
-        self._speed = speed
+        self._turns = Turns(trace, speed)
+        self._start_s = 0.0
         self._served: list[Served] = []
         self._failures: Counter[str] = Counter()
 
@@ -96,7 +98,8 @@ class Replay:
             self._failures["interrupted"] = unfinished
 
     def result(self) -> Run:
-        return Run(self._served, dict(self._failures), sorted({each.worker_id for each in self._served}), None)
+        worker_ids = sorted({each.worker_id for each in self._served})
+        return Run(self._served, dict(self._failures), worker_ids, None, session_turns(self._trace))
 
     async def _play(self, on_end: Callable[[], None]) -> None:
         endpoint = self._endpoint
@@ -108,16 +111,42 @@ class Replay:
         ) as session:
             model = await self._model(session)
             async with asyncio.TaskGroup() as tasks:
-                start_s = time.monotonic()
-                for index, request in enumerate(self._trace.requests):
+                self._start_s = time.monotonic()
+                for index, arrival_s in self._turns.timed():
                     body = self._body(index, model)
-                    arrival_s = request.arrival_s / self._speed
-                    await asyncio.sleep(start_s + arrival_s - time.monotonic())
-                    now_s = time.monotonic()
-                    self.lag_s = max(self.lag_s, now_s - start_s - arrival_s)
-                    due_s = min(now_s, start_s + arrival_s)  # a timer may fire a little early
-                    call = tasks.create_task(self._call(session, index, body, due_s))
-                    call.add_done_callback(lambda _: on_end())
+                    due_s = await self._wait_until(self._start_s + arrival_s)
+                    tasks.create_task(self._converse(session, model, index, body, due_s, on_end))
+
+    async def _wait_until(self, due_s: float) -> float:
+        """Returns the time from which the request is timed."""
+        await asyncio.sleep(due_s - time.monotonic())
+        now_s = time.monotonic()
+        self.lag_s = max(self.lag_s, now_s - due_s)
+        return min(now_s, due_s)  # a timer may fire a little early
+
+    async def _converse(
+        self,
+        session: aiohttp.ClientSession,
+        model: str,
+        index: int,
+        body: bytes,
+        due_s: float,
+        on_end: Callable[[], None],
+    ) -> None:
+        """Sends a request, and then each turn that follows from it."""
+        while await self._call(session, index, body, due_s):
+            replied_s = time.monotonic()
+            on_end()
+            following = self._turns.after(index)
+            if following is None:
+                return
+            index, pause_s = following
+            body = self._body(index, model)
+            due_s = await self._wait_until(replied_s + pause_s)
+        abandoned = self._turns.abandoned_by(index)
+        self._failures += Counter({ABANDONED: abandoned})
+        for _ in range(1 + abandoned):
+            on_end()
 
     async def _model(self, session: aiohttp.ClientSession) -> str:
         """The model to ask for. This also finds out, before the run, whether the endpoint answers."""
@@ -148,7 +177,8 @@ class Replay:
             body["ignore_eos"] = True
         return msgspec.json.encode(body)
 
-    async def _call(self, session: aiohttp.ClientSession, index: int, body: bytes, due_s: float) -> None:
+    async def _call(self, session: aiohttp.ClientSession, index: int, body: bytes, due_s: float) -> bool:
+        """Whether the request completed."""
         request = self._trace.requests[index]
         url = self._endpoint.url + ("/v1/chat/completions" if self._endpoint.chat else "/v1/completions")
         payload = aiohttp.BytesIOPayload(io.BytesIO(body), content_type="application/json", disposition=None)
@@ -166,14 +196,18 @@ class Replay:
         else:
             prompt_tokens = usage.prompt_tokens or request.prompt_tokens
             served = Served(
-                arrival_s=request.arrival_s / self._speed,
+                arrival_s=due_s - self._start_s,
                 ttft_s=first_token_s - due_s,
                 latency_s=time.monotonic() - due_s,
                 prompt_tokens=prompt_tokens,
                 cached_tokens=None if usage.cached_tokens is None else min(usage.cached_tokens, prompt_tokens),
                 worker_id=reply.headers.get(WORKER_HEADER, UNNAMED_WORKER),
+                output_tokens=usage.output_tokens or 0,
+                session=request.session,
             )
             self._served.append(served)
+            return True
+        return False
 
     def _fail(self, cause: str, message: str) -> None:
         self._failures[cause] += 1

@@ -1,10 +1,7 @@
-"""Reads, writes and shrinks traces in Mooncake's format: JSON Lines, plain or gzipped, of any block size."""
+"""Reads, writes and shrinks traces in Mooncake's format, of any block size, with or without sessions."""
 
-import gzip
-import io
 import itertools
 import math
-import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,13 +10,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from worker.files.text_files import FILE_MARKS, NOT_TEXT, text_stream
 from worker.protocol.errors import SetupError
 
 from ...telemetry.trace_format import MAX_TOKENS, TRACE_VERSION, TraceRecord
+from .trace_file import read_records
 
 USUAL_BLOCK_SIZE = 512
-MAX_LINE_CHARS = 16 << 20
 
 
 class TraceRequest(Struct):
@@ -62,7 +58,7 @@ class _Turn(Struct):
 
 def read_trace(path: Path, block_size: int | None = None) -> Trace:
     """Without `block_size`, it is the records' own, or else the one that their lengths and ids imply."""
-    return assemble(str(path), _records(path), block_size)
+    return assemble(str(path), read_records(path), block_size)
 
 
 def assemble(name: str, records: Iterable[tuple[str, TraceRecord]], block_size: int | None = None) -> Trace:
@@ -191,40 +187,3 @@ def _choose_block_size(name: str, low: int, high: int) -> int:
     if len(powers) != 1:
         raise SetupError(f"the block size of {name} could be anything from {low} to {high}: give --trace-block-size")
     return powers[0]
-
-
-def _records(path: Path) -> Iterator[tuple[str, TraceRecord]]:
-    number = 0
-    try:
-        with path.open("rb") as file, text_stream(_unpacked(file)) as text:
-            while line := text.readline(MAX_LINE_CHARS + 1):
-                number += 1
-                line = line.strip(FILE_MARKS).strip()
-                if line:
-                    yield f"{path}, line {number}", _parse(f"{path}, line {number}", line)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise SetupError(f"{path} is damaged after line {number}: {error}") from None
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise SetupError(f"{path}, line {number + 1} or later: {NOT_TEXT}") from None
-
-
-def _unpacked(file: io.BufferedReader) -> io.BufferedReader:
-    """Detects gzip by its magic bytes, since a pipe has no file name."""
-    return io.BufferedReader(gzip.GzipFile(fileobj=file)) if file.peek(2).startswith(b"\x1f\x8b") else file
-
-
-def _parse(where: str, line: str) -> TraceRecord:
-    if len(line) > MAX_LINE_CHARS:
-        raise SetupError(f"{where} is over the limit of {MAX_LINE_CHARS} characters")
-    try:
-        fields = msgspec.json.decode(line, type=dict)
-        record = msgspec.convert(
-            {key.strip().lower(): value for key, value in fields.items()}, TraceRecord, strict=False
-        )
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise SetupError(f"{where}: {error}; a trace has one JSON object on each line") from None
-    if record.version not in (None, TRACE_VERSION):
-        raise SetupError(f"{where} has format version {record.version}; this release reads {TRACE_VERSION}")
-    return record

@@ -59,6 +59,17 @@ def _agent(prompts: _Prompts) -> Iterator[list[TraceRequest]]:
         yield turns
 
 
+def _agent_sessions(prompts: _Prompts) -> Iterator[list[TraceRequest]]:
+    """The same programs in a closed loop: each waits for its reply, runs a tool for a few seconds, and returns."""
+    for session, turns in enumerate(_agent(prompts)):
+        turns[0].session = session
+        for before, turn in itertools.pairwise(turns):
+            turn.session = session
+            turn.delay_s = prompts.length(2000) / 1000
+            turn.arrival_s = before.arrival_s + turn.delay_s
+        yield turns
+
+
 def _documents(prompts: _Prompts) -> Iterator[list[TraceRequest]]:
     """Single questions about 300 long documents, a few of which get most of them."""
     documents = [prompts.extend(None, 0, prompts.length(14_000, 0.6)) for _ in range(300)]
@@ -77,6 +88,7 @@ def _no_reuse(prompts: _Prompts) -> Iterator[list[TraceRequest]]:
 WORKLOADS: dict[str, Callable[[_Prompts], Iterator[list[TraceRequest]]]] = {
     "chat": _chat,
     "agent": _agent,
+    "agent_sessions": _agent_sessions,
     "documents": _documents,
     "no_reuse": _no_reuse,
 }

@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import json
+from array import array
 from subprocess import PIPE
 
 import pytest
@@ -9,7 +10,7 @@ from aiohttp import web
 from router.tools.simulator.prompts import WORDS, Prompts
 from router.tools.simulator.replay import Endpoint, Replay
 from router.tools.simulator.results import distinct_tokens, pooled_hit_rate
-from router.tools.simulator.trace import shrink
+from router.tools.simulator.trace import Trace, TraceRequest, shrink
 from router.tools.simulator.workloads import generate
 from tests.support.processes import WARMROUTE
 from tests.support.stand_in import StandIn, open_stream, sse, until
@@ -165,3 +166,23 @@ async def test_fresh_prompts_find_nothing_of_an_earlier_run(enter, tmp_path):
 async def test_a_run_in_which_nothing_completes_fails_and_says_why(enter):
     status, document, errors = await command(await enter(StandIn()))
     assert (status, document["failures"], "streamed no token" in errors) == (1, {"bad_reply": 30}, True)
+
+
+async def test_a_session_waits_for_each_reply_and_ends_at_a_failure(enter):
+    async def answer(request):
+        body = await request.json()
+        if len(body["prompt"]) == 5:
+            return web.Response(status=500)
+        return await stream(request, TOKEN, {"usage": {"completion_tokens": 3}}, b"[DONE]")
+
+    server = await enter(StandIn())
+    server.answer = answer
+    turns = [(1, 0, None), (4, 1, None), (2, 0, 20_000), (5, 1, 0), (3, 0, 0), (6, 1, 0), (7, 1, 0)]
+    trace = Trace(16, [TraceRequest(0, tokens, 3, array("I"), session, delay_s) for tokens, session, delay_s in turns])
+    result = await play(server, trace, token_ids=True)
+    first, second, third, _ = sorted(result.served, key=lambda each: each.prompt_tokens)
+    assert first.end_s + 0.015 < second.arrival_s < second.end_s <= third.arrival_s
+    assert (len(server.received), result.failures) == (5, {"http_500": 1, "session_abandoned": 2})
+    document = result.document()
+    assert document["session_mean_s"] == third.end_s - first.arrival_s
+    assert (document["sessions_failed"], first.output_tokens) == (1, 3)

@@ -8,6 +8,7 @@ from router.tools.simulator.engine import Timing
 from router.tools.simulator.results import Study
 from router.tools.simulator.simulation import Scenario, Simulation
 from router.tools.simulator.trace import as_lines, read_trace, shrink
+from router.tools.simulator.workloads import generate
 from worker.protocol.errors import SetupError
 
 
@@ -103,3 +104,12 @@ def test_joined_files_may_use_the_same_ids(read):
 def test_a_row_with_no_time_of_its_own_is_named(read, fields, cause):
     with pytest.raises(SetupError, match=f"line 2.*{cause}"):
         read(TWO_SESSIONS[0], row(1, **fields))
+
+
+def test_generated_agents_wait_for_their_replies():
+    trace = generate("agent_sessions", 100)
+    sessions = {each.session for each in trace.requests}
+    assert len(trace.next_turns()) == 100 - len(sessions) > 80
+    for index, following in trace.next_turns().items():
+        blocks = trace.requests[index].blocks
+        assert trace.requests[following].blocks[: len(blocks)] == blocks

@@ -147,3 +147,47 @@ def test_a_factor_that_would_change_the_sharing_is_refused(read, factor, cause):
 def test_the_pooled_cache_evicts_the_ends_of_old_prompts_first(read):
     trace = read("\n".join([line(0, 1024, [1, 2]), line(1, 512, [3]), line(2, 1024, [1, 2])]))
     assert [pooled_hit_rate(trace, blocks * 512) for blocks in (1, 2, 3)] == [0, 1 / 5, 2 / 5]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_one_array_reads_like_lines(read, indent, encoding):
+    array = json.dumps([json.loads(each) for each in LINES], indent=indent)
+    assert read(f"\n {array}\n".encode(encoding)) == read(TEXT)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [(f"[{LINES[0]}, 3]", "item 2"), (f"[{LINES[0]}", "truncated"), ("[]", "no requests")]
+)
+def test_a_bad_array_says_where(read, content, cause):
+    with pytest.raises(SetupError, match=cause):
+        read(content)
+
+
+def test_qwen_bailian_rows_count_seconds_and_hash_each_block_alone(read):
+    rows = [(0.5, [1, 2, 3]), (61.114, [4, 2, 3]), (62, [4, 3, 2])]
+    lines = [line(time_s, 48, ids, chat_id=n, parent_chat_id=-1) for n, (time_s, ids) in enumerate(rows)]
+    trace = read("\n".join(lines))
+    assert [each.arrival_s for each in trace.requests] == pytest.approx([0, 60.614, 61.5])
+    assert (trace.block_size, unlimited_hit_rate(trace)) == (16, 1 / 9)
+
+
+SHARE_GPT = {"id": "a", "conversations": [{"from": "human", "value": "Hello"}]}
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        ("TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:00:00.1,10,2\n", "Azure"),
+        ('"TIMESTAMP";"NumImages";"ContextTokens";"GeneratedTokens"\r\n', "Azure"),
+        ("Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n1,GPT-4,3,4,7,API log\n", "BurstGPT"),
+        ("arrived_at,num_prefill_tokens\n1,2\n", "CSV"),
+        (json.dumps([SHARE_GPT], indent=2), "ShareGPT"),
+        (json.dumps(SHARE_GPT), "ShareGPT"),
+        ('{"messages": []}', "file of prompts"),
+        (b"PAR1\x15\x04\xff", "Parquet"),
+    ],
+)
+def test_another_format_is_refused_by_name(read, content, name):
+    with pytest.raises(SetupError, match=f"{name}.*timestamp.*input_length, output_length and hash_ids"):
+        read(content)
