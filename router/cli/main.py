@@ -24,6 +24,7 @@ from . import (
     router,
     sidecar,
     simulate,
+    size,
     status,
     undrain,
     up,
@@ -49,6 +50,7 @@ COMMANDS = {
     "explain": explain,
     "pin": pin,
     "simulate": simulate,
+    "size": size,
     "replay": replay,
     "generate": generate,
 }

@@ -30,7 +30,7 @@ def run(args: Namespace) -> int:
 
     import uvloop
 
-    from worker.net.http import allow_many_sockets, normalize_url, stop_event
+    from worker.net.http import allow_many_sockets, stop_event
 
     from ..tools.simulator.prompts import Prompts
     from ..tools.simulator.replay import Endpoint, Replay
@@ -38,10 +38,8 @@ def run(args: Namespace) -> int:
 
     if args.chat and args.token_ids:
         raise SetupError("a chat message cannot hold token ids: drop --chat or --token-ids")
-    api_key = (args.api_key or "").strip()
-    if not (api_key.isascii() and api_key.isprintable()):
-        raise SetupError("--api-key must be printable ASCII")
-    url = normalize_url(args.url.strip().rstrip("/").removesuffix("/completions").removesuffix("/chat"))
+    api_key = studies.checked_api_key(args)
+    url = studies.base_url(args.url)
     endpoint = Endpoint(url, args.model, api_key, args.chat, args.token_ids, not args.allow_eos, args.timeout_s)
     studies.check_report_path(args)
     trace = studies.load_trace(args)

@@ -1,4 +1,4 @@
-"""What `simulate` and `replay` share: the trace and its flags, progress, and the outputs."""
+"""What `simulate`, `replay` and `size` share: the trace and its flags, progress, and the outputs."""
 
 import json
 import os
@@ -73,6 +73,20 @@ def _generated(args: Namespace) -> "Trace":
     return assemble(args.trace, ((args.trace, record) for record in records))
 
 
+def base_url(url: str) -> str:
+    """Also takes the address of a route, such as http://host/v1/chat/completions."""
+    from worker.net.http import normalize_url
+
+    return normalize_url(url.strip().rstrip("/").removesuffix("/completions").removesuffix("/chat"))
+
+
+def checked_api_key(args: Namespace) -> str:
+    api_key = (args.api_key or "").strip()
+    if not (api_key.isascii() and api_key.isprintable()):
+        raise SetupError("--api-key must be printable ASCII")
+    return api_key
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:
@@ -119,20 +133,21 @@ def trace_name(args: Namespace) -> str:
 
 
 def show(args: Namespace, study: "Study", document: dict[str, Any], remarks: list[str]) -> None:
+    from ..tools.simulator.report import render
+
+    heading = f"{'Simulated' if study.simulated else 'Measured'}: {study.trace_name}, {study.setting}"
+    lines = [heading, "", *aligned(study.table()), "", *study.notes(), *remarks]
+    publish(args, document, lines, lambda: render(study))
+
+
+def publish(args: Namespace, document: dict[str, Any], lines: list[str], page: Callable[[], str]) -> None:
     """Prints first, so that a full disk does not cost the figures."""
-    if args.json:
-        text = json.dumps(document)
-    else:
-        heading = f"{'Simulated' if study.simulated else 'Measured'}: {study.trace_name}, {study.setting}"
-        lines = [heading, "", *aligned(study.table()), "", *study.notes(), *remarks]
-        text = "\n".join(map(printable, lines))
+    text = json.dumps(document) if args.json else "\n".join(map(printable, lines))
     with suppress(BrokenPipeError):  # the report and the exit status are still wanted
         print(text, flush=True)
     if args.report:
-        from ..tools.simulator.report import render
-
         with writing(args.report):
-            args.report.write_text(render(study), encoding="utf-8", errors="replace")
+            args.report.write_text(page(), encoding="utf-8", errors="replace")
 
 
 def aligned(rows: list[list[str]]) -> Iterator[str]:

@@ -159,7 +159,7 @@ class Replay:
                 names = [model.id for model in msgspec.json.decode(await reply.read(), type=_Listing).data]
         except (aiohttp.ClientError, TimeoutError) as error:
             reason = " ".join(str(error).split()) or "no answer"
-            raise SetupError(f"cannot reach {url} ({reason}): start a server there, or set --url") from None
+            raise SetupError(f"cannot reach {url} ({reason}): start a server there, or give another URL") from None
         except (ValueError, RecursionError):
             names = []
         if not self._endpoint.model and len(set(names)) != 1:

@@ -10,12 +10,14 @@ from msgspec.structs import astuple
 from ...telemetry.miss_attribution import CAUSES
 from .charts import Axis, Point, Series, heat_map, line_chart, linear_axis, log_axis
 from .results import Run, Served, Study, distinct_tokens, hit_rate, pooled_hit_rate
+from .sizing import Sizing
 
 CURVE_POINTS = 200
 TIME_BINS = 40
 HEAT_CELLS = 2000
 CACHE_SIZES = 13
 SHORTEST_S = 1e-3
+SIZING_CURVES = {"ttft_p90_s": "p90", "ttft_p99_s": "p99", "ttft_p50_s": "p50"}
 MEANINGS = {
     "cached": "served from a cache",
     "new": "not seen lately",
@@ -62,8 +64,6 @@ polyline.pooled { stroke-dasharray: 5 4 } circle { fill: var(--c); stroke: var(-
 
 
 def render(study: Study) -> str:
-    name = escape(study.trace_name)
-    kind = "simulated" if study.simulated else "measured"
     sections = [_summary(study)]
     if any(run.served for run in study.runs.values()):
         sections += (
@@ -73,12 +73,46 @@ def render(study: Study) -> str:
             _cache_sizes(study),
             _loads(study),
         )
+    return _page(study.trace_name, "simulated" if study.simulated else "measured", study.setting, sections)
+
+
+def render_sizing(trace_name: str, setting: str, sizing: Sizing, remarks: list[str]) -> str:
+    counts = sorted(workers for workers, figures in sizing.tried.items() if figures["completed"])
+    series = [
+        Series(f"s{index}", name, [(workers, sizing.tried[workers][key]) for workers in counts])
+        for index, (key, name) in enumerate(SIZING_CURVES.items())
+    ]
+    most = max(sizing.tried)
+    series.append(Series("pooled", "target", [(0, sizing.target_s), (most, sizing.target_s)]))
+    if sizing.workers:
+        answer = (sizing.workers, sizing.tried[sizing.workers]["ttft_p90_s"])
+        series.insert(0, Series("evicted", f"the fewest that meet it: {sizing.workers}", [answer]))
+    drawn_s = [max(SHORTEST_S, seconds) for each in series for _, seconds in each.points]
+    y = log_axis(min(drawn_s), max(drawn_s), _seconds)
+    chart = _chart(series, linear_axis(max(6, most), "{:g}".format), y, "workers")
+    heading, *rows = sizing.table()
+    lines = ["".join(f"<th>{cell}</th>" for cell in heading)]
+    lines += ("".join(f"<td>{cell}</td>" for cell in row) for row in rows)
+    sections = [
+        _section("Latency against workers", "Time to first token, on a logarithmic scale.", chart),
+        _section("Answer", "</p><p>".join(map(escape, remarks))),
+        _section("Counts tried", "Times run from a request's arrival.", _table(lines), wide=True),
+    ]
+    return _page(trace_name, "simulated", setting, sections)
+
+
+def _table(rows: list[str]) -> str:
+    return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+
+
+def _page(title: str, kind: str, setting: str, sections: list[str]) -> str:
+    name = escape(title)
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
         f"<title>{name}, {kind} by warmroute</title><style>{STYLE}</style></head>\n"
-        f"<body><h1>{name}<small>{kind}</small></h1><p>{escape(study.setting)}</p>\n"
+        f"<body><h1>{name}<small>{kind}</small></h1><p>{escape(setting)}</p>\n"
         f"<main>{''.join(sections)}</main></body></html>\n"
     )
 
@@ -110,10 +144,9 @@ def _summary(study: Study) -> str:
     lines = ["".join(f"<th>{cell}</th>" for cell in heading)]
     for (style, _, _), (name, *cells) in zip(_styled(study), rows, strict=True):
         lines.append("".join(f"<td>{cell}</td>" for cell in [_swatch(style, name), *cells]))
-    table = f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
     notes = "".join(f"<p>{escape(note)}</p>" for note in study.notes())
     caption = "TTFT is the time to first token. Times run from a request's arrival, so time held at a router counts."
-    return _section("Summary", caption, table + notes, wide=True)
+    return _section("Summary", caption, _table(lines) + notes, wide=True)
 
 
 def _ttft_distribution(study: Study) -> str:

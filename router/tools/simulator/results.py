@@ -101,7 +101,7 @@ class Study(Struct):
         rows = [["policy" if self.simulated else "endpoint", *columns.values()]]
         for name, run in self.runs.items():
             document = run.document()
-            rows.append([name, *(_cell(key, document[key]) for key in columns)])
+            rows.append([name, *(cell(key, document[key]) for key in columns)])
         return rows
 
     def notes(self) -> list[str]:
@@ -118,7 +118,7 @@ class Study(Struct):
         return notes
 
 
-def _cell(key: str, value: float | None) -> str:
+def cell(key: str, value: float | None) -> str:
     if value is None:
         return "unknown"
     if key.endswith("_s"):

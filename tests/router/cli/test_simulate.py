@@ -113,6 +113,8 @@ def test_each_flag_reaches_the_simulation(cli, flag):
         ("replay missing.jsonl --chat --token-ids", "drop"),
         ("replay missing.jsonl --api-key é", "--api-key"),
         ("generate chat --requests 5 --output nowhere/t.jsonl", "cannot write"),
+        ("size chat", "--ttft-p90-s"),
+        ("size chat --requests 5 --ttft-p90-s 1 --calibrate 127.0.0.1:1 --context-cost 2", "--calibrate measures"),
         ("generate mail", "no_reuse"),
     ],
 )
@@ -120,6 +122,29 @@ def test_nonsense_gets_one_line_and_leaves_no_file(cli, command, advice):
     status, out, errors = cli(command)
     [line] = errors.splitlines()
     assert (status, out, advice in line, os.listdir()) == (2, "", True, []), line
+
+
+def test_size_finds_the_count_at_which_simulate_first_meets_the_target(cli):
+    flags = "no_reuse --requests 60 --shrink 8 --prefill-tokens-per-s 2000 --policy least_load"
+    status, out, _ = cli(f"size {flags} --ttft-p90-s 3 --json --report r.html")
+    workers = json.loads(out)["workers"]
+    runs = [json.loads(cli(f"simulate {flags} --workers {n} --json")[1])["policies"] for n in range(1, workers + 1)]
+    *fewer_s, enough_s = (each["least_load"]["ttft_p90_s"] for each in runs)
+    assert status == 0 and min(fewer_s) > 3 >= enough_s
+    assert f"the fewest that meet it: {workers}" in Path("r.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("--ttft-p90-s 0.001", "More will not help"),
+        ("--ttft-p90-s 1.3 --speed 100", "raise --max-workers"),
+        ("--ttft-p90-s 99 --engine warmroute --cache-tokens 512", "do not fit one worker's cache"),
+    ],
+)
+def test_size_says_why_no_count_meets_the_target(cli, flags, advice):
+    status, out, _ = cli(f"size no_reuse --requests 30 --max-workers 3 {flags} --report r.html")
+    assert status == 1 and "No count up to 3" in out and advice in out
 
 
 def test_a_report_never_replaces_its_trace(cli):
@@ -150,6 +175,6 @@ def test_help_loads_no_simulator():
 
 
 def test_the_manual_has_every_flag_and_no_other(cli):
-    helps = " ".join(cli(f"{command} --help")[1] for command in ("simulate", "replay", "generate"))
-    flags = set(re.findall(r"^  (--[a-z-]+)", helps, re.M))
-    assert set(re.findall(r"^\| `(--[a-z-]+)", MANUAL.read_text(), re.M)) == flags
+    helps = " ".join(cli(f"{command} --help")[1] for command in ("simulate", "replay", "generate", "size"))
+    flags = set(re.findall(r"^  (--[a-z0-9-]+)", helps, re.M))
+    assert set(re.findall(r"^\| `(--[a-z0-9-]+)", MANUAL.read_text(), re.M)) == flags
