@@ -13,6 +13,7 @@ REASONS = {
     "cold": "no worker holds any of it, and this one costs least",
     "load": "another worker holds more of it, but going there costs more than it saves",
     "pool_share": "another pool holds more of it, but this one is due the traffic",
+    "cache_room": "the caches have been thrashing, and this one has room for its conversation",
     "session": "its session lives there",
     "least_load": "it has the fewest requests in flight",
     "round_robin": "it is its turn",
@@ -26,23 +27,34 @@ _CAUSES = {
     "partial_block": "partial block: only whole blocks of {size} tokens hit, and the last token is always computed",
     "unknown": "unknown: the worker gave no count of cached tokens",
 }
+_WHY_PAUSED = "the caches have been thrashing, and none has room for its conversation"
 
 
-def explain_placement(placement: Placement) -> dict[str, Any]:
+def explain_placement(placement: Placement, *, paused: bool) -> dict[str, Any]:
     prediction = placement.prediction
     expected = break_down(prediction, None, prediction.predicted_tokens)
     lines = _placement_lines(placement, "would go") + _breakdown_lines(placement, expected, "would be")
-    return _placement_fields(placement) | {"missed_tokens": expected.missed_tokens, "explanation": lines}
+    if paused:
+        lines.insert(0, f"It would first be paused: {_WHY_PAUSED}.")
+    fields = {"paused": paused, "missed_tokens": expected.missed_tokens, "explanation": lines}
+    return _placement_fields(placement) | fields
 
 
-def explain_record(record: Record) -> dict[str, Any]:
+def explain_record(record: Record, paused_for_s: float | None) -> dict[str, Any]:
+    """`paused_for_s` is None unless the request is paused now."""
     fields: dict[str, Any] = {
         name: getattr(record, name)
         for name in "id path model tenant outcome status failed_on resumed held_s first_byte_s duration_s".split()
     }
     lines = [f"It failed on {worker}." for worker in record.failed_on]
-    if record.held_s >= 0.01:
-        lines.append(f"The router held it for {record.held_s:.2f} s, for want of a worker with room.")
+    fields["paused"] = paused_for_s is not None
+    fields["paused_s"] = paused_for_s or record.paused_s
+    if paused_for_s is not None:
+        lines.append(f"It has been paused for {paused_for_s:.2f} s: {_WHY_PAUSED}.")
+    elif record.paused_s:
+        lines.append(f"It was paused for {record.paused_s:.2f} s, while no cache had room for its conversation.")
+    if (queued_s := record.held_s - record.paused_s) >= 0.01:
+        lines.append(f"The router held it for {queued_s:.2f} s, for want of a worker with room.")
     if record.placement:
         fields |= _placement_fields(record.placement)
         lines += _placement_lines(record.placement, "went")

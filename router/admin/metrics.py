@@ -20,6 +20,7 @@ from ..telemetry.miss_attribution import CAUSES
 from ..telemetry.recorder import Recorder
 from ..telemetry.request_log import Histogram
 from ..warmup.pins import PinKeeper
+from .conversations import count_conversations
 from .explanation import REASONS
 
 PREFIX = "warmroute_"
@@ -81,6 +82,7 @@ class RouterMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._requests()
         yield from self._tokens()
+        yield from self._conversations()
         yield from self._observing_and_recording()
         yield from self._workers()
         yield from self._pins_and_redis()
@@ -113,6 +115,20 @@ class RouterMetrics(Collector):
             GaugeMetricFamily(PREFIX + "sessions", "Named sessions remembered.", len(placer.sessions)),
             GaugeMetricFamily(PREFIX + "routers", "Routers that share load, this one too.", len(placer.replicas)),
             CounterMetricFamily(PREFIX + "replaced_processes", "Those that crashed.", front.replaced_processes),
+        ]
+
+    def _conversations(self) -> Iterable[Metric]:
+        dispatcher = self._dispatcher
+        counts = count_conversations(self._fleet.members.values(), dispatcher.placer.replicas, time.monotonic())
+        resident = {model: each.resident for model, each in counts.items()}
+        paused = {model: each.paused for model, each in counts.items()}
+        ratios = {model: each.cache_demand_ratio for model, each in counts.items()}
+        known_ratios = {model: ratio for model, ratio in ratios.items() if ratio is not None}
+        return [
+            _gauges("resident_conversations", "Those in a turn, or likely to return soon.", "model", resident),
+            _gauges("paused_conversations", "Those that wait for room in a cache.", "model", paused),
+            _gauges("cache_demand_ratio", "The cache that both need, over what there is.", "model", known_ratios),
+            CounterMetricFamily(PREFIX + "pauses", "Requests that were paused.", dispatcher.queue.admission.pauses),
         ]
 
     def _observing_and_recording(self) -> Iterator[Metric]:

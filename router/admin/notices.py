@@ -79,6 +79,17 @@ def cache_notices(stats: dict[str, Any], estimate: CacheEstimate | None) -> Iter
         yield Notice("unstable_prefix", "warning", "A prefix keeps changing", text)
 
 
+def admission_notices(stats: dict[str, Any]) -> Iterator[Notice]:
+    for model, counts in stats["conversations"].items():
+        if counts.paused and counts.cache_demand_ratio is not None:
+            title = "A conversation is paused" if counts.paused == 1 else f"{counts.paused:,} conversations are paused"
+            text = (
+                f"Those of {model} need {counts.cache_demand_ratio:.1f} times its cache, so they take turns. "
+                "More workers or more cache would end the wait."
+            )
+            yield Notice("admission", "warning", title, text)
+
+
 def policy_notices(stats: dict[str, Any]) -> Iterator[Notice]:
     for policy, requests in stats["sessions_over_policy"].items():
         text = (

@@ -13,6 +13,7 @@ from ..prompts.preprocessor import Preprocessor
 from ..scheduling.drift import CAUSES
 from ..scheduling.prefill import DEFAULT_TOKEN_S
 from ..scheduling.shadow import Observation, Shadow
+from .conversations import count_conversations
 
 
 class Reports:
@@ -38,6 +39,7 @@ class Reports:
         dispatcher = self._dispatcher
         log = dispatcher.log
         misses = log.misses
+        replicas = dispatcher.placer.replicas
         return {
             "prompt_tokens": misses.total.prompt_tokens,
             "cached_tokens": misses.total.cached_tokens,
@@ -53,10 +55,11 @@ class Reports:
             "stream_usage": self._preprocessor.asks_usage(self._fleet.catalog(), None),
             "unrendered_requests": log.unrendered,
             "queue_length": len(dispatcher.queue),
+            "conversations": count_conversations(self._fleet.members.values(), replicas, time.monotonic()),
             "sessions": len(dispatcher.placer.sessions),
             "sessions_over_policy": log.sessions_over_policy,
             "policy_faults": dispatcher.placer.policies.faults,
-            "routers": len(dispatcher.placer.replicas),
+            "routers": len(replicas),
             "observed": _observed_fields(self._shadow.total) if self._shadow else None,
         }
 

@@ -82,8 +82,10 @@ class Admin:
         caller = self._sender(request.query.get("tenant"), fields)
         only_id = request.query.get("worker")
         tokenized = await self._preprocessor.inspect(path, headers, body, caller)
-        decision = self._dispatcher.explain(tokenized, only_id, time.monotonic())
-        report = explain_placement(self._dispatcher.log.describe(decision, every_worker=True))
+        now_s = time.monotonic()
+        decision = self._dispatcher.explain(tokenized, only_id, now_s)
+        decision, paused = self._dispatcher.queue.admission.preview(tokenized, decision, now_s)
+        report = explain_placement(self._dispatcher.log.describe(decision, every_worker=True), paused=paused)
         if only_id:
             seen = decision.chosen.match.request
             report["token_ids"] = list(unpack_tokens(seen.prompts[0])[: seen.true_tokens]) if seen.rendered else None
@@ -107,7 +109,8 @@ class Admin:
         record = recent.get(request_id) or recent.get(request_id.removeprefix("chatcmpl-").removeprefix("cmpl-"))
         if record is None:
             raise RequestError(f"no recent request on this router has the id {request_id!r}", status=404)
-        return json_reply(explain_record(record))
+        paused_for_s = self._dispatcher.queue.admission.paused_for_s(record.id, time.monotonic())
+        return json_reply(explain_record(record, paused_for_s))
 
     async def _list_pins(self, _: web.Request) -> web.Response:
         return json_reply({"pins": self._pins.statuses()})

@@ -18,6 +18,7 @@ from ..warmup.pins import PinKeeper
 from .cache_estimate import Estimator
 from .history import History
 from .notices import (
+    admission_notices,
     cache_notices,
     pin_notices,
     policy_fault_notices,
@@ -81,6 +82,7 @@ class StatusRoutes:
             *worker_notices(workers),
             *setup_notices(self._fleet.members.values()),
             *cache_notices(stats, estimate),
+            *admission_notices(stats),
             *policy_notices(stats),
             *policy_fault_notices(stats),
             *pin_notices(pins),

@@ -56,6 +56,12 @@ def _summary(report: Fields, charts: bool) -> Iterator[Text]:
     yield _labelled("Router", f"{report['url']}, {ready:,} of {len(workers):,} workers ready, Redis {stats['redis']}")
     load = f"{now.get('requests_per_s', 0):g} a second, {in_flight:,} in flight, {stats['queue_length']:,} queued"
     yield _labelled("Requests", load + ended)
+    for model, counts in stats.get("conversations", {}).items():
+        if counts["cache_demand_ratio"] is not None:
+            shown = f"{counts['resident']:,} conversations resident, {counts['paused']:,} paused"
+            yield _labelled(
+                "Admission", f"{shown}, needing {_percent(counts['cache_demand_ratio'])} of {model}'s cache"
+            )
     yield _labelled("Hit rate", hits + (_sparkline(history, "hit_rate", 1.0) if charts else ""))
     yield _labelled("First token", waits + (_sparkline(history, "ttft_p50_s") if charts else ""))
     yield _labelled("Missed", missed or "nothing")

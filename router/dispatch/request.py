@@ -74,6 +74,7 @@ class Request:
             partial(self._leave_queue, settle),
             self._route.split if self._route else None,
             may_pause=not self._attempts,
+            request_id=self.record.id,
         )
         self._queued_s = now_s
         dispatcher.queue.submit(self._entry, now_s)

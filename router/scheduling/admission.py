@@ -16,9 +16,8 @@ from ..config.policy_names import DEFAULT_POLICY
 from .cost import Candidate
 from .placer import Decision, Placer, redirected
 from .queue_entry import QueueEntry
-from .replicas import Paused
-from .request import Priority
-from .residents import Resident
+from .request import Priority, TokenizedRequest
+from .residents import CacheDemand, Resident
 from .thrash_watch import LASTS_S, ThrashWatch
 from .worker_view import WorkerView
 
@@ -37,6 +36,7 @@ class _Pause(Struct):
     since_s: float  # when its conversation was first paused on this turn
     workers: frozenset[WorkerView]
     tokens: int  # that it needs, on the worker where that is least
+    counted_on: str  # the id of the worker that it would take, if all had room
     decided_s: float
 
 
@@ -74,8 +74,7 @@ class Admission:
         if chosen is None:
             return None
         self._end_pause(entry, now_s)
-        decision = replace(decision, allowed=[chosen])
-        return decision if chosen is decision.chosen else redirected(decision, chosen)
+        return _kept_to(chosen, decision)
 
     def note_sent(self, entry: QueueEntry, decision: Decision, now_s: float) -> None:
         if entry.returning and not entry.paused_s:
@@ -111,22 +110,30 @@ class Admission:
                 found.append(entry)
         return found
 
-    def would_pause(self, entry: QueueEntry, decision: Decision, now_s: float) -> bool:
-        """For a new conversation. It changes nothing."""
-        if not (self._thrash.is_seen(decision, now_s) and self._may_pause(entry, decision)):
-            return False
-        return not any(self._fits(candidate, now_s, is_resident=False) for candidate in decision.allowed)
+    def preview(self, request: TokenizedRequest, decision: Decision, now_s: float) -> tuple[Decision, bool]:
+        """Where `steer` would send a request, and whether it would pause it first. It takes no place."""
+        if not (self._thrash.is_seen(decision, now_s) and self._applies_to(request, decision)):
+            return decision, False
+        chosen = self._with_room(self._residents.find(request, now_s), decision, now_s)
+        return (_kept_to(chosen, decision), False) if chosen else (decision, True)
 
-    def _may_pause(self, entry: QueueEntry, decision: Decision) -> bool:
+    def paused_for_s(self, request_id: str, now_s: float) -> float | None:
+        """None unless that request is paused now."""
+        entry = next((entry for entry in self._paused if entry.request_id == request_id), None)
+        return entry.paused_s + now_s - entry.paused_at_s if entry else None
+
+    def _applies_to(self, request: TokenizedRequest, decision: Decision) -> bool:
         return (
             decision.policy == DEFAULT_POLICY
-            and entry.may_pause
-            and entry.priority != Priority.INTERACTIVE
-            and len(entry.request.prompts) == 1
+            and request.traits.priority != Priority.INTERACTIVE
+            and len(request.prompts) == 1
             and self.limits.max_pause_s > 0
-            and (entry in self._paused or len(self._paused) < self.limits.size)
             and self._placer.replicas.knows_all_residents
         )
+
+    def _may_pause(self, entry: QueueEntry, decision: Decision) -> bool:
+        has_space = entry in self._paused or len(self._paused) < self.limits.size
+        return entry.may_pause and has_space and self._applies_to(entry.request, decision)
 
     def _kept_place(self, entry: QueueEntry, decision: Decision) -> Candidate | None:
         """Where the request has been admitted already, while it waits for that worker."""
@@ -141,11 +148,12 @@ class Admission:
             self.discard(entry, now_s)
         clocks = self._placer.replicas.pause_clocks
         since_s = clocks.since_s(key, entry.arrival_s)
-        chosen = None if self._must_give_way(entry, decision) else self._with_room(entry, decision, now_s)
+        returning = None if entry in self._paused else entry.returning
+        chosen = None if self._must_give_way(entry, decision) else self._with_room(returning, decision, now_s)
         if chosen is None and was_admitted:
             chosen = decision.chosen
         elif chosen is None and self._is_overdue(since_s, now_s):
-            chosen = min(decision.allowed, key=lambda each: self._fullness(each, now_s))
+            chosen = min(decision.permitted, key=lambda each: self._fullness(each, now_s))
         if chosen is None:
             clocks.start(key, since_s)
             self._pause(entry, decision, since_s, now_s)
@@ -157,30 +165,25 @@ class Admission:
         self._residents.add(Resident(key, chosen.worker, reservation, 0, now_s))
         return chosen
 
-    def _with_room(self, entry: QueueEntry, decision: Decision, now_s: float) -> Candidate | None:
-        returning = entry.returning
-        if returning and entry not in self._paused:
-            home = _candidate_on(returning.worker, decision)
-            is_cached = home is not None and 2 * home.match.tokens > returning.prefix_tokens
-            if home and is_cached and self._fits(home, now_s, is_resident=True):
-                return home
-        by_cost = sorted(decision.allowed, key=lambda each: each.cost_s)
-        return next((each for each in by_cost if self._fits(each, now_s, is_resident=False)), None)
+    def _with_room(self, returning: Resident | None, decision: Decision, now_s: float) -> Candidate | None:
+        """The worker of a conversation that is still cached; or else its session's; or else the cheapest."""
+        home = _candidate_on(returning.worker, decision) if returning else None
+        if returning and home and 2 * home.match.tokens > returning.prefix_tokens and self._may_stay(home, now_s):
+            return home
+        in_order = sorted(decision.permitted, key=lambda each: (each is not decision.chosen, each.cost_s))
+        return next((each for each in in_order if self._fits(each, now_s)), None)
 
-    def _fits(self, candidate: Candidate, now_s: float, *, is_resident: bool) -> bool:
-        """It always does on a worker that has no conversation, or whose size is unknown."""
-        demand = self._residents.demands.get(candidate.worker)
-        if demand is None or demand.capacity_tokens <= 0:
-            return True
-        used_tokens = demand.tokens(now_s)
-        added_tokens = self._added_tokens(candidate)
-        if is_resident:
-            return not used_tokens or used_tokens + added_tokens <= RESIDENT_SHARE * demand.capacity_tokens
-        return not used_tokens or added_tokens <= _room(used_tokens, demand.capacity_tokens)
+    def _may_stay(self, home: Candidate, now_s: float) -> bool:
+        return self._fullness(home, now_s) <= RESIDENT_SHARE or self._fits(home, now_s)
+
+    def _fits(self, candidate: Candidate, now_s: float) -> bool:
+        return self._added_tokens(candidate) <= _room(self._residents.demands[candidate.worker], now_s)
 
     def _fullness(self, candidate: Candidate, now_s: float) -> float:
+        """The share of its cache that would be wanted, with this request. 0 if its size is unknown."""
         demand = self._residents.demands[candidate.worker]
-        return (demand.tokens(now_s) + self._added_tokens(candidate)) / demand.capacity_tokens
+        wanted_tokens = demand.tokens(now_s) + self._added_tokens(candidate)
+        return wanted_tokens / demand.capacity_tokens if demand.capacity_tokens > 0 else 0.0
 
     def _added_tokens(self, candidate: Candidate) -> int:
         request = candidate.match.request
@@ -209,8 +212,7 @@ class Admission:
         for worker in workers:
             self._first_in_line.setdefault(worker, first)
             if demand := self._residents.demands.get(worker):
-                used_tokens = demand.tokens(now_s)
-                most_room = max(most_room, _room(used_tokens, demand.capacity_tokens) if used_tokens else math.inf)
+                most_room = max(most_room, _room(demand, now_s))
                 if now_s - demand.returned_s < LASTS_S:
                     self._thrash.prolong([worker], now_s)
         return most_room
@@ -219,24 +221,22 @@ class Admission:
         return now_s - since_s >= min(self.limits.max_pause_s, self.limits.wait_s / 2)
 
     def _pause(self, entry: QueueEntry, decision: Decision, since_s: float, now_s: float) -> None:
-        if entry not in self._paused:
+        replicas = self._placer.replicas
+        if before := self._paused.get(entry):
+            replicas.count_paused(before.counted_on, -1, -before.tokens)
+        else:
             self.pauses += 1
             self._paused_by_tenant[entry.tenant] += 1
             entry.paused_at_s = now_s
-        workers = frozenset(candidate.worker for candidate in decision.allowed)
-        tokens = max(0, min(map(self._added_tokens, decision.allowed)))
-        self._count(tokens - (self._paused[entry].tokens if entry in self._paused else 0), entry not in self._paused)
-        self._paused[entry] = _Pause(since_s, workers, tokens, now_s)
-
-    def _count(self, tokens: int, conversations: int) -> None:
-        replicas = self._placer.replicas
-        before = replicas.paused.get(replicas.id, Paused())
-        replicas.paused[replicas.id] = Paused(before.conversations + conversations, before.tokens + tokens)
+        workers = frozenset(candidate.worker for candidate in decision.permitted)
+        tokens = max(0, min(map(self._added_tokens, decision.permitted)))
+        self._paused[entry] = _Pause(since_s, workers, tokens, decision.chosen.worker.id, now_s)
+        replicas.count_paused(decision.chosen.worker.id, 1, tokens)
 
     def _end_pause(self, entry: QueueEntry, now_s: float) -> None:
         """The request joins the ordinary queue as if it had just arrived."""
         if pause := self._paused.pop(entry, None):
-            self._count(-pause.tokens, -1)
+            self._placer.replicas.count_paused(pause.counted_on, -1, -pause.tokens)
             entry.paused_s += now_s - entry.paused_at_s
             entry.arrival_s = now_s
             self._paused_by_tenant[entry.tenant] -= 1
@@ -244,14 +244,29 @@ class Admission:
                 del self._paused_by_tenant[entry.tenant]
 
 
-def _room(used_tokens: float, capacity_tokens: int) -> float:
-    """The largest new conversation that fits. Each must leave room for as much again, up to `MAX_GROWTH_SHARE`."""
-    free_tokens = ADMIT_SHARE * capacity_tokens - used_tokens
-    return max(free_tokens / 2, free_tokens - MAX_GROWTH_SHARE * capacity_tokens)
+def _room(demand: CacheDemand, now_s: float) -> float:
+    """The largest new conversation that fits. Each must leave room for as much again, up to `MAX_GROWTH_SHARE`.
+
+    Any fits on a worker that has no conversation, or whose size is unknown.
+    """
+    used_tokens = demand.tokens(now_s)
+    if not used_tokens or demand.capacity_tokens <= 0:
+        return math.inf
+    free_tokens = ADMIT_SHARE * demand.capacity_tokens - used_tokens
+    return max(free_tokens / 2, free_tokens - MAX_GROWTH_SHARE * demand.capacity_tokens)
+
+
+def _kept_to(chosen: Candidate, decision: Decision) -> Decision:
+    decision = replace(decision, allowed=[chosen])
+    if chosen is decision.chosen:
+        return decision
+    if chosen.match.tokens and chosen.match.tokens == decision.best.match.tokens:
+        return redirected(decision, chosen)
+    return replace(decision, chosen=chosen, reason="cache_room")
 
 
 def _candidate_on(worker: WorkerView, decision: Decision) -> Candidate | None:
-    return next((candidate for candidate in decision.allowed if candidate.worker is worker), None)
+    return next((candidate for candidate in decision.permitted if candidate.worker is worker), None)
 
 
 def _key_of(entry: QueueEntry) -> int:

@@ -19,7 +19,7 @@ class PauseReport(Struct, array_like=True):
 
 
 class PauseClocks:
-    """`on_change` is called when there is news for the other routers."""
+    """`on_change` is called when there is an update for the other routers."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.is_shared = False

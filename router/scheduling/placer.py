@@ -37,6 +37,7 @@ class Decision(Struct):
     reason: str
     candidates: list[Candidate]
     allowed: list[Candidate]  # those that may take the request, after its session and the pools' shares
+    permitted: list[Candidate]  # those, and the others to which its session may move
     best: Candidate  # the longest match
     policy: str
     home: Candidate | None  # holds the request's session, or its conversation so far
@@ -126,8 +127,11 @@ class Placer:
         session = self._session_home(request, candidates, home_id) if home_id else None
         home = session or (split.history(candidates, best) if split and share == 1 else None)
         allowed = candidates
-        if split and not (session and (self.sessions.rules.strict or request.traits.strict)):
+        if session and (self.sessions.rules.strict or request.traits.strict):
+            allowed = [session]
+        elif split:
             allowed = split.narrow(request, candidates, home, now_s)
+        permitted = allowed
         if session and any(candidate is session for candidate in allowed):
             chosen, reason, allowed = session, "session", [session]
         else:
@@ -135,7 +139,7 @@ class Placer:
             steered = max(candidate.match.tokens for candidate in allowed) < best.match.tokens
             reason = "pool_share" if steered and policy in MATCHING_POLICIES else _reason(chosen, best, policy)
         branch_point = last_matched(best.match.request, size, best.match.tokens) if share < 1 else 0
-        return Decision(chosen, reason, candidates, allowed, best, policy, home, branch_point)
+        return Decision(chosen, reason, candidates, allowed, permitted, best, policy, home, branch_point)
 
     def dispatch(self, decision: Decision, now_s: float) -> InFlightRequest:
         """Reserves the request's load on the chosen worker."""

@@ -71,6 +71,25 @@ class PrefillFit:
         return slowdown if abs(slowdown - 1) >= doubt else 1.0
 
 
+class PrefillTime:
+    """The time that a worker has lately had a prompt to compute, for each token that it computed.
+
+    Unlike the fit, it needs no prefill that ran alone, so it is also known for a worker that has always been saturated.
+    """
+
+    def __init__(self) -> None:
+        self._tokens = 0.0
+        self._seconds = 0.0
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        self._tokens = self._tokens * KEPT_SHARE + tokens
+        self._seconds = self._seconds * KEPT_SHARE + seconds
+
+    @property
+    def token_s(self) -> float | None:
+        return self._seconds / self._tokens if self._tokens >= MIN_SAMPLE_TOKENS else None
+
+
 def counted_prefill(before: Load, after: Load) -> tuple[float, float] | None:
     """The work and the seconds of the one prefill that an engine has counted between two reports.
 

@@ -42,6 +42,7 @@ class QueueEntry:
         "paused_s",
         "priority",
         "request",
+        "request_id",
         "returning",
         "settle",
         "split",
@@ -60,6 +61,7 @@ class QueueEntry:
         settle: Callable[[Placed | RequestError, float], None],
         split: TrafficSplit | None = None,
         may_pause: bool = True,
+        request_id: str = "",
     ) -> None:
         self.split = split
         self.holds = False  # whether its policy does
@@ -76,6 +78,7 @@ class QueueEntry:
         self.candidate: Candidate  # of the worker that it waits for
         # For admission:
         self.may_pause = may_pause
+        self.request_id = request_id
         self.is_recognised = False  # whether `returning` has been looked for
         self.returning: Resident | None = None  # its conversation, if that has returned quickly
         self.has_place = False  # among the residents, until it is sent

@@ -19,7 +19,7 @@ LAPSE_S = 3.5
 
 
 class Paused(Struct, array_like=True, frozen=True):
-    """The conversations that one router keeps waiting, and the cache that they would need."""
+    """The conversations that one router keeps from one worker, and the cache that they would need."""
 
     conversations: Count = 0
     tokens: Count = 0
@@ -37,7 +37,7 @@ class Report(Struct):
     warming: list[WarmKey] = []  # in a complete one: those that it is sending now
     residents: list[ResidentReport] | None = None  # changes since its last report; None from a router without admission
     pauses: list[PauseReport] = []
-    paused: Paused = Paused()
+    paused: dict[str, Paused] = {}  # by worker id
 
 
 class Replicas:
@@ -49,7 +49,8 @@ class Replicas:
         self.warmings = Warmings(router_id, on_change)
         self.residents = Residents(on_change)
         self.pause_clocks = PauseClocks(on_change)
-        self.paused: dict[str, Paused] = {}  # by router, this one included; a router without admission has no entry
+        # By router, and then by worker id. A router without admission has no entry.
+        self.paused: dict[str, dict[str, Paused]] = {router_id: {}}
         self._on_change = on_change
         self._changed: dict[WorkerView, None] = {}  # since the last report
         self.workers: dict[str, WorkerView] = {}
@@ -97,6 +98,13 @@ class Replicas:
             self._changed[worker] = None
         self._on_change()
 
+    def count_paused(self, worker_id: str, conversations: int, tokens: int) -> None:
+        """Adds to this router's counts, or with negative numbers takes from them."""
+        own = self.paused[self.id]
+        before = own.pop(worker_id, Paused())
+        if left := before.conversations + conversations:
+            own[worker_id] = Paused(left, before.tokens + tokens)
+
     def note_reserved(self, reserved_s: dict[WorkerView, float]) -> None:
         for worker, _ in reserved_s.items() ^ self._reserved_s.items():
             self.note_change(worker)
@@ -124,7 +132,7 @@ class Replicas:
             warming=sorted(self.warmings.running if complete else ()),
             residents=residents,
             pauses=pauses,
-            paused=self.paused.get(self.id, Paused()),
+            paused=dict(self.paused[self.id]),
         )
 
     def apply(self, report: Report, now_s: float) -> None:

@@ -106,7 +106,7 @@ class CacheDemand:
 
 
 class Residents:
-    """Those of the whole fleet, from this router and from its peers. `on_change` is called when there is news for them."""
+    """Those of the whole fleet, from this router and its peers. `on_change` is called when there is an update."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.demands: dict[WorkerView, CacheDemand] = {}
@@ -132,15 +132,20 @@ class Residents:
             key = request.chains(size)[0].hashes[blocks - 1]
             self.add(Resident(key, worker, active.reservation, blocks * size, now_s, request.traits.tenant))
 
-    def take_returning(self, request: TokenizedRequest, now_s: float) -> Resident | None:
-        """The conversation that this request goes on with, if it has returned quickly. Its entry ends."""
+    def find(self, request: TokenizedRequest, now_s: float) -> Resident | None:
+        """The conversation that this request goes on with, if it has returned quickly."""
         self.expire(now_s)
         for variant in {request, *request.variants.values()} if request.variants else (request,):
             for chains in variant.hashed.values():
                 key = next(filter(self._by_key.__contains__, reversed(chains[0].hashes)), None)
                 if key is not None:
-                    return self._note_return(self.remove(key), now_s)
+                    return self._by_key[key]
         return None
+
+    def take_returning(self, request: TokenizedRequest, now_s: float) -> Resident | None:
+        """As `find`, and the conversation's entry ends."""
+        resident = self.find(request, now_s)
+        return self._note_return(self.remove(resident.key), now_s) if resident else None
 
     def add(self, resident: Resident) -> None:
         self._put(resident)

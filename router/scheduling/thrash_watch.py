@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from .placer import Decision
-from .prefill import prefill_work
 from .residents import Resident
 from .worker_view import WorkerView
 
@@ -58,9 +57,10 @@ class ThrashWatch:
         held_tokens = min(resident.prefix_tokens, match.tokens + match.unusable_tokens)
         sums = self._sums.setdefault(home, _Sums(at_s=now_s))
         sums.fade(now_s)
-        sums.due_s += home.token_s * prefill_work(0, resident.prefix_tokens)
+        token_s = home.streamed_time.token_s or home.counted_time.token_s or home.token_s
+        sums.due_s += token_s * resident.prefix_tokens
         if held_tokens < resident.prefix_tokens and not match.request.traits.skips_cache:
-            sums.missed_s += home.token_s * prefill_work(held_tokens, resident.prefix_tokens)
+            sums.missed_s += token_s * (resident.prefix_tokens - held_tokens)
             self._judge([candidate.worker for candidate in decision.candidates], now_s)
 
     def _judge(self, workers: list[WorkerView], now_s: float) -> None:

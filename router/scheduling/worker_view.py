@@ -12,7 +12,7 @@ from .headroom import Headroom
 from .kv_cache import KvCacheState, Match
 from .kv_use import KvInUse, KvReservation, blocks_per_sample, reservation_for
 from .peer_load import OtherSenders, Share, remaining_s
-from .prefill import DEFAULT_TOKEN_S, PrefillFit
+from .prefill import DEFAULT_TOKEN_S, PrefillFit, PrefillTime
 from .request import TokenizedRequest
 
 REPORT_LAG_S = 2.0  # how old a worker's report of its load may be
@@ -62,6 +62,8 @@ class WorkerView:
         self.tokenization: Hashable = None
         self.kv_cache = KvCacheState()
         self.fit = PrefillFit()
+        self.streamed_time = PrefillTime()  # by first tokens
+        self.counted_time = PrefillTime()  # by the engine's counters
         self.token_s = DEFAULT_TOKEN_S
         self.rate_at_bound = False
         self.sampled_s = -math.inf  # when a first token last taught its rate
@@ -167,6 +169,9 @@ class WorkerView:
     def note_report(self, load: Load, now_s: float) -> None:
         """Requests beyond the most that routers have lately had here came by another way."""
         is_new = load is not self.reported
+        counted_tokens = load.prefill_tokens - self.reported.prefill_tokens
+        if counted_tokens > 0 and load.prefill_s > self.reported.prefill_s:
+            self.counted_time.observe(counted_tokens, load.prefill_s - self.reported.prefill_s)
         self.reported = load
         if now_s - self._period_s >= REPORT_LAG_S:
             self._peaks = [0, self._peaks[0]]
@@ -209,6 +214,9 @@ class WorkerView:
         return active
 
     def first_token(self, active: InFlightRequest, now_s: float) -> None:
+        if active.request.traits.streamed:
+            computed_tokens = active.request.tokens - active.match.tokens
+            self.streamed_time.observe(computed_tokens, now_s - max(active.sent_s, self.answered_s))
         active.first_token_s = self.answered_s = now_s
         self._end_prefill(active, now_s)
         self._sum_load()
