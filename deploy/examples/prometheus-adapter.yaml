@@ -1,4 +1,4 @@
-# Values for prometheus-adapter's chart, which give the autoscaler its two metrics. Each router counts only its own.
+# Values for prometheus-adapter's chart, which give an autoscaler its metrics. Each router counts only its own requests.
 rules:
   external:
     - seriesQuery: warmroute_queue_length{namespace!=""}
@@ -7,3 +7,6 @@ rules:
     - seriesQuery: warmroute_in_flight{namespace!=""}
       resources: {overrides: {namespace: {resource: namespace}}}
       metricsQuery: sum(avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m]))
+    - seriesQuery: warmroute_cache_demand_ratio{namespace!=""}  # every router gives the whole fleet's
+      resources: {overrides: {namespace: {resource: namespace}}}
+      metricsQuery: max(avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m]))

@@ -35,13 +35,15 @@ class Timing(msgspec.Struct):
 class TimedFleet(contextlib.ExitStack):
     """Engines in one process, each behind a real sidecar."""
 
-    def __init__(self, model, count, state_dir):
+    def __init__(self, model, count, state_dir, timing=None):
         super().__init__()
         first = free_ports(3 * count)
         ports = range(first, first + 3 * count, 3)
         self.urls = [f"http://127.0.0.1:{port}" for port in ports]
         self.enter_context(Process([sys.executable, "-m", __name__, model, *ports], cwd=Path(__file__).parents[2]))
         wait_for(lambda: http.get(f"{self.urls[-1]}/health").is_success, 60)
+        if timing:
+            self.restart(timing)
         self.sidecar_urls = [self._start_sidecar(port, state_dir) for port in ports]
         for url in self.sidecar_urls:
             wait_for(lambda url=url: not http.get(f"{url}/health").json()["problems"], 60)
