@@ -7,9 +7,9 @@ from msgspec import Struct
 from .kv_cache import APPROXIMATE_CAPACITY_TOKENS, Match
 from .worker_view import DECODE_STEPS, WorkerView
 
-# A second of prefill also delays every request behind it, and is done again elsewhere when its blocks are evicted.
-PREFILL_WEIGHT = 16.0
-EVICTION_WEIGHT = 8.0
+# These two are shares of the weighted prefill.
+STALL_SHARE = 0.15  # for the streams that it stalls, on a worker that has the fleet's mean number of requests
+EVICTION_SHARE = 0.5  # at most, for the blocks that it evicts
 FAN_OUT_DECODE_STEPS = 40  # further ones for a prompt that many share, which any worker serves as well
 ROOM_WORK = 185_000  # the wait for KV to come free, as tokens of prefill: about five seconds on an H100
 
@@ -69,6 +69,7 @@ class ScoringContext(Struct):
 
     now_s: float
     unshared: float  # scales the work that a worker has beyond the least that any has
+    prefill_weight: float
     output_tokens: int  # expected
     held_s: Mapping[WorkerView, float]  # the prefill of the requests that are held for each worker, ahead of this one
 
@@ -79,16 +80,17 @@ def score(workers: Sequence[WorkerView], matches: list[Match], context: ScoringC
     turnovers = [_turnover(worker, now_s) for worker in workers]
     mean_turnover = sum(turnovers) / len(turnovers)
     decode_steps = DECODE_STEPS + FAN_OUT_DECODE_STEPS * (1 - context.unshared)
+    mean_requests = sum(worker.requests for worker in workers) / len(workers)
     candidates = []
     for worker, match, turnover in zip(workers, matches, turnovers, strict=True):
         token_s = worker.token_s
-        work_s = token_s * (least_work + context.unshared * (match.work - least_work))
+        weighted_s = context.prefill_weight * token_s * (least_work + context.unshared * (match.work - least_work))
         pressure = turnover / (turnover + mean_turnover) if turnover else 0.0
         queue_s = worker.queued_s(now_s) + context.held_s.get(worker, 0.0)
         if not worker.has_room(match.request, context.output_tokens):
             queue_s += token_s * ROOM_WORK
-        prefill_s = PREFILL_WEIGHT * work_s
-        eviction_s = EVICTION_WEIGHT * work_s * pressure
+        prefill_s = weighted_s * (1 + STALL_SHARE * worker.requests / (mean_requests + 1))
+        eviction_s = weighted_s * EVICTION_SHARE * pressure
         decode_s = decode_steps * token_s * worker.step_work
         cost_s = queue_s + prefill_s + decode_s + eviction_s
         candidates.append(Candidate(worker, match, worker.requests, queue_s, prefill_s, decode_s, eviction_s, cost_s))

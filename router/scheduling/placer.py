@@ -16,6 +16,7 @@ from .cost import Candidate, ScoringContext, score
 from .index import EvictedHashes, leading
 from .policies import MATCHING_POLICIES, Policies
 from .prefill import MIN_SAMPLE_TOKENS, PrefillFit, counted_prefill, prefill_work
+from .prefill_weight import PrefillWeight
 from .replicas import Replicas
 from .request import TokenizedRequest
 from .sessions import Sessions
@@ -42,6 +43,7 @@ class Decision(Struct):
     policy: str
     home: Candidate | None  # holds the request's session, or its conversation so far
     branch_point: int  # the hash at which that match ends, if conversations part there; or else 0
+    once_cached_tokens: int | None = None  # worked out when it is first asked for
 
 
 class Placer:
@@ -66,6 +68,7 @@ class Placer:
         self.sessions = Sessions(rules or SessionRules())
         self.replicas = Replicas("") if replicas is None else replicas
         self.breakers = Breakers()
+        self.prefill_weight = PrefillWeight()
         self.capacity_tokens = 0
         self._shared_prefixes = SharedPrefixes()
         self._evicted = EvictedHashes()
@@ -113,16 +116,17 @@ class Placer:
         policy = split.policy if split and split.policy and not self._fixed else self.policy
         pools = split.by_pool(workers) if split else (workers,)
         home_id = self.sessions.home(request.traits.session, now_s)
+        held_s = held_s or {}
+        weight = self.prefill_weight.value
         if len(workers) > SMALL_FLEET and policy == DEFAULT_POLICY and request.prompts and not score_all:
-            workers = [worker for pool in pools for worker in shortlist(request, pool, home_id, held_s or {}, now_s)]
+            workers = [worker for pool in pools for worker in shortlist(request, pool, home_id, held_s, weight, now_s)]
         matches = [worker.match(request, now_s) for worker in workers]
         matched_tokens = [match.tokens for match in matches]
         longest = matched_tokens.index(max(matched_tokens))
         size = workers[longest].kv_cache.block_size
         share = self._shared_prefixes.share(matches[longest].request, size, matches[longest].tokens, now_s)
-        candidates = score(
-            workers, matches, ScoringContext(now_s, share, self.expected_output_tokens(request), held_s or {})
-        )
+        context = ScoringContext(now_s, share, weight, self.expected_output_tokens(request), held_s)
+        candidates = score(workers, matches, context)
         best = candidates[longest]
         session = self._session_home(request, candidates, home_id) if home_id else None
         home = session or (split.history(candidates, best) if split and share == 1 else None)
@@ -147,6 +151,7 @@ class Placer:
         worker = decision.chosen.worker
         request = decision.chosen.match.request
         self._shared_prefixes.record(best.match.request, best.worker.kv_cache.block_size, best.match.tokens, now_s)
+        self.prefill_weight.observe(best.match.request.tokens, self.once_cached_tokens(decision))
         if request.traits.session is not None:
             self.sessions.bind(request.traits.session, worker.id, now_s)
         self.policies.turn += 1
@@ -183,12 +188,15 @@ class Placer:
 
     def once_cached_tokens(self, decision: Decision) -> int:
         """The longest match that the fleet would have, had it evicted nothing lately."""
+        if decision.once_cached_tokens is not None:
+            return decision.once_cached_tokens
         request, size = decision.best.match.request, decision.best.worker.kv_cache.block_size
         total = 0
         for chain in request.chains(size):
             held_tokens = decision.best.match.tokens + decision.best.match.unusable_tokens
             start = held_tokens // size if len(request.prompts) == 1 else 0
             total += size * leading(chain.hashes, self._evicted, start, chain.hittable)
+        decision.once_cached_tokens = total
         return total
 
     def _session_home(self, request: TokenizedRequest, candidates: list[Candidate], home_id: str) -> Candidate | None:

@@ -16,7 +16,7 @@ from .request import TokenizedRequest
 KEPT_BRANCH_POINTS = 8192
 HALF_LIFE_S = 60.0
 SHORT_TOKENS = 128  # a shared prefix this short is not worth a detour
-NEXT_TOKENS = 64
+NEXT_TOKENS = 64  # at least; prompts may part anywhere in the block after their match
 
 
 class BranchPoint(Struct):
@@ -39,7 +39,7 @@ class SharedPrefixes:
     def share(self, request: TokenizedRequest, block_size: int, matched_tokens: int, now_s: float) -> float:
         """How much of the cost of computing the matched prefix elsewhere is this request's to bear, from 0 to 1."""
         point = self._points.get(last_matched(request, block_size, matched_tokens))
-        if point is None or _next_tokens(request, matched_tokens).startswith(point.next_tokens):
+        if point is None or _next_tokens(request, block_size, matched_tokens).startswith(point.next_tokens):
             return 1.0
         return 0.0 if matched_tokens <= SHORT_TOKENS else 1 / (1 + point.branches_at(now_s))
 
@@ -47,7 +47,7 @@ class SharedPrefixes:
         block_hash = last_matched(request, block_size, matched_tokens)
         if not block_hash:
             return
-        next_tokens = _next_tokens(request, matched_tokens)
+        next_tokens = _next_tokens(request, block_size, matched_tokens)
         point = self._points.pop(block_hash, None) or BranchPoint(next_tokens, at_s=now_s)
         branched = not next_tokens.startswith(point.next_tokens)
         self._points[block_hash] = BranchPoint(next_tokens, point.branches_at(now_s) + branched, now_s)
@@ -61,5 +61,6 @@ def last_matched(request: TokenizedRequest, block_size: int, matched_tokens: int
     return request.chains(block_size)[0].hashes[matched_tokens // block_size - 1]
 
 
-def _next_tokens(request: TokenizedRequest, matched_tokens: int) -> bytes:
-    return request.prompts[0][matched_tokens * TOKEN_BYTES : (matched_tokens + NEXT_TOKENS) * TOKEN_BYTES]
+def _next_tokens(request: TokenizedRequest, block_size: int, matched_tokens: int) -> bytes:
+    end = matched_tokens + max(NEXT_TOKENS, block_size)
+    return request.prompts[0][matched_tokens * TOKEN_BYTES : end * TOKEN_BYTES]

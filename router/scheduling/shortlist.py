@@ -7,7 +7,6 @@ from bisect import insort
 from collections.abc import Mapping, Sequence
 from heapq import nsmallest
 
-from .cost import PREFILL_WEIGHT
 from .kv_cache import holders
 from .request import TokenizedRequest
 from .worker_view import WorkerView
@@ -21,12 +20,13 @@ def shortlist(
     workers: Sequence[WorkerView],
     home_id: str | None,
     held_s: Mapping[WorkerView, float],
+    prefill_weight: float,
     now_s: float,
 ) -> list[WorkerView]:
     """The workers to score. They always include the longest match, and the worker with the id `home_id`."""
     if len(workers) <= SMALL_FLEET:
         return list(workers)
-    typical_work = PREFILL_WEIGHT * workers[request.key % len(workers)].match(request, now_s).work
+    typical_work = prefill_weight * workers[request.key % len(workers)].match(request, now_s).work
     rough_costs_s = [worker.busy_s + typical_work * worker.token_s for worker in workers]
     if held_s:
         rough_costs_s = [

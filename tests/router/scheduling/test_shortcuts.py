@@ -7,7 +7,7 @@ import pytest
 
 from router.prompts import hash_memory
 from router.prompts.hash_memory import HashMemory
-from router.scheduling.cost import EVICTION_WEIGHT, PREFILL_WEIGHT
+from router.scheduling.cost import EVICTION_SHARE
 from router.scheduling.speculative import SpeculativeIndex
 from tests.support.placing import Placing, tokenized
 from tests.support.traffic import tokens
@@ -71,7 +71,7 @@ def test_a_shortlist_keeps_the_longest_match_the_session_and_nearly_the_lowest_c
             full.reason == "session",
         )
         [chosen] = (candidate for candidate in full.candidates if candidate.worker is short.chosen.worker)
-        assert chosen.cost_s <= (1 + EVICTION_WEIGHT / PREFILL_WEIGHT) * full.chosen.cost_s  # the term it cannot see
+        assert chosen.cost_s <= (1 + EVICTION_SHARE) * full.chosen.cost_s  # the term it cannot see
         if len(short.candidates) < 30:
             shortened += 1
         active = fleet.placer.dispatch(short, fleet.now_s)
