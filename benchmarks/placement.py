@@ -63,6 +63,14 @@ REGIMES = {
 }
 MAIN_REGIMES = "chat", "agents16", "agents24"
 P99_SHARE, LATENCY_SHARE, STRESS_SHARE = 1.15, 1.06, 1.15
+# Factors on the cost of attention in prefill, and of context in decode. Slower engines get their traffic more slowly.
+RESHAPED = {
+    "attention / 4": (0.25, 1, 1),
+    "attention x 4": (4, 1, 0.4),
+    "context / 4": (1, 0.25, 1),
+    "context x 4": (1, 4, 0.5),
+}
+RESHAPED_SHARE = 1.05
 SESSION_TTFT_MAX_S = 330
 CHAT_HIT_RATE, CHAT_HOST_HIT_RATE, HOST_FACTOR = 0.18, 0.32, 4
 FIGURES = [*COLUMNS, *SESSION_COLUMNS]
@@ -192,6 +200,19 @@ def stress(bench):
             bench.check_served(f"{name} {label}", wait())
 
 
+def ratios(bench):
+    """On engines whose attention and decode cost a quarter, or four times, of what the router's cost model assumes"""
+    for name, regime in bench.main_regimes.items():
+        for label, (attention, context, speed) in RESHAPED.items():
+            changes = {"timing": Timing().reshaped(attention, context, 1)}
+            changes["speed"] = speed * regime.settings.get("speed", 1)
+            started = {rule: bench.start(regime, rule, **changes) for rule in (OURS, *regime.rivals)}
+            first_tokens_s = {rule: started[rule]()["ttft_mean_s"] for rule in regime.rivals}
+            rule = min(first_tokens_s, key=first_tokens_s.get)
+            basis = f"{RESHAPED_SHARE:g} x {first_tokens_s[rule]:.3f}, {rule}"
+            bench.check(f"{name} {label}", started[OURS](), "ttft_mean_s", RESHAPED_SHARE * first_tokens_s[rule], basis)
+
+
 def no_reuse(bench):
     """On a generated workload in which no prompts share anything"""
     ours, theirs = (bench.start(Regime(NO_REUSE, {}, ()), rule) for rule in (OURS, "least_load"))
@@ -215,7 +236,7 @@ def eviction(bench):
         bench.check_served(name, ours())
 
 
-PARTS = {part.__name__: part for part in (peers, stress, no_reuse, eviction, rivals)}
+PARTS = {part.__name__: part for part in (peers, stress, ratios, no_reuse, eviction, rivals)}
 
 
 def main():

@@ -97,7 +97,7 @@ class Admission:
         self._residents.expire(now_s)
         self._first_in_line = {}
         rooms: dict[frozenset[WorkerView], float] = {}
-        found = []
+        found: list[QueueEntry] = []
         for entry in sorted(self._paused, key=self._turn):
             pause = self._paused[entry]
             if pause.workers not in rooms:

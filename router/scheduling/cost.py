@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from .kv_cache import APPROXIMATE_CAPACITY_TOKENS, Match
+from .prefill_weight import LOWEST_WEIGHT
 from .worker_view import DECODE_STEPS, WorkerView
 
-# These two are shares of the weighted prefill.
-STALL_SHARE = 0.15  # for the streams that it stalls, on a worker that has the fleet's mean number of requests
-EVICTION_SHARE = 0.5  # at most, for the blocks that it evicts
+STALL_SHARE = 0.45  # of a prefill, for the streams that it stalls on a worker with the fleet's mean number of requests
+EVICTION_SHARE = 0.5  # of the weighted prefill at most, for the blocks that it evicts
 FAN_OUT_DECODE_STEPS = 40  # further ones for a prompt that many share, which any worker serves as well
 ROOM_WORK = 185_000  # the wait for KV to come free, as tokens of prefill: about five seconds on an H100
 
@@ -21,7 +21,7 @@ class Candidate(Struct):
     match: Match
     requests: int  # in flight there, from every sender
     queue_s: float  # waiting: for the prefill that is ahead of it, and for KV
-    prefill_s: float  # this request's own, weighted up
+    prefill_s: float  # this request's own, weighted up, and what it costs those that it delays
     decode_s: float
     eviction_s: float
     cost_s: float  # their sum
@@ -81,15 +81,21 @@ def score(workers: Sequence[WorkerView], matches: list[Match], context: ScoringC
     mean_turnover = sum(turnovers) / len(turnovers)
     decode_steps = DECODE_STEPS + FAN_OUT_DECODE_STEPS * (1 - context.unshared)
     mean_requests = sum(worker.requests for worker in workers) / len(workers)
+    weight = context.prefill_weight
+    copy_weight = _copy_weight(workers, matches, weight) if context.unshared < 1 else weight
     candidates = []
     for worker, match, turnover in zip(workers, matches, turnovers, strict=True):
         token_s = worker.token_s
-        weighted_s = context.prefill_weight * token_s * (least_work + context.unshared * (match.work - least_work))
+        extra_work = context.unshared * (match.work - least_work)
+        own_s = token_s * (least_work + extra_work)
+        weighted_s = token_s * (weight * least_work + copy_weight * extra_work)
         pressure = turnover / (turnover + mean_turnover) if turnover else 0.0
         queue_s = worker.queued_s(now_s) + context.held_s.get(worker, 0.0)
         if not worker.has_room(match.request, context.output_tokens):
             queue_s += token_s * ROOM_WORK
-        prefill_s = weighted_s * (1 + STALL_SHARE * worker.requests / (mean_requests + 1))
+        stall_s = own_s * STALL_SHARE * worker.requests / (mean_requests + 1)
+        returning_turns = worker.hits.per_s(now_s) * own_s  # they are bound to this worker, and each waits for half
+        prefill_s = weighted_s + stall_s + returning_turns * own_s / 2
         eviction_s = weighted_s * EVICTION_SHARE * pressure
         decode_s = decode_steps * token_s * worker.step_work
         cost_s = queue_s + prefill_s + decode_s + eviction_s
@@ -97,7 +103,18 @@ def score(workers: Sequence[WorkerView], matches: list[Match], context: ScoringC
     return candidates
 
 
+def _copy_weight(workers: Sequence[WorkerView], matches: list[Match], weight: float) -> float:
+    """One more copy of a shared prefix delays nobody while most workers are idle.
+
+    A prefix that is still being computed keeps the whole weight, since a second copy would be ready no sooner.
+    """
+    if max(match.confirmed_tokens for match in matches) < max(match.tokens for match in matches):
+        return weight
+    busy_share = sum(worker.requests > 0 for worker in workers) / len(workers)
+    return LOWEST_WEIGHT + (weight - LOWEST_WEIGHT) * busy_share
+
+
 def _turnover(worker: WorkerView, now_s: float) -> float:
     kv_cache = worker.kv_cache
     capacity_tokens = kv_cache.capacity_tokens + kv_cache.host_capacity_tokens
-    return kv_cache.inflow_tokens(now_s) / (capacity_tokens or APPROXIMATE_CAPACITY_TOKENS)
+    return kv_cache.inflow.at(now_s) / (capacity_tokens or APPROXIMATE_CAPACITY_TOKENS)

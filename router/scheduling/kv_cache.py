@@ -1,6 +1,5 @@
 """One worker's KV cache as the router knows it, and the hits that follow from that."""
 
-import math
 from collections.abc import Container, Sequence
 from typing import Literal
 
@@ -9,6 +8,7 @@ from msgspec import Struct
 from worker.protocol.feed import Announcement, Change, Coverage, HitLimits, Status, checkpoint_hash
 
 from .drift import Drift, PredictedHit
+from .fading_sum import FadingSum
 from .index import HASH_BYTES, BlockIndex, leading
 from .prefill import HOST_TOKEN_WORK, prefill_work
 from .request import Chain, TokenizedRequest
@@ -52,8 +52,8 @@ class KvCacheState:
         self.drift = Drift()
         self.usable = UsableHit(HitLimits())
         self.checkpoints = 0  # how many of the index's hashes are not blocks
-        self._inflow_tokens = 0.0
-        self._inflow_at_s = 0.0
+        # Tokens stored lately. The more there are for its size, the younger the blocks that a cache evicts.
+        self.inflow = FadingSum(INFLOW_HALF_LIFE_S)
 
     @property
     def quality(self) -> Quality:
@@ -68,10 +68,6 @@ class KvCacheState:
     @property
     def _trusted_index(self) -> BlockIndex | None:
         return self.index if self.comparable and not self.drift.cause else None
-
-    def inflow_tokens(self, now_s: float) -> float:
-        """Tokens stored lately. The more there are for its size, the younger the blocks that a cache evicts."""
-        return self._inflow_tokens * math.exp2((self._inflow_at_s - now_s) / INFLOW_HALF_LIFE_S)
 
     def match(self, request: TokenizedRequest, now_s: float) -> Match:
         speculative = self.speculative
@@ -172,7 +168,7 @@ class KvCacheState:
     def forget(self) -> None:
         """The worker has lost its cache."""
         self.invalidate()
-        self._inflow_tokens = 0.0
+        self.inflow.clear()
         self.speculative.clear()
 
     # The life of a request: `predict_hit` and `add_pending`, then `note_computed` or `drop_pending`, then `check`.
@@ -276,8 +272,7 @@ class KvCacheState:
                 self.speculative.drop_confirmed(index.tiers)
 
     def _note_inflow(self, blocks: int, now_s: float) -> None:
-        self._inflow_tokens = self.inflow_tokens(now_s) + blocks * self.block_size
-        self._inflow_at_s = now_s
+        self.inflow.add(blocks * self.block_size, now_s)
 
 
 def holders(caches: Sequence[KvCacheState], block_hash: int | None) -> list[int]:

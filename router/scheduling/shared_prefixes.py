@@ -4,13 +4,13 @@ Computing a shared prefix on one more worker is paid for once and serves many. W
 hold a system prompt would draw every new conversation.
 """
 
-import math
 from collections import OrderedDict
 
 from msgspec import Struct
 
 from worker.protocol.hashing import TOKEN_BYTES
 
+from .fading_sum import FadingSum
 from .request import TokenizedRequest
 
 KEPT_BRANCH_POINTS = 8192
@@ -23,11 +23,7 @@ class BranchPoint(Struct):
     """A block at which matches have ended."""
 
     next_tokens: bytes  # how the latest of those prompts went on
-    branches: float = 0.0  # how many went another way than the one before, lately
-    at_s: float = 0.0
-
-    def branches_at(self, now_s: float) -> float:
-        return self.branches * math.exp2((self.at_s - now_s) / HALF_LIFE_S)
+    branches: FadingSum  # how many went another way than the one before
 
 
 class SharedPrefixes:
@@ -41,16 +37,17 @@ class SharedPrefixes:
         point = self._points.get(last_matched(request, block_size, matched_tokens))
         if point is None or _next_tokens(request, block_size, matched_tokens).startswith(point.next_tokens):
             return 1.0
-        return 0.0 if matched_tokens <= SHORT_TOKENS else 1 / (1 + point.branches_at(now_s))
+        return 0.0 if matched_tokens <= SHORT_TOKENS else 1 / (1 + point.branches.at(now_s))
 
     def record(self, request: TokenizedRequest, block_size: int, matched_tokens: int, now_s: float) -> None:
         block_hash = last_matched(request, block_size, matched_tokens)
         if not block_hash:
             return
         next_tokens = _next_tokens(request, block_size, matched_tokens)
-        point = self._points.pop(block_hash, None) or BranchPoint(next_tokens, at_s=now_s)
-        branched = not next_tokens.startswith(point.next_tokens)
-        self._points[block_hash] = BranchPoint(next_tokens, point.branches_at(now_s) + branched, now_s)
+        point = self._points.pop(block_hash, None) or BranchPoint(next_tokens, FadingSum(HALF_LIFE_S))
+        point.branches.add(not next_tokens.startswith(point.next_tokens), now_s)
+        point.next_tokens = next_tokens
+        self._points[block_hash] = point
         if len(self._points) > KEPT_BRANCH_POINTS:
             self._points.popitem(last=False)
 

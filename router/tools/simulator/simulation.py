@@ -27,6 +27,7 @@ from ...scheduling.placer import Placer
 from ...scheduling.policies import Policies
 from ...scheduling.replicas import Replicas, Report
 from ...scheduling.request import TokenizedRequest, Traits
+from ...scheduling.tenants import Caller
 from ...scheduling.worker_view import WorkerView
 from ...telemetry.miss_attribution import Misses
 from .clock import Clock
@@ -78,7 +79,8 @@ class _Client:
         self._clock = simulation.clock
         self._router = router
         self._arrival_s = simulation.clock.now_s
-        self._opened = router.dispatcher.open(Arrival("", "", self._arrival_s), self._arrival_s)
+        caller = Caller(self.request.traits.tenant, may_pin=True)
+        self._opened = router.dispatcher.open(Arrival("", "", self._arrival_s, caller), self._arrival_s)
         self._cached_tokens = 0
         self._first_token_s = 0.0
         self._attempt: Attempt

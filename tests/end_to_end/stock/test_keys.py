@@ -75,9 +75,9 @@ def test_each_engine_is_matched_at_its_own_block_size_and_none_is_guessed(fleet)
     assert [engine.complete(PROMPT) + engine.complete(PROMPT) for engine in (small, large, unsized)] == [992, 768, 992]
     fleet.caught_up()
     assert fleet.held(PROMPT) == {small.id: 992, large.id: 768, unsized.id: 0}
+    wait_for(lambda: "block size is unknown" in str(fleet.seen(unsized)[0]["problems"]))
     [seen] = fleet.seen(unsized)
     assert (seen["index"], seen["block_size"]) == ("approximate", None)
-    assert "block size is unknown" in seen["problems"][0]
     assert unsized.id in {fleet.send(tokens(("new", number), 100))[0] for number in range(12)}
 
 

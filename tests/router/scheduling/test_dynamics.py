@@ -116,3 +116,16 @@ def test_with_whole_replies_the_engines_counters_show_a_slower_worker():
     )
     slow, *others = simulation.run().routers[0].placer.workers
     assert all(slow.token_s > 1.5 * other.token_s for other in others)
+
+
+@pytest.mark.parametrize("workers", [24, 64])
+def test_a_burst_on_one_hot_prefix_spreads_over_a_large_idle_fleet(workers):
+    def request(number):
+        blocks = array("I", [*range(128), *range(1000 + 4 * number, 1004 + 4 * number)])
+        return TraceRequest(30 + number / 1000 if number else 0, 64 * len(blocks) + 9, 200, blocks)
+
+    trace = Trace(64, [request(number) for number in range(workers + 1)])
+    served, baseline = (run(trace, policy, workers=workers)[1:] for policy in ("cache_aware", "least_load"))
+    assert len({each.worker_id for each in served}) >= 0.75 * workers
+    assert mean_ttft_s(served) <= mean_ttft_s(baseline)
+    assert fmean(each.latency_s for each in served) <= 1.03 * fmean(each.latency_s for each in baseline)

@@ -3,7 +3,8 @@ from collections import Counter
 import pytest
 
 from router.scheduling.index import BlockIndex, FeedGapError
-from tests.support.placing import Placing
+from router.scheduling.shared_prefixes import SharedPrefixes
+from tests.support.placing import Placing, tokenized
 from tests.support.traffic import tokens
 from worker.protocol.feed import Change, Load
 from worker.protocol.hashing import pack_hashes
@@ -171,3 +172,21 @@ def test_load_that_came_by_another_way_counts_and_the_routers_own_does_not_count
         placing.workers[name].note_report(Load(running=running, free_tokens=1 << 19), placing.now_s)
     assert [worker.requests for worker in placing.workers.values()] == [3, 20]
     assert placing.decide(PROMPT[:500]).chosen.worker.id == "A"
+
+
+def test_a_long_cold_prompt_avoids_the_worker_to_which_many_turns_return():
+    fleet = Placing()
+    history, other = tokens("history", 4000), tokens("other", 4000)
+    fleet.serve(history, only="A")
+    for turn in range(50):
+        fleet.serve(history + tokens(("turn", turn), 5), only="A")
+    fleet.serve(other, only="B")
+    costs_s = {each.id: each.prefill_s for each in fleet.decide(tokens("cold", 60_000)).candidates}
+    assert costs_s["A"] > costs_s["B"] + 1
+
+
+def test_prompts_that_part_late_in_a_large_block_are_seen_to_share_their_prefix():
+    prefixes, shared = SharedPrefixes(), tokens("shared", 512 + 300)
+    for number in range(3):
+        prefixes.record(tokenized(shared + tokens(number, 600)), 512, 512, 0.0)
+    assert prefixes.share(tokenized(shared + tokens("new", 600)), 512, 512, 0.0) == pytest.approx(1 / 3)
