@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import secrets
 import socket
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,16 @@ from aiohttp import web
 
 from worker.net.http import base_url, is_loopback, new_app, serving
 from worker.net.tls import client_context
+from worker.protocol.errors import SetupError
 from worker.rendering.renderer import Renderer
 
+from .admin.cache_routes import CacheRoutes
 from .admin.metrics import RouterMetrics
 from .admin.reports import Reports
 from .admin.rollout_routes import RolloutRoutes
 from .admin.routes import Admin
 from .admin.status import StatusRoutes
+from .admin.usage_routes import UsageMetrics, UsageRoutes
 from .config.policy_loading import PolicyLoader
 from .config.router_settings import RouterSettings
 from .dispatch import observers
@@ -50,6 +54,7 @@ from .replication.revision_store import RolloutStore
 from .replication.state_file import StateFile
 from .replication.state_folder import path_digest
 from .replication.stored_ids import StoredIds
+from .replication.usage_totals import UsageTotals
 from .rollout.controller import Controller
 from .scheduling.placer import Placer
 from .scheduling.policies import Policies
@@ -57,14 +62,19 @@ from .scheduling.replicas import Replicas
 from .scheduling.shadow import Shadow
 from .scheduling.tenants import Tenants
 from .settings import RuntimeContext
+from .telemetry.access_log import AccessLog
+from .telemetry.recent_hashes import RecentHashes
 from .telemetry.recorder import Recorder
 from .telemetry.request_log import RequestLog
+from .telemetry.usage import UsageMeter
 from .telemetry.watchers import watching
+from .warmup.adapters import AdapterKeeper
 from .warmup.hot_prefixes import HotPrefixes
 from .warmup.pin_placement import PinPlacement
 from .warmup.pin_tenants import PinTenants
 from .warmup.pins import PinKeeper
 from .warmup.prefiller import Prefiller
+from .warmup.request_pins import RequestPins
 from .warmup.warming import Warmer
 
 
@@ -84,11 +94,13 @@ class App:
     ) -> None:
         self.settings = settings
         self.context = context
+        self.picker_port: int | None = None  # once it listens
         self._stack = stack
         self._load_changed = asyncio.Event()
         self._build_state(port)
         self._build_fleet(renderer)
         self._build_prompts()
+        self._build_log()
         self._build_dispatcher()
 
     async def start(self, front: FrontEnd, admin_host: str = "127.0.0.1") -> None:
@@ -137,7 +149,8 @@ class App:
         await self.aliases.share()
         for work in (self.controller.run(), self.aliases.run(), self.pins.follow_senders(), self.pins.run()):
             self.run(work)
-        self.run(self.live.run())
+        for work in (self.request_pins.run(), self.adapters.run(), self.usage.run(), self.live.run()):
+            self.run(work)
 
     def run(self, work: Coroutine[Any, Any, None]) -> None:
         """Until the router stops. If it fails, the router stops."""
@@ -171,7 +184,9 @@ class App:
         self.placer = Placer(settings.policy, replicas, settings.sessions, policies, fixed=settings.fixed_policy)
         self.fleet = Fleet(self.placer)
         self.readiness = Readiness(self.fleet, self.leases)
-        self.pools = Pools(renderer, settings.tokenizer, self.leases is not None, self.context.local)
+        self.pools = Pools(
+            renderer, settings.tokenizer, self.leases is not None, self.context.local, settings.worker_max_concurrent
+        )
         if self.context.renderer_source and self.context.renderer_problem:
             self.pools.note_missing_default(self.context.renderer_source, self.context.renderer_problem)
         worker_tls, may_tokenize = client_context(settings.worker_ca), settings.tokenize_budget_s > 0
@@ -182,21 +197,40 @@ class App:
         tokenizer = EngineTokenizer(self.control, self.settings.tokenize_budget_s)
         self._stack.callback(tokenizer.close)
         self.preprocessor = Preprocessor(self.fleet.catalog, tokenizer, prompt_rules(self.settings))
-        self.tenants = Tenants()
+        self.tenants = Tenants(self.placer.replicas.quotas)
         prefiller = Prefiller(self.control, self.preprocessor)
         self.pin_tenants = PinTenants(self.fleet, self.tenants, prefiller)
         pin_placement = PinPlacement(self.fleet, self.control, prefiller, self.placer.replicas)
         self.pins = PinKeeper(
             self.fleet, pin_placement, self.pin_store, self.pin_tenants, lambda: self.readiness.redis == "down"
         )
+        self.request_pins = RequestPins(self.fleet, self.control, prefiller, self.placer.replicas)
+        self.adapters = AdapterKeeper(self.fleet, self.control)
         self.hot_prefixes = HotPrefixes()
         self.warmer = Warmer(self.fleet, prefiller, self.pins.prefixes, self.hot_prefixes)
+
+    def _build_log(self) -> None:
+        settings, stack = self.settings, self._stack
+        self.meter = UsageMeter(self.tenants.is_listed)
+        self.usage = UsageTotals(
+            self.meter.take_unstored, settings.state_dir, self.leases.redis if self.leases else None
+        )
+        stack.push_async_callback(self.usage.close)
+        watchers = [self.meter.note, *stack.enter_context(watching(settings.otlp_endpoint))]
+        self.access_log = AccessLog(settings.access_log) if settings.access_log else None
+        if self.access_log:
+            stack.callback(self.access_log.close)
+            watchers.append(self.access_log.note)
+        self.log = RequestLog(self.placer, watchers)
 
     def _build_dispatcher(self) -> None:
         settings, stack = self.settings, self._stack
         self.sampler = TokenSampler(self.fleet, self.control)
         stack.callback(self.sampler.close)
+        self.recent_hashes = RecentHashes()
         learners: list[Observer] = [
+            observers.HashKeeping(self.recent_hashes),
+            observers.RequestPinWatch(self.request_pins),
             observers.HotPrefixWatch(self.hot_prefixes),
             observers.TokenSampling(self.sampler),
             observers.PinSenderWatch(self.pin_tenants),
@@ -209,7 +243,6 @@ class App:
             self.recorder = Recorder(settings.record_trace, settings.record_key or secrets.token_hex(32))
             stack.callback(self.recorder.close)
             learners.append(observers.TraceRecording(self.recorder))
-        self.log = RequestLog(self.placer, stack.enter_context(watching(settings.otlp_endpoint)))
         salt_checks = SaltChecks(self.fleet, self.control)
         stack.callback(salt_checks.close)
         core = Dispatcher(self.fleet, self.placer, self.tenants, self.log, learners, self.aliases.of)
@@ -239,11 +272,43 @@ async def running_router(
             admin = _admin_app(app, front, base_url(sock, settings.tls_cert))
             tls = None if is_loopback(admin_host) else app.live.admin_tls
             await stack.enter_async_context(serving(admin, admin_sock, 1.0, tls))
-        await stack.enter_async_context(front.serving(sock))
+        ports = await stack.enter_async_context(_closing_together())
+        await ports(front.serving(sock))
+        if settings.picker_port is not None:
+            app.picker_port = await ports(_serving_picker(app))
         yield app, front
         app.readiness.stop()
         app.state_file.release()
         await asyncio.sleep(app.live.settings.shutdown_delay_s)
+
+
+@contextlib.asynccontextmanager
+async def _closing_together() -> AsyncIterator[Callable[[AbstractAsyncContextManager[Any]], Awaitable[Any]]]:
+    """Gives a function that opens a port. All drain at the same time, so that stopping takes one `drain_s`."""
+    stacks: list[contextlib.AsyncExitStack] = []
+
+    def enter(port: AbstractAsyncContextManager[Any]) -> Awaitable[Any]:
+        stacks.append(contextlib.AsyncExitStack())
+        return stacks[-1].enter_async_context(port)
+
+    try:
+        yield enter
+    finally:
+        others = [asyncio.create_task(each.aclose()) for each in stacks[1:]]
+        for first in stacks[:1]:  # in this task, which has entered its task groups
+            await first.aclose()
+        await asyncio.gather(*others)
+
+
+def _serving_picker(app: App) -> AbstractAsyncContextManager[int]:
+    try:
+        from .picker.picking import Picker
+        from .picker.server import serving_picker
+    except ImportError:
+        raise SetupError('--picker-port needs gRPC: in the checkout, run pip install ".[picker]"') from None
+    picker = Picker(app.dispatcher, app.readiness, app.preprocessor)
+    app.live.also_configure(picker.configure)
+    return serving_picker(picker, app.settings)
 
 
 def _front_end(app: App) -> FrontEnd:
@@ -262,11 +327,21 @@ def _admin_app(app: App, front: FrontEnd, url: str) -> web.Application:
     """`url` is the inference port's."""
     core = app.dispatcher.core
     reports = Reports(app.fleet, core, app.preprocessor, app.readiness, app.shadow, url)
-    metrics = RouterMetrics(app.fleet, core, front, app.readiness, app.pins, app.controller, app.shadow, app.recorder)
-    rollout = RolloutRoutes(app.controller, app.fleet, app.live, app.state_file)
-    status = StatusRoutes(reports, app.log, app.fleet, app.pins, app.control, rollout.report)
+    fleet, pins, adapters = app.fleet, app.pins, app.adapters
+    metrics = (
+        RouterMetrics(fleet, core, front, app.readiness, pins, adapters, app.controller, app.shadow, app.recorder),
+        UsageMetrics(app.meter, fleet, app.access_log),
+    )
+    rollout = RolloutRoutes(app.controller, fleet, app.live, app.state_file)
+    status = StatusRoutes(reports, app.log, fleet, pins, adapters, app.control, rollout.report)
     admin = new_app()
-    for part in (Admin(reports, metrics, core, app.preprocessor, app.readiness, app.pins), rollout, status):
+    for part in (
+        Admin(reports, metrics, core, app.preprocessor, app.readiness, pins, app.request_pins),
+        CacheRoutes(fleet, app.control, app.log, app.recent_hashes),
+        UsageRoutes(app.usage),
+        rollout,
+        status,
+    ):
         admin.add_routes(part.routes(app.live.admin_rule))
     app.run(status.history.run())
     app.run(status.estimator.run())

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -65,7 +65,7 @@ class LiveSettings:
         self._fixed = _NEED_RESTART
         if has_local_workers:  # they were given their admin token when the router started them
             self._fixed += ("worker_admin_token",)
-        self._front = front
+        self._ports: list[Callable[[ProxySettings], None]] = [front.configure]
         self._preprocessor = preprocessor
         self._dispatcher = dispatcher
         self._controller = controller
@@ -82,6 +82,11 @@ class LiveSettings:
     def error(self) -> str | None:
         """Why the files' latest content is not in use."""
         return self._source.watch.error if self._source else None
+
+    def also_configure(self, configure: Callable[[ProxySettings], None]) -> None:
+        """For a further port that faces clients."""
+        self._ports.insert(0, configure)
+        configure(proxy_settings(self.settings))
 
     async def run(self) -> None:
         await self._save_proof()
@@ -136,7 +141,8 @@ class LiveSettings:
         if self._dispatcher.tenants.guarded:
             self._aliases.need()
         # These two come last, since a certificate that cannot be read must hold back nothing else.
-        self._front.configure(proxy_settings(settings))
+        for configure in self._ports:
+            configure(proxy_settings(settings))
         if self.admin_tls and settings.tls_cert:
             load_certificate(self.admin_tls, settings.tls_cert, settings.tls_key)
 

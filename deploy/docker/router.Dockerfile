@@ -8,7 +8,7 @@ COPY pyproject.toml requirements.lock README.md LICENSE ./
 COPY router router
 COPY worker worker
 RUN python -m venv /opt/warmroute \
-    && /opt/warmroute/bin/pip install --no-cache-dir --constraint requirements.lock ".[tracing]"
+    && /opt/warmroute/bin/pip install --no-cache-dir --constraint requirements.lock ".[tracing,picker]"
 
 FROM ${BASE}
 # Process 1 ignores a signal until it has a handler for it, so tini passes SIGTERM on during start-up too.

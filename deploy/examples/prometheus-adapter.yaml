@@ -7,6 +7,9 @@ rules:
     - seriesQuery: warmroute_in_flight{namespace!=""}
       resources: {overrides: {namespace: {resource: namespace}}}
       metricsQuery: sum(avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m]))
+    - seriesQuery: warmroute_model_open_requests{namespace!=""}
+      resources: {overrides: {namespace: {resource: namespace}}}
+      metricsQuery: sum(avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m]))
     - seriesQuery: warmroute_cache_demand_ratio{namespace!=""}  # every router gives the whole fleet's
       resources: {overrides: {namespace: {resource: namespace}}}
       metricsQuery: max(avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m]))

@@ -14,6 +14,7 @@ REASONS = {
     "load": "another worker holds more of it, but going there costs more than it saves",
     "pool_share": "another pool holds more of it, but this one is due the traffic",
     "cache_room": "the caches have been thrashing, and this one has room for its conversation",
+    "gateway": "the gateway sent it there, in place of the worker that was picked",
     "session": "its session lives there",
     "least_load": "it has the fewest requests in flight",
     "round_robin": "it is its turn",

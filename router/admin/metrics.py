@@ -13,12 +13,14 @@ from ..fleet.fleet import Fleet
 from ..fleet.member import Member
 from ..fleet.readiness import Readiness
 from ..proxy.front_end import FrontEnd
+from ..replication.revisions import last_applied
 from ..rollout.controller import Controller
 from ..scheduling.drift import CAUSES as DRIFT_CAUSES
 from ..scheduling.shadow import Shadow
 from ..telemetry.miss_attribution import CAUSES
 from ..telemetry.recorder import Recorder
 from ..telemetry.request_log import Histogram
+from ..warmup.adapters import AdapterKeeper
 from ..warmup.pins import PinKeeper
 from .conversations import count_conversations
 from .explanation import REASONS
@@ -66,6 +68,7 @@ class RouterMetrics(Collector):
         front: FrontEnd,
         readiness: Readiness,
         pins: PinKeeper,
+        adapters: AdapterKeeper,
         controller: Controller,
         shadow: Shadow | None,
         recorder: Recorder | None,
@@ -75,6 +78,7 @@ class RouterMetrics(Collector):
         self._front = front
         self._readiness = readiness
         self._pins = pins
+        self._adapters = adapters
         self._controller = controller
         self._shadow = shadow
         self._recorder = recorder
@@ -86,6 +90,7 @@ class RouterMetrics(Collector):
         yield from self._observing_and_recording()
         yield from self._workers()
         yield from self._pins_and_redis()
+        yield from self._adapter_replicas()
         yield from self._rollout()
 
     def _requests(self) -> Iterable[Metric]:
@@ -174,10 +179,17 @@ class RouterMetrics(Collector):
         if self._readiness.redis != "off":
             yield GaugeMetricFamily(PREFIX + "redis_up", "1 while Redis answers.", self._readiness.redis == "ok")
 
+    def _adapter_replicas(self) -> Iterator[Metric]:
+        adapters = self._adapters.statuses()
+        wanted = {each.name: each.replicas for each in adapters}
+        actual = {each.name: len(each.workers) for each in adapters}
+        yield _gauges("adapter_replicas_wanted", "Workers that should have it loaded.", "adapter", wanted)
+        yield _gauges("adapter_replicas_actual", "Workers that have it loaded.", "adapter", actual)
+
     def _rollout(self) -> Iterator[Metric]:
         report = self._controller.report()
-        history = report["history"]
-        failed_at = history[-1].ended_at if history and history[-1].failed else 0
+        entry = None if report["target"] else last_applied(report["history"])
+        failed_at = entry.ended_at if entry and entry.failed else 0
         for name, text, value in (
             ("revision", "The revision that the fleet is at; 0 without a fleet file.", report["revision"] or 0),
             ("rollout_running", "1 while a revision rolls out.", report["target"] is not None),
@@ -187,10 +199,13 @@ class RouterMetrics(Collector):
             yield GaugeMetricFamily(PREFIX + name, text, value)
 
 
-def _seconds(name: str, text: str, histogram: Histogram) -> Metric:
+def buckets_of(histogram: Histogram) -> list[tuple[str, float]]:
     bounds = [*(str(float(bound)) for bound in histogram.bounds_s), "+Inf"]
-    buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
-    return HistogramMetricFamily(f"{PREFIX}{name}_seconds", text, buckets, histogram.total_s)
+    return list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
+
+
+def _seconds(name: str, text: str, histogram: Histogram) -> Metric:
+    return HistogramMetricFamily(f"{PREFIX}{name}_seconds", text, buckets_of(histogram), histogram.total_s)
 
 
 def _counters(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:

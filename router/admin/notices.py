@@ -6,6 +6,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ..fleet.member import Member
+from ..replication.revisions import last_applied
+from ..warmup.adapters import AdapterStatus
 from ..warmup.pins import PinStatus
 from .cache_estimate import CacheEstimate
 
@@ -99,6 +101,23 @@ def policy_notices(stats: dict[str, Any]) -> Iterator[Notice]:
         yield Notice("sessions", "warning", f"Sessions overrule {policy}", text)
 
 
+def priority_notices(stats: dict[str, Any], members: Collection[Member]) -> Iterator[Notice]:
+    views = (member.view for member in members if member.usable)
+    unbounded = [view.id for view in views if not (view.kv_cache.capacity_tokens or view.max_concurrent)]
+    if stats["unqueued_priorities"] and unbounded:
+        text = (
+            f"The capacity of {_named(unbounded)} is unknown, so no request waits at the router, where priorities "
+            "apply. Set --worker-max-concurrent, or the pool's max_concurrent, to what one engine runs at once."
+        )
+        yield Notice("priority", "warning", "Priorities have no effect", text)
+
+
+def adapter_notices(adapters: list[AdapterStatus]) -> Iterator[Notice]:
+    for adapter in [each for each in adapters if each.problem][:MAX_NAMED]:
+        title = f"The adapter {adapter.name} is on {len(adapter.workers)} of {adapter.replicas} workers"
+        yield Notice("adapter", "warning", title, f"{adapter.problem}.")
+
+
 def policy_fault_notices(stats: dict[str, Any]) -> Iterator[Notice]:
     for policy, faults in stats["policy_faults"].items():
         text = f"It failed on {faults:,} requests, which cache_aware placed instead. The router's log says how."
@@ -114,10 +133,12 @@ def pin_notices(pins: list[PinStatus]) -> Iterator[Notice]:
 
 
 def rollout_notices(rollout: dict[str, Any], at: float) -> Iterator[Notice]:
-    if rollout["history"]:
-        entry = rollout["history"][-1]
-        if entry.failed and at - entry.ended_at < ROLLBACK_SHOWN_S:
-            yield Notice("rollout", "warning", f"Revision {entry.revision} was rolled back", f"{entry.reason}.")
+    entry = last_applied(rollout["history"])
+    if entry and entry.failed and at - (entry.ended_at or at) < ROLLBACK_SHOWN_S:
+        yield Notice("rollout", "warning", f"Revision {entry.revision} was rolled back", f"{entry.reason}.")
+    for model in [each for each in rollout["models"] if each["paused"]][:MAX_NAMED]:
+        text = f"It stays at {model['percent']:g}% until warmroute rollout resume or promote."
+        yield Notice("rollout_paused", "warning", f"The rollout of {model['model']} is paused", text)
     if rollout["file_error"]:
         yield Notice("fleet_file", "warning", "The fleet file was not applied", rollout["file_error"])
     if rollout["state_problem"]:

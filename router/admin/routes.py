@@ -2,28 +2,31 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.registry import Collector
 
 from worker.net.access import AdminRule
 from worker.net.http import json_reply, metrics_reply, parse_object, read_body, read_object
 from worker.net.json_size import check_json_size
 from worker.protocol.errors import RequestError
 from worker.protocol.hashing import unpack_tokens
-from worker.protocol.pins import parse_pin
+from worker.protocol.pins import REQUEST_PIN_PREFIX, parse_pin
 from worker.rendering.chat import MATCHED_PATHS
 
 from ..dispatch.dispatcher import Dispatcher
 from ..fleet.readiness import Readiness
 from ..prompts.preprocessor import Preprocessor
 from ..prompts.traits import likely_path
-from ..proxy.proxy import PROBES
+from ..proxy.own_routes import PROBES
 from ..scheduling.tenants import ANYONE, SALT_PREFIX, Caller
 from ..warmup.pins import PinKeeper
+from ..warmup.request_pins import RequestPins
 from .explanation import explain_placement, explain_record
-from .metrics import RouterMetrics
+from .openapi import openapi_document
 from .reports import Reports
 
 
@@ -33,25 +36,29 @@ class Admin:
     def __init__(
         self,
         reports: Reports,
-        metrics: RouterMetrics,
+        metrics: Sequence[Collector],
         dispatcher: Dispatcher,
         preprocessor: Preprocessor,
         readiness: Readiness,
         pins: PinKeeper,
+        request_pins: RequestPins,
     ) -> None:
         self._reports = reports
         self._dispatcher = dispatcher
         self._preprocessor = preprocessor
         self._readiness = readiness
         self._pins = pins
+        self._request_pins = request_pins
         self._registry = CollectorRegistry()
-        self._registry.register(metrics)
+        for collector in metrics:
+            self._registry.register(collector)
         ProcessCollector(namespace="warmroute", registry=self._registry)
 
     def routes(self, admin: AdminRule) -> list[web.RouteDef]:
         return [
             *(web.get(path, self._probe) for path in PROBES),
             web.get("/metrics", admin.local_only(self._metrics)),
+            web.get("/openapi.json", admin.local_only(self._openapi)),
             web.get("/workers", admin.guard(self._workers)),
             web.post("/explain", admin.guard(self._explain)),
             web.get("/stats", admin.guard(self._stats)),
@@ -66,6 +73,9 @@ class Admin:
 
     async def _metrics(self, request: web.Request) -> web.Response:
         return metrics_reply(request, self._registry)
+
+    async def _openapi(self, _: web.Request) -> web.Response:
+        return json_reply(openapi_document())
 
     async def _workers(self, _: web.Request) -> web.Response:
         return json_reply({"workers": self._reports.workers()})
@@ -104,20 +114,17 @@ class Admin:
         return json_reply(self._reports.stats() | {"url": self._reports.url})
 
     async def _request(self, request: web.Request) -> web.Response:
-        request_id = request.match_info["id"]
-        recent = self._dispatcher.log.recent
-        record = recent.get(request_id) or recent.get(request_id.removeprefix("chatcmpl-").removeprefix("cmpl-"))
-        if record is None:
-            raise RequestError(f"no recent request on this router has the id {request_id!r}", status=404)
+        record = self._dispatcher.log.find(request.match_info["id"])
         paused_for_s = self._dispatcher.queue.admission.paused_for_s(record.id, time.monotonic())
         return json_reply(explain_record(record, paused_for_s))
 
     async def _list_pins(self, _: web.Request) -> web.Response:
-        return json_reply({"pins": self._pins.statuses()})
+        return json_reply({"pins": [*self._pins.statuses(), *await self._request_pins.statuses()]})
 
     async def _add_pin(self, request: web.Request) -> web.Response:
         return json_reply(await self._pins.add(parse_pin(await read_object(request))))
 
     async def _remove_pin(self, request: web.Request) -> web.Response:
         name = request.match_info["name"]
-        return json_reply({"name": name, "removed": await self._pins.remove(name)})
+        pins = self._request_pins if name.startswith(REQUEST_PIN_PREFIX) else self._pins
+        return json_reply({"name": name, "removed": await pins.remove(name)})

@@ -14,15 +14,18 @@ from worker.protocol.errors import RequestError
 from ..fleet.control import Control
 from ..fleet.fleet import Fleet
 from ..telemetry.request_log import Record, RequestLog
+from ..warmup.adapters import AdapterKeeper
 from ..warmup.pins import PinKeeper
 from .cache_estimate import Estimator
 from .history import History
 from .notices import (
+    adapter_notices,
     admission_notices,
     cache_notices,
     pin_notices,
     policy_fault_notices,
     policy_notices,
+    priority_notices,
     rollout_notices,
     setup_notices,
     worker_notices,
@@ -42,6 +45,7 @@ class StatusRoutes:
         log: RequestLog,
         fleet: Fleet,
         pins: PinKeeper,
+        adapters: AdapterKeeper,
         control: Control,
         rollout: Callable[[], dict[str, Any]],
     ) -> None:
@@ -51,6 +55,7 @@ class StatusRoutes:
         self._log = log
         self._fleet = fleet
         self._pins = pins
+        self._adapters = adapters
         self._rollout = rollout
 
     def routes(self, admin: AdminRule) -> list[web.RouteDef]:
@@ -68,7 +73,14 @@ class StatusRoutes:
                     raise
                 return page_reply(401)
 
-        return [web.get("/", page), web.get("/status", admin.guard(self._status))]
+        return [
+            web.get("/", page),
+            web.get("/status", admin.guard(self._status)),
+            web.get("/adapters", admin.guard(self._list_adapters)),
+        ]
+
+    async def _list_adapters(self, _: web.Request) -> web.Response:
+        return json_reply({"adapters": self._adapters.statuses()})
 
     async def _status(self, _: web.Request) -> web.Response:
         now_s = time.monotonic()
@@ -77,6 +89,7 @@ class StatusRoutes:
         stats = self._reports.stats()
         workers = self._reports.workers()
         pins = self._pins.statuses()
+        adapters = self._adapters.statuses()
         rollout = self._rollout()
         notices = (
             *worker_notices(workers),
@@ -85,7 +98,9 @@ class StatusRoutes:
             *admission_notices(stats),
             *policy_notices(stats),
             *policy_fault_notices(stats),
+            *priority_notices(stats, self._fleet.members.values()),
             *pin_notices(pins),
+            *adapter_notices(adapters),
             *rollout_notices(rollout, at),
         )
         recent = itertools.islice(reversed(self._log.recent.values()), SHOWN_REQUESTS)
@@ -98,6 +113,7 @@ class StatusRoutes:
             "history": list(self.history.points),
             "workers": workers,
             "pins": pins,
+            "adapters": adapters,
             "rollout": rollout,
             "requests": [_request_fields(record, now_s) for record in recent],
         }

@@ -10,6 +10,7 @@ from worker.protocol.errors import SetupError
 from ..config.flag_parser import Parser
 from ..config.flag_types import number, whole
 from .admin_client import add_admin_client_flags, call, printable, read_json, read_text
+from .tables import table
 
 _BODY_FIELDS = "model messages prompt tools chat_template_kwargs cache_salt replicas ttl_s tenants".split()
 
@@ -66,13 +67,11 @@ def _pin_body(args: Namespace) -> dict[str, Any]:
 
 
 def _table(pins: list[dict[str, Any]]) -> str:
-    rows = [["NAME", "WANTED", "ACTUAL", "TOKENS", "LAPSES", "WORKERS"]]
-    for pin in pins:
-        lapses = "never" if pin["expires_in_s"] is None else f"in {pin['expires_in_s']:.0f} s"
-        cells = [pin["name"], pin["replicas"], pin["actual"], pin["tokens"] or "-", lapses, " ".join(pin["workers"])]
-        rows.append([printable(cell) for cell in cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    rows = [
+        [pin["name"], pin["replicas"], pin["actual"], pin["tokens"] or None, _lapses(pin), " ".join(pin["workers"])]
+        for pin in pins
+    ]
+    lines = table(["NAME", "WANTED", "ACTUAL", "TOKENS", "LAPSES", "WORKERS"], rows)
     for pin in pins:
         if pin.get("best_effort"):
             residency = "not measured yet" if pin["residency"] is None else f"{pin['residency']:.0%}"
@@ -83,3 +82,7 @@ def _table(pins: list[dict[str, Any]]) -> str:
         if pin["problem"]:
             lines.append(printable(f"{pin['name']}: {pin['problem']}"))
     return "\n".join(lines)
+
+
+def _lapses(pin: dict[str, Any]) -> str:
+    return "never" if pin["expires_in_s"] is None else f"in {pin['expires_in_s']:.0f} s"

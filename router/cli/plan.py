@@ -36,6 +36,9 @@ def run(args: Namespace) -> int:
     lines = report["changes"] or [f"No change to the models of revision {report['revision']}."]
     lines += remarks(body, report)
     if report["running"]:
-        lines = [*lines, f"Revision {report['running']} is still rolling out, so nothing can be applied yet."]
+        lines = [
+            *lines,
+            f"Revision {report['running']} is still rolling out a model that this would change.",
+        ]
     print(json.dumps(report) if args.json else "\n".join(map(printable, lines)))
     return 0

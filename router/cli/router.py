@@ -61,10 +61,12 @@ async def _route(args: Namespace) -> None:
     before_dying = contextlib.ExitStack()
     stop = stop_event(before_dying.close)
     prepare_process(context)
-    async with running_router(settings, renderer, sock, admin_sock, context) as (_, front):
+    async with running_router(settings, renderer, sock, admin_sock, context) as (app, front):
         if isinstance(front, Supervisor):
             before_dying.callback(front.kill)
         logging.getLogger("warmroute.router").info("routing at %s, admin at %s", *addresses(settings, sock, admin_sock))
+        if app.picker_port:
+            logging.getLogger("warmroute.router").info("picking for Envoy on port %d", app.picker_port)
         await stop.wait()
 
 

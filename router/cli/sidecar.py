@@ -43,7 +43,7 @@ def run(args: Namespace) -> int:
     import uvloop
 
     from worker.engines import STOCK_ENGINES
-    from worker.net.http import listen, normalize_url
+    from worker.net.http import advertised_url, listen, normalize_url
     from worker.net.secret_files import Secret
     from worker.sidecar.main import load_renderer, serve_sidecar
     from worker.sidecar.mirror import MirrorRules
@@ -67,7 +67,7 @@ def run(args: Namespace) -> int:
         rules=rules,
         host=args.host,
         id=args.id,
-        advertise_url=args.advertise_url and normalize_url(args.advertise_url),
+        advertise_url=args.advertise_url and advertised_url(args.advertise_url),
         redis_url=args.redis_url,
         fleet=args.fleet,
         admin_token=Secret.from_flags("--admin-token", args.admin_token, args.admin_token_file),

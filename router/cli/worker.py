@@ -34,7 +34,7 @@ def run(args: Namespace) -> int:
     import uvloop
 
     from worker.library import load_engine_parts
-    from worker.net.http import listen, normalize_url
+    from worker.net.http import advertised_url, listen
     from worker.net.secret_files import Secret
     from worker.net.tls import server_context
     from worker.rendering.model_files import fetch_model
@@ -47,7 +47,7 @@ def run(args: Namespace) -> int:
     settings = WorkerSettings(
         host=args.host,
         id=args.id,
-        advertise_url=args.advertise_url and normalize_url(args.advertise_url),
+        advertise_url=args.advertise_url and advertised_url(args.advertise_url),
         redis_url=args.redis_url,
         fleet=args.fleet,
         admin_token=Secret.from_flags("--admin-token", args.admin_token, args.admin_token_file),

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from enum import IntEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from .declaration import Count, Format, Name, Section, Setting
+
+PriorityName = Literal["interactive", "standard", "batch"]
 
 
 class Proof(IntEnum):
@@ -18,7 +20,7 @@ class Proof(IntEnum):
 
 
 class TenantSpec(Section, frozen=True):
-    """A tenant, with its keys and rate limits."""
+    """A tenant, with its keys and limits."""
 
     name: Annotated[Name, Setting("unique. The limits under the name `*` hold for each tenant that has no entry")]
     api_keys: Annotated[tuple[str, ...], Setting("the tenant's keys", format=Format.TOKEN)] = ()
@@ -31,6 +33,13 @@ class TenantSpec(Section, frozen=True):
     ] = None
     burst: Annotated[Count | None, Setting("how many requests may come at once", "a second's worth")] = None
     max_concurrent: Annotated[Count | None, Setting("the most requests in flight, on each router")] = None
+    models: Annotated[tuple[Name, ...] | None, Setting("the models and adapters that it may use", "all")] = None
+    tokens_per_minute: Annotated[
+        Count | None, Setting("[its quota](tenants.md#quotas) of prompt and output tokens, over all routers")
+    ] = None
+    max_priority: Annotated[
+        PriorityName, Setting("the highest [priority](placement.md#the-queue) that its requests get")
+    ] = "interactive"
 
 
 class Access(Struct, frozen=True):

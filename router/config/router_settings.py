@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, structs
 
 from .access import Access
-from .declaration import Field, Format, ListenPort, Port, Seconds, Setting, fields_of
+from .declaration import Count, Field, Format, ListenPort, Port, Seconds, Setting, fields_of
 from .limits import Limits, QueueLimits, SessionRules
 from .policy_names import DEFAULT_POLICY, OUR_POLICIES
 from .schema import ANY_MODEL, LeaseSource, ModelSpec, PoolSpec, TokenizerMode
@@ -109,6 +109,22 @@ class RouterSettings(Struct, kw_only=True):
             metavar="PATH",
         ),
     ] = ()
+    picker_port: Annotated[
+        ListenPort | None,
+        Setting(
+            "the port of [the endpoint picker](gateway-api.md) for Envoy, which needs the extra `picker`",
+            key="listen.picker_port",
+            flag="--picker-port",
+            metavar="PORT",
+            needs_restart=True,
+        ),
+    ] = None
+    picker_plaintext: Annotated[
+        bool,
+        Setting(
+            "serve the picker without TLS", key="listen.picker_plaintext", flag="--picker-plaintext", needs_restart=True
+        ),
+    ] = False
     processes: Annotated[
         int,
         Meta(ge=1, le=256),
@@ -177,6 +193,14 @@ class RouterSettings(Struct, kw_only=True):
             flag="--feed-port",
             metavar="PORT",
             router_only=True,
+        ),
+    ] = None
+    worker_max_concurrent: Annotated[
+        Count | None,
+        Setting(
+            "the most requests on each worker, from all routers, for engines whose capacity is unknown. A pool's own "
+            "`max_concurrent` comes first",
+            flag="--worker-max-concurrent",
         ),
     ] = None
 
@@ -276,11 +300,11 @@ class RouterSettings(Struct, kw_only=True):
         bool | None,
         Setting(
             "[ask for usage](router.md#stock-engines) on every stream, unseen by a client that did not",
-            "of vLLM and SGLang",
+            "of vLLM, SGLang and warmroute's worker",
             key="workers.stream_usage",
             flag="--stream-usage",
             off_flag="--no-stream-usage",
-            off_text="ask no stream for usage, not even of vLLM and SGLang",
+            off_text="ask no stream for usage, not even of the engines that are known to give it",
             router_only=True,
         ),
     ] = None
@@ -383,6 +407,14 @@ class RouterSettings(Struct, kw_only=True):
         Literal["text", "json"],
         Setting("[logs](monitoring.md#logs) as lines for people, or as JSON", flag="--log-format"),
     ] = "text"
+    access_log: Annotated[
+        str | None,
+        Setting(
+            "append [one JSON line for each request](tenants.md#the-access-log) to this file; `-` is standard output",
+            flag="--access-log",
+            metavar="FILE",
+        ),
+    ] = None
     otlp_endpoint: Annotated[
         str | None,
         Setting(

@@ -14,7 +14,7 @@ from .policy_loading import installed_names
 from .policy_names import CLASS_PATH, OUR_POLICIES, POLICY_NAME
 from .problems import Location
 from .router_settings import FILE_SECTIONS
-from .schema import ModelSpec, PoolSpec
+from .schema import KubernetesSource, ModelSpec, PoolSpec
 from .session_sources import DEFAULT_SOURCES, cookie_to_set
 from .worker_args import check_worker_args
 
@@ -39,6 +39,7 @@ def check_settings(file: FleetFile, where: Location) -> None:
     if ACCESS in where.children and not (access_at.children or access_at.invalid):
         access_at.report("is empty; list the tenants, or write `open: true` to let everyone in")
     check_access(file.access, access_at)
+    _warn_of_unknown_models(file, access_at.at("tenants"))
     _check_sessions(file.sessions, where.at("sessions"))
     _check_policies(file, where)
     if file.redis.url is None:
@@ -70,6 +71,17 @@ def _warn_of_leases(models: tuple[ModelSpec, ...], where: Location) -> None:
         for pool, pool_at in _each(model.pools, model_at.at("pools")):
             if pool.leases is not None:
                 pool_at.at("leases").warn("leases need Redis: set redis.url, or give the router --redis-url")
+
+
+def _warn_of_unknown_models(file: FleetFile, where: Location) -> None:
+    """No error, since `apply` may add a model, and an adapter may be loaded by hand."""
+    known = [
+        name for model in file.models for name in (model.name, *model.aliases, *(each.name for each in model.adapters))
+    ]
+    for tenant, tenant_at in _each(file.access.tenants or (), where):
+        for name, name_at in _each(tenant.models or (), tenant_at.at("models")):
+            if name not in known and not name_at.invalid:
+                name_at.warn(f"no model, alias or adapter in this file has this name{name_at.suggestion(name, known)}")
 
 
 def _check_policies(file: FleetFile, where: Location) -> None:
@@ -106,6 +118,8 @@ def check_access(access: Any, where: Location) -> None:
         keys += _each(tenant.pinning_keys, tenant_at.at("pinning_keys"))
         if not (tenant.api_keys or tenant.pinning_keys or access.tenant_header or tenant_at.invalid):
             tenant_at.report("has no key and there is no `tenant_header`, so nobody could be this tenant")
+        if "models" in tenant_at.children and tenant.models is None and not tenant_at.at("models").invalid:
+            tenant_at.at("models").report("is empty; list the models, write [] for none, or leave the key out for all")
         if tenant.gateway and not access.tenant_header:
             tenant_at.at("gateway").report("needs access.tenant_header")
         needs_key = tenant.gateway or "api_keys" in tenant_at.children or "pinning_keys" in tenant_at.children
@@ -123,6 +137,7 @@ def check_models(models: tuple[ModelSpec, ...], where: Location) -> None:
     for model, model_at in _each(models, where):
         _check_model(model, model_at)
         names += [(model.name, model_at.at("name")), *_each(model.aliases, model_at.at("aliases"))]
+        names += [(adapter.name, at.at("name")) for adapter, at in _each(model.adapters, model_at.at("adapters"))]
         pins += [(pin.name, pin_at) for pin, pin_at in _each(model.pins, model_at.at("pins"))]
         for pool, pool_at in _each(model.pools, model_at.at("pools")):
             urls += _each(pool.urls or (), pool_at.at("urls"))
@@ -148,6 +163,8 @@ def _check_model(model: ModelSpec, where: Location) -> None:
     steps_at = where.at("rollout").at("steps")
     if not steps_at.invalid and (steps[-1:] != (100,) or any(a >= b for a, b in pairwise(steps))):
         steps_at.report("must be percentages that rise and end at 100, like [10, 50, 100]")
+    if model.adapters and any(pool.local for pool in model.pools):
+        where.at("adapters").report("need vLLM or SGLang: `local` workers load none")
     for pin, pin_at in _each(model.pins, where.at("pins")):
         if pin.model not in (None, model.name, *model.aliases) and not where.at("name").invalid:
             pin_at.report("its `model` is not the one that it is listed under; leave `model` out")
@@ -161,11 +178,23 @@ def _check_pool(pool: PoolSpec, where: Location, model_has_source: bool) -> None
         where.report(f"needs a way to find its workers: one of {', '.join(DISCOVERY_METHODS)}")
     if pool.urls == () and not where.at("urls").invalid:
         where.at("urls").report("needs at least one URL")
+    if pool.kubernetes is not None:
+        _check_kubernetes(pool.kubernetes, where.at("kubernetes"))
     if pool.local is not None:
         if not (pool.source or model_has_source or where.at("source").invalid):
             where.at("local").report("needs a `source`, on the pool or its model, for the workers to load")
         if not where.at("local").at("args").invalid and pool.local.args:
             check_worker_args(pool.local.args, where.at("local").at("args"))
+
+
+def _check_kubernetes(source: KubernetesSource, where: Location) -> None:
+    is_reported = where.invalid or where.at("service").invalid or where.at("inference_pool").invalid
+    if source.service and source.inference_pool:
+        where.report("has `service` and `inference_pool`; give one of them")
+    elif source.inference_pool and source.port is not None:
+        where.at("port").report("an InferencePool names its own ports; leave this out")
+    elif not (source.service or source.inference_pool or is_reported):
+        where.report("needs `service` or `inference_pool`")
 
 
 def _each(values: Iterable[T], where: Location) -> list[tuple[T, Location]]:

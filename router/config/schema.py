@@ -34,11 +34,13 @@ class DnsSource(Section, frozen=True):
 
 
 class KubernetesSource(Section, frozen=True):
-    """Discovery by a service's EndpointSlices."""
+    """Discovery by a service's EndpointSlices, or by the pods that an InferencePool selects."""
 
-    service: Annotated[Name, Setting("the service's name", format=Format.KUBERNETES_NAME)]
+    service: Annotated[
+        Name | None, Setting("the service's name. Give this or `inference_pool`", format=Format.KUBERNETES_NAME)
+    ] = None
     namespace: Annotated[
-        Name | None, Setting("the service's namespace", "the router's own", Format.KUBERNETES_NAME)
+        Name | None, Setting("the namespace of either", "the router's own", Format.KUBERNETES_NAME)
     ] = None
     port: Annotated[
         Port | Name | None,
@@ -56,6 +58,12 @@ class KubernetesSource(Section, frozen=True):
     ca_file: Annotated[
         str | None,
         Setting("the certificates that the API's is checked against", "those of the router's pod", Format.FILE),
+    ] = None
+    inference_pool: Annotated[
+        Name | None,
+        Setting(
+            "the name of [an InferencePool](gateway-api.md#find-workers-by-an-inferencepool)", format=Format.HOST_NAME
+        ),
     ] = None
 
 
@@ -128,6 +136,24 @@ class PoolSpec(Section, frozen=True):
     chat_template: Annotated[
         str | None, Setting("for a pool that has another template", "the model's", Format.TEMPLATE)
     ] = None
+    max_concurrent: Annotated[
+        Count | None,
+        Setting(
+            "the most requests on each worker, from all routers. For engines whose capacity is unknown, so that "
+            "the rest wait in [the queue](placement.md#the-queue), where priorities and fairness apply"
+        ),
+    ] = None
+
+
+class AdapterSpec(Section, frozen=True):
+    """A LoRA adapter that the routers keep loaded."""
+
+    name: Annotated[Name, Setting("what clients ask for as their `model`; unique in the file")]
+    path: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=4096)],
+        Setting("where the engine finds it: a folder on the engine's host, or a hub name"),
+    ]
+    replicas: Annotated[Count | None, Setting("how many workers of each pool load it", "all")] = None
 
 
 class Gates(Section, frozen=True):
@@ -214,6 +240,14 @@ class ModelSpec(Section, frozen=True, kw_only=True):
         tuple[NamedPin, ...], Setting("[prefixes to keep cached](pins.md), across the fleet", members=_PIN_FIELDS)
     ] = ()
     rollout: Annotated[RolloutSpec, Setting("[how traffic moves](rollouts.md) to new pools")] = RolloutSpec()
+    adapters: Annotated[tuple[AdapterSpec, ...], Setting("[LoRA adapters](fleet-file.md#adapters) to keep loaded")] = ()
+    wait_for_workers_s: Annotated[
+        Seconds,
+        Setting(
+            "how long a request waits while the model has no ready worker, as when it "
+            "[scales from zero](fleet-file.md#scaling-from-zero)"
+        ),
+    ] = 0.0
 
 
 class FleetSpec(Section, frozen=True):

@@ -4,10 +4,15 @@ import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from worker.protocol.stream_events import Usage
+
 from ..fleet.route import Route
 from ..scheduling.queue import Placed
 from ..scheduling.request import TokenizedRequest
 from ..scheduling.tenants import Caller
+from ..scheduling.worker_view import WorkerView
 from ..telemetry.request_log import Record
 from .contract import Facts, Leg
 from .outcomes import RETRIED, Outcome, outcome_of, problem_of
@@ -68,6 +73,7 @@ class Attempt:
         record: Record,
         route: Route | None,
         siblings: list["Attempt"],
+        limit_headers: Mapping[str, str] | None,
     ) -> None:
         """`siblings` is the request's own list of attempts, which this one is about to join."""
         self.decision = decision = placed.decision
@@ -96,6 +102,7 @@ class Attempt:
                 decision.reason,
                 predicted_tokens,
                 worker.tokenization,
+                limit_headers,
             ),
         )
         self._dispatcher = dispatcher
@@ -118,6 +125,22 @@ class Attempt:
     def show_body(self, body: bytes, credentials: Mapping[str, str], now_s: float) -> None:
         for observer in self._body_readers:
             observer.saw_body(self, body, credentials, now_s)
+
+    def served_by(self, worker: WorkerView, now_s: float) -> None:
+        """A gateway has sent the request to another worker, so its load and its outcome belong there."""
+        dispatcher = self._dispatcher
+        dispatcher.placer.finish(self.active, Usage(), now_s)
+        dispatcher.placer.breakers.dismiss(self.active)
+        self.decision = replace(dispatcher.placer.decide(self.tokenized, [worker], now_s), reason="gateway")
+        self.active = dispatcher.placer.dispatch(self.decision, now_s)
+        self.active.shows_speed = False
+        self.worker = worker
+        self.sample = None
+        self.record.placement = dispatcher.log.describe(self.decision)
+        shown_id = dispatcher.alias_of(worker.id) if self.caller.tenant else worker.id
+        predicted_tokens = self.decision.chosen.match.tokens
+        leg = replace(self.legs[0], worker_id=worker.id, shown_id=shown_id, url=worker.url, reason="gateway")
+        self.legs = (replace(leg, predicted_tokens=predicted_tokens),)
 
     def prefill_done(self, now_s: float) -> None:
         dispatcher = self._dispatcher

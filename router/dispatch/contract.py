@@ -34,6 +34,7 @@ class Arrival(Struct):
     arrival_s: float
     caller: Caller = ANYONE
     trace: TraceContext | None = None  # only while tracing is on
+    endpoints: frozenset[str] | None = None  # the only ones that a gateway allows, each as IP:PORT or IP
 
 
 class Leg(Struct):
@@ -47,6 +48,7 @@ class Leg(Struct):
     reason: str
     predicted_tokens: int
     tokenization: Hashable
+    limit_headers: Mapping[str, str] | None = None  # for the reply: what is left of its tenant's limits
 
 
 class Breakage(Struct):

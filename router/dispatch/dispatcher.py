@@ -18,6 +18,7 @@ from ..telemetry.request_log import Record, RequestLog
 from .attempt import Observer
 from .contract import Arrival, Ending
 from .request import Request
+from .restrictions import Restrictions
 from .verdicts import FaultReports, Verdicts
 
 
@@ -28,6 +29,9 @@ class Workers(FaultReports, Protocol):
         """Those that may take a request for `model`. Raises RequestError if there are none."""
 
     def route(self, model: str | None) -> Route | None: ...
+
+    def known_name(self, model: str | None) -> str | None:
+        """The name under which a request for `model` is counted, if the fleet serves that."""
 
     def is_unready(self, worker_id: str) -> bool:
         """Whether it belongs to the fleet, and takes no requests now."""
@@ -71,9 +75,13 @@ class Dispatcher:
         except RequestError as error:
             record.outcome = Ending.of_status(error.status).outcome
             record.status = error.status
+            record.rate_limited = error.status == 429
             self.log.close(record, None, now_s)
             raise
-        return Request(self, arrival.caller, record)
+        request = Request(self, arrival.caller, record)
+        if arrival.endpoints is not None:
+            request.restrictions = Restrictions(endpoints=arrival.endpoints)
+        return request
 
     def explain(self, tokenized: TokenizedRequest, only_id: str | None, now_s: float) -> Decision:
         """Where a request would go now, with every worker scored. It reserves nothing."""

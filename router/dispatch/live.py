@@ -13,12 +13,13 @@ from ..fleet.model_lookups import ModelLookups
 from ..fleet.salt_checks import SaltChecks
 from ..scheduling.request import NO_USE, StoredId, TokenizedRequest
 from .attempt import Attempt
+from .cold_starts import ColdStarts
 from .contract import Arrival, Ending, Facts
 from .dispatcher import Dispatcher
 from .owners import Owners
 from .queue_timer import QueueTimer
 from .request import Request
-from .restrictions import Restrictions
+from .restrictions import Restrictions, is_at
 
 
 class LiveDispatcher:
@@ -32,6 +33,7 @@ class LiveDispatcher:
         self.owners = owners
         self.salt_checks = salt_checks
         self.timer = QueueTimer(core.queue)
+        self.cold_starts = ColdStarts(core.workers, core.queue)
 
     async def open(self, arrival: Arrival) -> "LiveRequest":
         return self.open_now(arrival)
@@ -55,13 +57,18 @@ class LiveRequest:
     async def next(self, tokenized: TokenizedRequest) -> "LiveAttempt":
         if self._is_new and self._lacks_model(tokenized):
             await self._look_for_model(tokenized)
+        if self._is_new and self._dispatcher.cold_starts.is_cold(tokenized.traits.model):
+            await self._wait_for_worker(tokenized)
         if self._is_restricted(tokenized):
             await self._keep_tenants_apart(tokenized)
         return self.next_now(tokenized) or await self.wait()
 
     def needs_checks(self, tokenized: TokenizedRequest) -> bool:
         """Whether `next` may have to wait before it joins the queue."""
-        return self._is_restricted(tokenized) or (self._is_new and self._lacks_model(tokenized))
+        if not self._is_new:
+            return False
+        is_cold = self._dispatcher.cold_starts.is_cold(tokenized.traits.model)
+        return is_cold or self._is_restricted(tokenized) or self._lacks_model(tokenized)
 
     def next_now(self, tokenized: TokenizedRequest) -> "LiveAttempt | None":
         """None if the request is held. Then `wait` gives its attempt."""
@@ -111,11 +118,23 @@ class LiveRequest:
         if not self._lacks_model(tokenized):
             tokenized.set_unmatched()
 
+    async def _wait_for_worker(self, tokenized: TokenizedRequest) -> None:
+        """The request was read while nobody knew how that worker tokenizes, so its hashes mean nothing."""
+        started_s = time.monotonic()
+        self._core.let_in(tokenized, started_s)
+        try:
+            await self._dispatcher.cold_starts.wait(tokenized.traits.model)
+        finally:
+            self._core.record.held_s += time.monotonic() - started_s
+        tokenized.set_unmatched()
+
     async def _keep_tenants_apart(self, tokenized: TokenizedRequest) -> None:
         dispatcher, request, traits = self._dispatcher, self._core, tokenized.traits
         request.describe(tokenized)
         home_id = await dispatcher.owners.home_of(traits.stored, request.caller)
-        request.restrictions = Restrictions(home_id, may_search=not request.caller.tenant)
+        request.restrictions = replace(
+            request.restrictions or Restrictions(), home_id=home_id, may_search=not request.caller.tenant
+        )
         if not request.caller.tenant:
             if traits.stored.named and home_id is None:  # a guess at its worker must not stick
                 tokenized.set_traits(replace(traits, session=None, strict=False))
@@ -139,6 +158,14 @@ class LiveAttempt:
 
     def show_body(self, body: bytes, credentials: Mapping[str, str]) -> None:
         self._core.show_body(body, credentials, time.monotonic())
+
+    def served_by(self, endpoint: str) -> None:
+        """A gateway says where the request really went, as IP:PORT. An endpoint that is no worker changes nothing."""
+        core = self._core
+        workers = (worker for worker in self._dispatcher.core.placer.workers if is_at(worker, {endpoint}))
+        if not is_at(core.worker, {endpoint}) and (worker := next(workers, None)):
+            core.served_by(worker, time.monotonic())
+            self.legs = core.legs
 
     def prefill_done(self) -> None:
         self._core.prefill_done(time.monotonic())

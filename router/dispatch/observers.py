@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from ..prompts.samples import TokenSample, TokenSampler
 from ..scheduling.shadow import Shadow
 from ..scheduling.worker_view import InFlightRequest
+from ..telemetry.recent_hashes import RecentHashes
 from ..telemetry.recorder import Recorder
 from ..warmup.hot_prefixes import HotPrefix, HotPrefixes
 from ..warmup.pin_tenants import PinTenants
+from ..warmup.request_pins import RequestPins
 from .attempt import Attempt, Observer
 from .contract import Facts
 
@@ -40,6 +42,36 @@ class PinSenderWatch(Observer):
     def prefill_done(self, attempt: Attempt, now_s: float) -> None:
         if attempt.caller.isolated:
             self._tenants.note_sent(attempt.tokenized, attempt.caller.tenant, now_s)
+
+
+class RequestPinWatch(Observer):
+    """Has the router keep a prefix warm, for a request that pins it on an engine which cannot."""
+
+    def __init__(self, pins: RequestPins) -> None:
+        self._pins = pins
+        self._bodies: dict[Attempt, bytes] = {}
+
+    def began(self, attempt: Attempt, now_s: float) -> bool:
+        return self._pins.keeps_for(attempt.worker, attempt.active.request, now_s)
+
+    def saw_body(self, attempt: Attempt, body: bytes, credentials: Mapping[str, str], now_s: float) -> None:
+        self._bodies[attempt] = body
+
+    def ended(self, attempt: Attempt, facts: Facts, now_s: float) -> None:
+        body = self._bodies.pop(attempt, None)
+        if body and attempt.has_output:
+            self._pins.add(attempt.worker, attempt.active.request, body, now_s)
+
+
+class HashKeeping(Observer):
+    """For `/cache/requests`."""
+
+    def __init__(self, recent: RecentHashes) -> None:
+        self._recent = recent
+
+    def began(self, attempt: Attempt, now_s: float) -> bool:
+        self._recent.keep(attempt.record.id, attempt.active.request, attempt.worker.kv_cache.block_size)
+        return False
 
 
 class TokenSampling(Observer):

@@ -13,6 +13,7 @@ from ..scheduling.tenants import Caller
 from ..scheduling.worker_view import RANK_HEADER, WorkerView
 from ..telemetry.request_log import Record
 from .attempt import Attempt
+from .charges import charge_of
 from .contract import Breakage, Ending, Facts, NoRetryError
 from .restrictions import Restrictions, home_unready
 from .retry_rule import RetryRule
@@ -33,6 +34,7 @@ class Request:
         "_queued_s",
         "_retry_rule",
         "_route",
+        "_taken_tokens",
         "caller",
         "record",
         "restrictions",
@@ -48,21 +50,45 @@ class Request:
         self._retry_rule: RetryRule | None = None  # made when an attempt fails
         self._entry: QueueEntry | None = None  # while it is in the queue
         self._queued_s = 0.0
+        self._taken_tokens: int | None = None  # from its tenant's quota, once it has been let in
 
     def describe(self, tokenized: TokenizedRequest) -> None:
         """Notes what the body said, so that the log has it even if the request is refused."""
         traits, record = tokenized.traits, self.record
         record.model = traits.model and traits.model[:256]
+        record.known_model = self._dispatcher.workers.known_name(traits.model)
+        record.priority = traits.priority
         record.streamed = traits.streamed
         record.rendered = tokenized.rendered
         record.names_session = traits.session is not None and not traits.strict
+
+    def let_in(self, tokenized: TokenizedRequest, now_s: float) -> None:
+        """Takes the prompt from its tenant's quota, once. Raises RequestError if that has too little left."""
+        if self._taken_tokens is not None:
+            return
+        dispatcher, tenant = self._dispatcher, self.caller.tenant
+        self.describe(tokenized)
+        if tenant:
+            try:
+                dispatcher.tenants.quotas.take(tenant, tokenized.tokens, now_s)
+            except RequestError as error:
+                self.record.rate_limited = True
+                error.headers = dispatcher.tenants.limit_headers(tenant, now_s) | error.headers
+                raise
+        self._taken_tokens = tokenized.tokens
+        self._route = dispatcher.workers.route(tokenized.traits.model)
+        if self._route:
+            self._route.open_requests += 1
 
     def next(self, tokenized: TokenizedRequest, settle: Settle, now_s: float) -> None:
         """Calls `settle` once, now or from the queue: with an attempt whose load is reserved, or the final error."""
         dispatcher = self._dispatcher
         if not self._attempts:
-            self.describe(tokenized)
-            self._route = dispatcher.workers.route(tokenized.traits.model)
+            try:
+                self.let_in(tokenized, now_s)
+            except RequestError as error:
+                settle(error)
+                return
             dispatcher.retries.earn()
         elif refusal := self._refuse_retry(tokenized, now_s):
             settle(refusal)
@@ -90,6 +116,12 @@ class Request:
             last.end(Facts(), now_s)
         was_denied_retry = self._retry_rule is not None and self._retry_rule.was_denied
         dispatcher.verdicts.judge_request(self._attempts, was_denied_retry, now_s)
+        record.charge = charge = charge_of(self._attempts, ending.outcome)
+        if self._route:
+            self._route.open_requests -= 1
+        if self.caller.tenant and self._taken_tokens is not None:
+            owed_tokens = charge.prompt_tokens + charge.output_tokens - self._taken_tokens
+            dispatcher.tenants.quotas.spend(self.caller.tenant, owed_tokens, now_s)
         record.own_fault = ending.own_fault
         record.outcome = ending.outcome
         record.status = ending.status
@@ -104,7 +136,11 @@ class Request:
         if isinstance(outcome, RequestError):
             settle(outcome)
             return
-        attempt = Attempt(self._dispatcher, outcome, tokenized, self.caller, self.record, self._route, self._attempts)
+        dispatcher, caller = self._dispatcher, self.caller
+        limit_headers = dispatcher.tenants.limit_headers(caller.tenant, now_s) if caller.tenant else None
+        attempt = Attempt(
+            dispatcher, outcome, tokenized, caller, self.record, self._route, self._attempts, limit_headers
+        )
         self._attempts.append(attempt)
         attempt.begin(now_s)
         settle(attempt)

@@ -38,12 +38,23 @@ class Catalog(Struct):
     choices: list[str] = []  # the models to name in a request, unless it makes no difference
     adapters: dict[str, str] = {}  # with the route of each
     by_model: dict[str | None, Groups] = {}
+    default_model: str | None = None  # what serves a request that names none
 
     def require_model(self, model: str | None) -> None:
         """Engines take a request without a model, and whichever was free would answer with its own."""
         if model is None and self.choices:
             message = f"`model` is missing, and this fleet serves several: {', '.join(self.choices)}"
             raise RequestError(message, code="model_required", param="model")
+
+    def allows(self, listed: Iterable[str], model: str) -> bool:
+        """Whether `model` is among `listed`, where an alias stands for its model."""
+        name = self.aliases.get(model, model)
+        return any(self.aliases.get(each, each) == name for each in listed)
+
+    def known_name(self, model: str | None) -> str | None:
+        """The name under which a request is counted. None for one that a client has made up."""
+        name = self.adapter(model, None) or model or self.default_model
+        return name if name in self.names else None
 
     def route_name(self, model: str) -> str:
         return self.adapters.get(self.adapter(model, None) or "", model)
@@ -72,6 +83,9 @@ def catalog_of(all_routes: Iterable[Route]) -> Catalog:
     for route in routes:
         catalog.aliases |= dict.fromkeys(route.plan.spec.aliases, route.name)
         catalog.names.update(route.names)
+        for adapter in route.plan.spec.adapters:  # also while no worker has it
+            catalog.adapters[adapter.name] = route.name
+            catalog.names.add(adapter.name)
         # A request's first tokenization is its default, so the best comes first.
         for member in sorted(route.members, key=lambda each: (each.tokens.source == "none", not each.usable)):
             catalog.adapters |= dict.fromkeys(member.adapters, route.name)
@@ -80,6 +94,9 @@ def catalog_of(all_routes: Iterable[Route]) -> Catalog:
             for model in (None, *served):
                 groups = catalog.by_model.setdefault(model, {})
                 _add(groups.setdefault(member.tokenization, Group()), member)
+    if len(routes) == 1 and not catalog.choices:
+        base_models = (member.base_model for member in routes[0].members)
+        catalog.default_model = routes[0].name or next(filter(None, base_models), None)
     return catalog
 
 

@@ -19,8 +19,9 @@ class RefusedError(Exception):
 
     def __init__(self, status: int, body: bytes) -> None:
         try:
-            self.message = str(msgspec.json.decode(body)["error"]["message"])[:500]
-        except (ValueError, LookupError, TypeError, RecursionError):
+            fields = msgspec.json.decode(body)
+            self.message = str(fields.get("error_message") or fields["error"]["message"])[:500]  # the first is SGLang's
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             self.message = f"HTTP {status}"
         super().__init__(self.message)
         self.status = status

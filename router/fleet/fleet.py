@@ -77,12 +77,18 @@ class Fleet:
             message += ": none has been found"
         return RequestError(message, status=503, code="no_worker", headers={"Retry-After": "1"})
 
+    def known_name(self, model: str | None) -> str | None:
+        return self.catalog().known_name(model)
+
     def is_unready(self, worker_id: str) -> bool:
         return any(member.view.id == worker_id and not member.usable for member in self.members.values())
 
     def model_cards(self) -> list[dict[str, Any]]:
         cards: dict[str, dict[str, Any]] = {}
         for route in self.routes.values():
+            if route.plan.spec.wait_for_workers_s:
+                names = (*route.names, *(adapter.name for adapter in route.plan.spec.adapters))
+                cards |= {name: {"id": name, "object": "model"} for name in names}
             for member in self.ready(route.name or None):
                 served = member.models or {}
                 cards |= {name: card for name, card in served.items() if not route.name or name in member.adapters}

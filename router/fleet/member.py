@@ -399,6 +399,7 @@ class Member:
         self.naming.update(self.url, known.id if known else None, self.rank if self.ranks > 1 else None)
         self.view.id = self.naming.id
         self.view.headers = {RANK_HEADER: str(self.rank)} if self.ranks > 1 else {}
+        self.view.max_concurrent = self.pool.max_concurrent
         self.view.omits_zero_count = self.profile.omits_zero_count
         if self.pool.spec.feed_port:
             self.feed_url = str(URL(self.address).with_port(self.pool.spec.feed_port).origin())

@@ -36,7 +36,7 @@ class Pools:
     """The running pools, each with the task that discovers its workers.
 
     `default_renderer` serves pools that name no source. Only with `local` may pools start processes. `tokenizer`
-    overrides each model's own setting.
+    overrides each model's own setting, and `max_concurrent` is for the pools that have none.
     """
 
     def __init__(
@@ -45,7 +45,9 @@ class Pools:
         tokenizer: TokenizerMode | None,
         has_redis: bool,
         local: LocalWorkers | None,
+        max_concurrent: int | None = None,
     ) -> None:
+        self._max_concurrent = max_concurrent
         self._tokenizer = tokenizer
         self.running: dict[Pool, asyncio.Task[None] | None] = {}
         self._default_renderer = default_renderer
@@ -98,6 +100,7 @@ class Pools:
         pool = next((pool for pool in free if continues(pool.spec, spec)), None) or Pool(model.name, spec, on_change)
         pool.tokenizer = self._tokenizer or model.tokenizer or "auto"
         pool.spec = spec
+        pool.max_concurrent = spec.max_concurrent or self._max_concurrent
         self._give_renderer(pool)
         if not (pool.renderer or pool.tokenizer_problem) and pool.tokenizer != "engine" and pool not in self.running:
             unless = ", unless a worker has a feed and a /tokenize" if pool.tokenizer == "auto" else ""

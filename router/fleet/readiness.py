@@ -35,7 +35,8 @@ class Readiness:
         fleet = self._fleet
         if self._stopping:
             raise RequestError("the router is stopping", status=503, code="stopping")
-        fleet.candidates(None)  # raises if no worker is ready
+        if not any(route.plan.spec.wait_for_workers_s for route in fleet.routes.values()):
+            fleet.candidates(None)  # raises if no worker is ready
         all_well = all(
             (member.usable or member.draining) and not member.view.ejected for member in fleet.members.values()
         )

@@ -42,6 +42,7 @@ class Route:
         self.workers: list[WorkerView] = []
         self.new = CanaryMetrics()  # of the new pools, in this rollout step
         self.old = CanaryMetrics()  # of the other pools, lately
+        self.open_requests = 0  # this router's, waiting or running
         self.lengths_differ = False  # whether some members take longer requests than others
         self._by_view: dict[WorkerView, Member] = {}
         self._old_ready_s: float | None = None  # when a rollout last saw a ready worker in the old pools, or began

@@ -34,7 +34,7 @@ from .queries import Query, given_tokens, queries
 from .resumable import is_resumable
 from .session_names import SessionNames
 from .stored import refuse_chosen_id, stored_use
-from .tenant_edits import tenant_edits
+from .tenant_edits import check_model, tenant_edits
 from .traits import model_in, plain_traits, prompt_traits
 from .variants import Variants
 
@@ -101,7 +101,7 @@ class Preprocessor:
         """For a WebSocket, which names its model in its URL and has no body."""
         catalog = self.catalog()
         model = catalog.aliases.get(model or "", model)
-        catalog.require_model(model)
+        check_model(catalog, caller, model, None, is_needed=True)
         return Prepared(TokenizedRequest([], 0, plain_traits(headers, caller, model, NO_USE)))
 
     async def inspect(
@@ -123,11 +123,10 @@ class Preprocessor:
         return replace(first, request=request)
 
     def asks_usage(self, catalog: Catalog, model: str | None) -> bool:
-        """Whether streams are asked for their usage, which a rollout's hit-rate gate needs."""
+        """Whether streams are asked for their usage, which tenants' counts and a rollout's hit-rate gate need."""
         if self.rules.stream_usage is not None:
             return self.rules.stream_usage
-        engines = [tokenization.engine for tokenization in catalog.groups(model)]
-        return all(each.takes_stream_usage for each in engines) and not all(each.counts_in_header for each in engines)
+        return all(tokenization.engine.takes_stream_usage for tokenization in catalog.groups(model))
 
     def _pass_through(
         self, method: str, path: str, headers: Mapping[str, str], body: bytes, caller: Caller, catalog: Catalog
@@ -135,8 +134,7 @@ class Preprocessor:
         fields, edited_body = self._any_body(headers, body, caller, catalog) if body else ({}, None)
         model = model_in(fields)
         stored = _checked_use(method, path, fields, caller)
-        if method in ("POST", "PUT") and not stored.named:
-            catalog.require_model(model)
+        check_model(catalog, caller, model, fields.get("lora_path"), method in ("POST", "PUT") and not stored.named)
         return Prepared(TokenizedRequest([], 0, plain_traits(headers, caller, model, stored)), edited_body=edited_body)
 
     def _any_body(
@@ -230,8 +228,7 @@ class Preprocessor:
     ) -> _Reading:
         model = model_in(fields)
         stored = _checked_use("POST", path, fields, caller) if path == RESPONSES else NO_USE
-        if not stored.named:
-            catalog.require_model(model)
+        check_model(catalog, caller, model, fields.get("lora_path"), not stored.named)
         session_name, set_cookie = (None, None) if path in POOLING_PATHS else self._names.find_or_make(headers, fields)
         has_tokens = True
         if path in NATIVE_PATHS:

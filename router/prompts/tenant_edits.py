@@ -4,6 +4,8 @@ from typing import Any
 
 from worker.protocol.errors import RequestError
 
+from ..fleet.catalog import Catalog
+from ..scheduling.request import Priority
 from ..scheduling.tenants import Caller
 from .native_routes import POOLING_INPUTS
 
@@ -17,6 +19,11 @@ def tenant_edits(fields: dict[str, Any], caller: Caller) -> dict[str, object]:
         raise RequestError("this API key may not pin", status=403, code="pin_forbidden", param="pin_prefix")
     if not caller.tenant:
         return {}
+    if caller.max_priority != Priority.INTERACTIVE and fields.get("priority"):
+        message = (
+            "`priority` would pass other tenants in the engine's own queue, which this tenant may not: leave it out"
+        )
+        raise RequestError(message, status=403, code="priority_forbidden", param="priority")
     if fields.get("session_params"):
         raise _shared("session_params", "an engine's session")
     for name in _ORCHESTRATORS_FIELDS:
@@ -33,6 +40,18 @@ def tenant_edits(fields: dict[str, Any], caller: Caller) -> dict[str, object]:
             raise _shared("features", "an image or a sound in the engine's cache")
         edits["cache_salt"] = caller.salt(fields.get("cache_salt"))
     return edits
+
+
+def check_model(catalog: Catalog, caller: Caller, model: str | None, lora_path: object, is_needed: bool) -> None:
+    """A tenant with a list of models is refused any other alike, so it cannot learn which exist."""
+    if caller.models is not None:
+        adapters = [each for each in (lora_path if isinstance(lora_path, list) else [lora_path]) if each]
+        named = [catalog.adapter(model, None) or model] if model else [catalog.default_model] * is_needed
+        if not all(isinstance(name, str) and catalog.allows(caller.models, name) for name in (*named, *adapters)):
+            message = f"this tenant may use only these models: {', '.join(caller.models) or 'none'}"
+            raise RequestError(message, status=403, code="model_forbidden", param="model")
+    if is_needed:
+        catalog.require_model(model)
 
 
 def scoped_id(chosen: object, caller: Caller) -> str:

@@ -11,8 +11,19 @@ from .reply_headers import PREDICTED_TOKENS, REASON, WORKER
 
 MAX_AGE_S = 600
 _REQUESTED_METHOD = "Access-Control-Request-Method"
+_LIMITS = [f"x-ratelimit-{what}-{unit}" for what in ("limit", "remaining", "reset") for unit in ("requests", "tokens")]
 _EXPOSED = ", ".join(
-    (REQUEST_ID, "request-id", "retry-after", "x-should-retry", WORKER, REASON, PREDICTED_TOKENS, CACHED_TOKENS)
+    (
+        REQUEST_ID,
+        "request-id",
+        "retry-after",
+        "x-should-retry",
+        WORKER,
+        REASON,
+        PREDICTED_TOKENS,
+        CACHED_TOKENS,
+        *_LIMITS,
+    )
 )
 
 

@@ -3,11 +3,9 @@
 import asyncio
 import logging
 
-from worker.net.http import REQUEST_ID
 from worker.protocol.errors import RequestError
 from worker.protocol.reply_scanner import Failure
 from worker.protocol.stream_events import Usage
-from worker.rendering.chat import MESSAGES
 
 from ..dispatch.contract import Arrival, Breakage, Ending, Facts, Leg, NoRetryError, OpenAttempt, OpenRequest
 from ..dispatch.outcomes import may_be_retried
@@ -21,13 +19,11 @@ from .http.reply import Reply, UpstreamError
 from .http.request import HttpRequest
 from .http.transport import ShortageError, Transport
 from .relay import EVENT_STREAM, Delivery, FailedReplyError, Relay
-from .reply_headers import describe_placement, hide_placement, redirect_to_router, retry_after_s
+from .reply_headers import NO_RETRY, edit_reply_headers, retry_after_s
 from .websocket import model_in_query, relay_frames
 from .worker_headers import worker_headers
 
 log = logging.getLogger("warmroute.gateway")
-
-NO_RETRY = {"x-should-retry": "false"}  # the makers' SDKs obey it
 
 
 class Exchange:
@@ -223,20 +219,8 @@ class Exchange:
         self._refusal = self._failure = None
 
     def _reply_headers(self, reply: Reply, leg: Leg) -> Headers:
-        headers, prepared = end_to_end(reply.headers), self._prepared
-        redirect_to_router(headers, leg.url)
-        if reply.status >= 300:
-            hide_placement(headers)
-        elif self._settings.reply_headers:
-            describe_placement(headers, leg)
-        if self._settings.reply_headers:
-            headers[REQUEST_ID] = self._arrival.id
-            if self._request.path.startswith(MESSAGES):  # where Anthropic's SDK looks for it
-                headers.setdefault("request-id", self._arrival.id)
-        if reply.status >= 500 and prepared.request.traits.stored.starts_job:
-            headers.update(NO_RETRY)
-        if prepared.set_cookie:
-            headers.add("Set-Cookie", prepared.set_cookie)
+        headers = end_to_end(reply.headers)
+        edit_reply_headers(headers, reply.status, leg, self._arrival, self._prepared, self._settings.reply_headers)
         return headers
 
 

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from worker.net.access import api_key_in, secret_digest
 from worker.protocol.errors import RequestError
 
-from ..config.access import Access
+from ..config.access import Access, TenantSpec
+from ..scheduling.quotas import OTHERS
+from ..scheduling.request import Priority
 from ..scheduling.tenants import ANYONE, Caller
 
 MAX_NAME_CHARS = 256
@@ -20,8 +22,9 @@ class KeyRing:
         self._access = access
         self._secret = secrets.token_bytes(32)
         self._gateways = {spec.name for spec in access.tenants if spec.gateway}
+        self._specs = {spec.name: spec for spec in access.tenants}
         self._by_key = {
-            self._fingerprint(key): Caller(spec.name, key in spec.pinning_keys, access.isolate)
+            self._fingerprint(key): self._caller(spec.name, key in spec.pinning_keys)
             for spec in access.tenants
             for key in (*spec.api_keys, *spec.pinning_keys)
         }
@@ -44,7 +47,11 @@ class KeyRing:
         if len(names) != 1 or not 0 < len(names[0]) <= MAX_NAME_CHARS:
             message = f"the header {header} must name the tenant, once, in at most {MAX_NAME_CHARS} characters"
             raise RequestError(message, status=401, code="no_tenant")
-        return Caller(names[0], may_pin, self._access.isolate)
+        return self._caller(names[0], may_pin)
+
+    def _caller(self, tenant: str, may_pin: bool) -> Caller:
+        spec = self._specs.get(tenant) or self._specs.get(OTHERS) or TenantSpec(name=tenant)
+        return Caller(tenant, may_pin, self._access.isolate, spec.models, Priority[spec.max_priority.upper()])
 
     def _fingerprint(self, key: str) -> bytes:
         """Keys are compared only as keyed digests, so the time taken says nothing about how near a guess was."""

@@ -7,8 +7,6 @@ import socket
 import time
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import Any
-from urllib.parse import unquote
 
 import msgspec
 
@@ -30,13 +28,11 @@ from .http.request_head import has_body
 from .http.server import Server
 from .http.transport import Transport
 from .keys import KeyRing
+from .own_routes import PROBES, is_own_route, own_answer
 from .routes import AllowedRoutes
 from .websocket import check_upgrade
 
 log = logging.getLogger("warmroute.gateway")
-
-PROBES = ("/liveness", "/readiness", "/health")
-MODELS = "/v1/models"
 
 
 class Proxy:
@@ -91,7 +87,7 @@ class Proxy:
         server = self.server
         if self._cors and self._screen_origin(self._cors, request):
             return ANYONE
-        if request.is_websocket or not _is_own(request):
+        if request.is_websocket or not is_own_route(request.method, request.path):
             self._check_route(request)
         elif request.path in PROBES:
             _refuse_body(request)
@@ -107,11 +103,13 @@ class Proxy:
         if self._cors and is_preflight(request.method, request.headers):
             request.respond(204, preflight_answer(request.headers), b"")
             return
-        if not _is_own(request):
+        if not is_own_route(request.method, request.path):
             await self._forward(request, caller)
             return
         try:
-            document = msgspec.json.encode(await self._answer(request.path))
+            document = msgspec.json.encode(
+                await own_answer(request.path, caller, self._status, self._preprocessor.catalog)
+            )
             request.respond(200, Headers({"Content-Type": "application/json"}), document)
         except RequestError as error:
             request.refuse(error)
@@ -130,7 +128,7 @@ class Proxy:
     def _check_route(self, request: HttpRequest) -> None:
         if not request.is_websocket:
             self._routes.check(request.method, request.path)
-        elif not _is_own(request):
+        elif not is_own_route(request.method, request.path):
             self._routes.check("OPTIONS", request.path)  # which every forwarded path takes
         if request.method != "POST":
             check_upgrade(request)
@@ -185,27 +183,8 @@ class Proxy:
             error.headers[REQUEST_ID] = arrival.id
         request.refuse(error)
 
-    async def _answer(self, path: str) -> dict[str, Any]:
-        if path == "/liveness":
-            return {"status": "ok"}
-        if path in PROBES:
-            return await self._status.readiness()
-        cards = await self._status.model_cards()
-        name = unquote(path[len(MODELS) + 1 :])
-        if not name:
-            return {"object": "list", "data": cards}
-        for card in cards:
-            if card["id"] == name:
-                return card
-        raise RequestError(f"the model {name!r} is not served here", status=404, code="model_not_found")
-
 
 def _refuse_body(request: HttpRequest) -> None:
     """For a request that needs no key."""
     if has_body(request.headers):
         raise RequestError(f"{request.method} {request.path[:200]} takes no body")
-
-
-def _is_own(request: HttpRequest) -> bool:
-    path = request.path
-    return request.method in ("GET", "HEAD") and (path in PROBES or path == MODELS or path.startswith(MODELS + "/"))

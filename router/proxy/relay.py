@@ -6,7 +6,7 @@ from typing import NamedTuple
 from worker.net.http import CACHED_TOKENS
 from worker.protocol.errors import RequestError
 from worker.protocol.reply_scanner import Failure, StreamScanner, is_cut_json, read_whole
-from worker.protocol.stream_events import EVENT_ENDS, Usage
+from worker.protocol.stream_events import EVENT_ENDS, ReplyTail, Usage
 from worker.rendering.chat import GENERATING_PATHS
 
 from ..dispatch.contract import OpenAttempt
@@ -165,8 +165,11 @@ class Relay:
         if self._awaits_ids and delivery.attempt and is_readable:
             delivery.attempt.stored(ids_in_start(reply.parts, self._traits.stored.collection))
         self._commit()
-        await reply.pump(self._write)
         is_json = reply.content_type == _JSON and is_readable
+        tail = ReplyTail()
+        await reply.pump(lambda chunk: self._write(tail.note(chunk)))
+        if is_json and delivery.attempt:
+            tail.read_usage(delivery.usage)
         if is_json and not reply.framed and not self._last_written.rstrip().endswith((b"}", b"]")):
             raise UpstreamError("it closed the connection")
         self._request.end()

@@ -9,13 +9,36 @@ from urllib.parse import quote
 
 from yarl import URL
 
-from worker.net.http import CACHED_TOKENS
+from worker.net.http import CACHED_TOKENS, REQUEST_ID
+from worker.rendering.chat import MESSAGES
 
-from ..dispatch.contract import Leg
+from ..dispatch.contract import Arrival, Leg
+from ..prompts.preprocessor import Prepared
 from .http.headers import Headers
 
 WORKER, REASON, PREDICTED_TOKENS = "x-warmroute-worker", "x-warmroute-reason", "x-warmroute-predicted-tokens"
+NO_RETRY = {"x-should-retry": "false"}  # the makers' SDKs obey it
 _HEADER_SAFE = string.punctuation + " "
+
+
+def edit_reply_headers(
+    headers: Headers, status: int, leg: Leg, arrival: Arrival, prepared: Prepared, adds_own: bool
+) -> None:
+    redirect_to_router(headers, leg.url)
+    if status >= 300:
+        hide_placement(headers)
+    elif adds_own:
+        describe_placement(headers, leg)
+    if adds_own:
+        headers[REQUEST_ID] = arrival.id
+        if arrival.path.startswith(MESSAGES):  # where Anthropic's SDK looks for it
+            headers.setdefault("request-id", arrival.id)
+    if leg.limit_headers:
+        headers.update(leg.limit_headers)
+    if status >= 500 and prepared.request.traits.stored.starts_job:
+        headers.update(NO_RETRY)
+    if prepared.set_cookie:
+        headers.add("Set-Cookie", prepared.set_cookie)
 
 
 def describe_placement(headers: Headers, leg: Leg) -> None:

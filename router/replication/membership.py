@@ -144,7 +144,7 @@ def _sources(pool: PoolSpec) -> list[str]:
     if pool.dns:
         return [f"dns {pool.dns.name} {pool.dns.port}"]
     if pool.kubernetes:
-        return [f"service {pool.kubernetes.namespace} {pool.kubernetes.service}"]
+        return [f"service {pool.kubernetes.namespace} {pool.kubernetes.service or pool.kubernetes.inference_pool}"]
     if pool.leases is not None:
         return [f"leases {pool.leases.id_prefix}"]
     return [f"local {pool.source}"] if pool.local else list(pool.urls or ())

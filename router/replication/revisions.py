@@ -1,5 +1,6 @@
-"""The fleet's revisions and the rollout between two of them, as routers share it. Pure: each change is a new state."""
+"""The fleet's revisions and the rollouts between them, as routers share them. `rollout/changes.py` changes them."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -7,14 +8,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
-from worker.protocol.errors import RequestError
-
 from ..config.schema import ModelSpec, RolloutSpec
-from ..fleet.transitions import transitions
 
 STATE_VERSION = 1
 KEPT_HISTORY = 50
-MAX_DRAINED = 4096
 BY_OPERATOR = "an operator rolled it back"
 
 Models = tuple[ModelSpec, ...]
@@ -41,11 +38,12 @@ class Entry(Struct, frozen=True):
     started_at: float
     outcome: Outcome = "running"
     ended_at: float | None = None
-    reason: str | None = None
+    reason: str | None = None  # why one of its models was rolled back
+    base: int | None = None  # the revision that it changed
 
     @property
     def failed(self) -> bool:
-        return self.outcome == "rolled_back" and self.reason != BY_OPERATOR
+        return self.reason not in (None, BY_OPERATOR)
 
 
 class Progress(Struct, frozen=True):
@@ -53,18 +51,31 @@ class Progress(Struct, frozen=True):
 
     step: int  # how many steps have begun; 0 while the new workers get ready
     since: float
+    revision: int | None = None  # that began the move; by default the rollout's target
+    gated: bool = True  # false for a return to an earlier revision, which takes one step
+    paused: bool = False
 
 
 class Rollout(Struct, frozen=True):
-    """The move of traffic to the revision `target`. Each model takes its steps on its own."""
+    """The moves of traffic toward the latest revision, `target`. Each model takes its steps on its own."""
 
     target: Revision
-    progress: dict[str, Progress]  # of each model whose traffic moves
+    progress: dict[str, Progress]
     done: tuple[str, ...] = ()  # the models that have finished their last step
-    gated: bool = True  # false for a return to the previous revision, which takes one step
+    gated: bool = True  # false if no model is
+
+    @property
+    def moving(self) -> dict[str, Progress]:
+        """The models whose traffic is still moving."""
+        return {
+            name: replace(each, revision=each.revision or self.target.number, gated=self.gated and each.gated)
+            for name, each in self.progress.items()
+            if name not in self.done
+        }
 
     def rules(self, model: ModelSpec) -> RolloutSpec:
-        return model.rollout if self.gated else replace(model.rollout, steps=(100,), step_s=0)
+        is_gated = self.gated and self.progress[model.name].gated
+        return model.rollout if is_gated else replace(model.rollout, steps=(100,), step_s=0)
 
     def percent(self, model: ModelSpec) -> float:
         """How much of the model's traffic has moved, from 0 to 100."""
@@ -73,11 +84,20 @@ class Rollout(Struct, frozen=True):
         return (0, *self.rules(model).steps)[self.progress[model.name].step]
 
 
+class WorkerList(Struct, frozen=True):
+    """The workers of routers without a fleet file, once an operator has added or removed one."""
+
+    flags: str  # a digest of the --worker-urls that it replaces
+    urls: tuple[str, ...]
+
+
 class State(Struct, frozen=True):
     """What `RolloutStore` replicates. Its field names are a released format, in Redis and in the state file."""
 
     serial: int = 0  # counts the changes, so that two writers cannot both make the next
-    stable: Revision | None = None
+    stable: Revision | None = (
+        None  # during a rollout, it has the moving models as they were, and the others as they are
+    )
     previous: Revision | None = None
     rollout: Rollout | None = None
     history: tuple[Entry, ...] = ()
@@ -86,76 +106,28 @@ class State(Struct, frozen=True):
     version: int = STATE_VERSION
     file_path: str | None = None  # a digest of the path of the file that a router last started from
     alias_key: str | None = None  # makes the names by which tenants know workers, alike on every router
+    kept: tuple[Revision, ...] = ()  # the recent revisions, as they were applied
+    worker_lists: tuple[WorkerList, ...] = ()
+
+    @property
+    def latest(self) -> Revision | None:
+        """What the fleet serves, or is moving to."""
+        return self.rollout.target if self.rollout else self.stable
+
+    def revision(self, number: int | None) -> Revision | None:
+        """None once it is no longer kept."""
+        known = (*self.kept, self.latest, self.stable, self.previous)
+        return next((each for each in known if each and each.number == number), None)
+
+    def entry(self, number: int | None) -> Entry | None:
+        return next((each for each in self.history if each.revision == number), None)
 
 
 def digest(models: Models) -> str:
     return xxh3_64_hexdigest(msgspec.json.encode(models))
 
 
-def start(state: State, models: Models, origin: Origin, now: float) -> State:
-    """A revision that moves no traffic between pools is complete at once."""
-    if state.rollout:
-        message = f"revision {state.rollout.target.number} is still rolling out: wait for it, or roll it back"
-        raise RequestError(message, status=409, code="rollout_running")
-    if origin == "file":
-        state = replace(state, file_digests=(*state.file_digests, digest(models))[-KEPT_HISTORY:])
-    stable = state.stable
-    if stable and digest(stable.models) == digest(models):
-        return state
-    number = state.history[-1].revision + 1 if state.history else 1
-    target = Revision(number, models, _pin_times(stable, models, now))
-    moving = [model.name for model in models if stable and _moves_traffic(stable, model)]
-    rollout = Rollout(target, dict.fromkeys(moving, Progress(0, now)), gated=origin != "rollback")
-    history = (*state.history, Entry(target.number, origin, now))[-KEPT_HISTORY:]
-    return _complete_if_done(replace(state, rollout=rollout, history=history), now)
-
-
-def advance(state: State, model: ModelSpec, now: float, *, to_end: bool = False) -> State:
-    """Starts the model's next step. After its last, or with `to_end`, the model is done."""
-    rollout = state.rollout
-    assert rollout is not None
-    step = rollout.progress[model.name].step
-    if to_end or step == len(rollout.rules(model).steps):
-        return _complete_if_done(replace(state, rollout=replace(rollout, done=(*rollout.done, model.name))), now)
-    return replace(state, rollout=replace(rollout, progress=rollout.progress | {model.name: Progress(step + 1, now)}))
-
-
-def roll_back(state: State, reason: str, now: float) -> State:
-    """Ends a running rollout at once. Otherwise it returns to the revision before, when its workers are warm."""
-    if state.rollout:
-        return _end(state, "rolled_back", reason, now)
-    if state.previous is None:
-        raise RequestError("there is no earlier revision to return to", status=409, code="nothing_to_roll_back")
-    return start(state, state.previous.models, "rollback", now)
-
-
-def set_drained(state: State, worker_ids: list[str], drained: bool) -> State:
-    others = [each for each in state.drained if each not in worker_ids]
-    if drained and len(others) + len(worker_ids) > MAX_DRAINED:
-        raise RequestError(f"at most {MAX_DRAINED} workers can be drained: undrain those that are gone", status=409)
-    all_drained = others + worker_ids if drained else others
-    return replace(state, drained=tuple(sorted(all_drained)))
-
-
-def _moves_traffic(stable: Revision, model: ModelSpec) -> bool:
-    return any(transition.role != "kept" for transition in transitions(stable.model(model.name), model))
-
-
-def _pin_times(before: Revision | None, models: Models, now: float) -> tuple[tuple[str, float], ...]:
-    """When each pin's TTL began. A pin that the new revision leaves unchanged keeps its time."""
-    old_pins = [pin for model in before.models for pin in model.pins] if before else []
-    old_times = dict(before.pinned_at if before else ())
-    timed = [pin for model in models for pin in model.pins if pin.ttl_s]
-    return tuple((pin.name, old_times.get(pin.name, now) if pin in old_pins else now) for pin in timed)
-
-
-def _complete_if_done(state: State, now: float) -> State:
-    assert state.rollout is not None
-    if len(state.rollout.done) < len(state.rollout.progress):
-        return state
-    return _end(replace(state, stable=state.rollout.target, previous=state.stable), "complete", None, now)
-
-
-def _end(state: State, outcome: Outcome, reason: str | None, now: float) -> State:
-    entry = replace(state.history[-1], outcome=outcome, ended_at=now, reason=reason)
-    return replace(state, rollout=None, history=(*state.history[:-1], entry))
+def last_applied(history: Sequence[Entry]) -> Entry | None:
+    """The latest revision that has ended, leaving out one that only records what a stopped rollout left behind."""
+    ended = [entry for entry in reversed(history) if entry.ended_at is not None]
+    return max(ended, key=lambda entry: (entry.ended_at, entry.outcome == "rolled_back"), default=None)

@@ -1,15 +1,17 @@
 """The private folder in which a router keeps its state, and atomic writes into it."""
 
 import contextlib
+import errno
 import os
 import re
+import sqlite3
 import tempfile
 from hashlib import blake2b
 from pathlib import Path
 
 from worker.protocol.redis_layout import DEFAULT_FLEET
 
-_OWN_FILE = re.compile(r"(state|stored|trace)[-.].*|lost\+found")
+_OWN_FILE = re.compile(r"(state|stored|trace|usage)[-.].*|lost\+found")
 
 
 def state_home() -> Path:
@@ -36,6 +38,18 @@ def make_private(folder: Path) -> None:
     if all(_OWN_FILE.fullmatch(name) for name in os.listdir(folder)):
         with contextlib.suppress(OSError):  # a mounted volume may belong to root
             folder.chmod(0o700)
+
+
+def open_database(path: Path, schema: str) -> sqlite3.Connection:
+    """A SQLite file that only this user can read. Raises OSError or sqlite3.Error."""
+    make_private(path.parent)
+    if not path.exists():  # closing a file would drop the locks that another connection of this process has on it
+        os.close(os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600))
+    elif path.is_symlink():
+        raise OSError(errno.ELOOP, "it is a symbolic link")
+    connection = sqlite3.connect(path)
+    connection.executescript(schema)
+    return connection
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -21,7 +21,7 @@ from msgspec import Struct
 from worker.net.redis_link import REDIS_FAULTS, Command, RedisLink, script
 from worker.protocol.errors import RequestError
 
-from .state_folder import make_private
+from .state_folder import open_database
 
 log = logging.getLogger("warmroute.state")
 
@@ -91,11 +91,7 @@ class _Table:
 
     def _connect(self) -> sqlite3.Connection:
         if self._connection is None:
-            make_private(self._path.parent)
-            os.close(os.open(self._path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600))
-            connection = sqlite3.connect(self._path)
-            connection.executescript(_SCHEMA)
-            self._connection = connection
+            self._connection = open_database(self._path, _SCHEMA)
         return self._connection
 
 

@@ -15,12 +15,12 @@ from .gates import Verdict, judge
 def own_report(rollout: Rollout, fleet: Fleet, now: float) -> CanaryReport:
     """Leaves out a model whose route is not yet configured for this rollout."""
     models = {}
-    for name in rollout.progress:
+    for name, progress in rollout.moving.items():
         route = fleet.routes.get(name)
         if not (route and route.plan.step):
             continue
         revision, step = route.plan.step
-        if revision == rollout.target.number:
+        if revision == progress.revision:
             route.new.overdue = _overdue_streams(route)
             models[route.name] = CanaryStep(step, route.new, route.old)
     return CanaryReport(rollout.target.number, now, models)
@@ -37,15 +37,16 @@ def judge_models(
 ) -> list[tuple[ModelSpec, Verdict]]:
     """A verdict for each model whose traffic is still moving. The new pools are judged on the present step alone."""
     verdicts = []
+    moving = rollout.moving
     for model in rollout.target.models:
         route = fleet.routes.get(model.name)
-        progress = rollout.progress.get(model.name)
-        if route is None or progress is None or model.name in rollout.done:
+        progress = moving.get(model.name)
+        if route is None or progress is None:
             continue
         rules = rollout.rules(model)
         reported = [report.models[model.name] for report in reports if model.name in report.models]
         old = total(each.old for each in reported)
-        if rollout.gated:
+        if progress.gated:
             new = total(each.new for each in reported if each.step == progress.step)
             new.faults += route.fatal_errors()
         else:

@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -22,26 +22,27 @@ from ..config.schema import ModelSpec
 from ..fleet.control import describe
 from ..fleet.runner import FleetRunner
 from ..fleet.transitions import pools_of
-from ..replication import revisions as states
 from ..replication.canary_reports import CanaryReport, CanaryReports
-from ..replication.revision_store import RolloutStore
-from ..replication.revisions import Entry, Models, Revision, Rollout, State
+from ..replication.revision_store import RolloutStore, Step
+from ..replication.revisions import Entry, Models, Revision, Rollout, State, digest, last_applied
 from ..scheduling.replicas import Replicas
+from . import changes
 from .canary_analysis import judge_models, own_report
 from .gates import Verdict
 from .model_plans import model_plans
-from .plan import changes
+from .worker_lists import listed_models
 
 log = logging.getLogger("warmroute.rollout")
 
+PAUSED = "paused: it takes no further step until it is resumed or promoted"
 INTERVAL_S = 0.25
 CANARY_LAPSE_S = 3.0  # a router whose canary report is older than this cannot be the leader
 
 
 class Controller:
-    """The control loop behind the fleet file, `apply`, `rollback` and `drain`.
+    """The control loop behind the fleet file and `Operations`.
 
-    Without a fleet file it has one fixed model, and only drains workers.
+    Without a fleet file it has one model and no revisions: only its workers and drains change.
     """
 
     def __init__(
@@ -64,18 +65,18 @@ class Controller:
         self._store = store
         self._canary_reports = canary_reports
         self._replicas = replicas
-        self._from_file = file_path is not None
-        self._file_models = models
+        self.has_file = file_path is not None
+        self.own_models = models
         self._file_edited = False  # whether the file has changed since this router started
         self._operator_acted = False  # whether this router has taken an `apply` or a `rollback` since it started
-        self._file_settled = not self._from_file  # false while the file may still have to start a revision
+        self._file_settled = not self.has_file  # false while the file may still have to start a revision
         self._reconciled: State | None = None  # the state that the fleet was last configured from
         self._verdicts: dict[str, Verdict] = {}
         self._leader: str | None = None
         self._lock = asyncio.Lock()
 
     async def start(self) -> None:
-        await self.check(self._file_models)
+        await self.check(self.own_models)
         with contextlib.suppress(*REDIS_FAULTS):
             await self._store.refresh()
         await self._reconcile()
@@ -94,7 +95,7 @@ class Controller:
                 await self._advance_if_leader()
                 self.problem = None
             except REDIS_FAULTS as error:
-                if not self.problem and self._from_file:
+                if not self.problem and self.has_file:
                     log.warning("revisions cannot change while Redis fails: %s", describe(error))
                 self.problem = describe(error)
                 await self._reconcile()  # a state may have been read before the fault
@@ -102,8 +103,8 @@ class Controller:
             await self._reconcile()
 
     def file_changed(self, models: Models) -> None:
-        if models != self._file_models:
-            self._file_models = models
+        if models != self.own_models:
+            self.own_models = models
             self._file_edited = True
             self._file_settled = False
 
@@ -113,51 +114,54 @@ class Controller:
             self._policies.load(model.policy or DEFAULT_POLICY)
         await self._runner.pools.prepare(pool for model in models for pool in pools_of(model))
 
-    def plan(self, models: Models) -> dict[str, Any]:
-        stable = self._stable()
-        rollout = self._store.state.rollout
-        running = rollout.target.number if rollout else None
-        return {"revision": stable.number, "changes": changes(stable.models, models), "running": running}
+    async def change(self, step: Step, *, revises: bool = False, dry_run: bool = False) -> tuple[State, State]:
+        """Makes an operator's change to the latest state, and reconciles the fleet. Returns it before and after."""
+        states: list[State] = []
 
-    async def apply(self, models: Models) -> dict[str, Any]:
-        try:
-            await self.check(models)
-        except SetupError as error:
-            raise RequestError(str(error)) from None
-        async with self._changing(revisions=True):
-            last_entry = self._store.state.history[-1:]
-            lines = self.plan(models)["changes"]
-            start = partial(states.start, models=models, origin="apply", now=time.time())
-            await self._store.change(start, must_last=True)
-        return self.report() | {"started": self._store.state.history[-1:] != last_entry, "changes": lines}
+        def noted(state: State) -> State:
+            states[:] = state, step(state)
+            return state if dry_run else states[1]
 
-    async def roll_back(self) -> dict[str, Any]:
-        async with self._changing(revisions=True):
-            roll_back = partial(states.roll_back, reason=states.BY_OPERATOR, now=time.time())
-            await self._store.change(roll_back, must_last=True)
-        return self.report()
+        async with self._lock:
+            try:
+                await self._store.refresh()
+                if revises:
+                    await self._submit_file()
+                    await self._reconcile()
+                await self._store.change(noted, must_last=True)
+            except REDIS_FAULTS as error:
+                message = f"routers share this through Redis, which fails now: {describe(error)}"
+                raise RequestError(message, status=503, code="redis_unavailable") from None
+            self._operator_acted |= revises and not dry_run
+            await self._reconcile()
+        return states[0], states[1]
 
-    async def drain(self, worker: str, drained: bool) -> list[str]:
-        """`worker` is an id or a URL. An engine's own id stands for all its ranks."""
-        members = [member for member in self._fleet.members.values() if member.is_called(worker)]
-        ids = [member.view.id for member in members]
-        if not ids and (drained or worker not in self._store.state.drained):
-            raise RequestError(f"no worker has the id or URL {worker!r}: see /workers", status=404, param="worker")
-        ids = ids or [worker]  # a drained worker that has left the fleet can still be undrained
-        changed = ids if drained else [*ids, *(each for member in members for each in member.naming.ids)]
-        async with self._changing(revisions=False):
-            await self._store.change(partial(states.set_drained, worker_ids=changed, drained=drained), must_last=True)
-        return ids
+    async def catch_up(self) -> None:
+        """So that a read shows what another router has just changed."""
+        with contextlib.suppress(*REDIS_FAULTS):
+            if not self.problem:
+                await self._store.refresh()
+
+    @property
+    def state(self) -> State:
+        return self._store.state
+
+    def latest(self) -> Revision:
+        return self.state.rollout.target if self.has_file and self.state.rollout else self._stable()
+
+    def require_file(self) -> None:
+        if not self.has_file:
+            raise RequestError("this router has no fleet file: start it with --config FILE", status=409)
 
     def report(self) -> dict[str, Any]:
         """The controller's part of `GET /rollout`."""
-        state = self._store.state if self._from_file else State(drained=self._store.state.drained)
+        state = self._store.state if self.has_file else State(drained=self._store.state.drained)
         rollout = state.rollout
         models = self._model_reports(rollout) if rollout else []
         slowest = min(models, key=lambda each: each["percent"], default={})
         return {
-            "revision": self._stable().number if self._from_file else None,
-            "state": state.history[-1].outcome if state.history else "complete",
+            "revision": self._stable().number if self.has_file else None,
+            "state": "running" if rollout else latest_outcome(state.history),
             "target": rollout.target.number if rollout else None,
             **{name: slowest.get(name) for name in ("step", "percent", "message", "gates")},
             "models": models,
@@ -165,24 +169,26 @@ class Controller:
             "router": self._replicas.id,
             "history": state.history,
             "drained": state.drained,
-            "file_differs": self._from_file
-            and states.digest(self._file_models) != states.digest(self._stable().models),
+            "file_differs": self.has_file and digest(self.own_models) != digest(self._stable().models),
             "redis_problem": self.problem,
         }
 
     def _model_reports(self, rollout: Rollout) -> list[dict[str, Any]]:
         reports = []
+        moving = rollout.moving
         for model in rollout.target.models:
-            progress = rollout.progress.get(model.name)
+            progress = moving.get(model.name)
             if progress is None:
                 continue
             verdict = self._verdicts.get(model.name) or Verdict("wait", "starting")
             report = {
                 "model": model.name,
+                "revision": progress.revision,
+                "paused": progress.paused,
                 "step": progress.step,
                 "steps": rollout.rules(model).steps,
                 "percent": rollout.percent(model),
-                "message": "complete" if model.name in rollout.done else verdict.message,
+                "message": PAUSED if progress.paused else verdict.message,
                 "samples": verdict.samples,
                 "gates": verdict.gates,
             }
@@ -190,46 +196,29 @@ class Controller:
         return reports
 
     def _stable(self) -> Revision:
-        """Raises RequestError without a fleet file."""
-        if not self._from_file:
-            raise RequestError("this router has no fleet file: start it with --config FILE", status=409)
-        return self._store.state.stable or Revision(0, self._file_models)
-
-    @contextlib.asynccontextmanager
-    async def _changing(self, revisions: bool) -> AsyncIterator[None]:
-        """Wraps an operator's change: reads the latest state before it, and reconciles the fleet after it."""
-        async with self._lock:
-            try:
-                await self._store.refresh()
-                if revisions:
-                    self._stable()
-                    await self._submit_file()
-                yield
-                if revisions:
-                    self._operator_acted = True
-            except REDIS_FAULTS as error:
-                message = f"routers share this through Redis, which fails now: {describe(error)}"
-                raise RequestError(message, status=503, code="redis_unavailable") from None
-            await self._reconcile()
+        if not self.has_file:
+            return Revision(0, listed_models(self.state, self.own_models))
+        return self.state.stable or Revision(0, self.own_models)
 
     async def _submit_file(self) -> None:
-        """Starts a revision from the fleet file, if that is new. During a rollout, it waits for the end.
+        """Starts a revision from the fleet file, if that is new. It waits for the rollouts that it would change.
 
         A router that joins others with an older file adopts the running revision. An older file counts as new only if
         it was edited while this router ran, or once this router is sure that it is alone.
         """
 
         def submit(state: State) -> State:
-            digest = states.digest(self._file_models)
+            own = digest(self.own_models)
             is_alone = False if self._operator_acted else self._replicas.is_alone
-            is_older = digest in state.file_digests[:-1] and digest != state.file_digests[-1]
+            is_older = own in state.file_digests[:-1] and own != state.file_digests[-1]
             if is_older and not self._file_edited and is_alone is None:
                 return state
             known = state.file_digests[-1:] if self._file_edited or is_alone else state.file_digests
-            self._file_settled = digest in known or not state.rollout
-            if digest in known or state.rollout:
+            must_wait = bool(changes.blocked_models(state, self.own_models))
+            self._file_settled = own in known or not must_wait
+            if own in known or must_wait:
                 return state
-            return replace(states.start(state, self._file_models, "file", time.time()), file_path=self._file_path)
+            return replace(changes.start(state, self.own_models, "file", time.time()), file_path=self._file_path)
 
         if not self._file_settled:
             try:
@@ -243,15 +232,12 @@ class Controller:
         state = self._store.state
         if state is self._reconciled:
             return
-        if self._from_file:
-            if self._reconciled and state.history and state.history[-1:] != self._reconciled.history[-1:]:
-                _log_entry(state.history[-1])
-            stable = self._stable()
-            rollout = state.rollout
-        else:
-            stable = Revision(0, self._file_models)
-            rollout = None
-        plans = model_plans(stable, rollout, state.history, self._started_at, time.time())
+        if self.has_file and self._reconciled:
+            for entry in state.history:
+                if entry not in self._reconciled.history:
+                    _log_entry(entry)
+        rollout = state.rollout if self.has_file else None
+        plans = model_plans(self._stable(), rollout, state.history, self._started_at, time.time())
         for plan in plans:
             try:
                 self._policies.load(plan.spec.policy or DEFAULT_POLICY)
@@ -259,27 +245,28 @@ class Controller:
                 log.error("the model %s is placed by %s here: %s", plan.spec.name, DEFAULT_POLICY, error)
         await self._runner.configure(plans, set(state.drained))
         self._reconciled = state
-        if not state.rollout:
-            self._verdicts = {}
+        moving = rollout.moving if rollout else {}
+        self._verdicts = {name: verdict for name, verdict in self._verdicts.items() if name in moving}
 
     async def _advance_if_leader(self) -> None:
         """Every router publishes its canary metrics and judges the gates. Only the leader acts on the verdicts."""
         state = self._store.state
-        if not (state.rollout and self._from_file):
+        if not (state.rollout and self.has_file):
             return
         own = own_report(state.rollout, self._fleet, time.time())
         reports = await self._canary_reports.exchange(self._replicas.id, own)
         live = [router_id for router_id, report in reports.items() if time.time() - report.at < CANARY_LAPSE_S]
         self._leader = min(live, default=None)  # None if this router stalled, so that even its own report is old
         for model, verdict in self._judge(state.rollout, list(reports.values())):
-            if self._leader == self._replicas.id and verdict.action != "wait":
+            may_act = verdict.action == "roll_back" or not state.rollout.progress[model.name].paused
+            if self._leader == self._replicas.id and verdict.action != "wait" and may_act:
                 await self._store.change(partial(_act_on, judged=state, model=model, verdict=verdict))
                 return
 
     async def _roll_back_if_failing(self) -> None:
         """While Redis fails, no rollout advances. But each router rolls one back that fails on its own metrics."""
         state = self._store.state
-        if not (state.rollout and self._from_file):
+        if not (state.rollout and self.has_file):
             return
         for model, verdict in self._judge(state.rollout, [own_report(state.rollout, self._fleet, time.time())]):
             if verdict.action == "roll_back":
@@ -294,6 +281,11 @@ class Controller:
         return verdicts
 
 
+def latest_outcome(history: Sequence[Entry]) -> str:
+    entry = last_applied(history)
+    return entry.outcome if entry else "complete"
+
+
 def _log_entry(entry: Entry) -> None:
     level = logging.WARNING if entry.reason else logging.INFO
     outcome = entry.outcome.replace("_", " ")
@@ -305,5 +297,5 @@ def _act_on(state: State, judged: State, model: ModelSpec, verdict: Verdict) -> 
     if state is not judged:
         return state
     if verdict.action == "roll_back":
-        return states.roll_back(state, f"{model.name}: {verdict.message}", time.time())
-    return states.advance(state, model, time.time(), to_end=verdict.action == "finish")
+        return changes.stop(state, [model.name], f"{model.name}: {verdict.message}", time.time())
+    return changes.advance(state, model, time.time(), to_end=verdict.action == "finish")

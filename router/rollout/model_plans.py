@@ -10,21 +10,21 @@ from ..replication.revisions import Entry, Revision, Rollout
 def model_plans(
     stable: Revision, rollout: Rollout | None, history: Sequence[Entry], router_started_at: float, now: float
 ) -> list[ModelPlan]:
-    """During a rollout, the models of both revisions are served. Times are Unix times."""
-    pin_ends = _pin_ends(stable, history, router_started_at)
-    plans = {model.name: ModelPlan(model, transitions(None, model), pin_ends) for model in stable.models}
-    if rollout is None:
-        return list(plans.values())
-    pin_ends = _pin_ends(rollout.target, history, router_started_at)
-    for model in rollout.target.models:
-        plan = ModelPlan(model, transitions(stable.model(model.name), model), pin_ends)
-        if progress := rollout.progress.get(model.name):
+    """Times are Unix times."""
+    latest = rollout.target if rollout else stable
+    moving = rollout.moving if rollout else {}
+    pin_ends = _pin_ends(latest, history, router_started_at)
+    plans = []
+    for model in latest.models:
+        progress = moving.get(model.name)
+        plan = ModelPlan(model, transitions(stable.model(model.name) if progress else None, model), pin_ends)
+        if rollout and progress:
             plan.percent = rollout.percent(model)
-            plan.step = rollout.target.number, progress.step
+            plan.step = progress.revision or latest.number, progress.step
             # From the middle of a step, even running conversations move if the split needs them.
             plan.forcing_in_s = progress.since + rollout.rules(model).step_s / 2 - now
-        plans[model.name] = plan
-    return list(plans.values())
+        plans.append(plan)
+    return plans
 
 
 def _pin_ends(revision: Revision, history: Sequence[Entry], router_started_at: float) -> dict[str, float]:

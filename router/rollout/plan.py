@@ -1,30 +1,41 @@
 """The output of `warmroute plan`: what applying a fleet file would change, in words."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import asdict
 
+from worker.protocol.pins import NamedPin
+
 from ..config.declaration import Section
-from ..config.schema import ModelSpec, PoolSpec
+from ..config.schema import AdapterSpec, ModelSpec, PoolSpec
 from ..fleet.transitions import continues, pools_of, transitions
 from ..replication.revisions import Models
 
 
-def changes(old: Models, new: Models) -> list[str]:
+def describe_changes(old: Models, new: Models, *, with_steps: bool = True) -> list[str]:
+    """The models that would be dropped come first. Without `with_steps`, traffic moves in one."""
     before = {model.name: model for model in old}
-    lines = []
+    lines = [f"{name}: stop serving it" for name in dropped_models(old, new)]
     for model in new:
-        earlier = before.pop(model.name, None)
-        if earlier:
-            lines += [f"{model.name}: {line}" for line in _model_changes(earlier, model)]
+        if earlier := before.get(model.name):
+            label = f"{model.name}: " if model.name else ""
+            lines += [label + line for line in _model_changes(earlier, model, with_steps)]
         else:
             lines.append(f"{model.name}: add it, on {', '.join(_pool_words(pool) for pool in model.pools)}")
-    return lines + [f"{name}: stop serving it" for name in before]
+    return lines
 
 
-def _model_changes(old: ModelSpec, new: ModelSpec) -> list[str]:
-    lines = _setting_changes(old, new, "pools", "pins", "source", "revision", "chat_template")
+def dropped_models(old: Models, new: Models) -> list[str]:
+    kept = {model.name for model in new}
+    return [model.name for model in old if model.name not in kept]
+
+
+def _model_changes(old: ModelSpec, new: ModelSpec, with_steps: bool) -> list[str]:
+    lines = _setting_changes(old, new, "pools", "pins", "adapters", "source", "revision", "chat_template")
     lines += _pool_changes(old, new)
-    lines += _pin_changes(old, new)
-    if any(transition.role != "kept" for transition in transitions(old, new)):
+    lines += _named_changes("pin", old.pins, new.pins)
+    lines += _named_changes("adapter", old.adapters, new.adapters)
+    if with_steps and any(transition.role != "kept" for transition in transitions(old, new)):
         steps = ", ".join(f"{step:g}%" for step in new.rollout.steps)
         lines.append(f"move the traffic in steps of {steps}, each for {new.rollout.step_s:g} s or more")
     return lines
@@ -46,17 +57,19 @@ def _pool_changes(old: ModelSpec, new: ModelSpec) -> list[str]:
     return lines
 
 
-def _pin_changes(old: ModelSpec, new: ModelSpec) -> list[str]:
-    old_pins = {pin.name: pin for pin in old.pins}
-    new_pins = {pin.name: pin for pin in new.pins}
+def _named_changes(
+    kind: str, old: Sequence[NamedPin | AdapterSpec], new: Sequence[NamedPin | AdapterSpec]
+) -> list[str]:
+    before = {each.name: each for each in old}
+    after = {each.name: each for each in new}
     lines = []
-    for name in old_pins | new_pins:
-        if name not in old_pins:
-            lines.append(f"add pin {name}")
-        elif name not in new_pins:
-            lines.append(f"remove pin {name}")
-        elif old_pins[name] != new_pins[name]:
-            lines.append(f"change pin {name}")
+    for name in before | after:
+        if name not in before:
+            lines.append(f"add {kind} {name}")
+        elif name not in after:
+            lines.append(f"remove {kind} {name}")
+        elif before[name] != after[name]:
+            lines.append(f"change {kind} {name}")
     return lines
 
 
@@ -87,5 +100,6 @@ def _pool_words(pool: PoolSpec) -> str:
     if pool.dns:
         return f"pool {pool.name} ({pool.dns.name})"
     if pool.kubernetes:
-        return f"pool {pool.name} (service {pool.kubernetes.service})"
+        kind = "service" if pool.kubernetes.service else "InferencePool"
+        return f"pool {pool.name} ({kind} {pool.kubernetes.service or pool.kubernetes.inference_pool})"
     return f"pool {pool.name} (leases)"

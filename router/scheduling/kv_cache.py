@@ -51,6 +51,7 @@ class KvCacheState:
         self.coverage = Coverage.EXACT
         self.drift = Drift()
         self.usable = UsableHit(HitLimits())
+        self.evicted_blocks = 0  # that its feed has removed while this router followed it, resets aside
         self.checkpoints = 0  # how many of the index's hashes are not blocks
         # Tokens stored lately. The more there are for its size, the younger the blocks that a cache evicts.
         self.inflow = FadingSum(INFLOW_HALF_LIFE_S)
@@ -147,6 +148,7 @@ class KvCacheState:
             self.speculative.clear_presumed()
             self.drift.note_removal(None)
         elif change.gone:
+            self.evicted_blocks += len(change.gone) // HASH_BYTES
             self.drift.note_removal(self.index)
         return True
 

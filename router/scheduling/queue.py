@@ -270,7 +270,7 @@ class HoldQueue:
         usable = [
             candidate
             for candidate in decision.allowed
-            if candidate.worker.headroom.reported
+            if (candidate.worker.headroom.reported or candidate.worker.max_concurrent)
             and waited_s >= min(PREFIX_WAIT_S + candidate.own_s, candidate.cost_s - unqueued_s)
             and self._fits(entry, candidate, now_s)
         ]
@@ -300,12 +300,14 @@ class HoldQueue:
 
     def _fits(self, entry: QueueEntry, candidate: Candidate, now_s: float) -> bool:
         request, worker = candidate.match.request, candidate.worker
-        if not _may_hold(entry, candidate):
+        if not (_may_hold(entry, candidate) or worker.max_concurrent):
             return True
         if entry.due_s > self._reserved_s.get(worker, math.inf) or _yields_to_peer(entry, worker):
             return False
         if not self._fairness.allows(entry, worker):
             return False
+        if not _may_hold(entry, candidate):
+            return not worker.is_full
         return worker.has_room(request, self._placer.expected_output_tokens(request)) and worker.has_short_queue(now_s)
 
 

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from worker.protocol.feed import Count
+from worker.protocol.feed import MAX_COUNT, Count
 
 from .pause_clocks import PauseClocks, PauseReport
 from .peer_load import Share
+from .quotas import TokenQuotas
+from .request_pins import RequestPinReport, SharedRequestPins
 from .residents import ResidentReport, Residents
 from .warmings import WarmingReport, Warmings, WarmKey
 from .worker_view import WorkerView
@@ -16,6 +19,8 @@ from .worker_view import WorkerView
 REPLICAS_VERSION = 1
 HEARTBEAT_S = 1.0
 LAPSE_S = 3.5
+
+SpentTokens = Annotated[int, Meta(ge=-MAX_COUNT, le=MAX_COUNT)]
 
 
 class Paused(Struct, array_like=True, frozen=True):
@@ -38,6 +43,10 @@ class Report(Struct):
     residents: list[ResidentReport] | None = None  # changes since its last report; None from a router without admission
     pauses: list[PauseReport] = []
     paused: dict[str, Paused] = {}  # by worker id
+    spent: dict[str, SpentTokens] = {}  # by each tenant that has a quota, since its last report
+    quota_levels: dict[str, Count] = {}  # in a complete one: what each tenant's bucket lacks
+    request_pins: list[RequestPinReport] = []  # in a complete one: those that it keeps warm
+    unpinned: list[str] = []  # the request pins that an operator has removed there since its last report
 
 
 class Replicas:
@@ -49,6 +58,8 @@ class Replicas:
         self.warmings = Warmings(router_id, on_change)
         self.residents = Residents(on_change)
         self.pause_clocks = PauseClocks(on_change)
+        self.quotas = TokenQuotas(on_change)
+        self.request_pins = SharedRequestPins(on_change)
         # By router, and then by worker id. A router without admission has no entry.
         self.paused: dict[str, dict[str, Paused]] = {router_id: {}}
         self._on_change = on_change
@@ -122,7 +133,9 @@ class Replicas:
         warmed = self.warmings.take_reports(now_s)
         residents = self.residents.take_reports()
         pauses = self.pause_clocks.take_reports(now_s)
-        if not (complete or shares or warmed or residents or pauses):
+        spent = self.quotas.take_spent()
+        unpinned = self.request_pins.take_unpinned()
+        if not (complete or shares or warmed or residents or pauses or spent or unpinned):
             return None
         return Report(
             self.id,
@@ -133,6 +146,10 @@ class Replicas:
             residents=residents,
             pauses=pauses,
             paused=dict(self.paused[self.id]),
+            spent=spent,
+            quota_levels=self.quotas.levels(now_s) if complete else {},
+            request_pins=self.request_pins.reports(now_s) if complete else [],
+            unpinned=unpinned,
         )
 
     def apply(self, report: Report, now_s: float) -> None:
@@ -152,8 +169,11 @@ class Replicas:
             self.pause_clocks.apply(pause, now_s)
         for warmed in report.warmed:
             self.warmings.apply(report.router_id, warmed, now_s)
+        self.quotas.apply(report.spent, report.quota_levels, now_s)
+        self.request_pins.drop(report.unpinned)
         if report.complete:
             self.warmings.note_running_at(report.router_id, report.warming)
+            self.request_pins.of_peers[report.router_id] = report.request_pins
         for worker_id in self.workers if report.complete else report.shares:
             if worker := self.workers.get(worker_id):
                 worker.note_peer(report.router_id, report.shares.get(worker_id), now_s)
@@ -167,11 +187,13 @@ class Replicas:
         for router_id in [each for each, reported_s in self._reported_s.items() if now_s - reported_s > LAPSE_S]:
             del self._reported_s[router_id]
             self.paused.pop(router_id, None)
+            self.request_pins.of_peers.pop(router_id, None)
             self.warmings.note_running_at(router_id, [])
             for worker in self.workers.values():
                 worker.note_peer(router_id, None, now_s)
             self._note_index()
 
     def _note_index(self) -> None:
-        self.residents.is_shared = self.pause_clocks.is_shared = bool(self._reported_s)
+        for part in (self.residents, self.pause_clocks, self.quotas, self.request_pins):
+            part.is_shared = bool(self._reported_s)
         self.replica_index = sum(router_id < self.id for router_id in self._reported_s)

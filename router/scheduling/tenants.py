@@ -10,9 +10,9 @@ from msgspec import Struct
 from worker.protocol.errors import RequestError
 
 from ..config.access import Access, Proof, TenantSpec
+from .quotas import MAX_BUCKETS, OTHERS, TokenQuotas, limit_headers
+from .request import Priority
 
-OTHERS = "*"  # the entry that gives the limits of tenants that have none of their own
-MAX_BUCKETS = 65_536
 SALT_PREFIX = "tenant:"
 _PLAIN_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
@@ -23,6 +23,8 @@ class Caller(Struct, frozen=True):
     tenant: str  # empty where there are no tenants
     may_pin: bool
     isolated: bool = False
+    models: tuple[str, ...] | None = None  # those that it may use; None for all
+    max_priority: Priority = Priority.INTERACTIVE
 
     @property
     def digest(self) -> str:
@@ -49,7 +51,8 @@ ANYONE = Caller("", may_pin=True)
 class Tenants:
     """Counts each tenant's open requests, and refuses those over a limit. A router has one, for all its processes."""
 
-    def __init__(self) -> None:
+    def __init__(self, quotas: TokenQuotas | None = None) -> None:
+        self.quotas = quotas or TokenQuotas()
         self.running: Counter[str] = Counter()
         self._open_requests = 0
         self._buckets: OrderedDict[str, tuple[float, float]] = OrderedDict()  # requests left, and as of when
@@ -62,6 +65,7 @@ class Tenants:
         self.names = None if access.header else with_keys  # all that can call; None if a gateway may name any
         self._specs = {spec.name: spec for spec in access.tenants}
         self._max_requests = max_requests
+        self.quotas.configure({spec.name: spec.tokens_per_minute for spec in access.tenants})
 
     @property
     def keeps_several_apart(self) -> bool:
@@ -72,13 +76,25 @@ class Tenants:
         """The tenant, if only one can call."""
         return self.names[0] if self.names and len(self.names) == 1 else None
 
+    def is_listed(self, tenant: str) -> bool:
+        return tenant in self._specs
+
+    def limit_headers(self, tenant: str, now_s: float) -> dict[str, str]:
+        """What is left of the tenant's limits, for its client."""
+        headers = self.quotas.headers(tenant, now_s)
+        spec = self._specs.get(tenant) or self._specs.get(OTHERS)
+        if spec and spec.requests_per_s:
+            burst, left = self._bucket(tenant, spec.requests_per_s, spec.burst, now_s)
+            headers |= limit_headers("requests", burst, left, (burst - left) / spec.requests_per_s)
+        return headers
+
     def enter(self, tenant: str, now_s: float) -> None:
         """Raises RequestError for a request over a limit. After any other, the caller must `leave`."""
         if self._open_requests >= self._max_requests:
             raise too_many_requests(self._max_requests)
         if spec := self._specs.get(tenant) or self._specs.get(OTHERS):
             if spec.max_concurrent and self.running[tenant] >= spec.max_concurrent:
-                raise _over(f"this tenant is at its limit of {spec.max_concurrent} concurrent requests", 1)
+                raise self._over(tenant, f"at its limit of {spec.max_concurrent} concurrent requests", 1, now_s)
             self._take_from_bucket(tenant, spec, now_s)
         self.running[tenant] += 1
         self._open_requests += 1
@@ -93,14 +109,23 @@ class Tenants:
         rate = spec.requests_per_s
         if not rate:
             return
-        burst = max(1.0, spec.burst or rate)
-        left, at_s = self._buckets.pop(tenant, (burst, now_s))
-        left = min(burst, left + rate * (now_s - at_s))
+        _, left = self._bucket(tenant, rate, spec.burst, now_s)
+        self._buckets.pop(tenant, None)
         self._buckets[tenant] = (left - 1 if left >= 1 else left), now_s
         if len(self._buckets) > MAX_BUCKETS:
             self._buckets.popitem(last=False)
         if left < 1:
-            raise _over(f"this tenant is over its limit of {rate:g} requests a second", 1 / rate)
+            raise self._over(tenant, f"over its limit of {rate:g} requests a second", 1 / rate, now_s)
+
+    def _bucket(self, tenant: str, rate: float, given_burst: int | None, now_s: float) -> tuple[float, float]:
+        """Its size in requests, and how many are left."""
+        burst = max(1.0, given_burst or rate)
+        left, at_s = self._buckets.get(tenant, (burst, now_s))
+        return burst, min(burst, left + rate * (now_s - at_s))
+
+    def _over(self, tenant: str, words: str, wait_s: float, now_s: float) -> RequestError:
+        headers = {"Retry-After": str(math.ceil(wait_s))} | self.limit_headers(tenant, now_s)
+        return RequestError(f"this tenant is {words}", status=429, code="rate_limit_exceeded", headers=headers)
 
 
 def too_many_requests(limit: float) -> RequestError:
@@ -110,8 +135,3 @@ def too_many_requests(limit: float) -> RequestError:
 
 def _digest(text: str) -> str:
     return blake2b(text.encode(errors="surrogatepass"), digest_size=12).hexdigest()
-
-
-def _over(message: str, wait_s: float) -> RequestError:
-    headers = {"Retry-After": str(math.ceil(wait_s))}
-    return RequestError(message, status=429, code="rate_limit_exceeded", headers=headers)

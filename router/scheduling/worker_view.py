@@ -76,6 +76,7 @@ class WorkerView:
         self.obeys_salt: dict[str, bool] = {}  # by path, where it has been checked
         self.ejected: str | None = None  # why its breaker is open
         self.busy: str | None = None  # how it turns requests away, once that has lasted
+        self.max_concurrent: int | None = None  # the operator's limit on its requests, from every sender
         self.reported = Load()
         self.headroom = Headroom()
         self.kv_in_use = KvInUse()  # of every sender
@@ -96,6 +97,10 @@ class WorkerView:
         self._head_started_s = 0.0
         self._peaks = [0, 0]  # the most requests that routers had here, in this period and the one before
         self._period_s = 0.0
+
+    @property
+    def is_full(self) -> bool:
+        return self.max_concurrent is not None and self.requests >= self.max_concurrent
 
     def rank(self, key: int) -> int:
         """Rendezvous hashing: each key orders the workers, alike on every router and whoever joins or leaves."""
@@ -144,7 +149,9 @@ class WorkerView:
         return cached_tokens
 
     def has_room(self, request: TokenizedRequest, output_tokens: int) -> bool:
-        """Whether the request's KV fits now. It always does on an idle worker, or one of unknown size."""
+        """Whether the request fits now. Its KV always does on an idle worker, or one of unknown size."""
+        if self.is_full:
+            return False
         if not self.kv_cache.capacity_tokens or not self.requests:
             return True
         usable_tokens = self.kv_cache.capacity_tokens - self.reported.pinned_tokens

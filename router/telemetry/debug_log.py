@@ -1,4 +1,4 @@
-"""The access log: one line at the debug level for each finished request."""
+"""One line at the debug level for each finished request."""
 
 import logging
 

@@ -8,11 +8,13 @@ from typing import Literal
 
 from msgspec import Struct
 
+from worker.protocol.errors import RequestError
 from worker.protocol.stream_events import Usage
 
 from ..scheduling.cost import Candidate
 from ..scheduling.placer import Decision, Placer
 from ..scheduling.policies import BASELINE_POLICIES
+from ..scheduling.request import Priority
 from .divergence import Divergence, Divergences
 from .miss_attribution import Breakdown, MissAttribution, Prediction, break_down
 from .trace_context import TraceContext
@@ -81,6 +83,15 @@ class Placement(Struct):
     skips_cache: bool = False
 
 
+class Charge(Struct, frozen=True):
+    """The tokens that a request is counted for."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    estimated: bool = False  # some are the router's own count, since the engine gave none
+
+
 class Record(Struct):
     """What is kept of one request: times, counts and its placement, and nothing of its prompt."""
 
@@ -105,6 +116,10 @@ class Record(Struct):
     duration_s: float | None = None
     output_tokens: int | None = None
     breakdown: Breakdown | None = None
+    known_model: str | None = None  # `model`, if the fleet serves it, or else what serves a request without one
+    priority: Priority = Priority.STANDARD
+    rate_limited: bool = False  # refused for one of its tenant's limits
+    charge: Charge = Charge()
 
 
 class RequestLog:
@@ -125,6 +140,7 @@ class RequestLog:
         self.outcomes: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
         self.sessions_over_policy: Counter[str] = Counter()  # requests that a session placed, by baseline policy
+        self.unqueued_priorities = 0  # requests with a priority, sent to a worker for which nothing is ever held
         self.retries = 0
         self.resumed = 0
         self.own_faults = 0
@@ -142,6 +158,14 @@ class RequestLog:
         if len(self.recent) > KEPT_REQUESTS:
             self.recent.popitem(last=False)
 
+    def find(self, request_id: str) -> Record:
+        """A reply's own `id` works too. Raises RequestError."""
+        bare_id = request_id.removeprefix("chatcmpl-").removeprefix("cmpl-")
+        record = self.recent.get(request_id) or self.recent.get(bare_id)
+        if record is None:
+            raise RequestError(f"no recent request on this router has the id {request_id!r}", status=404)
+        return record
+
     def describe(self, decision: Decision, *, remember: bool = False, every_worker: bool = False) -> Placement:
         """Turns a decision into plain data. With `remember`, later prompts are compared with this one."""
         candidates = decision.candidates
@@ -150,6 +174,9 @@ class RequestLog:
             cheapest = sorted(candidates, key=lambda candidate: candidate.cost_s)[:KEPT_CANDIDATES]
             distinct = {id(candidate): candidate for candidate in (decision.chosen, best, *cheapest)}
             candidates = list(distinct.values())[:KEPT_CANDIDATES]
+        worker, traits = decision.chosen.worker, decision.chosen.match.request.traits
+        if remember and traits.priority != Priority.STANDARD:
+            self.unqueued_priorities += not (worker.kv_cache.capacity_tokens or worker.max_concurrent)
         compare = self.divergences.record if remember else self.divergences.inspect
         divergence = None
         if self._compares_prompts:

@@ -16,6 +16,7 @@ from router.replication.peers import Peers
 from router.replication.pin_store import PinStore
 from router.replication.revision_store import RolloutStore
 from router.rollout.controller import Controller
+from router.rollout.operations import Operations
 from router.scheduling.index import ON_DEVICE, ON_HOST
 from router.scheduling.placer import Placer
 from router.scheduling.replicas import Replicas
@@ -118,6 +119,7 @@ class Router:
             self.controller = Controller(
                 runner, self.store, self.placer.replicas, self._models, "file", PolicyLoader(), CanaryReports(self.link)
             )
+            self.operations = Operations(self.controller, self.fleet)
             await self.controller.start()
             peers = Peers(self.placer, self.leases, self._load_changed, lambda: None)
             self.tasks.create_task(self.leases.run(runner.follow_leases))

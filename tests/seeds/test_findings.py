@@ -9,8 +9,9 @@ from router.fleet.pools import Pools
 from router.replication.canary_reports import CanaryReports
 from router.replication.pin_store import PinStore
 from router.replication.revision_store import RolloutStore
-from router.replication.revisions import State, start
+from router.replication.revisions import State
 from router.replication.state_file import FleetPin
+from router.rollout.changes import start
 from router.rollout.controller import Controller
 from router.scheduling.placer import Placer
 from tests.seeds.actors import unwarmed_runner

@@ -103,7 +103,7 @@ class World:
             assert time.monotonic() < until_s, f"{HEALING_S} s after the last fault, {wrong}"
             for router in self.routers.values():
                 for name in router.store.state.drained:
-                    router.start(lambda router, name=name: router.controller.drain(name, False))
+                    router.start(lambda router, name=name: router.operations.drain(name, False))
             if any(router.store.state.rollout for router in self.routers.values()):
                 self._send_request()
             await self._tick()
@@ -155,9 +155,9 @@ class World:
         rng = self.rng
         pin = FleetPin(NamedPin(rng.choice("ab"), prompt="text"), rng.random())
         calls = {
-            "apply": lambda router: router.controller.apply(rng.choice([GREEN, GREEN, BLUE])),
-            "roll_back": lambda router: router.controller.roll_back(),
-            "drain": lambda router: router.controller.drain(rng.choice(WORKERS), True),
+            "apply": lambda router: router.operations.apply(rng.choice([GREEN, GREEN, BLUE]), None),
+            "roll_back": lambda router: router.operations.roll_back(rng.choice([None, None, 1]), None, False),
+            "drain": lambda router: router.operations.drain(rng.choice(WORKERS), True),
             "pin": lambda router: router.pins.put(pin) if rng.random() < 0.7 else router.pins.delete(pin.pin.name),
         }
         self._any_router(calls[order])

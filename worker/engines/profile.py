@@ -21,6 +21,14 @@ class LaunchFlags(Struct, frozen=True, kw_only=True):
     metrics: str
 
 
+class AdapterRoutes(Struct, frozen=True):
+    """Where an engine loads and unloads LoRA adapters. Both take `lora_name`, and the first `lora_path`."""
+
+    load_path: str
+    unload_path: str
+    needs: str  # how to start the engine so that it has them
+
+
 class EngineProfile(Struct, frozen=True, kw_only=True, eq=False):
     """All that the router and the sidecar need to know of one kind of engine: rendering, routes, cache and quirks."""
 
@@ -33,6 +41,7 @@ class EngineProfile(Struct, frozen=True, kw_only=True, eq=False):
     default_url: str | None = None
     flags: LaunchFlags | None = None
     cache: CacheRules | None = None  # for a sidecar; None if no sidecar can follow this engine
+    adapters: AdapterRoutes | None = None
     publishes_feed: bool = False  # by itself, with no sidecar
     holds_pins: bool = False  # otherwise a pinned prefix is kept cached by sending it again
     counts_in_header: bool = False  # so a stream gives its cached tokens without `include_usage`

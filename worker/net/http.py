@@ -32,6 +32,7 @@ CACHED_TOKENS = "x-warmroute-cached-tokens"
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
+_BARE_IPV6 = re.compile(r"^(https?://)((?:[0-9a-fA-F]*:){2,7}[0-9a-fA-F]+)(:[0-9]{4,5})$")
 _USABLE_ID = re.compile(r"[!-~]{1,128}")
 # Where the JSON starts, by encoding. The router edits bodies as bytes, so it can take only these.
 _JSON_START = {"utf-8": 0, "utf-8-sig": len(codecs.BOM_UTF8)}
@@ -149,6 +150,11 @@ def normalize_url(text: str) -> str:
     except ValueError:
         pass
     raise SetupError(f"{text.rpartition('@')[2]!r} is not a server's URL; write it like http://127.0.0.1:8000")
+
+
+def advertised_url(text: str) -> str:
+    """It may lack the brackets of an IPv6 address, since a manifest writes `http://$(POD_IP):8000` for either kind."""
+    return normalize_url(_BARE_IPV6.sub(r"\1[\2]\3", text))
 
 
 def base_url(sock: socket.socket, tls: object = None) -> str:

@@ -10,6 +10,9 @@ from msgspec import Meta, Struct
 from .errors import RequestError
 
 MAX_NAME_CHARS = 128
+REQUEST_PIN_PREFIX = "request:"  # before the hash of the last block, in the name of a pin that a request has made
+DEFAULT_PIN_TTL_S = 3600.0
+MAX_PIN_TTL_S = 86_400.0
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PREFIX_FIELDS = ("messages", "prompt", "tools", "chat_template_kwargs", "cache_salt")
 # The name under which a router puts its pin on a worker.
@@ -51,6 +54,11 @@ class PinReport(Struct):
     expires_in_s: float | None
 
 
+def request_pin_ttl_s(asked_s: float | None) -> float:
+    """How long a request's pin lasts without use. 0 asks for the longest."""
+    return DEFAULT_PIN_TTL_S if asked_s is None else min(asked_s or MAX_PIN_TTL_S, MAX_PIN_TTL_S)
+
+
 def parse_pin(body: object) -> NamedPin:
     """Validates a decoded JSON or YAML pin. Raises RequestError."""
     if isinstance(body, dict):
@@ -78,7 +86,7 @@ def _check_name(name: str) -> None:
     is_printable = name.replace("\u200d", "").isprintable()  # U+200D joins the parts of an emoji
     if not (0 < len(name) <= MAX_NAME_CHARS and is_printable and name.strip(". ")):
         raise RequestError(f"a pin's name must be 1 to {MAX_NAME_CHARS} printable characters", param="name")
-    if name.startswith("request:"):
+    if name.startswith(REQUEST_PIN_PREFIX):
         raise RequestError("names that start with `request:` are kept for pins made by `pin_prefix`", param="name")
 
 

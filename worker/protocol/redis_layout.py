@@ -29,6 +29,7 @@ class FleetKeys:
         self.witnesses = f"{prefix}:{{routers}}:witnesses"  # hash: each replica's canary metrics
         self.load = f"{prefix}:{{routers}}:load"  # stream
         self.sessions = f"{prefix}:{{routers}}:sessions"  # stream
+        self.usage = f"{prefix}:{{routers}}:usage"  # hash; with `:<writer>` after it, one router's last batch
 
     def feed(self, name: str) -> "FeedKeys":
         return FeedKeys(f"{self.prefix}:{{{name}}}")

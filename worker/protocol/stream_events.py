@@ -15,6 +15,8 @@ DONE = b"[DONE]"  # the data of the last event of an OpenAI stream
 USAGE_MARK = b'_tokens"'  # an event without these bytes has no token counts, and need not be parsed
 EVENT_ENDS = (b"\n\n", b"\n\r\n")
 
+TAIL_BYTES = 4096
+_USAGE_MEMBER = re.compile(rb'(?<!\\)"usage": ?\{(?:[^{}]|\{[^{}]*\})*\}')
 _DATA = b"data:"
 _NAME = b"event:"
 _EVENT = re.compile(rb"[\r\n]+|.+?(?:\n\r?\n|\Z)", re.DOTALL)
@@ -73,6 +75,21 @@ def _count(parent: Mapping[str, Any], *names: str) -> int | None:
         if type(value) is int and 0 <= value < 1 << 40:
             return value
     return None
+
+
+class ReplyTail:
+    """The end of a JSON reply that is too large to keep, such as a batch of embeddings. Its usage is there."""
+
+    def __init__(self) -> None:
+        self._tail = b""
+
+    def note(self, chunk: bytes) -> bytes:
+        self._tail = (self._tail + chunk[-TAIL_BYTES:])[-TAIL_BYTES:]
+        return chunk
+
+    def read_usage(self, usage: Usage) -> None:
+        for found in _USAGE_MEMBER.findall(self._tail)[-1:]:
+            usage.read(b"{" + found + b"}")
 
 
 class EventCutter:

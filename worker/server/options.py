@@ -10,9 +10,8 @@ from msgspec import Meta, Struct
 from ..cache.pins import PinSpec
 from ..engine.plan import Sampling
 from ..protocol.errors import RequestError
+from ..protocol.pins import request_pin_ttl_s
 
-DEFAULT_PIN_TTL_S = 3600.0
-MAX_PIN_TTL_S = 86_400.0
 _CHOICE_SEED_STRIDE = 0xD1B54A32D192ED03  # far from 1, so that the choices of neighbouring seeds differ
 
 Count = Annotated[int, Meta(ge=1)]
@@ -106,9 +105,7 @@ class Options(Struct, dict=True):
         if not self.pin_prefix:
             return None
         tokens = prompt_tokens if self.pin_prefix is True else min(self.pin_prefix, prompt_tokens)
-        if self.pin_ttl_s is None:
-            return PinSpec(tokens, ttl_s=DEFAULT_PIN_TTL_S)
-        return PinSpec(tokens, ttl_s=min(self.pin_ttl_s or MAX_PIN_TTL_S, MAX_PIN_TTL_S))
+        return PinSpec(tokens, ttl_s=request_pin_ttl_s(self.pin_ttl_s))
 
 
 def parse_options(body: dict[str, Any]) -> Options:

@@ -12,11 +12,20 @@ and the sidecar binds. Each data-parallel rank adds one to both ports.
 {{- end -}}
 {{- end -}}
 
+{{/* Takes (list ENGINE FLAG). An engine uses one GPU unless it is told how to divide the model. */}}
+{{- define "warmroute.tensorParallel" -}}
+{{- $engine := first . -}}
+{{- $told := regexMatch "\"(--(tensor|pipeline|data)[-_]parallel[-_]size|--?(tp|pp|dp)([-_]size)?|--config)[=\"]" (toJson $engine.args) -}}
+{{- if and (gt (int $engine.gpus) 1) (not $told) }}
+  - {{ last . }}={{ int $engine.gpus }}
+{{- end -}}
+{{- end -}}
+
 {{- define "warmroute.command.vllm" -}}
 {{- $ := first . -}}
 command: [vllm, serve]
 args:
-  - {{ quote $.Values.model.source }}
+  - {{ quote (last .).model.source }}
   - --port=8000
   {{- include "warmroute.blockSize" (list (last .) "--block-size" "auto") }}
   - --enable-prefix-caching
@@ -24,19 +33,27 @@ args:
   - --shutdown-timeout={{ int $.Values.drainSeconds }}
   - --kv-events-config
   - '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://127.0.0.1:5557","replay_endpoint":"tcp://127.0.0.1:5857"}'
+  {{- include "warmroute.tensorParallel" (list (last .) "--tensor-parallel-size") }}
+  {{- if (last .).model.settings.adapters }}
+  - --enable-lora
+  {{- end }}
 {{- end -}}
 
 {{- define "warmroute.command.sglang" -}}
 {{- $ := first . -}}
 command: [python3, -m, sglang.launch_server]
 args:
-  - {{ printf "--model-path=%s" $.Values.model.source | quote }}
+  - {{ printf "--model-path=%s" (last .).model.source | quote }}
   - --port=8000
   {{- include "warmroute.blockSize" (list (last .) "--page-size" "64") }}
   - --enable-cache-report
   - --enable-metrics
   - --kv-events-config
   - '{"publisher":"zmq","endpoint":"tcp://127.0.0.1:5557","replay_endpoint":"tcp://127.0.0.1:5857"}'
+  {{- include "warmroute.tensorParallel" (list (last .) "--tp-size") }}
+  {{- if (last .).model.settings.adapters }}
+  - --enable-lora
+  {{- end }}
   {{- if $.Values.secrets.engineApiKey }}
   - --api-key=$(ENGINE_API_KEY)
   {{- end }}
@@ -44,12 +61,12 @@ args:
 
 {{- define "warmroute.command.worker" -}}
 {{- $ := first . -}}
-{{- if $.Values.model.revision -}}
+{{- if (last .).model.revision -}}
 {{- fail "warmroute's worker takes no model.revision" -}}
 {{- end -}}
 args:
   - worker
-  - {{ printf "--model=%s" $.Values.model.source | quote }}
+  - {{ printf "--model=%s" (last .).model.source | quote }}
   - --port=8000
   {{- include "warmroute.blockSize" (list (last .) "--block-size" "64") }}
   - --drain-s={{ int $.Values.drainSeconds }}
@@ -79,13 +96,15 @@ args:
 {{- $confined := include "warmroute.confined" $ | fromYaml -}}
 {{- /* Stock engines compile kernels into their own installations. */ -}}
 {{- $_ := set $confined "readOnlyRootFilesystem" (eq $engine.kind "worker") -}}
+{{- /* vLLM's image supports a user other than root only in group 0. */ -}}
+{{- if eq $engine.kind "vllm" }}{{ $_ := set $confined "runAsGroup" 0 }}{{ end -}}
 name: engine
 image: {{ required "set `engine.image`: an image of vLLM or SGLang, or your build of deploy/docker/worker.Dockerfile" $engine.image | quote }}
 imagePullPolicy: {{ $.Values.imagePullPolicy }}
 {{ include (printf "warmroute.command.%s" $engine.kind) . }}
   - "--host={{ include "warmroute.anyHost" $ }}"
-  - {{ printf "--served-model-name=%s" $.Values.model.name | quote }}
-  {{- with $.Values.model.revision }}
+  - {{ printf "--served-model-name=%s" (last .).model.name | quote }}
+  {{- with (last .).model.revision }}
   - {{ printf "--revision=%s" . | quote }}
   {{- end }}
   {{- range $engine.args }}
@@ -96,6 +115,8 @@ env:
   {{- include "warmroute.modelEnv" $ | nindent 2 }}
   {{- if eq $engine.kind "worker" }}
   {{- include "warmroute.publisherEnv" $ | nindent 2 }}
+  {{- else if and (eq $engine.kind "vllm") $engine.model.settings.adapters }}
+  - {name: VLLM_ALLOW_RUNTIME_LORA_UPDATING, value: "1"}
   {{- else if eq $engine.kind "sglang" }}
   - {name: SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION, value: "0"}  # or each probe generates a token
   {{- end }}
@@ -129,6 +150,7 @@ volumeMounts:
   {{- include "warmroute.secretsMount" $ | nindent 2 }}
   {{- end }}
   {{- include "warmroute.modelMounts" $ | nindent 2 }}
+  {{- with $engine.volumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end -}}
 
 {{/*
@@ -150,8 +172,8 @@ args:
   - "--host={{ include "warmroute.anyHost" $ }}"
   - --port=8001
   - --state-dir=/state
-  - {{ printf "--model=%s" $.Values.model.source | quote }}
-  {{- with $.Values.model.revision }}
+  - {{ printf "--model=%s" (last .).model.source | quote }}
+  {{- with (last .).model.revision }}
   - {{ printf "--revision=%s" . | quote }}
   {{- end }}
   {{- range $.Values.sidecar.args }}
@@ -179,4 +201,5 @@ volumeMounts:
   - {name: sidecar-state, mountPath: /state}
   {{- include "warmroute.secretsMount" $ | nindent 2 }}
   {{- include "warmroute.modelMounts" $ | nindent 2 }}
+  {{- with $.Values.sidecar.volumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end -}}

@@ -98,3 +98,13 @@ projected:
 - {{ merge (dict "name" "warmroute-models") . | toJson }}
 {{- end -}}
 {{- end -}}
+
+{{/* Takes (list MOUNTS VOLUMES WHERE). */}}
+{{- define "warmroute.checkMounts" -}}
+{{- $where := last . -}}
+{{- $volumes := list -}}
+{{- range index . 1 }}{{ $volumes = append $volumes .name }}{{ end -}}
+{{- range first . -}}
+{{- if not (has .name $volumes) }}{{ fail (printf "a volumeMount names %s, which is not in %s" .name $where) }}{{ end -}}
+{{- end -}}
+{{- end -}}

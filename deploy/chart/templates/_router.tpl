@@ -1,4 +1,4 @@
-{{/* The router's container, without its probes. Takes (list $ HOST SHUTDOWN_DELAY_SECONDS). */}}
+{{/* The router's container, without its probes. Takes (list $ HOST SHUTDOWN_DELAY_SECONDS FLAG...). */}}
 {{- define "warmroute.router" -}}
 {{- $ := first . -}}
 name: router
@@ -7,9 +7,9 @@ args:
   - router
   - --config=/etc/warmroute/fleet.yaml
   - "--host={{ index . 1 }}"
-  - --shutdown-delay-s={{ last . | int }}
+  - --shutdown-delay-s={{ index . 2 | int }}
   - --drain-s={{ int $.Values.drainSeconds }}
-  {{- range $.Values.router.args }}
+  {{- range concat (slice . 3) $.Values.router.args }}
   - {{ quote . }}
   {{- end }}
 env:
@@ -32,6 +32,7 @@ volumeMounts:
   - {name: warmroute-state, mountPath: /state}
   - {name: warmroute-account, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
   {{- include "warmroute.modelMounts" $ | nindent 2 }}
+  {{- with $.Values.router.volumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end -}}
 
 {{/* The account's token is mounted by name, so that an application beside the router does not get it. */}}
@@ -50,6 +51,7 @@ volumeMounts:
       - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
       - downwardAPI: {items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]}
 {{ include "warmroute.modelVolumes" (list . dict) }}
+{{- with .Values.router.volumes }}{{ toYaml . | nindent 0 }}{{ end }}
 {{- end -}}
 
 {{/* A gateway that is given a certificate serves its admin port under TLS too. */}}

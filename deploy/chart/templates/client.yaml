@@ -15,7 +15,7 @@ spec:
     matchLabels: {{- include "warmroute.selector" (list . "client") | nindent 6 }}
   template:
     metadata:
-      labels: {{ merge (include "warmroute.labels" (list . "client") | fromYaml) $client.podLabels | toJson }}
+      labels: {{- include "warmroute.podLabels" (list . (include "warmroute.labels" (list . "client") | fromYaml) $client.podLabels) | nindent 8 }}
       annotations: {{ toJson $client.podAnnotations }}
     spec:
       {{- include "warmroute.pod" (list . $client.pod dict) | nindent 6 }}

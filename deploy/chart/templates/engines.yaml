@@ -23,7 +23,7 @@ spec:
   template:
     metadata:
       # Without the chart's version, which alone is no reason to empty every cache.
-      labels: {{ toJson $selector }}
+      labels: {{- include "warmroute.podLabels" (list $ $selector $engine.podLabels) | nindent 8 }}
       annotations: {{ toJson $engine.podAnnotations }}
     spec:
       {{- include "warmroute.pod" (list $ $engine.pod $defaults) | nindent 6 }}
@@ -40,6 +40,7 @@ spec:
         {{- if $stock }}
         - {name: sidecar-state, emptyDir: {}}
         {{- end }}
+        {{- with $engine.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
 ---
 # Routers read its EndpointSlices, and call the pods themselves.
 apiVersion: v1

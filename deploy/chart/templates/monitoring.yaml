@@ -1,3 +1,16 @@
+{{- if (.Values.prometheusRule).enabled }}
+{{- if not .Values.gateway.enabled }}{{ fail "prometheusRule watches the gateway's metrics: set gateway.enabled" }}{{ end }}
+{{- $metadata := include "warmroute.metadata" (list . "" "admin") | fromYaml }}
+{{- /* Each metric is kept to this release, so that two releases do not raise each other's alerts. */}}
+{{- $own := printf "${1}{namespace=%q,service=\"%s-admin\"}" .Release.Namespace (include "warmroute.name" .) }}
+{{- $rules := .Files.Get "alerts.yaml" | fromYaml }}
+{{- range $rules.groups }}{{ range .rules }}{{ $_ := set . "expr" (regexReplaceAll "(warmroute_\\w+)" .expr $own) }}{{ end }}{{ end }}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata: {{ merge $metadata (dict "labels" (.Values.prometheusRule.labels | default dict)) | toJson }}
+spec: {{ toJson $rules }}
+---
+{{- end }}
 {{- if .Values.serviceMonitor.enabled }}
 {{- if and .Values.networkPolicy.enabled (not .Values.networkPolicy.monitors) }}
 {{- fail "the network policy would block every scrape: name Prometheus in networkPolicy.monitors" }}

@@ -17,6 +17,9 @@ spec:
     {{- with $policy.clients }}
     - {from: {{ toJson . }}, ports: [{port: 30000}]}
     {{- end }}
+    {{- with (.Values.gateway.picker).proxies }}
+    - {from: {{ toJson . }}, ports: [{port: 9002}]}
+    {{- end }}
     {{- with $policy.monitors }}
     - {from: {{ toJson . }}, ports: [{port: 29000}]}
     {{- end }}
@@ -32,6 +35,9 @@ spec:
   ingress:
     - from: {{ concat (list $pods.gateway $pods.client) $policy.monitors | toJson }}
       ports: [{port: 8000}, {port: 8001}]
+    {{- with (.Values.gateway.picker).proxies }}
+    - {from: {{ toJson . }}, ports: [{port: 8000}]}
+    {{- end }}
 {{- end }}
 {{- if not .Values.secrets.redisUrl }}
 ---

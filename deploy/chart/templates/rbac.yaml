@@ -1,6 +1,6 @@
 apiVersion: v1
 kind: ServiceAccount
-metadata: {{- include "warmroute.metadata" (list . "" "router") | nindent 2 }}
+metadata: {{- include "warmroute.metadata" (list . "" "router" (.Values.serviceAccount).annotations) | nindent 2 }}
 automountServiceAccountToken: false
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -10,6 +10,14 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
+  {{- if contains "inferencePool:" (include "warmroute.models" .) }}
+  - apiGroups: [inference.networking.k8s.io]
+    resources: [inferencepools]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -24,7 +24,7 @@ spec:
     matchLabels: {{- include "warmroute.selector" (list . "redis") | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "warmroute.selector" (list . "redis") | nindent 8 }}
+      labels: {{- include "warmroute.podLabels" (list . (include "warmroute.selector" (list . "redis") | fromYaml) dict) | nindent 8 }}
     spec:
       {{- include "warmroute.pod" (list . .Values.redis.pod dict) | nindent 6 }}
       containers:

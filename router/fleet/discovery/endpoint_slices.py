@@ -19,6 +19,7 @@ class Metadata(Struct, frozen=True, rename="camel"):
     name: str = ""
     uid: str = ""
     resource_version: str = ""
+    deletion_timestamp: str | None = None
 
 
 class Conditions(Struct):

@@ -33,6 +33,9 @@ class SimulatedRouter:
     def route(self, model: str | None) -> None:
         return None
 
+    def known_name(self, model: str | None) -> None:
+        return None
+
     def is_unready(self, worker_id: str) -> bool:
         return False
 

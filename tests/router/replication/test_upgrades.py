@@ -10,8 +10,9 @@ from redis.exceptions import RedisError
 from router.replication.canary_reports import CanaryReport, CanaryReports
 from router.replication.pin_store import PinStore
 from router.replication.revision_store import RolloutStore
-from router.replication.revisions import State, start
+from router.replication.revisions import State
 from router.replication.state_file import FleetPin
+from router.rollout.changes import start
 from tests.support.publishing import Publisher, agrees, writing
 from tests.support.rollouts import models
 from tests.support.stand_in import live_router, until

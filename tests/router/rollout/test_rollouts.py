@@ -79,7 +79,7 @@ async def test_a_failing_pool_is_rolled_back_and_a_good_one_takes_over_with_no_f
         await apply(router, pool("green", green))
         await reaches(router, state="complete", revision=3)
         assert await states(router) == {green.id: "ready"}
-        await router.admin("/rollout/rollback", {"now": True})
+        await router.admin("/rollout/rollback", {"to": None})
         await reaches(router, state="complete", revision=4)
         assert await states(router) == {blue.id: "ready"}
     assert set(statuses) == {(router.url, 200)}
@@ -95,7 +95,7 @@ async def test_without_traffic_it_waits_and_a_second_apply_is_refused_on_any_rou
     await until(lambda: redis.client.exists(FleetKeys().rollout))
     late = await router_of(models(pool("blue", blue)), redis_url=redis.url)
     await reaches(late, target=2, percent=25)
-    await late.admin("/rollout/rollback", {"now": True})
+    await late.admin("/rollout/rollback", {"to": None})
     await reaches(routers[0], state="rolled_back", revision=1)
 
 

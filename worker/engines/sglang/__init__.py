@@ -1,7 +1,7 @@
 """Stock SGLang."""
 
 from ...rendering.chat import MESSAGES
-from ..profile import EngineProfile, LaunchFlags
+from ..profile import AdapterRoutes, EngineProfile, LaunchFlags
 from .cache import CACHE_RULES
 from .chat import CHAT_RULES
 from .requests import skips_cache, tokenize_body
@@ -20,6 +20,9 @@ SGLANG = EngineProfile(
     omits_zero_count=True,
     skips_cache=skips_cache,
     tokenize_body=tokenize_body,
+    adapters=AdapterRoutes(
+        "/load_lora_adapter", "/unload_lora_adapter", "--enable-lora, --max-lora-rank and --lora-target-modules"
+    ),
     flags=LaunchFlags(
         caching="no --disable-radix-cache",
         block_size="--page-size",

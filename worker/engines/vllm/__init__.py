@@ -1,7 +1,7 @@
 """Stock vLLM."""
 
 from ...rendering.chat import MESSAGES
-from ..profile import EngineProfile, LaunchFlags
+from ..profile import AdapterRoutes, EngineProfile, LaunchFlags
 from .cache import CACHE_RULES
 from .chat import CHAT_RULES
 from .requests import skips_cache, tokenize_body
@@ -18,6 +18,9 @@ VLLM = EngineProfile(
     default_url="http://127.0.0.1:8000",
     skips_cache=skips_cache,
     tokenize_body=tokenize_body,
+    adapters=AdapterRoutes(
+        "/v1/load_lora_adapter", "/v1/unload_lora_adapter", "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+    ),
     flags=LaunchFlags(
         caching="--enable-prefix-caching",
         block_size="--block-size",

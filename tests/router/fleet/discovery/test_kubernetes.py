@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from router.config.schema import KubernetesSource
-from router.fleet.discovery import kubernetes
+from router.fleet.discovery import kubernetes, kubernetes_watch
 from tests.support.mock_kubernetes import MockKubernetes, Reports, endpoint, make_certificate
 from tests.support.processes import free_port
 
@@ -21,8 +21,8 @@ def account(tmp_path, monkeypatch):
     """An empty service-account folder and no cluster, wherever the tests run."""
     monkeypatch.setenv("WARMROUTE_SERVICE_ACCOUNT_DIR", str(tmp_path))
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
-    monkeypatch.setattr(kubernetes, "MIN_BACKOFF_S", 0.01)
-    monkeypatch.setattr(kubernetes, "MAX_BACKOFF_S", 0.05)
+    monkeypatch.setattr(kubernetes_watch, "MIN_BACKOFF_S", 0.01)
+    monkeypatch.setattr(kubernetes_watch, "MAX_BACKOFF_S", 0.05)
     return tmp_path
 
 
@@ -70,8 +70,8 @@ async def test_it_follows_a_pod_through_its_life(api, watch):
 
 @pytest.mark.parametrize("fault", ["cut", "end", "freeze", b"not json\n", b'{"type": "ADDED", "object": 3}\n'])
 async def test_a_pod_that_went_while_the_watch_was_broken_is_removed(api, watch, monkeypatch, fault):
-    monkeypatch.setattr(kubernetes, "WATCH_S", 1 if fault == "freeze" else 30)
-    monkeypatch.setattr(kubernetes, "WATCH_GRACE_S", 0.1)
+    monkeypatch.setattr(kubernetes_watch, "WATCH_S", 1 if fault == "freeze" else 30)
+    monkeypatch.setattr(kubernetes_watch, "WATCH_GRACE_S", 0.1)
     reports = watch()
     await reports.until(lambda: api.watching)
     api.send(fault)
@@ -87,7 +87,7 @@ async def test_a_pod_that_went_while_the_watch_was_broken_is_removed(api, watch,
 
 @pytest.mark.parametrize("in_stream", [True, False])
 async def test_it_lists_again_on_410(api, watch, monkeypatch, in_stream):
-    monkeypatch.setattr(kubernetes, "WATCH_S", 0.2)
+    monkeypatch.setattr(kubernetes_watch, "WATCH_S", 0.2)
     api.gone_in_stream = in_stream
     reports = watch()
     await reports.until(lambda: api.watching)
@@ -100,7 +100,7 @@ async def test_it_lists_again_on_410(api, watch, monkeypatch, in_stream):
 
 
 async def test_a_watch_that_ran_its_time_resumes_from_the_bookmark_with_the_new_token(api, watch, account, monkeypatch):
-    monkeypatch.setattr(kubernetes, "WATCH_S", 0.4)
+    monkeypatch.setattr(kubernetes_watch, "WATCH_S", 0.4)
     api.token = "first"
     (account / "token").write_text("first\n")
     reports = watch()
@@ -183,7 +183,7 @@ async def test_in_a_pod_everything_has_a_default_and_no_proxy_is_used(watch, acc
 
 
 async def test_a_server_that_accepts_and_never_answers_times_out(watch, monkeypatch):
-    monkeypatch.setattr(kubernetes, "LIST_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(kubernetes_watch, "LIST_TIMEOUT_S", 0.1)
     held = []
     async with await asyncio.start_server(lambda _, writer: held.append(writer), "127.0.0.1", 0) as server:
         reports = watch(api_url=f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
@@ -194,7 +194,7 @@ async def test_a_server_that_accepts_and_never_answers_times_out(watch, monkeypa
 
 
 async def test_an_endless_event_is_cut_off(api, watch, monkeypatch):
-    monkeypatch.setattr(kubernetes, "MAX_MESSAGE_BYTES", 1 << 20)
+    monkeypatch.setattr(kubernetes_watch, "MAX_MESSAGE_BYTES", 1 << 20)
     reports = watch()
     await reports.until(lambda: api.watching)
     api.send(b" " * (2 << 20))
@@ -218,7 +218,7 @@ async def test_it_waits_as_long_as_a_busy_api_server_asks(api, watch, monkeypatc
     async def sleep(seconds):
         waits.append(int(seconds))
 
-    monkeypatch.setattr(kubernetes, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+    monkeypatch.setattr(kubernetes_watch, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
     api.retry_after = header
     reports = watch()
     await reports.until(lambda: api.watching)
