@@ -251,7 +251,9 @@ class App:
         self.dispatcher = LiveDispatcher(core, Owners(self.placer, self.stored_ids), salt_checks, lookups)
 
     def _sources(self) -> list[int]:
-        return source_digests(tuple(route.plan.spec for route in self.fleet.routes.values()))
+        """With this router's own, which a router that starts alike will compare, however the workers have changed."""
+        running = source_digests(tuple(route.plan.spec for route in self.fleet.routes.values()))
+        return running and sorted({*running, *source_digests(self.controller.own_models)})
 
 
 @contextlib.asynccontextmanager

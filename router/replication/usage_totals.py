@@ -57,11 +57,14 @@ class UsageTotals:
         self._lock = asyncio.Lock()
         self._has_warned = False
 
+    async def take_over_file(self) -> None:
+        async with self._lock:
+            with contextlib.suppress(*_FILE_FAULTS):
+                add_rows(self._batch, await asyncio.to_thread(self._read_file, remove=True))
+
     async def run(self) -> None:
         if self._redis:
-            async with self._lock:
-                with contextlib.suppress(*_FILE_FAULTS):
-                    add_rows(self._batch, await asyncio.to_thread(self._read_file, remove=True))
+            await self.take_over_file()
         while True:
             await asyncio.sleep(INTERVAL_S)
             with contextlib.suppress(*REDIS_FAULTS):

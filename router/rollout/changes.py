@@ -44,11 +44,10 @@ def start(state: State, models: Models, origin: Origin, now: float) -> State:
 
 def blocked_models(state: State, models: Models) -> list[str]:
     """Those in mid-rollout that `models` would change by more than their pools' workers."""
-    if state.rollout is None:
+    if state.rollout is None or state.stable is None:
         return []
-    wanted = Revision(0, models)
-    target = state.rollout.target
-    return [name for name in state.rollout.moving if not _only_scales(target.model(name), wanted.model(name))]
+    revisions = state.stable, state.rollout.target, Revision(0, models)
+    return [name for name in state.rollout.moving if not _only_scales(*(each.model(name) for each in revisions))]
 
 
 def advance(state: State, model: ModelSpec, now: float, *, to_end: bool = False) -> State:
@@ -82,7 +81,7 @@ def roll_back(state: State, now: float) -> State:
     if gated:
         assert state.rollout is not None
         number = state.rollout.target.number
-        base = _base_of(state, number)
+        base = _base_of(state, number) or state.stable
         if base and all(progress.revision == number for progress in state.rollout.moving.values()):
             return _return(state, base.models, gated, BY_OPERATOR, now)
         return stop(state, gated, BY_OPERATOR, now)
@@ -219,14 +218,19 @@ def _moves_traffic(old: ModelSpec | None, new: ModelSpec) -> bool:
     return any(transition.role != "kept" for transition in transitions(old, new))
 
 
-def _only_scales(old: ModelSpec | None, new: ModelSpec | None) -> bool:
-    def without_workers(model: ModelSpec) -> ModelSpec:
-        return replace(
-            model,
-            pools=tuple(replace(pool, urls=pool.urls and (), size=None, max_concurrent=None) for pool in model.pools),
-        )
+def _only_scales(outgoing: ModelSpec | None, before: ModelSpec | None, after: ModelSpec | None) -> bool:
+    """Whether `after` can take the place of `before`, toward which the traffic is moving from `outgoing`."""
 
-    return bool(old and new and without_workers(old) == without_workers(new) and not _moves_traffic(old, new))
+    def without_workers(model: ModelSpec) -> ModelSpec:
+        pools = (replace(pool, urls=pool.urls and (), size=None, max_concurrent=None) for pool in model.pools)
+        return replace(model, pools=tuple(pools))
+
+    def roles(old: ModelSpec | None, new: ModelSpec) -> list[str]:
+        return [transition.role for transition in transitions(old, new)]
+
+    if not (before and after) or without_workers(before) != without_workers(after) or _moves_traffic(before, after):
+        return False
+    return roles(outgoing, before) == roles(_scaled(outgoing, before, after), after)
 
 
 def _scaled(outgoing: ModelSpec | None, before: ModelSpec, after: ModelSpec | None) -> ModelSpec:

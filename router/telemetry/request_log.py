@@ -160,7 +160,7 @@ class RequestLog:
 
     def find(self, request_id: str) -> Record:
         """A reply's own `id` works too. Raises RequestError."""
-        bare_id = request_id.removeprefix("chatcmpl-").removeprefix("cmpl-")
+        bare_id = request_id.removeprefix("chatcmpl-").removeprefix("cmpl-").removeprefix("msg_")
         record = self.recent.get(request_id) or self.recent.get(bare_id)
         if record is None:
             raise RequestError(f"no recent request on this router has the id {request_id!r}", status=404)

@@ -57,6 +57,11 @@ class Cluster(contextlib.ExitStack):
         self.apply("default", {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node"}})
         return self
 
+    @property
+    def address(self):
+        """As a fleet file gives it."""
+        return {"api_url": self._url, "ca_file": str(self._ca)}
+
     def ready(self):
         wait_for(lambda: self.api.get("/readyz").status_code == 200, 120)
 

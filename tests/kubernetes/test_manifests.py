@@ -42,7 +42,7 @@ def of_kind(objects, kind):
 def test_every_shape_passes_strict_validation_and_the_restricted_standard(cluster, namespace, tmp_path, shape, release):
     cluster.helm(namespace, "lint", "--strict", values=SHAPES[shape])
     objects = cluster.render(namespace, SHAPES[shape], release)
-    built_in = [each for each in objects if each["kind"] != "ServiceMonitor"]
+    built_in = [each for each in objects if each["kind"] not in ("ServiceMonitor", "PrometheusRule")]
     assert len(cluster.apply(namespace, *built_in, flags=DRY_RUN).stdout.splitlines()) == len(built_in)
     (config,) = of_kind(objects, "ConfigMap").values()
     for name in re.findall(r"file:/etc/(.*?)}", config["data"]["fleet.yaml"]):
@@ -245,6 +245,33 @@ def test_no_peers_means_nobody_is_admitted(cluster, namespace):
         ({"pools": [{"name": "a"}, {"name": "a"}]}, "two pools are named a"),
         ({"pools": [{"name": "Blue"}]}, "/pools/0/name"),
         ({"fleet": {"limits": {"drain_s": 900}}}, "drain_s"),
+        ({"engine": {"image": "e", "resources": {"limits": {"nvidia.com/gpu": 2}}}}, "engine.gpus"),
+        ({"engine": {"image": "e", "resources": {"requests": {"amd.com/gpu": 1}}}}, "engine.gpuResource"),
+        ({"engine": {"image": "e", "args": ["--kv-events-config", "{}"]}}, "--kv-events-config"),
+        ({"engine": {"image": "e", "args": ["--port=9000"]}}, "--port"),
+        ({"engine": {"image": "e", "args": ["--max-model-len 4096"]}}, "needs ="),
+        ({"engine": {"image": "e", "kind": "worker", "gpus": 2}}, "uses one GPU"),
+        ({"engine": {"image": "e", "maxUnavailable": 0}}, "both 0"),
+        ({"engine": {"image": "e", "autoscaling": {"enabled": True, "minReplicas": 9}}}, "above maxReplicas"),
+        ({"engine": {"image": "e", "autoscaling": {"enabled": True, "minReplicas": 0}}}, "only with `external`"),
+        ({"engine": {"image": "e", "volumeMounts": [{"name": "x", "mountPath": "/x"}]}}, "engine.volumes"),
+        ({"router": {"volumeMounts": [{"name": "x", "mountPath": "/x"}]}}, "router.volumes"),
+        ({"model": {"source": "hf://Qwen/Qwen3-8B"}}, "hub name"),
+        ({"model": {"source": "/models/mine"}}, "model.volume"),
+        ({"pools": [{"name": "a", "weight": 0}]}, "weight 0"),
+        ({"models": [{"name": "a", "source": "x"}] * 2}, "named a"),
+        ({"models": [{"name": "a", "source": "x"}], "pools": [{"name": "b"}]}, "its own `pools`"),
+        ({"commonLabels": {"app.kubernetes.io/name": "x"}}, "the chart's own"),
+        ({"fleet": {"access": {"tenants": [{"name": "a", "api_keys": ["secret"]}]}}}, "in a ConfigMap"),
+        ({"fleet": {"access": {"tenants": [{"name": "a", "api_keys": ["${KEY}"]}]}}}, "router.env"),
+        ({"fleet": {"access": {"tenants": [{"name": "a"}]}}}, "has no key"),
+        (
+            {"fleet": {"access": {"tenant_header": "x", "tenants": [{"name": "a", "models": ["b"]}]}}},
+            "lists the model b",
+        ),
+        ({"ingress": {"enabled": True, "host": "a.example"}}, "open the fleet to anyone"),
+        ({"httpRoute": {"enabled": True}, "fleet": {"access": {"open": True}}}, "httpRoute.parentRefs"),
+        ({"gateway": {"picker": {"enabled": True}}}, "gateway.picker.proxies"),
         ({"client": {"enabled": True}}, "client.container.image"),
         ({"serviceMonitor": {"enabled": True}}, "networkPolicy.monitors"),
         ({"engine": {"image": "e", "kind": "worker"}, "model": {"revision": "v2"}}, "model.revision"),

@@ -27,6 +27,7 @@ class Detokenizer:
         self._at_start = True
         self._held = ""
         self.stopped = False
+        self.stop_string: str | None = None  # the one that stopped it
         for token in prompt_tail:
             self._decode(token)
 
@@ -54,7 +55,9 @@ class Detokenizer:
         if found:
             self.stopped = True
             self._held = ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stop_string = text[start:end]
+            return text[:start]
         safe_chars = self._safe_chars(text)
         self._held = text[safe_chars:]
         return text[:safe_chars]

@@ -34,6 +34,7 @@ class Piece(Struct):
     finish_reason: str | None
     calls: list[CallDelta] = []
     scored: list[ScoredToken] = []
+    stop_string: str | None = None  # that ended the choice
 
 
 class _Choice:
@@ -63,6 +64,7 @@ class _Choice:
             self._chars += len(piece.text)
         if self._detokenizer.stopped:
             piece.finish_reason = "stop"
+            piece.stop_string = self._detokenizer.stop_string
         if piece.finish_reason:
             piece.text += self._detokenizer.flush()
         if self._parser:

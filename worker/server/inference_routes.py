@@ -1,23 +1,36 @@
-"""The OpenAI routes: chat, completions and models; and `/tokenize`."""
+"""The routes that clients call: chat, completions, Responses, Messages, models and tokens."""
 
 import asyncio
 import contextlib
+import logging
 import time
 from array import array
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from aiohttp import web
 
 from ..engine.request import Request
 from ..net.http import json_reply, read_object, request_id
 from ..protocol.errors import RequestError
+from ..rendering.chat import CHAT
+from . import messages_api, responses_api
 from .api_key import KeyRule
 from .generation import Decoding, Generation
 from .options import Options, parse_options, tool_names
-from .replies import Reply
+from .replies import CompletionReply, Reply
+from .response_store import ResponseStore
 from .served import MAX_BATCH_PROMPTS, ServedModel
 from .unsupported import refuse_strict_tools, refuse_unsupported
 
+log = logging.getLogger("warmroute.worker")
+
+MakeReply = Callable[[Generation, Options, str, str], Reply]  # also given the request's id and the model's name
+
 DEFAULT_COMPLETION_TOKENS = 16
+WARNING = "x-warmroute-warning"
+_DROPS_TOOLS = "this model's chat template leaves tools out of the prompt, so the model cannot call them"
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -27,23 +40,37 @@ class InferenceRoutes:
     def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._started_s = int(time.time())
+        self._responses = ResponseStore()
+        self._has_warned = False
 
     def routes(self, key: KeyRule) -> list[web.RouteDef]:
         return [
-            web.post("/v1/chat/completions", key.guard(self._generate)),
-            web.post("/v1/completions", key.guard(self._generate)),
+            web.post("/v1/chat/completions", key.guard(self._complete)),
+            web.post("/v1/completions", key.guard(self._complete)),
+            web.post("/v1/messages", key.guard(self._message)),
+            web.post("/v1/messages/count_tokens", key.guard(self._count_tokens)),
+            web.post("/v1/responses", key.guard(self._respond)),
+            web.get("/v1/responses/{id}", key.guard(self._get_response)),
+            web.delete("/v1/responses/{id}", key.guard(self._delete_response)),
             web.get("/v1/models", key.guard(self._models)),
+            web.get("/v1/models/{id:.+}", key.guard(self._one_model)),
             web.post("/tokenize", key.guard(self._tokenize)),
         ]
 
     async def _models(self, _: web.Request) -> web.Response:
-        card = {
+        return json_reply({"object": "list", "data": [self._card(name) for name in self._model.names]})
+
+    async def _one_model(self, http: web.Request) -> web.Response:
+        return json_reply(self._card(self._model.check_name(http.match_info["id"])))
+
+    def _card(self, name: str) -> dict[str, Any]:
+        return {
+            "id": name,
             "object": "model",
             "created": self._started_s,
             "owned_by": "warmroute",
             "max_model_len": self._model.max_context_tokens,
         }
-        return json_reply({"object": "list", "data": [{"id": name} | card for name in self._model.names]})
 
     async def _tokenize(self, http: web.Request) -> web.Response:
         body = await read_object(http)
@@ -54,9 +81,38 @@ class InferenceRoutes:
         context_tokens = self._model.max_context_tokens
         return json_reply({"tokens": prompts[0].tolist(), "count": len(prompts[0]), "max_model_len": context_tokens})
 
-    async def _generate(self, http: web.Request) -> web.StreamResponse:
-        chat = http.path == "/v1/chat/completions"
+    async def _complete(self, http: web.Request) -> web.StreamResponse:
+        chat = http.path == CHAT
+        return await self._generate(http, await read_object(http), partial(CompletionReply, chat=chat), chat)
+
+    async def _message(self, http: web.Request) -> web.StreamResponse:
+        return await self._generate(http, messages_api.chat_of(await read_object(http)), messages_api.MessageReply)
+
+    async def _count_tokens(self, http: web.Request) -> web.Response:
+        body = messages_api.chat_of(await read_object(http))
+        self._model.check_name(parse_options(body).model)
+        [prompt] = await self._model.prompts(body, chat=True)
+        return json_reply({"input_tokens": len(prompt)})
+
+    async def _respond(self, http: web.Request) -> web.StreamResponse:
         body = await read_object(http)
+        items = self._responses.conversation_of(body)
+        reply = partial(responses_api.ResponseReply, body=body, keep=partial(self._responses.keep, items))
+        return await self._generate(http, responses_api.chat_of(body, items), reply)
+
+    async def _get_response(self, http: web.Request) -> web.Response:
+        if http.query.get("stream", "").lower() == "true":
+            raise RequestError("this worker cannot stream a stored response; leave out `stream`", param="stream")
+        return web.Response(body=self._responses.get(http.match_info["id"]), content_type="application/json")
+
+    async def _delete_response(self, http: web.Request) -> web.Response:
+        self._responses.delete(http.match_info["id"])
+        return json_reply({"id": http.match_info["id"], "object": "response", "deleted": True})
+
+    async def _generate(
+        self, http: web.Request, body: dict[str, Any], make_reply: MakeReply, chat: bool = True
+    ) -> web.StreamResponse:
+        """`body` is a chat's or a completion's."""
         options = parse_options(body)
         name = self._model.check_name(options.model)
         refuse_unsupported(body)
@@ -74,11 +130,20 @@ class InferenceRoutes:
             parallel_tool_calls=options.parallel_tool_calls is not False,
         )
         with Generation(self._model, identity, requests, decoding) as generation:
-            reply = Reply(generation, options, identity, name, chat)
+            reply = make_reply(generation, options, identity, name)
+            warning = self._warning(body) if chat else {}
             if options.stream:
-                return await _stream(http, generation, reply)
+                return await _stream(http, generation, reply, warning)
             pieces = [piece async for piece in generation.pieces()]
-            return json_reply(reply.whole(pieces), headers=reply.headers())
+            return json_reply(reply.whole(pieces), headers=reply.headers() | warning)
+
+    def _warning(self, chat: dict[str, Any]) -> dict[str, str]:
+        if not chat.get("tools") or self._model.shows_tools:
+            return {}
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("a request has tools, and %s", _DROPS_TOOLS)
+        return {WARNING: _DROPS_TOOLS}
 
     def _requests(self, prompts: list["array[int]"], options: Options, chat: bool) -> list[Request]:
         """The `n` choices of each prompt in turn. Those after the first find its blocks in the cache."""
@@ -108,11 +173,13 @@ class InferenceRoutes:
         ]
 
 
-async def _stream(http: web.Request, generation: Generation, reply: Reply) -> web.StreamResponse:
+async def _stream(
+    http: web.Request, generation: Generation, reply: Reply, warning: dict[str, str]
+) -> web.StreamResponse:
     """The headers wait for the first token: they carry the hit, and until then an error can still be a status."""
     pieces = generation.pieces()
     first = await anext(pieces)
-    response = web.StreamResponse(headers=STREAM_HEADERS | reply.headers())
+    response = web.StreamResponse(headers=STREAM_HEADERS | reply.headers() | warning)
     with contextlib.suppress(ConnectionError):
         await response.prepare(http)
         await response.write(reply.preamble() + reply.event(first))
@@ -121,7 +188,7 @@ async def _stream(http: web.Request, generation: Generation, reply: Reply) -> we
                 if event := reply.event(piece):
                     await response.write(event)
         except RequestError as error:
-            await response.write_eof(error.event())
+            await response.write_eof(reply.failure(error))
         else:
             await response.write_eof(reply.ending())
     return response

@@ -1,6 +1,7 @@
-"""The OpenAI shapes of a reply: whole, or as the events of a stream."""
+"""What every API's reply has, and the shapes of chat and text completions: whole, or as the events of a stream."""
 
 import time
+from abc import ABC, abstractmethod
 from itertools import groupby
 from typing import Any
 
@@ -8,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..net.http import CACHED_TOKENS, REQUEST_ID
+from ..protocol.errors import RequestError
 from ..protocol.hashing import format_hash
 from .generation import Generation, Piece
 from .logprobs import chat_logprobs, completion_logprobs
@@ -17,22 +19,31 @@ from .tool_calls import CallDelta
 MAX_HEADER_HASHES = 128  # 2.2 KB: all headers together stay within nginx's default buffer of 4 KB
 
 
-class Reply:
-    """Formats one `Generation` as a chat or text completion: its headers, and its JSON body or its events."""
+class Reply(ABC):
+    """Formats one `Generation`: its headers, and its JSON body or its events."""
 
-    def __init__(self, generation: Generation, options: Options, request_id: str, model: str, chat: bool) -> None:
+    def __init__(self, generation: Generation, options: Options, request_id: str, model: str) -> None:
         self._generation = generation
         self._options = options
-        self._stream_options = options.stream_options or StreamOptions()
         self._request_id = request_id
-        self._chat = chat
+        self._model = model
         self._prompt_tokens = sum(request.prompt_tokens for request in generation.prompts)
-        self._head = {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{request_id}",
-            "object": _object_name(chat, bool(options.stream)),
-            "created": int(time.time()),
-            "model": model,
-        }
+
+    @abstractmethod
+    def whole(self, pieces: list[Piece]) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def preamble(self) -> bytes: ...
+
+    @abstractmethod
+    def event(self, piece: Piece) -> bytes: ...
+
+    @abstractmethod
+    def ending(self) -> bytes: ...
+
+    @abstractmethod
+    def failure(self, error: RequestError) -> bytes:
+        """The last event of a stream that cannot go on."""
 
     def headers(self) -> dict[str, str]:
         requests = self._generation.prompts
@@ -50,6 +61,22 @@ class Reply:
             pinned_blocks = sum(len(request.pin.hashes) for request in requests if request.pin)
             headers["x-warmroute-pinned-tokens"] = str(pinned_blocks * chain.block_size)
         return headers
+
+
+class CompletionReply(Reply):
+    def __init__(self, generation: Generation, options: Options, request_id: str, model: str, chat: bool) -> None:
+        super().__init__(generation, options, request_id, model)
+        self._stream_options = options.stream_options or StreamOptions()
+        self._chat = chat
+        self._head = {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{request_id}",
+            "object": _object_name(chat, bool(options.stream)),
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def failure(self, error: RequestError) -> bytes:
+        return error.event()
 
     def whole(self, pieces: list[Piece]) -> dict[str, Any]:
         by_choice: list[list[Piece]] = [[] for _ in self._generation.requests]
@@ -121,6 +148,11 @@ class Reply:
         if not self._options.return_cached_tokens_details:
             return {}
         return {"sglext": {"cached_tokens_details": self._generation.hit}}
+
+
+def typed_event(kind: str, **members: Any) -> bytes:
+    """An event of the Messages or the Responses API."""
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode({"type": kind, **members}))
 
 
 def _object_name(chat: bool, stream: bool) -> str:

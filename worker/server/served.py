@@ -11,6 +11,7 @@ from ..engine.loop import StepObserver
 from ..protocol.errors import RequestError
 from ..protocol.hashing import unpack_tokens
 from ..rendering.renderer import Renderer
+from ..rendering.rules import OWN_RULES
 from .mailbox import Mailbox
 
 MAX_BATCH_PROMPTS = 1024
@@ -29,6 +30,11 @@ class ServedModel(Struct):
     @property
     def max_context_tokens(self) -> int:
         return self.engine.runner.max_context_tokens
+
+    @property
+    def shows_tools(self) -> bool:
+        template = OWN_RULES.template(self.renderer.chat_model(OWN_RULES), has_tools=True)
+        return template is not None and "tools" in template.source
 
     def check_name(self, name: str | None) -> str:
         if name and name not in self.names:

@@ -82,13 +82,19 @@ _ALTERNATIVES = {
 }
 
 
-def refuse_unsupported(body: dict[str, Any]) -> None:
-    for name, neutral in _NEUTRAL_VALUES.items():
-        value = body.get(name)
+def refuse_unless_neutral(
+    fields: dict[str, Any], neutral_values: dict[str, tuple[object, ...]], where: str = ""
+) -> None:
+    for name, neutral in neutral_values.items():
+        value = fields.get(name)
         if isinstance(value, dict):
             value = without_nulls(value)
         if value is not None and value not in neutral:
-            raise _unsupported(name)
+            raise _unsupported(where + name)
+
+
+def refuse_unsupported(body: dict[str, Any]) -> None:
+    refuse_unless_neutral(body, _NEUTRAL_VALUES)
     if body.get("best_of") not in (None, 1, body.get("n")):
         raise _unsupported("best_of")
 
