@@ -20,6 +20,7 @@ REPORT_LAG_S = 2.0  # how old a worker's report of its load may be
 DECODE_STEPS = 20  # how many steps of a worker's decode load count against it
 CONTEXT_TOKEN_WORK = 1 / 628  # reading one token of context in a decode step, as a share of computing a token
 HITS_HALF_LIFE_S = 30.0
+HIT_POWER = 3  # only a request that is nearly all cached is bound to its worker
 TURN_S = 1e-12  # so that of two equally busy workers, the one that has waited longer comes first
 _UNKNOWN_SENDERS = ""
 RANK_HEADER = "X-data-parallel-rank"
@@ -81,7 +82,7 @@ class WorkerView:
         self.kv_in_use = KvInUse()  # of every sender
         self._own_kv = KvInUse()
         self.others = OtherSenders(self.kv_in_use)
-        self.hits = FadingSum(HITS_HALF_LIFE_S)  # requests sent here, each by the share of it that was cached
+        self.hits = FadingSum(HITS_HALF_LIFE_S)  # the requests that were sent here for their cached prefix
         self.last_turn = 0  # the number of the last request that was sent here
         self.in_flight = 0
         self.context_tokens = 0
@@ -210,7 +211,7 @@ class WorkerView:
         self.kv_in_use.add(active.reservation)
         self._own_kv.add(active.reservation)
         self._sent_work += match.work
-        self.hits.add(match.tokens / max(1, request.tokens), now_s)
+        self.hits.add((match.tokens / max(1, request.tokens)) ** HIT_POWER, now_s)
         self.in_flight += 1
         self.context_tokens += request.tokens
         self._sum_load()
