@@ -150,6 +150,7 @@ def compare_metrics(heading, text):
 
 async def test_the_reference_has_every_metric_of_a_router(renderer, redis, tmp_path):
     settings = {"redis_url": redis.url, "observe": True, "policy": "least_load", "record_trace": tmp_path / "t.jsonl"}
+    settings["access_log"] = str(tmp_path / "access.jsonl")
     async with StandIn() as worker, live_router([worker], renderer, **settings) as router:
         compare_metrics("Of a router", await router.admin("/metrics"))
 
