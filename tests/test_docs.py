@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from router.cli.main import COMMANDS, build_parser, main
 from router.config.reference import reference_page
-from router.proxy.proxy import MODELS, PROBES
+from router.proxy.own_routes import MODELS, PROBES
 from router.proxy.routes import FORWARDED
 from tests.support.manual import PAGES, ROOT, blocks, lines
 from tests.support.processes import http
