@@ -58,7 +58,7 @@ TOY = Scale(SMALL, torch.float16, 1, 1024, 32, 2, 40, 32, 4, 2, 16, 4)  # the in
 
 class RandomWeights:
     def __init__(self, device, dtype):
-        self.device, self.dtype, self.loaded_bytes = device, dtype, 0
+        self.device, self.dtype, self.loaded_bytes, self.digest = device, dtype, 0, 0
 
     def load(self, name, *shape):
         weight = torch.randn(shape, device=self.device, dtype=self.dtype)

@@ -245,7 +245,9 @@ class App:
             learners.append(observers.TraceRecording(self.recorder))
         salt_checks = SaltChecks(self.fleet, self.control)
         stack.callback(salt_checks.close)
-        core = Dispatcher(self.fleet, self.placer, self.tenants, self.log, learners, self.aliases.of)
+        core = Dispatcher(
+            self.fleet, self.placer, self.tenants, self.log, learners, self.aliases.of, lambda: self.control.admin_token
+        )
         lookups = ModelLookups(self.fleet, self.control)
         stack.callback(lookups.close)
         self.dispatcher = LiveDispatcher(core, Owners(self.placer, self.stored_ids), salt_checks, lookups)

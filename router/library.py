@@ -25,6 +25,7 @@ from .proxy.front_end import ProxySettings, ProxyStats
 from .proxy.http.headers import Headers
 from .proxy.keys import KeyRing
 from .proxy.routes import AllowedRoutes
+from .proxy.worker_bodies import worker_body
 from .proxy.worker_headers import worker_headers
 from .scheduling.request import StoredId
 from .settings import settings_without_flags
@@ -136,10 +137,10 @@ class EmbeddedRouter:
             prepared = await app.preprocessor.prepare("POST", path, headers, body, arrival.caller)
             attempt = await opened.next(prepared.request)
             [leg] = attempt.legs
-            body = prepared.edited_body or body
             if attempt.wants_body:
-                attempt.show_body(body, credentials_of(headers, arrival.caller))
+                attempt.show_body(prepared.edited_body or body, credentials_of(headers, arrival.caller))
             sent = worker_headers(headers, arrival, prepared, leg, self._worker_api_key)
+            body = worker_body(headers, body, prepared, leg, sent, app.preprocessor.rules.limits.max_body_bytes)
             if self._worker_api_key:
                 sent.setdefault("Authorization", f"Bearer {self._worker_api_key}")
             choice = Choice(attempt, prepared, leg.url + path, dict(sent), body)

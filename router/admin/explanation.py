@@ -12,6 +12,7 @@ REASONS = {
     "approximate_match": "the same prefix was sent there before; no feed confirms that it is still cached",
     "cold": "no worker holds any of it, and this one costs least",
     "load": "another worker holds more of it, but going there costs more than it saves",
+    "copy": "it copies the prefix from another worker, which is quicker than computing it",
     "pool_share": "another pool holds more of it, but this one is due the traffic",
     "cache_room": "the caches have been thrashing, and this one has room for its conversation",
     "gateway": "the gateway sent it there, in place of the worker that was picked",
@@ -56,6 +57,8 @@ def explain_record(record: Record, paused_for_s: float | None) -> dict[str, Any]
         lines.append(f"It was paused for {record.paused_s:.2f} s, while no cache had room for its conversation.")
     if (queued_s := record.held_s - record.paused_s) >= 0.01:
         lines.append(f"The router held it for {queued_s:.2f} s, for want of a worker with room.")
+    if record.split == "fallback":
+        lines.append("Its prefill worker's KV could not be handed over, so it was sent again, unsplit.")
     if record.placement:
         fields |= _placement_fields(record.placement)
         lines += _placement_lines(record.placement, "went")
@@ -76,6 +79,8 @@ def _placement_fields(placement: Placement) -> dict[str, Any]:
     return {
         "prompt_tokens": placement.prediction.prompt_tokens,
         "chosen": placement.chosen,
+        "prefill_worker": placement.prefill_worker,
+        "copied_from": placement.copied_from,
         "reason": placement.reason,
         "predicted_tokens": placement.prediction.predicted_tokens,
         "best_tokens": placement.prediction.best_tokens,
@@ -88,13 +93,19 @@ def _placement_fields(placement: Placement) -> dict[str, Any]:
 def _placement_lines(placement: Placement, verb: str) -> list[str]:
     tokens = placement.prediction.prompt_tokens
     why = REASONS.get(placement.reason) or f"the policy {placement.reason} chose it"
-    lines = [f"The prompt of {tokens} tokens {verb} to {placement.chosen}: {why}."]
+    lines = [f"The prompt of {tokens} tokens {verb} to {placement.prefill_worker or placement.chosen}: {why}."]
+    if placement.copied_from:
+        lines.append(f"The copy is of {placement.prediction.copied_tokens} tokens, from {placement.copied_from}.")
+    if placement.prefill_worker:
+        lines.append(f"That worker only computes the prompt, and {placement.chosen} decodes the reply.")
     if not placement.rendered:
         lines.append("The router could not tokenize it, so it matched on text and its counts are estimates.")
     for candidate in sorted(placement.workers, key=lambda candidate: candidate.cost_s):
         held = f"{candidate.cached_tokens} tokens cached"
-        if candidate.host_tokens:
-            held += f", {candidate.host_tokens} of them in host memory"
+        if candidate.copied_tokens:
+            held += f", {candidate.copied_tokens} of them after a copy"
+        if host_tokens := candidate.host_tokens - candidate.copied_tokens:
+            held += f", {host_tokens} of them in host memory"
         if unconfirmed := candidate.cached_tokens - candidate.confirmed_tokens:
             held += f", {unconfirmed} of them unconfirmed"
         terms = ", ".join(f"{name} {seconds:.3f}" for name, seconds in candidate.terms_s.items())

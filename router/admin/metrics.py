@@ -27,6 +27,7 @@ from .explanation import REASONS
 
 PREFIX = "warmroute_"
 OUTCOMES = ("served", "refused", "failed", "broken", "cancelled")
+SPLITS = ("split", "unsplit", "fallback")
 
 
 def _capacity_blocks(member: Member) -> int | None:
@@ -103,6 +104,9 @@ class RouterMetrics(Collector):
         return [
             _counters("requests", "Requests that have ended.", "outcome", {k: log.outcomes[k] for k in OUTCOMES}),
             _counters("placements", "Requests placed.", "reason", reasons),
+            _counters(
+                "splits", "Prompts for a model with prefill pools.", "result", {k: log.splits[k] for k in SPLITS}
+            ),
             _counters("policy_faults", "Requests on which a user's policy failed.", "policy", policy_faults),
             _counters("unrendered_requests", "Requests matched on text alone.", "path", log.unrendered),
             CounterMetricFamily(PREFIX + "failed_attempts", "Attempts that failed before any byte.", log.retries),

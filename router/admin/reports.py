@@ -50,6 +50,7 @@ class Reports:
             "thrashing": misses.thrashing(time.monotonic()),
             "unstable_prefixes": log.divergences.unstable(),
             "requests": log.outcomes,
+            "splits": log.splits,
             "redis": self._readiness.redis,
             "redis_eviction_policy": self._readiness.redis_eviction_policy,
             "stream_usage": self._preprocessor.asks_usage(self._fleet.catalog(), None),
@@ -67,7 +68,9 @@ class Reports:
     def workers(self) -> list[dict[str, Any]]:
         dispatcher = self._dispatcher
         return [
-            _worker_fields(member, dispatcher.alias_of(member.view.id) if dispatcher.tenants.guarded else None)
+            _worker_fields(
+                member, dispatcher.alias_of(member.view.id) if dispatcher.tenants.guarded else None, self._fleet
+            )
             for member in self._fleet.members.values()
         ]
 
@@ -81,10 +84,11 @@ def _observed_fields(total: Observation) -> dict[str, Any]:
     }
 
 
-def _worker_fields(member: Member, alias: str | None) -> dict[str, Any]:
+def _worker_fields(member: Member, alias: str | None, fleet: Fleet) -> dict[str, Any]:
     view = member.view
     cache = view.kv_cache
     announced = member.announcement
+    unpaired = next(filter(None, (route.pairing_problem(member) for route in fleet.routes_of(member))), None)
     return {
         "id": view.id,
         "alias": alias,
@@ -92,6 +96,10 @@ def _worker_fields(member: Member, alias: str | None) -> dict[str, Any]:
         "model": member.pool.model or next(iter(member.models or ()), None),
         "models": list(member.models or ()),
         "pool": member.pool.spec.name,
+        "role": member.pool.spec.role,
+        "kv_transfer": view.peering.transfer,
+        "pairing_problem": unpaired,
+        "copies": view.peering.copies,
         "engine": member.engine,
         "feed_url": member.feed_url,
         "rank": member.rank,
@@ -115,7 +123,7 @@ def _worker_fields(member: Member, alias: str | None) -> dict[str, Any]:
         "prefill_tokens_per_s": round(1 / view.token_s),
         "prefill_rate_at_bound": view.rate_at_bound,
         "drift": {"checked": cache.drift.checked, "counts": dict(cache.drift.counts), "cause": cache.drift.cause},
-        "problems": _problems(member),
+        "problems": _problems(member) + ([unpaired] if unpaired else []),
     }
 
 
@@ -124,6 +132,8 @@ def _problems(member: Member) -> list[str]:
     problems = member.problems
     if view.ejected:
         problems.append(f"its breaker is open: {view.ejected}")
+    if view.copy_failures.are_lasting:
+        problems.append("its copies from peers fail, and its log says why; all workers need the same --admin-token")
     if view.busy:
         problems.append(f"it says that it is busy: {view.busy}")
     if cause := view.kv_cache.drift.cause:

@@ -93,7 +93,7 @@ class Admin:
         only_id = request.query.get("worker")
         tokenized = await self._preprocessor.inspect(path, headers, body, caller)
         now_s = time.monotonic()
-        decision = self._dispatcher.explain(tokenized, only_id, now_s)
+        decision = self._dispatcher.explain(tokenized, path, only_id, now_s)
         decision, paused = self._dispatcher.queue.admission.preview(tokenized, decision, now_s)
         report = explain_placement(self._dispatcher.log.describe(decision, every_worker=True), paused=paused)
         if only_id:

@@ -43,7 +43,7 @@ async def _route(args: Namespace) -> None:
 
     if args.config and (args.worker_urls or args.feed_port):
         raise SetupError("a fleet file names its own workers: leave out --worker-urls and --feed-port, or --config")
-    if not (args.config or args.worker_urls or args.redis_url):
+    if not (args.config or args.worker_urls or args.redis_url or args.prefill_urls or args.decode_urls):
         raise SetupError("name the workers with --worker-urls or --config, or give --redis-url to find their leases")
     if (args.revision or args.chat_template) and not args.model:
         raise SetupError("--revision and --chat-template need --model, for its tokenizer")

@@ -22,7 +22,9 @@ def add_flags(parser: Parser) -> None:
     tokens: dict[str, Any] = {"type": whole(0, MAX_CACHE_TOKENS), "metavar": "N"}
     rate: dict[str, Any] = {"type": number(1), "metavar": "RATE"}
     parser.flag("--cache-tokens", "each worker's cache", 430_080, **tokens)
-    parser.flag("--host-cache-tokens", "each worker's host tier; needs --engine warmroute", 0, **tokens)
+    parser.flag("--host-cache-tokens", "each worker's host tier", 0, **tokens)
+    link = "what each worker can send to others; with host tiers, they copy prefixes"
+    parser.flag("--link-gb-per-s", link, 0.0, type=number(0, 1e6), metavar="RATE")
     parser.flag("--engine", "whose scheduler and cache", "stock", type=keyword, choices=["stock", "warmroute"])
     parser.flag("--eviction", "for --engine warmroute (default: adaptive)", type=keyword, choices=["adaptive", "lru"])
     parser.flag("--prefill-tokens-per-s", "a worker's rate on a short prompt (default: 37000)", **rate)
@@ -42,8 +44,8 @@ def read_scenario(args: Namespace) -> "Scenario":
     from ..tools.simulator.engine import Timing
     from ..tools.simulator.simulation import Scenario
 
-    if args.engine == "stock" and args.host_cache_tokens:
-        raise SetupError("the stock engine has no host tier: add --engine warmroute, or drop --host-cache-tokens")
+    if args.link_gb_per_s and not (args.host_cache_tokens or getattr(args, "prefill_workers", 0)):
+        raise SetupError("copies go into the host tier: add --host-cache-tokens, or drop --link-gb-per-s")
     if args.engine == "stock" and args.eviction == "adaptive":
         raise SetupError("the stock engine evicts only by LRU: add --engine warmroute, or drop --eviction")
     if (args.decode_tokens_per_s or 0) > (args.prefill_tokens_per_s or 1 / Timing().token_s):
@@ -52,6 +54,7 @@ def read_scenario(args: Namespace) -> "Scenario":
     return Scenario(
         cache_tokens=args.cache_tokens,
         host_cache_tokens=args.host_cache_tokens,
+        link_gb_per_s=args.link_gb_per_s,
         engine=args.engine,
         eviction=args.eviction or "adaptive",
         timing=timing.reshaped(args.attention_cost, args.context_cost, args.restore_cost),
@@ -84,6 +87,8 @@ def check_fit(scenario: "Scenario", trace: "Trace") -> None:
 def describe(args: Namespace, scenario: "Scenario") -> str:
     optional = [
         (scenario.host_cache_tokens, f"host tiers of {scenario.host_cache_tokens:,}"),
+        (scenario.link_gb_per_s, f"links of {scenario.link_gb_per_s:g} GB/s"),
+        (scenario.prefill_workers, f"{scenario.prefill_workers} of them for prefill, split {scenario.split}"),
         (scenario.engine == "warmroute", f"{scenario.eviction} eviction"),
         (scenario.own_cache_tokens, f"the first caches {' and '.join(map(str, scenario.own_cache_tokens))}"),
         (scenario.slowdowns, f"slowdowns of {' and '.join(f'{factor:g}' for factor in scenario.slowdowns)}"),

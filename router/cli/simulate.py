@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from worker.protocol.errors import SetupError
 
 from ..config.flag_parser import Parser
-from ..config.flag_types import number, whole
+from ..config.flag_types import keyword, number, whole
 from ..config.policy_names import OUR_POLICIES, spelled
 from . import scenarios, studies
 from .scenarios import MAX_CACHE_TOKENS, MAX_WORKERS
@@ -29,6 +29,10 @@ def configure(parser: Parser) -> None:
         type=spelled,
     )
     parser.flag("--workers", "how many at the start", 8, type=whole(1, MAX_WORKERS), metavar="N")
+    parser.flag(
+        "--prefill-workers", "how many of those only compute prompts", 0, type=whole(0, MAX_WORKERS), metavar="N"
+    )
+    parser.flag("--split", "when a request uses one", "auto", type=keyword, choices=["auto", "always", "never"])
     scenarios.add_flags(parser)
     repeated("--resize", "add or remove workers, as in 600:+4 or 900:-2", type=_resize, metavar="SECONDS:CHANGE")
     each = "repeat it for the next worker"
@@ -85,6 +89,8 @@ def _scenario(args: Namespace) -> "Scenario":
     return replace(
         scenarios.read_scenario(args),
         workers=args.workers,
+        prefill_workers=args.prefill_workers,
+        split=args.split,
         slowdowns=tuple(args.slowdown),
         own_cache_tokens=tuple(args.worker_cache_tokens),
         resizes=tuple(sorted(args.resize, key=lambda resize: (resize[0], -resize[1]))),
@@ -92,9 +98,13 @@ def _scenario(args: Namespace) -> "Scenario":
 
 
 def _check_fleet(scenario: "Scenario") -> None:
+    if scenario.prefill_workers >= scenario.workers:
+        raise SetupError(f"--prefill-workers {scenario.prefill_workers} leaves none of --workers to decode")
+    if scenario.prefill_workers and not (scenario.link_gb_per_s and scenario.engine == "stock"):
+        raise SetupError("--prefill-workers needs --link-gb-per-s above 0, and --engine stock")
     changes = itertools.accumulate(change for _, change in scenario.resizes)
     for (time_s, _), change in zip(scenario.resizes, changes, strict=True):
-        if scenario.workers + change < 1:
+        if scenario.workers + change <= scenario.prefill_workers:
             raise SetupError(f"--resize leaves no worker at {time_s:g} s")
     workers = scenarios.workers_ever(scenario)
     if workers > MAX_WORKERS:

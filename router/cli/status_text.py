@@ -62,6 +62,8 @@ def _summary(report: Fields, charts: bool) -> Iterator[Text]:
             yield _labelled(
                 "Admission", f"{shown}, needing {_percent(counts['cache_demand_ratio'])} of {model}'s cache"
             )
+    if splits := stats.get("splits"):
+        yield _labelled("Prefill", ", ".join(f"{count:,} {result}" for result, count in splits.items()))
     yield _labelled("Hit rate", hits + (_sparkline(history, "hit_rate", 1.0) if charts else ""))
     yield _labelled("First token", waits + (_sparkline(history, "ttft_p50_s") if charts else ""))
     yield _labelled("Missed", missed or "nothing")

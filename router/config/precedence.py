@@ -39,6 +39,7 @@ def combine(flags: Mapping[str, Any], file: FleetFile | None, defaults: RouterSe
         settings.models = file.models
         settings.digests = setting_digests(file)
     settings.worker_urls = worker_urls(settings.worker_urls)
+    _resolve_roles(settings)
     settings.redis_url = settings.redis_url or None
     _resolve_policy(settings, flags.get("policy"))
     _resolve_sessions(settings)
@@ -89,6 +90,20 @@ def _resolve_policy(settings: RouterSettings, from_flag: str | None) -> None:
     settings.fixed_policy = bool(from_flag or settings.observe)
     if not from_flag:
         settings.policy = OBSERVED_POLICY if settings.observe else DEFAULT_POLICY
+
+
+def _resolve_roles(settings: RouterSettings) -> None:
+    settings.prefill_urls = prefill = worker_urls(settings.prefill_urls)
+    settings.decode_urls = decode = worker_urls(settings.decode_urls)
+    if settings.models and (prefill or decode or settings.kv_transfer or settings.split != "auto"):
+        flags = "--prefill-urls, --decode-urls, --kv-transfer and --split"
+        raise SetupError(f"a fleet file gives its own pools their roles: leave out {flags}, or --config")
+    if not prefill and (decode or settings.kv_transfer or settings.split == "always"):
+        raise SetupError("--decode-urls, --kv-transfer and --split always need --prefill-urls")
+    if prefill and (not decode or settings.worker_urls):
+        raise SetupError("--prefill-urls needs --decode-urls, in place of --worker-urls")
+    if twice := set(prefill).intersection(decode):
+        raise SetupError(f"{min(twice)} is in both --prefill-urls and --decode-urls, and a worker has one role")
 
 
 def _resolve_sessions(settings: RouterSettings) -> None:

@@ -12,7 +12,7 @@ from .access import Access
 from .declaration import Count, Field, Format, ListenPort, Port, Seconds, Setting, fields_of
 from .limits import Limits, QueueLimits, SessionRules
 from .policy_names import DEFAULT_POLICY, OUR_POLICIES
-from .schema import ANY_MODEL, LeaseSource, ModelSpec, PoolSpec, TokenizerMode
+from .schema import ANY_MODEL, LeaseSource, ModelSpec, PoolSpec, SplitMode, TokenizerMode, TransferName, WorkerRole
 from .session_sources import DEFAULT_SOURCES
 
 # The fleet file's top-level keys for these settings, in order. A key such as "listen.port" is in one of the sections.
@@ -185,6 +185,38 @@ class RouterSettings(Struct, kw_only=True):
             router_only=True,
         ),
     ] = []
+    prefill_urls: Annotated[
+        list[str],
+        Setting(
+            "the workers that only [compute prompts](moving-kv.md#split-prefill-and-decode)",
+            format=Format.SERVER_URL,
+            flag="--prefill-urls",
+            metavar="URL",
+            router_only=True,
+        ),
+    ] = []
+    decode_urls: Annotated[
+        list[str],
+        Setting(
+            "the workers that decode for those",
+            format=Format.SERVER_URL,
+            flag="--decode-urls",
+            metavar="URL",
+            router_only=True,
+        ),
+    ] = []
+    kv_transfer: Annotated[
+        TransferName | None,
+        Setting("the protocol between the two", "their engine's", flag="--kv-transfer", router_only=True),
+    ] = None
+    split: Annotated[
+        SplitMode,
+        Setting(
+            "[when a request is split](moving-kv.md#when-a-request-is-split); `auto` prices it",
+            flag="--split",
+            router_only=True,
+        ),
+    ] = "auto"
     feed_port: Annotated[
         Port | None,
         Setting(
@@ -448,16 +480,22 @@ class RouterSettings(Struct, kw_only=True):
     fixed_policy: bool = False  # a flag gave `policy`, so it overrides each model's own
 
     def served_models(self) -> tuple[ModelSpec, ...]:
-        """Without a fleet file, one pool serves whatever its workers say that they do."""
+        """Without a fleet file, a pool for each role serves whatever its workers say that they do."""
         if self.models:
             return self.models
-        if self.local_pool:
-            pool = self.local_pool
-        elif self.worker_urls:
-            pool = PoolSpec(urls=tuple(dict.fromkeys(self.worker_urls)), feed_port=self.feed_port)
-        else:
-            pool = PoolSpec(leases=LeaseSource(), feed_port=self.feed_port)
-        return (ModelSpec(name=ANY_MODEL, pools=(pool,)),)
+        listed: list[tuple[str, WorkerRole, list[str]]] = [
+            ("default", "both", self.worker_urls),
+            ("prefill", "prefill", self.prefill_urls),
+            ("decode", "decode", self.decode_urls),
+        ]
+        pools = tuple(
+            PoolSpec(name=name, role=role, urls=tuple(dict.fromkeys(urls)), feed_port=self.feed_port)
+            for name, role, urls in listed
+            if urls
+        )
+        if self.local_pool or not pools:
+            pools = (self.local_pool or PoolSpec(leases=LeaseSource(), feed_port=self.feed_port),)
+        return (ModelSpec(name=ANY_MODEL, pools=pools, kv_transfer=self.kv_transfer, split=self.split),)
 
 
 def _declared_settings() -> dict[str, Field]:

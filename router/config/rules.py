@@ -152,6 +152,8 @@ def _check_model(model: ModelSpec, where: Location) -> None:
         where.at("pools").report("needs at least one pool")
     if pools and not any(pool.weight for pool in model.pools):
         where.at("pools").report("every pool has weight 0, so none would get traffic")
+    if pools and not any(pool_at.at("role").invalid for _, pool_at in pools):
+        _check_roles(model, where)
     for pool, pool_at in pools:
         _check_pool(pool, pool_at, model.source is not None or where.at("source").invalid)
     names = [(pool.name, pool_at.at("name")) for pool, pool_at in pools]
@@ -168,6 +170,20 @@ def _check_model(model: ModelSpec, where: Location) -> None:
     for pin, pin_at in _each(model.pins, where.at("pins")):
         if pin.model not in (None, model.name, *model.aliases) and not where.at("name").invalid:
             pin_at.report("its `model` is not the one that it is listed under; leave `model` out")
+
+
+def _check_roles(model: ModelSpec, where: Location) -> None:
+    prefill = [pool for pool in model.pools if pool.role == "prefill"]
+    others = [pool for pool in model.pools if pool.role != "prefill"]
+    if not prefill:
+        if any(pool.role == "decode" for pool in others):
+            where.at("pools").report("a `decode` pool needs a `prefill` pool beside it")
+        if model.split == "always":
+            where.at("split").report("needs a pool with `role: prefill`")
+    elif not others:
+        where.at("pools").report("a `prefill` pool needs a `decode` pool beside it")
+    elif any(pool.weight for pool in prefill) != any(pool.weight for pool in others):
+        where.at("pools").report("all pools of one role have weight 0; to stop splitting, write `split: never`")
 
 
 def _check_pool(pool: PoolSpec, where: Location, model_has_source: bool) -> None:

@@ -12,6 +12,9 @@ from .policy_names import DEFAULT_POLICY, OUR_POLICIES
 ANY_MODEL = ""  # the one model of a router without a fleet file, which stands for whatever its workers serve
 
 TokenizerMode = Literal["auto", "local", "engine"]
+WorkerRole = Literal["prefill", "decode", "both"]
+TransferName = Literal["nixl", "sglang", "warmroute"]
+SplitMode = Literal["auto", "always", "never"]
 Scheme = Annotated[
     Literal["http", "https"],
     Setting("how the workers are called. With https, a worker's certificate must name its IP address"),
@@ -143,6 +146,16 @@ class PoolSpec(Section, frozen=True):
             "the rest wait in [the queue](placement.md#the-queue), where priorities and fairness apply"
         ),
     ] = None
+    role: Annotated[
+        WorkerRole,
+        Setting(
+            "its workers' part in [split prefill and decode](moving-kv.md#split-prefill-and-decode). The weights of "
+            "`prefill` pools are relative to each other"
+        ),
+    ] = "both"
+    peer_port: Annotated[
+        Port | None, Setting("the port of [vLLM's peer tier](moving-kv.md#vllms-peer-tier) on each worker's host")
+    ] = None
 
 
 class AdapterSpec(Section, frozen=True):
@@ -248,6 +261,12 @@ class ModelSpec(Section, frozen=True, kw_only=True):
             "[scales from zero](fleet-file.md#scaling-from-zero)"
         ),
     ] = 0.0
+    kv_transfer: Annotated[
+        TransferName | None, Setting("the protocol between `prefill` and `decode` pools", "their engine's")
+    ] = None
+    split: Annotated[
+        SplitMode, Setting("[when a request is split](moving-kv.md#when-a-request-is-split); `auto` prices it")
+    ] = "auto"
 
 
 class FleetSpec(Section, frozen=True):

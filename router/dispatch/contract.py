@@ -35,6 +35,7 @@ class Arrival(Struct):
     caller: Caller = ANYONE
     trace: TraceContext | None = None  # only while tracing is on
     endpoints: frozenset[str] | None = None  # the only ones that a gateway allows, each as IP:PORT or IP
+    takes_two_legs: bool = False  # whether its caller can send a split request
 
 
 class Leg(Struct):
@@ -49,6 +50,9 @@ class Leg(Struct):
     predicted_tokens: int
     tokenization: Hashable
     limit_headers: Mapping[str, str] | None = None  # for the reply: what is left of its tenant's limits
+    transfer: str | None = None  # the protocol between two legs
+    bootstrap_port: int | None = None  # of a prefill leg
+    peer: tuple[str, int] | None = None  # the host and the port of a vLLM's peer tier, to copy from
 
 
 class Breakage(Struct):
@@ -70,6 +74,7 @@ class Facts(Struct):
     retry_after_s: float | None = None  # that a busy worker asked for
     client_left: bool = False  # before the reply's end
     own_fault: bool = False  # the router could not go on
+    is_stale: bool = False  # the decode leg was not sent, since the prefill worker may have given up its KV
 
 
 class Ending(Struct):
@@ -99,6 +104,9 @@ class OpenAttempt(Protocol):
         """Whether to call `show_body`, which the dispatcher needs for few requests."""
 
     def show_body(self, body: bytes, credentials: Mapping[str, str]) -> None: ...
+
+    def prefill_leg_ended(self, facts: Facts) -> None:
+        """Of an attempt with two legs. If that leg has failed, end the attempt with no facts of its own."""
 
     def prefill_done(self) -> None:
         """The worker has computed the prompt."""

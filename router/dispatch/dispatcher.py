@@ -8,6 +8,7 @@ from worker.protocol.errors import RequestError
 from ..config.access import Access
 from ..config.limits import QueueLimits, SessionRules
 from ..fleet.route import Route
+from ..scheduling.disaggregation import Prefillers
 from ..scheduling.placer import Decision, Placer
 from ..scheduling.queue import HoldQueue
 from ..scheduling.request import TokenizedRequest
@@ -19,6 +20,7 @@ from .attempt import Observer
 from .contract import Arrival, Ending
 from .request import Request
 from .restrictions import Restrictions
+from .splitting import Splitting
 from .verdicts import FaultReports, Verdicts
 
 
@@ -27,6 +29,9 @@ class Workers(FaultReports, Protocol):
 
     def candidates(self, model: str | None) -> list[WorkerView]:
         """Those that may take a request for `model`. Raises RequestError if there are none."""
+
+    def prefillers(self, model: str | None) -> Prefillers | None:
+        """The ready prefill workers. None unless the model has prefill pools."""
 
     def route(self, model: str | None) -> Route | None: ...
 
@@ -48,8 +53,9 @@ class Dispatcher:
         log: RequestLog,
         observers: Sequence[Observer] = (),
         alias_of: Callable[[str], str] = str,
+        worker_admin_token: Callable[[], str | None] = lambda: None,
     ) -> None:
-        """`alias_of` gives the name by which tenants know a worker."""
+        """`alias_of` gives the name by which tenants know a worker. The token signs orders to copy."""
         self.queue = HoldQueue(placer, QueueLimits(), tenants.running)
         self.retries = RetryBudget()
         self.workers = workers
@@ -58,6 +64,7 @@ class Dispatcher:
         self.log = log
         self.observers = observers
         self.alias_of = alias_of
+        self.worker_admin_token = worker_admin_token
         self.verdicts = Verdicts(placer, workers)
 
     def configure(self, access: Access, max_requests: int, queue: QueueLimits, sessions: SessionRules) -> None:
@@ -78,19 +85,32 @@ class Dispatcher:
             record.rate_limited = error.status == 429
             self.log.close(record, None, now_s)
             raise
-        request = Request(self, arrival.caller, record)
+        request = Request(self, arrival.caller, record, arrival.takes_two_legs)
         if arrival.endpoints is not None:
             request.restrictions = Restrictions(endpoints=arrival.endpoints)
         return request
 
-    def explain(self, tokenized: TokenizedRequest, only_id: str | None, now_s: float) -> Decision:
+    def explain(self, tokenized: TokenizedRequest, path: str, only_id: str | None, now_s: float) -> Decision:
         """Where a request would go now, with every worker scored. It reserves nothing."""
         model = tokenized.traits.model
-        workers = [worker for worker in self.workers.candidates(model) if only_id in (None, worker.id)]
-        if not workers:
-            raise RequestError(f"no ready worker for this model has the id {only_id!r}", status=404, param="worker")
+        workers = self.workers.candidates(model)
         route = self.workers.route(model)
-        if route and route.lengths_differ and only_id is None:
+        prefillers = self.workers.prefillers(model)
+        if only_id is not None:
+            workers = [
+                worker for worker in (*workers, *(prefillers.workers if prefillers else ())) if worker.id == only_id
+            ]
+            if not workers:
+                raise RequestError(f"no ready worker for this model has the id {only_id!r}", status=404, param="worker")
+            return self.placer.decide(
+                tokenized, workers[:1], now_s, split=route.split if route else None, score_all=True
+            )
+        if route and route.lengths_differ:
             workers = route.fitting(workers, tokenized)
+        if prefillers:
+            splitting = Splitting(path, True, self.placer.breakers)
+            prefillers = splitting.prefillers(prefillers, tokenized, (), now_s)
+            workers = splitting.servers(workers, prefillers, tokenized)
         workers = self.placer.breakers.admitted(workers, now_s)
-        return self.placer.decide(tokenized, workers, now_s, split=route.split if route else None, score_all=True)
+        split = route.split if route else None
+        return self.placer.decide(tokenized, workers, now_s, split=split, prefillers=prefillers, score_all=True)

@@ -167,6 +167,10 @@ class LiveAttempt:
             core.served_by(worker, time.monotonic())
             self.legs = core.legs
 
+    def prefill_leg_ended(self, facts: Facts) -> None:
+        self._core.prefill_leg_ended(facts, time.monotonic())
+        self._dispatcher.timer.changed()
+
     def prefill_done(self) -> None:
         self._core.prefill_done(time.monotonic())
         self._dispatcher.timer.changed()

@@ -22,15 +22,16 @@ class HotPrefixWatch(Observer):
         self._prefixes = prefixes
 
     def began(self, attempt: Attempt, now_s: float) -> bool:
-        decision = attempt.decision
+        decision = (attempt.prefill or attempt).decision
         if not (attempt.is_first and decision.branch_point and attempt.route):
             return False
         return self._prefixes.note_use(decision.branch_point, decision.best.match.tokens, now_s)
 
     def saw_body(self, attempt: Attempt, body: bytes, credentials: Mapping[str, str], now_s: float) -> None:
         assert attempt.route is not None
-        seen = HotPrefix(attempt.route.name, attempt.record.path, attempt.decision.best.match.tokens, body)
-        self._prefixes.note_body(attempt.decision.branch_point, seen, now_s)
+        decision = (attempt.prefill or attempt).decision
+        seen = HotPrefix(attempt.route.name, attempt.record.path, decision.best.match.tokens, body)
+        self._prefixes.note_body(decision.branch_point, seen, now_s)
 
 
 class PinSenderWatch(Observer):
@@ -52,7 +53,7 @@ class RequestPinWatch(Observer):
         self._bodies: dict[Attempt, bytes] = {}
 
     def began(self, attempt: Attempt, now_s: float) -> bool:
-        return self._pins.keeps_for(attempt.worker, attempt.active.request, now_s)
+        return self._pins.keeps_for((attempt.prefill or attempt).worker, attempt.active.request, now_s)
 
     def saw_body(self, attempt: Attempt, body: bytes, credentials: Mapping[str, str], now_s: float) -> None:
         self._bodies[attempt] = body
@@ -60,7 +61,7 @@ class RequestPinWatch(Observer):
     def ended(self, attempt: Attempt, facts: Facts, now_s: float) -> None:
         body = self._bodies.pop(attempt, None)
         if body and attempt.has_output:
-            self._pins.add(attempt.worker, attempt.active.request, body, now_s)
+            self._pins.add((attempt.prefill or attempt).worker, attempt.active.request, body, now_s)
 
 
 class HashKeeping(Observer):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from worker.protocol.errors import RequestError
 
 from ..fleet.route import Route
+from ..scheduling.disaggregation import Prefillers
 from ..scheduling.queue import Placed, QueueEntry
 from ..scheduling.request import TokenizedRequest
 from ..scheduling.tenants import Caller
@@ -17,6 +18,7 @@ from .charges import charge_of
 from .contract import Breakage, Ending, Facts, NoRetryError
 from .restrictions import Restrictions, home_unready
 from .retry_rule import RetryRule
+from .splitting import Splitting
 
 if TYPE_CHECKING:
     from .dispatcher import Dispatcher
@@ -34,13 +36,17 @@ class Request:
         "_queued_s",
         "_retry_rule",
         "_route",
+        "_splitting",
         "_taken_tokens",
+        "_takes_two_legs",
         "caller",
         "record",
         "restrictions",
     )
 
-    def __init__(self, dispatcher: "Dispatcher", caller: Caller, record: Record) -> None:
+    def __init__(self, dispatcher: "Dispatcher", caller: Caller, record: Record, takes_two_legs: bool) -> None:
+        self._takes_two_legs = takes_two_legs
+        self._splitting: Splitting | None = None  # if its model has prefill pools
         self.caller = caller
         self.record = record
         self.restrictions: Restrictions | None = None
@@ -90,6 +96,8 @@ class Request:
                 settle(error)
                 return
             dispatcher.retries.earn()
+            if dispatcher.workers.prefillers(tokenized.traits.model):
+                self._prepare_to_split()
         elif refusal := self._refuse_retry(tokenized, now_s):
             settle(refusal)
             return
@@ -99,8 +107,9 @@ class Request:
             partial(self._candidates, tokenized),
             partial(self._leave_queue, settle),
             self._route.split if self._route else None,
-            may_pause=not self._attempts,
+            may_pause=not (self._attempts or self._splitting),
             request_id=self.record.id,
+            prefillers=partial(self._prefillers, tokenized) if self._splitting else None,
         )
         self._queued_s = now_s
         dispatcher.queue.submit(self._entry, now_s)
@@ -142,6 +151,8 @@ class Request:
             dispatcher, outcome, tokenized, caller, self.record, self._route, self._attempts, limit_headers
         )
         self._attempts.append(attempt)
+        if attempt.prefill:
+            self.record.split = "split"
         attempt.begin(now_s)
         settle(attempt)
 
@@ -154,8 +165,13 @@ class Request:
         """The final error, unless the request may go to another worker after its last attempt."""
         dispatcher, last = self._dispatcher, self._attempts[-1]
         assert last.facts is not None, "the last attempt must have ended"
+        if last.falls_back and self._splitting:
+            self._splitting.has_fallen_back = True
+            self.record.split = "fallback"
+            self.record.failed_on += [last.worker.id] * bool(last.problem)
+            return None
         try:
-            untried = self._untried(tokenized)
+            untried = self._untried(tokenized, now_s)
         except RequestError:
             untried = []
         self._retry_rule = self._retry_rule or RetryRule(dispatcher.retries, dispatcher.placer.breakers)
@@ -171,7 +187,7 @@ class Request:
 
     def _candidates(self, tokenized: TokenizedRequest, now_s: float) -> list[WorkerView]:
         """The queue asks for these each time that it considers the request."""
-        workers = self._untried(tokenized)
+        workers = self._untried(tokenized, now_s)
         if not workers:
             raise _final_error(len(self._attempts), None, tokenized)
         if rank := tokenized.traits.rank:
@@ -180,13 +196,26 @@ class Request:
         workers = breakers.admitted(workers, now_s)
         return breakers.least_failing(workers) if self._attempts else workers
 
-    def _untried(self, tokenized: TokenizedRequest) -> list[WorkerView]:
+    def _prepare_to_split(self) -> None:
+        salted_path = self.restrictions.salted_path if self.restrictions else None
+        breakers = self._dispatcher.placer.breakers
+        self._splitting = Splitting(self.record.path, self._takes_two_legs, breakers, salted_path)
+        self.record.split = "unsplit"
+
+    def _prefillers(self, tokenized: TokenizedRequest, now_s: float) -> Prefillers:
+        assert self._splitting is not None
+        ready = self._dispatcher.workers.prefillers(tokenized.traits.model) or Prefillers([])
+        return self._splitting.prefillers(ready, tokenized, [attempt.worker for attempt in self._attempts], now_s)
+
+    def _untried(self, tokenized: TokenizedRequest, now_s: float) -> list[WorkerView]:
         fleet, route = self._dispatcher.workers, self._route
         workers = fleet.candidates(tokenized.traits.model)
         if self.restrictions:
             workers = self.restrictions.allowed(workers, fleet.is_unready)
         if route and route.lengths_differ and not tokenized.traits.strict:
             workers = route.fitting(workers, tokenized)
+        if self._splitting:
+            workers = self._splitting.servers(workers, self._prefillers(tokenized, now_s), tokenized)
         if not self._attempts:
             return workers
         tried = [attempt.worker for attempt in self._attempts]

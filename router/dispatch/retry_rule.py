@@ -30,7 +30,7 @@ class RetryRule:
             return False
         if facts.status == 404 and stored.named:  # the router has forgotten which worker has that id
             return True
-        if last.outcome is Outcome.BUSY and self._breakers.any_open_to_requests(untried, now_s):
+        if last.outcome is Outcome.BUSY and self._breakers.open_to_requests(untried, now_s):
             return True
         self._counted_attempts += 1
         if self._counted_attempts >= MAX_ATTEMPTS:

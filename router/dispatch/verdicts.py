@@ -40,13 +40,26 @@ class Verdicts:
         elif outcome is Outcome.SERVED:
             self._credit(attempt, facts, now_s)
         else:
-            self._dismiss(attempt)
+            self.dismiss(attempt)
 
     def judge_predecessors(self, attempts: list[Attempt], now_s: float) -> None:
         """When the last of a request's attempts has output, so those before it were at fault."""
         for attempt in attempts[:-1]:
-            if not attempt.judged:
+            if attempt.judged:
+                continue
+            if attempt.handed_to in (None, attempts[-1].worker):
                 self._blame(attempt, attempt.problem, now_s)
+            else:  # that decode worker could not serve the request alone either
+                self.dismiss(attempt)
+
+    def judge_prefill_leg(self, leg: Attempt, now_s: float) -> None:
+        """When its decode leg has had output, which proves it whatever became of its own reply."""
+        assert leg.facts is not None
+        self._credit(leg, leg.facts, now_s)
+
+    def count_failed_handoff(self, decode: Attempt) -> None:
+        """A rollout must not go on to decode workers that can only serve unsplit."""
+        _count_error(decode)
 
     def judge_request(self, attempts: list[Attempt], was_denied_retry: bool, now_s: float) -> None:
         """When it closes, unserved. A worker that was the only one to try gets no benefit of the doubt."""
@@ -56,10 +69,10 @@ class Verdicts:
             alike = [each for each in attempts if each is not attempt and each.problem == attempt.problem]
             is_bad_request = attempts[-1].outcome is Outcome.REQUEST_FAULT
             is_in_doubt = attempt.outcome is not Outcome.WORKER_FAULT or (was_denied_retry and len(attempts) == 1)
-            if not (alike or is_bad_request or is_in_doubt):
+            if not (alike or is_bad_request or is_in_doubt or attempt.handed_to):
                 self._blame(attempt, attempt.problem, now_s)
                 continue
-            self._dismiss(attempt)
+            self.dismiss(attempt)
             # Only a pool that has proved itself can clear a new one.
             if _is_new(attempt) and not is_bad_request and all(map(_is_new, alike)):
                 _count_error(attempt)
@@ -74,7 +87,7 @@ class Verdicts:
         elif attempt.has_output:
             self._blame(attempt, attempt.problem, now_s)
         elif facts.status == 404 and attempt.tokenized.traits.stored.named:  # it only does not have that id
-            self._dismiss(attempt)
+            self.dismiss(attempt)
         else:
             self._breakers.suspect(attempt.active)
 
@@ -110,7 +123,7 @@ class Verdicts:
         if attempt.outcome is not Outcome.BUSY and self._breakers.fail(attempt.active, problem, now_s):
             self._reports.report_ejected(attempt.worker, problem)
 
-    def _dismiss(self, attempt: Attempt) -> None:
+    def dismiss(self, attempt: Attempt) -> None:
         attempt.judged = True
         self._breakers.dismiss(attempt.active)
 

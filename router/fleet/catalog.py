@@ -7,6 +7,7 @@ from msgspec import Struct
 from worker.engines import UNKNOWN
 from worker.protocol.errors import RequestError
 
+from ..config.schema import ANY_MODEL
 from .member import Member
 from .pool import TokenizationProfile
 from .route import Route
@@ -39,6 +40,7 @@ class Catalog(Struct):
     adapters: dict[str, str] = {}  # with the route of each
     by_model: dict[str | None, Groups] = {}
     default_model: str | None = None  # what serves a request that names none
+    moving_kv: set[str] = set()  # the routes whose engines are set up to take KV from others
 
     def require_model(self, model: str | None) -> None:
         """Engines take a request without a model, and whichever was free would answer with its own."""
@@ -55,6 +57,11 @@ class Catalog(Struct):
         """The name under which a request is counted. None for one that a client has made up."""
         name = self.adapter(model, None) or model or self.default_model
         return name if name in self.names else None
+
+    def moves_kv(self, model: str | None) -> bool:
+        if not self.moving_kv:
+            return False
+        return model is None or ANY_MODEL in self.moving_kv or self.route_name(model) in self.moving_kv
 
     def route_name(self, model: str) -> str:
         return self.adapters.get(self.adapter(model, None) or "", model)
@@ -83,6 +90,8 @@ def catalog_of(all_routes: Iterable[Route]) -> Catalog:
     for route in routes:
         catalog.aliases |= dict.fromkeys(route.plan.spec.aliases, route.name)
         catalog.names.update(route.names)
+        if route.plan.spec.kv_transfer or any(pool.spec.role != "both" or pool.spec.peer_port for pool in route.shares):
+            catalog.moving_kv.add(route.name)
         for adapter in route.plan.spec.adapters:  # also while no worker has it
             catalog.adapters[adapter.name] = route.name
             catalog.names.add(adapter.name)

@@ -52,6 +52,7 @@ class Control:
         )
 
     def set_secrets(self, admin_token: str | None, api_key: str | None) -> None:
+        self.admin_token = admin_token
         self.admin_headers = _bearer(admin_token)
         self.key_headers = _bearer(api_key)
 

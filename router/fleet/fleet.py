@@ -7,6 +7,7 @@ from typing import Any
 from worker.protocol.errors import RequestError
 
 from ..config.schema import ANY_MODEL
+from ..scheduling.disaggregation import Prefillers
 from ..scheduling.placer import Placer
 from ..scheduling.shortlist import SMALL_FLEET
 from ..scheduling.worker_view import WorkerView
@@ -62,6 +63,10 @@ class Fleet:
         if not workers:
             raise self._no_candidates(model, route)
         return workers
+
+    def prefillers(self, model: str | None) -> Prefillers | None:
+        route = self.route(model)
+        return route.prefillers(model or route.name or None) if route and route.has_prefill_pools else None
 
     def _no_candidates(self, model: str | None, route: Route | None) -> RequestError:
         known = self.catalog().names
@@ -187,7 +192,8 @@ class Fleet:
             route.regroup()
             for member in route.members:
                 self._routes_of.setdefault(member, []).append(route)
-        self._placer.set_workers([each.view for each in self.members.values()])
+        leaving = [each.view for each in self.members.values() if each.state == "ready" and not each.usable]
+        self._placer.set_workers([each.view for each in self.members.values()], leaving)
 
 
 def _belongs(member: Member, pool: Pool) -> bool:

@@ -16,6 +16,7 @@ from .lifecycle import Event
 from .member import Member
 from .model_list import ask_models
 from .pauses import PauseProbe
+from .peering import ask_bootstrap_port
 from .sidecar_check import SidecarCheck, engine_url_of, parse_health
 from .token_probes import probe_tokens
 
@@ -141,6 +142,9 @@ class HealthCheck:
             self._models_due_s = time.monotonic() + MODELS_INTERVAL_S
             announced = member.announcement.models if member.announcement else ()
             member.note_models(await ask_models(self._control, member.url, announced, TIMEOUT_S))
+        if may_have_restarted and member.pool.spec.role == "prefill" and member.profile.info_path:
+            info_url = member.url + member.profile.info_path
+            member.note_bootstrap_port(await ask_bootstrap_port(self._control, info_url, TIMEOUT_S))
         member.note_refusals(_refusal_problem(self._health_refusal, member.listed.refusal))
         if reason := await self._pause.reason():
             member.refresh_view()
@@ -165,7 +169,7 @@ class HealthCheck:
         member = self._member
         listed = member.listed  # not its cards, in which vLLM puts the time and a random id
         models = (tuple(listed.cards or ()), listed.adapters, listed.context_tokens)
-        return member.view.id, models, member.tokenization, member.is_sound
+        return member.view.id, models, member.tokenization, member.is_sound, member.view.peering
 
     async def _ask_worker_and_sidecar(self) -> Health | None:
         """Returns the worker's answer. A sidecar that the member was found by comes first, as it names the worker."""

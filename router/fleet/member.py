@@ -17,6 +17,7 @@ from .feed_lag import MAX_LAG_S, FeedLag
 from .lifecycle import Event, Lifecycle, ShownState, State
 from .model_list import ModelCards, ModelList
 from .naming import Naming
+from .peering import peering_of
 from .pool import Pool, TokenizationProfile
 from .token_source import Facts, TokenSource, Verdict, choose_source
 
@@ -51,6 +52,7 @@ class Member:
         self.feed_problem: str | None = None
         self.verdict: Verdict | None = None
         self.tokens = TokenSource("none", TokenizationProfile(None, self.profile))
+        self._bootstrap_port: int | None = None
         self._lifecycle = Lifecycle()
         self._kv_cache = self.view.kv_cache
         self._is_last_resort = False  # whether its model has no sound worker
@@ -316,6 +318,9 @@ class Member:
         if any(name not in adapters or adapters[name] != weights for name, weights in adapters_before.items()):
             self._kv_cache.speculative.clear()
 
+    def note_bootstrap_port(self, port: int | None) -> None:
+        self._bootstrap_port = port
+
     def note_verdict(self, verdict: Verdict) -> None:
         self.verdict = verdict
         self.refresh_view()
@@ -400,6 +405,7 @@ class Member:
         self.view.id = self.naming.id
         self.view.headers = {RANK_HEADER: str(self.rank)} if self.ranks > 1 else {}
         self.view.max_concurrent = self.pool.max_concurrent
+        self.view.peering = peering_of(self.pool, self.profile, self.announcement, self.listed, self._bootstrap_port)
         self.view.omits_zero_count = self.profile.omits_zero_count
         if self.pool.spec.feed_port:
             self.feed_url = str(URL(self.address).with_port(self.pool.spec.feed_port).origin())

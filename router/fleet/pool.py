@@ -21,6 +21,7 @@ class Pool:
         self.spec = spec
         self.renderer: Renderer | None = None
         self.tokenizer: TokenizerMode = "auto"
+        self.kv_transfer: str | None = None
         self.max_concurrent: int | None = None
         self.endpoints: Mapping[str, Presence] = {}
         self.members: list[Member] = []

@@ -100,6 +100,7 @@ class Pools:
         pool = next((pool for pool in free if continues(pool.spec, spec)), None) or Pool(model.name, spec, on_change)
         pool.tokenizer = self._tokenizer or model.tokenizer or "auto"
         pool.spec = spec
+        pool.kv_transfer = model.kv_transfer
         pool.max_concurrent = spec.max_concurrent or self._max_concurrent
         self._give_renderer(pool)
         if not (pool.renderer or pool.tokenizer_problem) and pool.tokenizer != "engine" and pool not in self.running:

@@ -2,11 +2,13 @@
 
 import math
 import time
+from collections.abc import Hashable
 
 from msgspec import Struct
 
 from ..config.schema import ModelSpec
 from ..scheduling.canary import CanaryMetrics, PoolReadiness
+from ..scheduling.disaggregation import Prefillers
 from ..scheduling.request import TokenizedRequest
 from ..scheduling.traffic_split import PoolShare, Role, Sample, TrafficSplit
 from ..scheduling.worker_view import WorkerView
@@ -38,6 +40,8 @@ class Route:
         self.plan = plan
         self.name = plan.spec.name
         self.split = TrafficSplit()
+        self.prefill_split = TrafficSplit()
+        self.has_prefill_pools = False
         self.members: dict[Member, PoolShare] = {}
         self.workers: list[WorkerView] = []
         self.new = CanaryMetrics()  # of the new pools, in this rollout step
@@ -48,6 +52,11 @@ class Route:
         self._old_ready_s: float | None = None  # when a rollout last saw a ready worker in the old pools, or began
         self._pool_shares: dict[Pool, PoolShare] = {}
         self._candidates: dict[str | None, list[WorkerView]] = {}
+        self._pairings: dict[bool, set[Hashable]] = {
+            False: set(),
+            True: set(),
+        }  # of ready members, by whether they prefill
+        self._prefillers: dict[str | None, Prefillers] = {}
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -65,9 +74,11 @@ class Route:
         if plan.step is None or self.plan.step is None or plan.step[0] != self.plan.step[0]:
             self._old_ready_s = None
         self.plan = plan
-        self.split.policy = plan.spec.policy
-        self.split.pause_s = plan.spec.rollout.pause_s
-        self.split.forcing_from_s = time.monotonic() + plan.forcing_in_s
+        for split in (self.split, self.prefill_split):
+            split.policy = plan.spec.policy
+            split.pause_s = plan.spec.rollout.pause_s
+            split.forcing_from_s = time.monotonic() + plan.forcing_in_s
+        self.has_prefill_pools = any(pool.spec.role == "prefill" for pool in pools)
         self._pool_shares = {}
         for pool, transition in zip(pools, plan.transitions, strict=True):
             share = transition.share(plan.percent / 100)
@@ -77,27 +88,31 @@ class Route:
     def regroup(self) -> None:
         """Called when the pools' members or their states change. A member of two pools counts for the first."""
         self.members = {}
-        self._candidates = {}
+        self.forget_candidates()
         for pool, pool_share in self._pool_shares.items():
             own = [member for member in pool.members if member not in self.members]
             self.members |= dict.fromkeys(own, pool_share)
             staying = [member for member in own if not member.draining]
             pool_share.workers = pool.spec.size or max(1, len(staying))
-        self.split.share_of = {member.view: pool_share for member, pool_share in self.members.items()}
-        self.workers = list(self.split.share_of)
         self._by_view = {member.view: member for member in self.members}
         self.lengths_differ = len({member.listed.context_tokens for member in self.members}) > 1
-        has_sound_member = any(
-            member.is_sound and member.serves(self.name or None) and pool_share.full_share
-            for member, pool_share in self.members.items()
-        )
-        for member in self.members:
-            if member.pool in self._pool_shares:
-                member.set_last_resort(not has_sound_member)
+        for split, is_prefill in ((self.split, False), (self.prefill_split, True)):
+            members = {each: share for each, share in self.members.items() if _is_prefill(each) == is_prefill}
+            split.share_of = {member.view: pool_share for member, pool_share in members.items()}
+            self._pairings[is_prefill] = {member.view.peering.pairing for member in members if member.usable}
+            has_sound_member = any(
+                member.is_sound and member.serves(self.name or None) and pool_share.full_share
+                for member, pool_share in members.items()
+            )
+            for member in members:
+                if member.pool in self._pool_shares:
+                    member.set_last_resort(not has_sound_member)
+        self.workers = list(self.split.share_of)
 
     def forget_candidates(self) -> None:
         """Takes a member that is no longer usable out at once, at a cost that does not grow with the route."""
         self._candidates = {}
+        self._prefillers = {}
 
     def fitting(self, workers: list[WorkerView], request: TokenizedRequest) -> list[WorkerView]:
         """Those of `workers` whose context is long enough. Raises RequestError if only an unready one's is."""
@@ -105,23 +120,53 @@ class Route:
         return fitting(offered, self.members, request) if offered else workers
 
     def candidates(self, model: str | None) -> list[WorkerView]:
-        """The same list until something changes, so the caller must not change it."""
+        """The same list until something changes, so the caller must not change it.
+
+        While no other is ready, the prefill workers serve whole requests, if they can.
+        """
         workers = self._candidates.get(model)
         if workers is None:
-            workers = self._find_candidates(model)
+            workers = self._find_candidates(model, is_prefill=False)
+            if not workers:
+                workers = [each for each in self._find_candidates(model, True) if not each.peering.needs_partner]
             if workers and len(self._candidates) < KEPT_MODELS and len(model or "") < MAX_NAME_CHARS:
                 self._candidates[model] = workers
         return workers
 
-    def _find_candidates(self, model: str | None) -> list[WorkerView]:
+    def prefillers(self, model: str | None) -> Prefillers:
+        found = self._prefillers.get(model)
+        if found is None:
+            has_decoders = bool(self._find_candidates(model, is_prefill=False))
+            workers = self._find_candidates(model, is_prefill=True) if has_decoders else []
+            found = Prefillers(workers, self.plan.spec.split, self.prefill_split)
+            if workers and len(self._prefillers) < KEPT_MODELS and len(model or "") < MAX_NAME_CHARS:
+                self._prefillers[model] = found
+        return found
+
+    def _find_candidates(self, model: str | None, is_prefill: bool) -> list[WorkerView]:
         """A pool of weight 0 takes nothing. A new pool that has no share yet is used only if there is no other."""
         ready = {
             member.view: pool_share
             for member, pool_share in self.members.items()
-            if member.usable and member.serves(model) and pool_share.full_share
+            if member.usable and member.serves(model) and pool_share.full_share and _is_prefill(member) == is_prefill
         }
         in_service = [worker for worker, pool_share in ready.items() if pool_share.share or pool_share.role == "old"]
         return in_service or list(ready)
+
+    def pairing_problem(self, member: Member) -> str | None:
+        """Why a ready worker of a prefill or a decode pool takes no part in split requests."""
+        role, peering = member.pool.spec.role, member.view.peering
+        if role == "both" or not member.usable:
+            return None
+        if peering.transfer is None:
+            needs = (
+                "--host-cache-tokens" if member.profile.publishes_feed else "--kv-transfer, or the model's kv_transfer"
+            )
+            return f"it takes no part in split requests without {needs}"
+        others = self._pairings[not _is_prefill(member)]
+        if others and peering.pairing not in others:
+            return "no ready worker of the other role has its weights and its engine, so none shares a request with it"
+        return None
 
     def role_of(self, worker: WorkerView) -> Role:
         pool_share = self.split.share_of.get(worker)
@@ -161,3 +206,7 @@ class Route:
         pool_share = self.members.get(member)
         if pool_share and pool_share.role == "new" and len(self.new.faults) < KEPT_FAULTS:
             self.new.faults.append(problem)
+
+
+def _is_prefill(member: Member) -> bool:
+    return member.pool.spec.role == "prefill"

@@ -9,6 +9,7 @@ import secrets
 import time
 from typing import Any
 
+from worker.engines.transfers import TRANSFERS
 from worker.net.shortage import is_own_shortage
 from worker.protocol.stream_events import Usage
 from worker.rendering.chat import COMPLETIONS, GENERATE, GENERATE_TOKENS, RESPONSES
@@ -43,14 +44,15 @@ class SaltChecks:
             task.cancel()
 
     async def prepare(self, model: str | None, path: str) -> None:
-        """Starts the checks that are missing. It waits only while no worker has passed."""
-        workers = self._fleet.candidates(model)
-        if all(path in worker.obeys_salt for worker in workers):
+        """Starts the checks that are missing. It waits only while no worker of some role has passed."""
+        prefillers = self._fleet.prefillers(model)
+        roles = [self._fleet.candidates(model), *([prefillers.workers] if prefillers and prefillers.workers else ())]
+        if all(path in worker.obeys_salt for workers in roles for worker in workers):
             return
         started = [self._start(member, path) for member in self._fleet.ready(model)]
         pending = {task for task in started if task}
         waited = False
-        while pending and not any(worker.obeys_salt.get(path) for worker in workers):
+        while pending and not all(any(worker.obeys_salt.get(path) for worker in workers) for workers in roles):
             _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             waited = True
         if pending and waited:
@@ -137,5 +139,7 @@ def _new_request(member: Member, path: str) -> dict[str, Any]:
         body = {"token_ids": [secrets.choice(_TOKEN_IDS) for _ in range(words)], "sampling_params": {"max_tokens": 1}}
     elif path == RESPONSES:
         body = {"input": text, "max_output_tokens": 16, "store": False}  # the least that OpenAI allows
+    if transfer := TRANSFERS.get(member.view.peering.transfer or ""):
+        body |= transfer.probe_members
     model = member.base_model or member.pool.model
     return body | {"model": model} if model else body

@@ -25,19 +25,32 @@ class PoolTransition(Struct, frozen=True):
 
 
 def pools_of(model: ModelSpec) -> dict[PoolSpec, float]:
-    """Each pool's share of the model's traffic."""
-    total = sum(pool.weight for pool in model.pools)
-    return {_inherit(pool, model): pool.weight / total for pool in model.pools}
+    """Each pool's share of the model's traffic. Prefill pools share the prompts that are split, and the rest all."""
+    return _shares({_inherit(pool, model): pool.weight for pool in model.pools})
 
 
 def transitions(old: ModelSpec | None, new: ModelSpec) -> list[PoolTransition]:
-    """The new revision's pools come first."""
-    before = pools_of(old or new)
-    found = []
-    for pool, share in pools_of(new).items():
-        earlier = next((each for each in before if continues(each, pool)), None)
-        found.append(PoolTransition(pool, before.pop(earlier) if earlier else 0.0, share))
-    return found + [PoolTransition(pool, share, 0.0) for pool, share in before.items()]
+    """The new revision's pools come first. The first pools of a role start at once, and its last stop at once."""
+    after = pools_of(new)
+    left = pools_of(old or new)
+    before = {}
+    for pool in after:
+        earlier = next((each for each in left if continues(each, pool)), None)
+        before[pool] = left.pop(earlier) if earlier else 0.0
+    has_prefill = any(pool.role == "prefill" for pool in after)
+    before |= {pool: share for pool, share in left.items() if has_prefill or pool.role != "prefill"}
+    shares = _shares(before)
+    for is_prefill in (False, True):
+        if not any(share for pool, share in shares.items() if (pool.role == "prefill") == is_prefill):
+            shares |= {pool: share for pool, share in after.items() if (pool.role == "prefill") == is_prefill}
+    return [PoolTransition(pool, share, after.get(pool, 0.0)) for pool, share in shares.items()]
+
+
+def _shares(weights: dict[PoolSpec, float]) -> dict[PoolSpec, float]:
+    totals = {False: 0.0, True: 0.0}
+    for pool, weight in weights.items():
+        totals[pool.role == "prefill"] += weight
+    return {pool: weight and weight / totals[pool.role == "prefill"] for pool, weight in weights.items()}
 
 
 def continues(old: PoolSpec, new: PoolSpec) -> bool:

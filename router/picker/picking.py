@@ -22,6 +22,7 @@ from ..proxy.keys import KeyRing
 from ..proxy.own_routes import PROBES, is_own_route, own_answer
 from ..proxy.reply_headers import edit_reply_headers, retry_after_s
 from ..proxy.routes import AllowedRoutes
+from ..proxy.worker_bodies import worker_body
 from ..proxy.worker_headers import worker_headers
 from ..scheduling.tenants import ANYONE
 from .channel import DESTINATION, Channel, ClosedError
@@ -127,7 +128,7 @@ class _Picking:
         attempt = await channel.unless_closed(opened.next(prepared.request))
         facts = Facts()
         try:
-            await self._send(attempt, prepared, (prepared.edited_body or body) if has_body else None)
+            await self._send(attempt, prepared, body if has_body else None)
             del body
             prepared.edited_body = None
             self._release_body()
@@ -162,7 +163,7 @@ class _Picking:
     async def _send(self, attempt: LiveAttempt, prepared: Prepared, body: bytes | None) -> None:
         [leg] = attempt.legs
         if attempt.wants_body:
-            attempt.show_body(body or b"", credentials_of(self._headers, self._arrival.caller))
+            attempt.show_body(prepared.edited_body or body or b"", credentials_of(self._headers, self._arrival.caller))
         url = URL(leg.url)
         headers = worker_headers(self._headers, self._arrival, prepared, leg, self._rules.settings.worker_api_key)
         headers[DESTINATION] = destination = await _endpoint_of(url)
@@ -171,6 +172,8 @@ class _Picking:
         before = self._headers.copy()
         before.popall("Content-Length", None)  # Envoy drops it in this mode, so it is set again even if it is the same
         if body is not None:
+            limit_bytes = self._rules.settings.rules.limits.max_body_bytes
+            body = worker_body(self._headers, body, prepared, leg, headers, limit_bytes)
             headers["Content-Length"] = str(len(body))
         self._is_sent = True
         await self._channel.send_headers("request", before, headers, destination)
@@ -188,7 +191,7 @@ class _Picking:
         if before.get(CACHED_TOKENS, "").isdecimal():
             facts.usage.cached_tokens = int(before[CACHED_TOKENS])
         headers = before.copy()
-        edit_reply_headers(headers, status, attempt.legs[0], arrival, prepared, self._rules.settings.reply_headers)
+        edit_reply_headers(headers, status, attempt.legs, arrival, prepared, self._rules.settings.reply_headers)
         reader = ReplyReader(arrival.path, prepared, before, attempt, facts) if status < 300 else None
         if channel.ended:
             self._finish(reader, facts)

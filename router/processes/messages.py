@@ -45,6 +45,11 @@ class ShowBody(_Message):
     credentials: dict[str, str]
 
 
+class PrefillLegEnded(_Message):
+    number: int
+    facts: Facts
+
+
 class PrefillDone(_Message):
     number: int
 
@@ -78,7 +83,7 @@ class Heartbeat(_Message):
     stats: ProxyStats
 
 
-ToSupervisor = Open | Next | ShowBody | PrefillDone | Output | Stored | End | Close | Ask | Heartbeat
+ToSupervisor = Open | Next | ShowBody | PrefillLegEnded | PrefillDone | Output | Stored | End | Close | Ask | Heartbeat
 
 
 class Opened(_Message):

@@ -126,6 +126,9 @@ class RemoteAttempt:
     def show_body(self, body: bytes, credentials: Mapping[str, str]) -> None:
         self._link.send_soon(messages.ShowBody(self._number, body, dict(credentials)))
 
+    def prefill_leg_ended(self, facts: Facts) -> None:
+        self._link.send_soon(messages.PrefillLegEnded(self._number, facts))
+
     def prefill_done(self) -> None:
         self._link.send_soon(messages.PrefillDone(self._number))
 

@@ -89,6 +89,8 @@ class ServedLink:
             return
         assert call.attempt is not None
         match message:
+            case messages.PrefillLegEnded():
+                call.attempt.prefill_leg_ended(message.facts)
             case messages.PrefillDone():
                 call.attempt.prefill_done()
             case messages.Output():

@@ -1,7 +1,7 @@
 """The only changes that the router makes to a request's body: whole top-level members, spliced in."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import msgspec
 
@@ -13,8 +13,8 @@ _NESTED_PIECE = re.compile(rb'(?:[^"{}\[\]]++|' + _STRING + rb")*+[{}\[\]]", re.
 _EMPTY = re.compile(rb"\s*}")
 
 
-def splice(body: bytes, fields: Mapping[str, object], members: Mapping[str, object]) -> bytes:
-    """`body`, a JSON object that parsed as `fields`, with `members` set and every other byte kept."""
+def splice(body: bytes, fields: Container[str], members: Mapping[str, object]) -> bytes:
+    """`body`, a JSON object whose members are named in `fields`, with `members` set and every other byte kept."""
     for name, value in members.items():
         encoded = msgspec.json.encode(value)
         if name not in fields:
@@ -28,6 +28,10 @@ def splice(body: bytes, fields: Mapping[str, object], members: Mapping[str, obje
         start, end = spans[0]
         body = body[:start] + encoded + body[end:]
     return body
+
+
+def member_names(body: bytes) -> set[str]:
+    return {name for name, _, _ in _members(body)}
 
 
 def _members(body: bytes) -> Iterator[tuple[str, int, int]]:

@@ -36,6 +36,7 @@ from .session_names import SessionNames
 from .stored import refuse_chosen_id, stored_use
 from .tenant_edits import check_model, tenant_edits
 from .traits import model_in, plain_traits, prompt_traits
+from .transfer_fields import refuse_transfer_fields
 from .variants import Variants
 
 INLINE_BODY_BYTES = 128 << 10  # a larger one is read on a thread, so that it stalls no stream
@@ -134,6 +135,8 @@ class Preprocessor:
         fields, edited_body = self._any_body(headers, body, caller, catalog) if body else ({}, None)
         model = model_in(fields)
         stored = _checked_use(method, path, fields, caller)
+        if catalog.moves_kv(model):
+            refuse_transfer_fields(headers, fields)
         check_model(catalog, caller, model, fields.get("lora_path"), method in ("POST", "PUT") and not stored.named)
         return Prepared(TokenizedRequest([], 0, plain_traits(headers, caller, model, stored)), edited_body=edited_body)
 
@@ -229,6 +232,8 @@ class Preprocessor:
         model = model_in(fields)
         stored = _checked_use("POST", path, fields, caller) if path == RESPONSES else NO_USE
         check_model(catalog, caller, model, fields.get("lora_path"), not stored.named)
+        if catalog.moves_kv(model):
+            refuse_transfer_fields(headers, fields)
         session_name, set_cookie = (None, None) if path in POOLING_PATHS else self._names.find_or_make(headers, fields)
         has_tokens = True
         if path in NATIVE_PATHS:

@@ -40,6 +40,7 @@ def prompt_traits(
         strict=bool(stored.named),
         max_tokens=float(min(*limits, 1 << 53)) if limits else math.inf,
         choices=_choices(fields),
+        beams=bool(fields.get("use_beam_search")),
         pins=bool(fields.get("pin_prefix")),
         tenant=caller.tenant,
         model=model,

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 
 from worker.protocol.errors import RequestError
 from worker.protocol.reply_scanner import Failure
@@ -17,10 +18,12 @@ from .front_end import ProxySettings
 from .http.headers import Headers, end_to_end
 from .http.reply import Reply, UpstreamError
 from .http.request import HttpRequest
-from .http.transport import ShortageError, Transport
+from .http.transport import ShortageError, TooLateError, Transport
 from .relay import EVENT_STREAM, Delivery, FailedReplyError, Relay
 from .reply_headers import NO_RETRY, edit_reply_headers, retry_after_s
+from .split_sender import PrefillLegError, SplitSender
 from .websocket import model_in_query, relay_frames
+from .worker_bodies import plain_body, worker_body
 from .worker_headers import worker_headers
 
 log = logging.getLogger("warmroute.gateway")
@@ -46,7 +49,7 @@ class Exchange:
         self._relay = Relay(request)
         self._continuation: Continuation | None = None
         # The last worker's error, which is passed on if the request is not retried: by its status, or in its reply.
-        self._refusal: tuple[Reply, Leg] | None = None
+        self._refusal: tuple[Reply, Sequence[Leg]] | None = None
         self._failure: Failure | None = None
         self._prepared: Prepared
 
@@ -94,6 +97,10 @@ class Exchange:
         except FailedReplyError as error:
             self._failure = error.failure
             facts.breakage = Breakage(str(error), named_status=error.failure.status)
+        except PrefillLegError as error:
+            self._refusal = (error.refusal, attempt.legs[:1]) if error.refusal else None
+        except TooLateError:
+            facts.is_stale = True
         except ShortageError as error:
             facts.own_fault = True
             log.warning("the router cannot open a connection to a worker: %s", error)
@@ -114,12 +121,29 @@ class Exchange:
 
     async def _attempt(self, attempt: OpenAttempt, facts: Facts) -> None:
         """Fills in `facts` as it goes, so that they are right if the client leaves."""
-        [leg] = attempt.legs
-        reply = await self._send(attempt, leg)
+        if attempt.wants_body:
+            body = self._prepared.edited_body or self._request.body
+            attempt.show_body(body, credentials_of(self._request.headers, self._arrival.caller))
+        if len(attempt.legs) == 1:
+            await self._take_reply(await self._send(attempt.legs[0]), attempt, facts)
+            return
+        request, limit_bytes = self._request, self._transport.limits.max_body_bytes
+        plain = plain_body(request.headers, request.body, self._prepared, limit_bytes)
+        sender = SplitSender(self._transport, request, plain, attempt, self._worker_headers)
+        try:
+            reply = await sender.send(self._timeout_s(), self._prepared.request.traits.streamed)
+            sender.watch(reply)
+            await self._take_reply(reply, attempt, facts)
+            if self.ending.outcome == "served":
+                await sender.finish()
+        finally:
+            sender.close()
+
+    async def _take_reply(self, reply: Reply, attempt: OpenAttempt, facts: Facts) -> None:
         facts.status = reply.status
         if may_be_retried(reply.status):
             facts.retry_after_s = retry_after_s(reply.headers)
-            self._refusal = reply, leg
+            self._refusal = reply, attempt.legs
             return
         if reply.status == 101:
             await self._relay_websocket(reply, attempt, facts)
@@ -127,7 +151,7 @@ class Exchange:
         try:
             if self._relay.begun and (reply.status != 200 or reply.content_type != EVENT_STREAM):
                 raise _broken()
-            await self._deliver(reply, leg, facts.usage, attempt if reply.status < 300 else None)
+            await self._deliver(reply, attempt.legs, facts.usage, attempt if reply.status < 300 else None)
         finally:
             facts.usage.output_tokens = facts.usage.output_tokens or self._relay.events
             facts.paced = not reply.was_paused
@@ -140,7 +164,7 @@ class Exchange:
         attempt.prefill_done()
         attempt.output()
         try:
-            await relay_frames(self._request, reply, self._reply_headers(reply, attempt.legs[-1]))
+            await relay_frames(self._request, reply, self._reply_headers(reply, attempt.legs))
         except Exception:
             self.ending.outcome = "broken"
             raise
@@ -148,27 +172,32 @@ class Exchange:
             reply.close()
             self._request.end()
 
-    async def _send(self, attempt: OpenAttempt, leg: Leg) -> Reply:
-        request, prepared, limits = self._request, self._prepared, self._transport.limits
-        traits = prepared.request.traits
-        body = prepared.edited_body or request.body
-        if attempt.wants_body:
-            attempt.show_body(body, credentials_of(request.headers, self._arrival.caller))
-        headers = worker_headers(request.headers, self._arrival, prepared, leg, self._settings.worker_api_key)
-        timeout_s = limits.first_token_timeout_s if traits.streamed else limits.reply_timeout_s
+    async def _send(self, leg: Leg) -> Reply:
+        request, prepared = self._request, self._prepared
+        headers = self._worker_headers(leg)
+        body = worker_body(request.headers, request.body, prepared, leg, headers, self._transport.limits.max_body_bytes)
         if request.is_websocket:
             headers.update({"Connection": "Upgrade", "Upgrade": "websocket"})
-            timeout_s = limits.first_token_timeout_s
+        once = prepared.request.traits.stored.starts_job
         return await self._transport.send(
-            leg.url, request.method, request.target, headers, body, timeout_s, once=traits.stored.starts_job
+            leg.url, request.method, request.target, headers, body, self._timeout_s(), once=once
         )
 
-    async def _deliver(self, reply: Reply, leg: Leg, usage: Usage, successful: OpenAttempt | None) -> None:
+    def _worker_headers(self, leg: Leg) -> Headers:
+        return worker_headers(self._request.headers, self._arrival, self._prepared, leg, self._settings.worker_api_key)
+
+    def _timeout_s(self) -> float:
+        limits = self._transport.limits
+        shows_first_token = self._prepared.request.traits.streamed or self._request.is_websocket
+        return limits.first_token_timeout_s if shows_first_token else limits.reply_timeout_s
+
+    async def _deliver(self, reply: Reply, legs: Sequence[Leg], usage: Usage, successful: OpenAttempt | None) -> None:
         self.ending.status = reply.status
+        leg = legs[-1]
         opens_after_prefill = (
             isinstance(leg.tokenization, TokenizationProfile) and leg.tokenization.engine.opens_after_prefill
         )
-        headers = self._reply_headers(reply, leg)
+        headers = self._reply_headers(reply, legs)
         await self._relay.deliver(Delivery(reply, headers, usage, successful, opens_after_prefill))
         self.ending.outcome = Ending.of_status(reply.status).outcome
 
@@ -218,9 +247,9 @@ class Exchange:
             self._refusal[0].close()
         self._refusal = self._failure = None
 
-    def _reply_headers(self, reply: Reply, leg: Leg) -> Headers:
+    def _reply_headers(self, reply: Reply, legs: Sequence[Leg]) -> Headers:
         headers = end_to_end(reply.headers)
-        edit_reply_headers(headers, reply.status, leg, self._arrival, self._prepared, self._settings.reply_headers)
+        edit_reply_headers(headers, reply.status, legs, self._arrival, self._prepared, self._settings.reply_headers)
         return headers
 
 

@@ -153,7 +153,9 @@ class Proxy:
     async def _forward(self, request: HttpRequest, caller: Caller) -> None:
         scheme = "https" if self._tls else "http"
         trace = self._start_trace(request.headers, request.method, scheme) if self._start_trace else None
-        arrival = Arrival(request_id(request.headers), request.path[:256], time.monotonic(), caller, trace)
+        arrival = Arrival(
+            request_id(request.headers), request.path[:256], time.monotonic(), caller, trace, takes_two_legs=True
+        )
         try:
             opened = await self._dispatcher.open(arrival)
         except RequestError as error:

@@ -226,6 +226,7 @@ class Relay:
             self._note_output(scanner.opens_with_tool_call)
         elif scanner.began_choice and delivery.opens_after_prefill and self._awaits_prefill and delivery.attempt:
             self._awaits_prefill = False
+            delivery.reply.note_prefill_done()
             delivery.attempt.prefill_done()
 
     def _note_output(self, is_tool_call: bool = False) -> None:

@@ -4,12 +4,14 @@ import contextlib
 import functools
 import string
 import time
+from collections.abc import Sequence
 from email.utils import parsedate_to_datetime
 from urllib.parse import quote
 
 from yarl import URL
 
 from worker.net.http import CACHED_TOKENS, REQUEST_ID
+from worker.protocol.copies import COPIED_TOKENS
 from worker.rendering.chat import MESSAGES
 
 from ..dispatch.contract import Arrival, Leg
@@ -17,18 +19,23 @@ from ..prompts.preprocessor import Prepared
 from .http.headers import Headers
 
 WORKER, REASON, PREDICTED_TOKENS = "x-warmroute-worker", "x-warmroute-reason", "x-warmroute-predicted-tokens"
+PREFILL_WORKER = "x-warmroute-prefill-worker"
 NO_RETRY = {"x-should-retry": "false"}  # the makers' SDKs obey it
 _HEADER_SAFE = string.punctuation + " "
 
 
 def edit_reply_headers(
-    headers: Headers, status: int, leg: Leg, arrival: Arrival, prepared: Prepared, adds_own: bool
+    headers: Headers, status: int, legs: Sequence[Leg], arrival: Arrival, prepared: Prepared, adds_own: bool
 ) -> None:
+    """The reply is that of the last of `legs`."""
+    leg = legs[-1]
     redirect_to_router(headers, leg.url)
     if status >= 300:
         hide_placement(headers)
     elif adds_own:
         describe_placement(headers, leg)
+        if len(legs) > 1:
+            headers[PREFILL_WORKER] = _as_header(legs[0].shown_id)
     if adds_own:
         headers[REQUEST_ID] = arrival.id
         if arrival.path.startswith(MESSAGES):  # where Anthropic's SDK looks for it
@@ -49,7 +56,7 @@ def describe_placement(headers: Headers, leg: Leg) -> None:
 
 def hide_placement(headers: Headers) -> None:
     """A client that an engine refuses may be a stranger, and could test guesses at a prompt by the predicted hit."""
-    for name in (WORKER, REASON, PREDICTED_TOKENS, CACHED_TOKENS):
+    for name in (WORKER, REASON, PREDICTED_TOKENS, CACHED_TOKENS, COPIED_TOKENS):
         headers.popall(name, None)
 
 

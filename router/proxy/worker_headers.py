@@ -1,6 +1,7 @@
 """The headers of a client's request, as its worker gets them."""
 
 from worker.net.http import REQUEST_ID
+from worker.protocol.copies import COPY_ORDER, PREFILL_HIT
 
 from ..dispatch.contract import Arrival, Leg
 from ..prompts.preprocessor import Prepared
@@ -15,7 +16,8 @@ def worker_headers(
     client_headers: Headers, arrival: Arrival, prepared: Prepared, leg: Leg, worker_api_key: str | None
 ) -> Headers:
     headers, stored = end_to_end(client_headers), prepared.request.traits.stored
-    headers.popall("Content-Length", None)
+    for name in ("Content-Length", COPY_ORDER, PREFILL_HIT):
+        headers.popall(name, None)
     headers[REQUEST_ID] = arrival.id
     headers.update(leg.headers)
     if arrival.trace and arrival.trace.is_root:

@@ -47,23 +47,27 @@ def without_worker(models: Models, name: str, urls: set[str], found_in: PoolSpec
 
 
 def listed_models(state: State, from_flags: Models) -> Models:
-    """For a router without a fleet file. Changes hold until it is started with other --worker-urls."""
+    """For a router without a fleet file. A pool's changes hold until it is started with other URLs."""
+    changed = {each.flags: each.urls for each in state.worker_lists}
     [model] = from_flags
-    [pool] = model.pools
-    found = next((each for each in state.worker_lists if each.flags == _flags_digest(from_flags)), None)
-    return _with_urls(from_flags, model, pool, found.urls) if found and pool.urls else from_flags
+    pools = (
+        replace(pool, urls=changed.get(_flags_digest(pool), pool.urls)) if pool.urls else pool for pool in model.pools
+    )
+    return (replace(model, pools=tuple(pools)),)
 
 
 def with_list(state: State, from_flags: Models, models: Models) -> State:
-    if models == listed_models(state, from_flags):
-        return state
-    listed = WorkerList(_flags_digest(from_flags), models[0].pools[0].urls or ())
-    others = (each for each in state.worker_lists if each.flags != listed.flags)
-    return replace(state, worker_lists=(*others, listed)[-KEPT_LISTS:])
+    [before] = listed_models(state, from_flags)
+    for flagged, old, new in zip(from_flags[0].pools, before.pools, models[0].pools, strict=True):
+        if old != new:
+            listed = WorkerList(_flags_digest(flagged), new.urls or ())
+            others = (each for each in state.worker_lists if each.flags != listed.flags)
+            state = replace(state, worker_lists=(*others, listed)[-KEPT_LISTS:])
+    return state
 
 
-def _flags_digest(from_flags: Models) -> str:
-    return xxh3_64_hexdigest(" ".join(sorted(from_flags[0].pools[0].urls or ())).encode())
+def _flags_digest(pool: PoolSpec) -> str:
+    return xxh3_64_hexdigest(" ".join(sorted(pool.urls or ())).encode())
 
 
 def _chosen_model(models: Models, name: str | None) -> ModelSpec:

@@ -63,8 +63,8 @@ class Breakers:
         sound = _without(workers, self._ejected(now_s)) or workers
         return _without(sound, self._resting(now_s)) or sound
 
-    def any_open_to_requests(self, workers: list[WorkerView], now_s: float) -> bool:
-        return bool(_without(workers, self._ejected(now_s) | self._resting(now_s)))
+    def open_to_requests(self, workers: list[WorkerView], now_s: float) -> list[WorkerView]:
+        return _without(workers, self._ejected(now_s) | self._resting(now_s))
 
     def least_failing(self, workers: list[WorkerView]) -> list[WorkerView]:
         """For a retry. Several workers that fail alike must not use up its attempts while a sound one is left."""

@@ -10,6 +10,7 @@ from .worker_view import DECODE_STEPS, WorkerView
 
 STALL_SHARE = 0.45  # of a prefill, for the streams that it stalls on a worker with the fleet's mean number of requests
 EVICTION_SHARE = 0.5  # of the weighted prefill at most, for the blocks that it evicts
+COPY_EVICTION = 0.5  # a copied token evicts too. This is its weight beside a computed one's
 FAN_OUT_DECODE_STEPS = 40  # further ones for a prompt that many share, which any worker serves as well
 ROOM_WORK = 185_000  # the wait for KV to come free, as tokens of prefill: about five seconds on an H100
 
@@ -24,7 +25,8 @@ class Candidate(Struct):
     prefill_s: float  # this request's own, weighted up, and what it costs those that it delays
     decode_s: float
     eviction_s: float
-    cost_s: float  # their sum
+    cost_s: float  # their sum, with the match's transfer and any prefill leg
+    prefill_leg: "Candidate | None" = None  # if this worker would only decode
 
     # With `cost_s`, the next seven are what `warmroute.Candidate` promises a user's policy.
 
@@ -96,9 +98,9 @@ def score(workers: Sequence[WorkerView], matches: list[Match], context: ScoringC
         stall_s = own_s * STALL_SHARE * worker.requests / (mean_requests + 1)
         returning_turns = worker.hits.per_s(now_s) * own_s  # they are bound to this worker, and each waits for half
         prefill_s = weighted_s + stall_s + returning_turns * own_s / 2
-        eviction_s = weighted_s * EVICTION_SHARE * pressure
+        eviction_s = (weighted_s + token_s * COPY_EVICTION * match.copied_tokens) * EVICTION_SHARE * pressure
         decode_s = decode_steps * token_s * worker.step_work
-        cost_s = queue_s + prefill_s + decode_s + eviction_s
+        cost_s = queue_s + prefill_s + decode_s + eviction_s + match.transfer_s
         candidates.append(Candidate(worker, match, worker.requests, queue_s, prefill_s, decode_s, eviction_s, cost_s))
     return candidates
 

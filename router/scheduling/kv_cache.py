@@ -1,7 +1,7 @@
 """One worker's KV cache as the router knows it, and the hits that follow from that."""
 
 from collections.abc import Container, Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
@@ -14,6 +14,9 @@ from .prefill import HOST_TOKEN_WORK, prefill_work
 from .request import Chain, TokenizedRequest
 from .speculative import SpeculativeEntry, SpeculativeIndex
 from .usable_hit import UsableHit
+
+if TYPE_CHECKING:
+    from .worker_view import WorkerView
 
 APPROXIMATE_BLOCK_SIZE = 16
 APPROXIMATE_CAPACITY_TOKENS = 1 << 19
@@ -32,6 +35,14 @@ class Match(Struct):
     host_tokens: int  # those that must first be copied from the host tier
     work: float  # the prefill that is left to do, in the unit of `prefill_work`
     unusable_tokens: int = 0  # cached beyond `tokens`, where the engine cannot resume
+    copied_tokens: int = 0  # the last of `tokens`, which it first copies from `source`
+    source: "WorkerView | None" = None
+    is_received: bool = False  # a prefill worker sends it all the rest
+    transfer_s: float = 0.0  # for either; 0 for a copy that is made to learn its time
+
+    @property
+    def own_tokens(self) -> int:
+        return self.tokens - self.copied_tokens
 
 
 class KvCacheState:

@@ -1,6 +1,6 @@
 """Chooses a worker for each request, and follows the request until it ends."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,7 +12,9 @@ from worker.protocol.stream_events import Usage
 from ..config.limits import SessionRules
 from ..config.policy_names import DEFAULT_POLICY, OUR_POLICIES
 from .breakers import Breakers
+from .copies import Copies
 from .cost import Candidate, ScoringContext, score
+from .disaggregation import Prefillers, with_splits
 from .index import EvictedHashes, leading
 from .policies import MATCHING_POLICIES, Policies
 from .prefill import MIN_SAMPLE_TOKENS, PrefillFit, counted_prefill, prefill_work
@@ -44,6 +46,12 @@ class Decision(Struct):
     home: Candidate | None  # holds the request's session, or its conversation so far
     branch_point: int  # the hash at which that match ends, if conversations part there; or else 0
     once_cached_tokens: int | None = None  # worked out when it is first asked for
+    prefills: Mapping[Hashable, "Decision"] | None = None  # the choice of a prefill worker, for each pairing
+
+    @property
+    def prefill(self) -> "Decision | None":
+        """Of the worker that computes the prompt, if the chosen one only decodes."""
+        return self.prefills[self.chosen.worker.peering.pairing] if self.prefills and self.chosen.prefill_leg else None
 
 
 class Placer:
@@ -68,6 +76,7 @@ class Placer:
         self.sessions = Sessions(rules or SessionRules())
         self.replicas = Replicas("") if replicas is None else replicas
         self.breakers = Breakers()
+        self.copies = Copies()
         self.prefill_weight = PrefillWeight()
         self.capacity_tokens = 0
         self._shared_prefixes = SharedPrefixes()
@@ -78,9 +87,10 @@ class Placer:
         self._stale_rates = 0  # in a large fleet, one sample moves the others' rates too little to visit them all
         self._fleet_blocks = 0
 
-    def set_workers(self, workers: list[WorkerView]) -> None:
-        """Called whenever a worker joins, leaves, or announces its name or size."""
+    def set_workers(self, workers: list[WorkerView], leaving: Sequence[WorkerView] = ()) -> None:
+        """Called whenever a worker joins, leaves, or announces its name or size. Those `leaving` are still read."""
         self.workers = workers
+        self.copies.set_workers(workers, leaving)
         sizes = [(w.kv_cache.capacity_tokens + w.kv_cache.host_capacity_tokens, w.kv_cache.block_size) for w in workers]
         self.capacity_tokens = sum(tokens for tokens, _ in sizes)
         self._fleet_blocks = sum(tokens // block_size for tokens, block_size in sizes)
@@ -95,6 +105,7 @@ class Placer:
     def note_report(self, worker: WorkerView, load: Load, now_s: float) -> None:
         """A stream's own first token is the better sample, since it comes with the prompt's position."""
         sample = counted_prefill(worker.reported, load)
+        self.copies.note_report(worker, load, now_s)
         worker.note_report(load, now_s)
         if sample and now_s - worker.sampled_s > FIRST_TOKENS_PREFERRED_S:
             self._learn(worker, *sample)
@@ -110,6 +121,7 @@ class Placer:
         held_s: Mapping[WorkerView, float] | None = None,
         split: TrafficSplit | None = None,
         *,
+        prefillers: Prefillers | None = None,
         score_all: bool = False,
     ) -> Decision:
         """Where the request would go now. Changes nothing that a later decision depends on."""
@@ -126,7 +138,17 @@ class Placer:
         size = workers[longest].kv_cache.block_size
         share = self._shared_prefixes.share(matches[longest].request, size, matches[longest].tokens, now_s)
         context = ScoringContext(now_s, share, weight, self.expected_output_tokens(request), held_s)
-        candidates = score(workers, matches, context)
+        may_copy = self.copies.are_possible and policy == DEFAULT_POLICY
+        sources = self.copies.sources(request, workers, matches, now_s) if may_copy else None
+        priced = (
+            [self.copies.priced(*pair, sources) for pair in zip(workers, matches, strict=True)] if sources else None
+        )
+        candidates = score(workers, priced or matches, context)
+        prefills = self._choose_prefills(request, prefillers, context) if prefillers else None
+        if prefillers and prefills:
+            legs = {pairing: decision.chosen for pairing, decision in prefills.items()}
+            always = prefillers.mode == "always"
+            candidates = with_splits(candidates, matches, legs, always, self.copies.link_of, context)
         best = candidates[longest]
         session = self._session_home(request, candidates, home_id) if home_id else None
         home = session or (split.history(candidates, best) if split and share == 1 else None)
@@ -142,22 +164,30 @@ class Placer:
             chosen, policy = self.policies.choose(policy, request, allowed)
             steered = max(candidate.match.tokens for candidate in allowed) < best.match.tokens
             reason = "pool_share" if steered and policy in MATCHING_POLICIES else _reason(chosen, best, policy)
-        branch_point = last_matched(best.match.request, size, best.match.tokens) if share < 1 else 0
-        return Decision(chosen, reason, candidates, allowed, permitted, best, policy, home, branch_point)
+        if sources:
+            self.copies.add_trial(chosen, sources, now_s)
+            reason = "copy" if chosen.match.source else reason
+        branch_point = last_matched(matches[longest].request, size, matched_tokens[longest]) if share < 1 else 0
+        return Decision(
+            chosen, reason, candidates, allowed, permitted, best, policy, home, branch_point, None, prefills
+        )
 
-    def dispatch(self, decision: Decision, now_s: float) -> InFlightRequest:
+    def dispatch(self, decision: Decision, now_s: float, *, is_prefill_leg: bool = False) -> InFlightRequest:
         """Reserves the request's load on the chosen worker."""
         best = decision.best
-        worker = decision.chosen.worker
-        request = decision.chosen.match.request
-        self._shared_prefixes.record(best.match.request, best.worker.kv_cache.block_size, best.match.tokens, now_s)
-        self.prefill_weight.observe(best.match.request.tokens, self.once_cached_tokens(decision))
-        if request.traits.session is not None:
+        worker, match = decision.chosen.worker, decision.chosen.match
+        request = match.request
+        if not match.is_received:  # then its prefill leg does this
+            self._shared_prefixes.record(best.match.request, best.worker.kv_cache.block_size, best.match.tokens, now_s)
+            self.prefill_weight.observe(best.match.request.tokens, self.once_cached_tokens(decision))
+        if request.traits.session is not None and not is_prefill_leg:
             self.sessions.bind(request.traits.session, worker.id, now_s)
+        if match.source and not match.transfer_s:
+            self.copies.link_of(worker).note_trial(now_s)
         self.policies.turn += 1
         worker.last_turn = self.policies.turn
         self.replicas.note_change(worker)
-        active = worker.begin(decision.chosen.match, self.expected_output_tokens(request), now_s)
+        active = worker.begin(match, 1 if is_prefill_leg else self.expected_output_tokens(request), now_s)
         self.breakers.begin(active)
         return active
 
@@ -181,6 +211,9 @@ class Placer:
             self._mean_output_tokens += (of_one_choice - self._mean_output_tokens) / self._averaged_requests
         if active.first_token_s is None or not (active.shows_speed and request.traits.streamed and request.exact):
             return
+        if active.match.source or active.match.is_received:
+            self._time_transfer(active, active.first_token_s - active.sent_s, now_s)
+            return
         cached_tokens = active.match.tokens if cached_tokens is None else cached_tokens
         if request.tokens - cached_tokens >= MIN_SAMPLE_TOKENS:
             worker.sampled_s = now_s
@@ -198,6 +231,21 @@ class Placer:
             total += size * leading(chain.hashes, self._evicted, start, chain.hittable)
         decision.once_cached_tokens = total
         return total
+
+    def _choose_prefills(
+        self, request: TokenizedRequest, prefillers: Prefillers, context: ScoringContext
+    ) -> dict[Hashable, Decision]:
+        return {
+            pairing: self.decide(request, workers, context.now_s, context.held_s, prefillers.split)
+            for pairing, workers in prefillers.by_pairing().items()
+        }
+
+    def _time_transfer(self, active: InFlightRequest, first_token_s: float, now_s: float) -> None:
+        """For a stock engine, which does not report it: the time to the first token, less any prefill."""
+        worker, match = active.worker, active.match
+        if worker.peering.peer_port or not worker.peering.copies:
+            tokens = match.copied_tokens or match.request.tokens - match.tokens
+            self.copies.link_of(worker).observe(tokens, first_token_s - match.work * worker.token_s, now_s)
 
     def _session_home(self, request: TokenizedRequest, candidates: list[Candidate], home_id: str) -> Candidate | None:
         home = next((candidate for candidate in candidates if candidate.worker.id == home_id), None)
@@ -230,6 +278,8 @@ def _reason(chosen: Candidate, best: Candidate, policy: str) -> str:
         return "least_load"
     if policy not in MATCHING_POLICIES:
         return policy
+    if chosen.match.source:
+        return "copy"
     if chosen.match.tokens < best.match.tokens:
         return "load"
     if not chosen.match.tokens:

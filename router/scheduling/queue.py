@@ -19,6 +19,7 @@ from .fairness import Fairness
 from .placer import Decision, Placer, redirected
 from .queue_entry import Placed, QueueEntry
 from .request import Priority
+from .traffic_split import TrafficSplit
 from .waiting import Front, LaneKey, Waiting
 from .worker_view import WorkerView
 
@@ -117,7 +118,7 @@ class HoldQueue:
             while front and (front[0] not in self._waiting or self._fits(front[0], front[0].candidate, now_s)):
                 entry = front.popleft()
                 if entry in self._waiting:
-                    self._add_held(entry.candidate.worker, -entry.candidate.own_s)
+                    self._count_held(entry.candidate, -1)
                     if not self._place(entry, now_s):
                         self._hold(entry, now_s)
         if not self._waiting:
@@ -141,7 +142,7 @@ class HoldQueue:
             if worker in run_out:
                 continue
             if position and entry in unchanged:
-                self._add_held(worker, entry.candidate.own_s)
+                self._count_held(entry.candidate, 1)
                 self._line_up(entry, positions)
             elif position >= FRONT:
                 self._hold(entry, now_s)
@@ -186,6 +187,11 @@ class HoldQueue:
             if entry.start_s is None:
                 self._fronts.setdefault(worker, deque()).append(entry)
 
+    def _count_held(self, candidate: Candidate, sign: int) -> None:
+        self._add_held(candidate.worker, sign * candidate.own_s)
+        if candidate.prefill_leg:
+            self._count_held(candidate.prefill_leg, sign)
+
     def _add_held(self, worker: WorkerView, seconds: float) -> None:
         self._held_s[worker] = max(0.0, self._held_s.get(worker, 0.0) + seconds)
 
@@ -226,7 +232,8 @@ class HoldQueue:
             workers = entry.workers(now_s)
         except RequestError as error:
             return self._strand(entry, error, now_s)
-        cheapest = self._placer.decide(entry.request, workers, now_s, self._held_s, entry.split)
+        prefillers = entry.prefillers(now_s) if entry.prefillers else None
+        cheapest = self._placer.decide(entry.request, workers, now_s, self._held_s, entry.split, prefillers=prefillers)
         decision = self.admission.steer(entry, cheapest, now_s)
         entry.holds = self._placer.policies.holds(cheapest.policy) and bool(entry.request.prompts)
         entry.candidate = (decision or cheapest).chosen
@@ -235,7 +242,8 @@ class HoldQueue:
         if decision is None:
             entry.start_s = None
             return None
-        entry.due_s = entry.arrival_s + AGEING * entry.candidate.own_s + CLASS_S * (entry.priority - Priority.STANDARD)
+        own_s = (entry.candidate.prefill_leg or entry.candidate).own_s
+        entry.due_s = entry.arrival_s + AGEING * own_s + CLASS_S * (entry.priority - Priority.STANDARD)
         if not self._fits(entry, entry.candidate, now_s):
             # A user's policy is asked again while the request waits, and never overruled.
             other = self._other_with_room(entry, decision, now_s) if decision.policy == DEFAULT_POLICY else None
@@ -247,12 +255,27 @@ class HoldQueue:
         entry.start_s = entry.start_s or now_s + self._stagger_s(entry, decision)
         if now_s < entry.start_s:
             return None
-        sample = None
-        if entry.split:
-            sample = entry.split.note(entry.request, decision.candidates, decision.chosen, decision.home, now_s)
         self._fairness.note_turn(entry, now_s)
         self.admission.note_sent(entry, decision, now_s)
-        return Placed(decision, self._placer.dispatch(decision, now_s), sample)
+        placed = self._reserve(entry, decision, entry.split, now_s)
+        if prefillers and decision.prefill:
+            placed.prefill = self._reserve(entry, decision.prefill, prefillers.split, now_s, is_prefill_leg=True)
+        return placed
+
+    def _reserve(
+        self,
+        entry: QueueEntry,
+        decision: Decision,
+        split: TrafficSplit | None,
+        now_s: float,
+        is_prefill_leg: bool = False,
+    ) -> Placed:
+        sample = (
+            split.note(entry.request, decision.candidates, decision.chosen, decision.home, now_s) if split else None
+        )
+        if sample and sample.kind and (is_prefill_leg or decision.prefill):
+            sample.kind += " prefill" if is_prefill_leg else " decode"
+        return Placed(decision, self._placer.dispatch(decision, now_s, is_prefill_leg=is_prefill_leg), sample)
 
     def _strand(self, entry: QueueEntry, error: RequestError, now_s: float) -> RequestError | None:
         """A held request outlasts a short time with no ready worker. A new one is refused, so it can go elsewhere."""
@@ -283,9 +306,11 @@ class HoldQueue:
             self._next_start_s = min(self._next_start_s, entry.start_s)
             return
         entry.start_s = None
-        self._add_held(worker, entry.candidate.own_s)
+        self._count_held(entry.candidate, 1)
         if _is_overdue(entry, now_s):
             self._reserved_s.setdefault(worker, entry.due_s)
+            if entry.candidate.prefill_leg:
+                self._reserved_s.setdefault(entry.candidate.prefill_leg.worker, entry.due_s)
         if entry.stranded_s is None and not _yields_to_peer(entry, worker):
             self._fairness.keep_room(entry)
 
@@ -299,6 +324,9 @@ class HoldQueue:
         return STAGGER_S * (1 + replicas.replica_index % STAGGER_STEPS)
 
     def _fits(self, entry: QueueEntry, candidate: Candidate, now_s: float) -> bool:
+        """Both legs of a split request go together, so that nothing waits between them."""
+        if candidate.prefill_leg and not self._fits(entry, candidate.prefill_leg, now_s):
+            return False
         request, worker = candidate.match.request, candidate.worker
         if not (_may_hold(entry, candidate) or worker.max_concurrent):
             return True

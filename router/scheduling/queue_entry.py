@@ -7,6 +7,7 @@ from msgspec import Struct
 from worker.protocol.errors import RequestError
 
 from .cost import Candidate
+from .disaggregation import Prefillers
 from .placer import Decision
 from .request import Priority, TokenizedRequest
 from .residents import Resident
@@ -20,12 +21,13 @@ class Placed(Struct):
     decision: Decision
     active: InFlightRequest
     sample: Sample | None
+    prefill: "Placed | None" = None  # its other leg, if it is split
 
 
 class QueueEntry:
-    """`workers` gives those that may take the request now. `settle` is called once, with the outcome.
+    """`workers` gives those that may take the request now, and `prefillers` those that may compute its prompt.
 
-    Both are given the time.
+    `settle` is called once, with the outcome. Each is given the time.
     """
 
     __slots__ = (
@@ -40,6 +42,7 @@ class QueueEntry:
         "overtakes",
         "paused_at_s",
         "paused_s",
+        "prefillers",
         "priority",
         "request",
         "request_id",
@@ -62,7 +65,9 @@ class QueueEntry:
         split: TrafficSplit | None = None,
         may_pause: bool = True,
         request_id: str = "",
+        prefillers: Callable[[float], Prefillers | None] | None = None,
     ) -> None:
+        self.prefillers = prefillers
         self.split = split
         self.holds = False  # whether its policy does
         self.request = request

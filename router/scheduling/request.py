@@ -62,6 +62,7 @@ class Traits(Struct, frozen=True, omit_defaults=True):
     priority: Priority = Priority.STANDARD
     rank: str | None = None  # the data-parallel rank that its client has chosen
     stored: StoredUse = NO_USE
+    beams: bool = False  # it asks for a beam search
     pins: bool = False  # it asks for its prefix to be pinned
 
 

@@ -66,9 +66,11 @@ class TrafficSplit:
 
     def history(self, candidates: list[Candidate], best: Candidate) -> Candidate | None:
         """`best`, if its pool holds more of the prompt than any other does."""
-        pool, tokens = self.share_of.get(best.worker), best.match.tokens
+        pool, tokens = self.share_of.get(best.worker), best.match.own_tokens
         rivals = (
-            each for each in candidates if each.match.tokens == tokens and self.share_of.get(each.worker) is not pool
+            each
+            for each in candidates
+            if each.match.own_tokens == tokens and self.share_of.get(each.worker) is not pool
         )
         return best if tokens and not any(rivals) else None
 

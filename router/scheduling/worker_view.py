@@ -13,6 +13,7 @@ from .headroom import Headroom
 from .kv_cache import KvCacheState, Match
 from .kv_use import KvInUse, KvReservation, blocks_per_sample, reservation_for
 from .peer_load import OtherSenders, Share, remaining_s
+from .peering import CopyFailures, Peering
 from .prefill import DEFAULT_TOKEN_S, PrefillFit, PrefillTime
 from .request import TokenizedRequest
 
@@ -46,7 +47,8 @@ class InFlightRequest:
         self.request = match.request
         self.worker = worker
         self.match = match
-        self.predicted_hit = worker.kv_cache.predict_hit(match)
+        # A decode worker's reply counts its prefill worker's hits.
+        self.predicted_hit = None if match.is_received else worker.kv_cache.predict_hit(match)
         self.pending = worker.kv_cache.add_pending(match.request)
         self.reservation = reservation
         self.sent_s = now_s
@@ -64,6 +66,8 @@ class WorkerView:
         self.headers: dict[str, str] = {}  # that steer a request to it
         self.tokenization: Hashable = None
         self.kv_cache = KvCacheState()
+        self.peering = Peering()
+        self.copy_failures = CopyFailures()
         self.fit = PrefillFit()
         self.streamed_time = PrefillTime()  # by first tokens
         self.counted_time = PrefillTime()  # by the engine's counters
@@ -218,7 +222,7 @@ class WorkerView:
         self.kv_in_use.add(active.reservation)
         self._own_kv.add(active.reservation)
         self._sent_work += match.work
-        self.hits.add((match.tokens / max(1, request.tokens)) ** HIT_POWER, now_s)
+        self.hits.add((match.own_tokens / max(1, request.tokens)) ** HIT_POWER, now_s)
         self.in_flight += 1
         self.context_tokens += request.tokens
         self._sum_load()
@@ -226,7 +230,7 @@ class WorkerView:
         return active
 
     def first_token(self, active: InFlightRequest, now_s: float) -> None:
-        if active.request.traits.streamed:
+        if active.request.traits.streamed and not (active.match.source or active.match.is_received):
             computed_tokens = active.request.tokens - active.match.tokens
             self.streamed_time.observe(computed_tokens, now_s - max(active.sent_s, self.answered_s))
         active.first_token_s = self.answered_s = now_s

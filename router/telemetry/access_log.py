@@ -86,6 +86,7 @@ def fields_of(record: Record) -> dict[str, object]:
         "streamed": record.streamed,
         "priority": record.priority.name.lower(),
         "worker": placement.chosen if placement else None,
+        "prefill_worker": placement.prefill_worker if placement else None,
         "reason": placement.reason if placement else None,
         "failed_on": record.failed_on,
         "prompt_tokens": charge.prompt_tokens,

@@ -18,6 +18,7 @@ class Prediction(Struct):
     # With hybrid layers or speculation: the end of the prediction that may not hit, and what is held beyond it.
     unsure_tokens: int = 0
     unusable_tokens: int = 0
+    copied_tokens: int = 0  # the end of the prediction, which a peer holds
 
     @classmethod
     def of(cls, decision: Decision, once_cached_tokens: int) -> "Prediction":
@@ -26,7 +27,9 @@ class Prediction(Struct):
         request = match.request
         size = kv_cache.block_size
         hittable_tokens = size * sum(chain.hittable for chain in request.chains(size))
-        prediction = cls(request.tokens, match.tokens, decision.best.match.tokens, once_cached_tokens, hittable_tokens)
+        best_tokens = max(match.tokens, decision.best.match.tokens)
+        prediction = cls(request.tokens, match.tokens, best_tokens, once_cached_tokens, hittable_tokens)
+        prediction.copied_tokens = match.copied_tokens
         if kv_cache.usable.limited:
             sure_tokens = kv_cache.usable.sure_tokens(match.confirmed_tokens, size)
             prediction.unsure_tokens = match.tokens - sure_tokens
@@ -63,7 +66,7 @@ def break_down(prediction: Prediction, prompt_tokens: int | None, cached_tokens:
         return Breakdown(total, 0, Misses(unknown=total))
     position = cached_tokens = min(cached_tokens, total)
     lengths = []
-    predicted = prediction.predicted_tokens
+    predicted = prediction.predicted_tokens - prediction.copied_tokens
     sure = predicted - prediction.unsure_tokens
     held = predicted + prediction.unusable_tokens
     for end in (

@@ -28,6 +28,7 @@ SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 
 OUTPUT_TOKEN_BUCKETS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
 
 Outcome = Literal["running", "served", "refused", "failed", "broken", "cancelled"]
+Split = Literal["split", "unsplit", "fallback"]
 
 
 class Histogram:
@@ -54,6 +55,7 @@ class CandidateRecord(Struct):
     terms_s: dict[str, float]
     index: str
     in_flight: int
+    copied_tokens: int = 0
 
     @classmethod
     def of(cls, candidate: Candidate) -> "CandidateRecord":
@@ -65,8 +67,20 @@ class CandidateRecord(Struct):
             "decode": candidate.decode_s,
             "eviction": candidate.eviction_s,
         }
+        if match.source or match.is_received:
+            terms_s["transfer"] = match.transfer_s
+        if leg := candidate.prefill_leg:
+            terms_s["prefill_worker"] = leg.cost_s - leg.decode_s
         tokens = match.tokens, match.confirmed_tokens, match.host_tokens
-        return cls(worker.id, *tokens, candidate.cost_s, terms_s, worker.kv_cache.quality, candidate.requests)
+        return cls(
+            worker.id,
+            *tokens,
+            candidate.cost_s,
+            terms_s,
+            worker.kv_cache.quality,
+            candidate.requests,
+            match.copied_tokens,
+        )
 
 
 class Placement(Struct):
@@ -81,6 +95,8 @@ class Placement(Struct):
     workers: list[CandidateRecord]
     divergence: Divergence | None
     skips_cache: bool = False
+    prefill_worker: str | None = None  # if `chosen` only decodes. The reason and the prediction are then of this one
+    copied_from: str | None = None
 
 
 class Charge(Struct, frozen=True):
@@ -120,6 +136,7 @@ class Record(Struct):
     priority: Priority = Priority.STANDARD
     rate_limited: bool = False  # refused for one of its tenant's limits
     charge: Charge = Charge()
+    split: Split | None = None  # if its model has prefill pools
 
 
 class RequestLog:
@@ -139,6 +156,7 @@ class RequestLog:
         self.recent: OrderedDict[str, Record] = OrderedDict()
         self.outcomes: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
+        self.splits: Counter[str] = Counter()
         self.sessions_over_policy: Counter[str] = Counter()  # requests that a session placed, by baseline policy
         self.unqueued_priorities = 0  # requests with a priority, sent to a worker for which nothing is ever held
         self.retries = 0
@@ -168,12 +186,13 @@ class RequestLog:
 
     def describe(self, decision: Decision, *, remember: bool = False, every_worker: bool = False) -> Placement:
         """Turns a decision into plain data. With `remember`, later prompts are compared with this one."""
-        candidates = decision.candidates
-        best = decision.best
-        if len(candidates) > KEPT_CANDIDATES and not every_worker:
-            cheapest = sorted(candidates, key=lambda candidate: candidate.cost_s)[:KEPT_CANDIDATES]
-            distinct = {id(candidate): candidate for candidate in (decision.chosen, best, *cheapest)}
-            candidates = list(distinct.values())[:KEPT_CANDIDATES]
+        if decision.prefill:
+            placement = self.describe(decision.prefill, remember=remember, every_worker=every_worker)
+            placement.prefill_worker = placement.chosen
+            placement.chosen = decision.chosen.worker.id
+            placement.workers += _candidate_records(decision, every_worker)
+            return placement
+        best, source = decision.best, decision.chosen.match.source
         worker, traits = decision.chosen.worker, decision.chosen.match.request.traits
         if remember and traits.priority != Priority.STANDARD:
             self.unqueued_priorities += not (worker.kv_cache.capacity_tokens or worker.max_concurrent)
@@ -188,9 +207,10 @@ class RequestLog:
             rendered=decision.chosen.match.request.rendered,
             block_size=decision.chosen.worker.kv_cache.block_size,
             prediction=Prediction.of(decision, self._placer.once_cached_tokens(decision)),
-            workers=[CandidateRecord.of(candidate) for candidate in candidates],
+            workers=_candidate_records(decision, every_worker),
             divergence=divergence,
             skips_cache=decision.chosen.match.request.traits.skips_cache,
+            copied_from=source.id if source else None,
         )
 
     def close(self, record: Record, usage: Usage | None, now_s: float) -> None:
@@ -216,6 +236,8 @@ class RequestLog:
         if placement is None:
             return
         self.reasons[placement.reason] += 1
+        if record.split and placement.prediction.prompt_tokens:
+            self.splits[record.split] += 1
         if placement.reason == "session" and placement.policy in BASELINE_POLICIES and record.names_session:
             self._note_session(placement.policy)
         self.held.observe(record.held_s)
@@ -233,3 +255,12 @@ class RequestLog:
         self.misses.add(
             placement.prediction, record.breakdown, self._placer.capacity_tokens, record.arrival_s + record.duration_s
         )
+
+
+def _candidate_records(decision: Decision, every_worker: bool) -> list[CandidateRecord]:
+    candidates = decision.candidates
+    if len(candidates) > KEPT_CANDIDATES and not every_worker:
+        cheapest = sorted(candidates, key=lambda candidate: candidate.cost_s)[:KEPT_CANDIDATES]
+        distinct = {id(candidate): candidate for candidate in (decision.chosen, decision.best, *cheapest)}
+        candidates = list(distinct.values())[:KEPT_CANDIDATES]
+    return [CandidateRecord.of(candidate) for candidate in candidates]

@@ -120,11 +120,11 @@ class PinPlacement:
     def _by_preference(self, copy: PinCopy) -> list[Member]:
         key = xxh3_64_intdigest(copy.pin.name.encode())
 
-        def preference(member: Member) -> tuple[bool, bool, int]:
+        def preference(member: Member) -> tuple[bool, bool, bool, int]:
             holder = self._holder(member)
             # All routers see a lease. Each knows only which workers it keeps warm itself, so that must not count.
             has_lease = not holder.best_effort and copy.label in holder.held
-            return holder.best_effort, not has_lease, member.view.rank(key)
+            return member.pool.spec.role != "prefill", holder.best_effort, not has_lease, member.view.rank(key)
 
         return sorted(self._fleet.ready(copy.pin.model), key=preference)
 

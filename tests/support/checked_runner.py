@@ -3,7 +3,10 @@
 A block that is stale, misplaced or copied in the wrong order therefore changes the output.
 """
 
+import json
+
 from worker.engine.plan import Compute, Sampled
+from worker.protocol.feed import Tier
 
 VOCAB_SIZE = 3
 
@@ -28,10 +31,12 @@ class CheckedRunner:
     eos_token_ids = frozenset()
     compute = Compute("cpu", "float32", "torch")
     overlaps = False
+    kv_identity = "checked"
 
     def __init__(self, block_size, device_blocks, host_blocks=0):
         self.device_blocks, self.host_blocks = device_blocks, host_blocks
         self.computed_tokens = 0
+        self.block_bytes = 40 * block_size
         self._size = block_size
         self._device = [[None] * block_size for _ in range(device_blocks)]
         self._host = [None] * host_blocks
@@ -49,6 +54,14 @@ class CheckedRunner:
         states = [self._extend(chunk) for chunk in plan.chunks]
         self._sampled = [state % VOCAB_SIZE for state, chunk in zip(states, plan.chunks, strict=True) if chunk.sampling]
         return self._sampled
+
+    def read_blocks(self, places):
+        blocks = [(self._host if tier is Tier.HOST else self._device)[slot] for tier, slot in places]
+        return [json.dumps(block).encode().ljust(self.block_bytes) for block in blocks]
+
+    def write_host_blocks(self, slots, blocks):
+        for slot, block in zip(slots, blocks, strict=True):
+            self._host[slot] = json.loads(block)
 
     def _extend(self, chunk):
         state = 0

@@ -58,12 +58,13 @@ class Block:
 class BlockTable:
     """The device slots of one request, in order. Slots are only ever appended."""
 
-    __slots__ = ("blocks", "cacheable", "known_blocks", "reuse_count", "slots", "uncached_slots")
+    __slots__ = ("blocks", "cacheable", "known_blocks", "ready_blocks", "reuse_count", "slots", "uncached_slots")
 
     def __init__(self, blocks: list[Block]) -> None:
         self.blocks = blocks  # the cached blocks that it refers to: a prefix of its chain
         self.slots = array("i", [block.slot for block in blocks])  # an array, so that a step copies it at once
         self.uncached_slots: list[int] = []  # its own copies of blocks that another request had in use
+        self.ready_blocks = 0  # how many leading slots wait for no copy between the tiers
         self.cacheable = True  # false after a hash collision
         self.known_blocks = len(blocks)  # how many leading blocks were cached, or in the eviction history
         self.reuse_count = 0  # how many earlier requests it continues: 2 for a chat's third turn

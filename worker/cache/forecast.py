@@ -97,7 +97,7 @@ class Forecast:
         self._begin_interval(idle[shared_start:], _SHARED, REUSE_COUNT_EDGES[-1], weight)
 
     def unpinned(self, idle: list[Block]) -> None:
-        """A pin that ends says nothing about the traffic, so its blocks get weight 0 in the statistics."""
+        """A pin that ends, or a copy from a peer, says nothing about the traffic, so these blocks get weight 0."""
         self._begin_interval(idle, BlockClass(), 0, 0.0)
 
     def hit(self, interval: IdleInterval) -> None:

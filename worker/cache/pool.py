@@ -4,6 +4,7 @@ Cached blocks form a tree without holes: a cached block's parent is cached, and 
 device. Every cached block is therefore reachable, and the feed can publish the pool's moves as they are.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Mapping
 
@@ -12,12 +13,13 @@ from .blocks import Block, BlockTable, TokenChain
 from .eviction import DEFAULT_EVICTION, AdaptiveQueue, LruQueue
 from .forecast import Forecast
 from .history import EvictionHistory
+from .tier_copies import TierCopies
 
 
 class BlockPool:
     """Allocates KV slots to requests, caches their full blocks by hash, and evicts or offloads the unused ones.
 
-    It only decides. The caller collects the results: `take_copies` for the model, and `take_moves` for the feed.
+    It only decides. The caller collects the results: `copies` for the model, and `take_moves` for the feed.
     """
 
     def __init__(
@@ -28,14 +30,13 @@ class BlockPool:
         self.host_blocks = host_blocks
         self.history = EvictionHistory(device_blocks + host_blocks)
         self._cached: dict[int, Block] = {}
-        self._empty = {Tier.DEVICE: list(range(device_blocks))[::-1], Tier.HOST: list(range(host_blocks))[::-1]}
+        self.copies = TierCopies(host_blocks)
+        self._empty_slots = list(range(device_blocks))[::-1]
         self._forecast = Forecast(block_size, device_blocks + host_blocks)
         self._idle: dict[Tier, LruQueue | AdaptiveQueue] = {
             tier: LruQueue() if eviction == "lru" else AdaptiveQueue(self._forecast) for tier in Tier
         }
         self._moves: Moves = {}
-        self._offloads: dict[int, int] = {}  # by host slot: only the last copy into a slot matters
-        self._restores: list[tuple[int, int]] = []
 
     @property
     def cached(self) -> Mapping[int, Block]:
@@ -44,7 +45,7 @@ class BlockPool:
     @property
     def free_blocks(self) -> int:
         """Device slots that a request could take: empty ones, and those of unused blocks."""
-        return len(self._empty[Tier.DEVICE]) + len(self._idle[Tier.DEVICE])
+        return len(self._empty_slots) + len(self._idle[Tier.DEVICE])
 
     def eviction_order(self, tier: Tier = Tier.DEVICE) -> list[Block]:
         return list(self._idle[tier])
@@ -78,12 +79,26 @@ class BlockPool:
         for block in matched:
             if block.tier is Tier.HOST:
                 slot = self._take_slot()
-                self._restores.append((block.slot, slot))
+                self.copies.owe_restore(block.slot, slot)
                 self._move(block, Tier.DEVICE, slot)
         table = BlockTable(list(matched))
         table.slots.extend([self._take_slot() for _ in range(total_blocks - len(matched))])
         self._forecast.admitted(table)
         return table
+
+    def prepare(self, table: BlockTable, blocks: int, most_restores: float = math.inf) -> int:
+        """Has the next step copy what the table's first `blocks` slots wait for. Returns how many it restores."""
+        restores = 0
+        while table.ready_blocks < blocks and self.copies.are_owed:
+            slot = table.slots[table.ready_blocks]
+            if self.copies.needs_restore(slot):
+                if restores >= most_restores:
+                    return restores
+                restores += 1
+            self.copies.make_due(slot)
+            table.ready_blocks += 1
+        table.ready_blocks = max(table.ready_blocks, blocks)
+        return restores
 
     def grow(self, table: BlockTable) -> bool:
         """Adds one slot, if there is room."""
@@ -113,7 +128,7 @@ class BlockPool:
 
     def release(self, table: BlockTable, prompt_tokens: int, now_s: float) -> None:
         """Ends a request's references. Its cached blocks become evictable, and its other slots empty."""
-        self._empty[Tier.DEVICE] += table.uncached_slots + table.slots[len(table.blocks) :].tolist()
+        self._empty_slots += table.uncached_slots + table.slots[len(table.blocks) :].tolist()
         if idle := self._drop_references(table.blocks, now_s):
             self._forecast.released(idle, table, prompt_tokens // self.block_size)
             self._queue(idle)
@@ -136,10 +151,10 @@ class BlockPool:
     def reset(self) -> int:
         """Drops every block that no request or pin refers to, and says how many."""
         before = len(self._cached)
-        for tier, idle in self._idle.items():
+        for idle in self._idle.values():
             while idle:
                 block = idle.pop()
-                self._empty[tier].append(block.slot)
+                self._free_slots_of(block)
                 self._drop(block)
         self.history.clear()
         self._forecast.clear()
@@ -151,17 +166,51 @@ class BlockPool:
         self._moves = {}
         return moves
 
-    def take_copies(self) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
-        """The (device, host) offloads and (host, device) restores that must run before the next step.
+    def reserve_host_slots(self, chain: TokenChain, count: int) -> list[int]:
+        """Up to `count` slots, for a peer's blocks that follow the chain's cached ones. `enter` gives them back."""
+        on_host = self._unqueue_host_blocks(self.match(chain, len(chain.hashes)))
+        slots: list[int] = []
+        while len(slots) < count and (slot := self._take_host_slot()) is not None:
+            slots.append(slot)
+        self._queue(on_host[::-1], Tier.HOST)
+        return slots
 
-        A restored block's host slot is free only from here on: offloads run first, and would overwrite it.
+    def enter(self, chain: TokenChain, first_block: int, slots: list[int], filled: int, now_s: float) -> int:
+        """Caches the chain's blocks from `first_block` on, which the first `filled` slots hold. Says how many were new.
+
+        Meanwhile some may have been computed here, or the blocks before them evicted.
         """
-        offloads = [(device, host) for host, device in self._offloads.items()]
-        restores = self._restores
-        self._restores = []
-        self._offloads = {}
-        self._empty[Tier.HOST] += [host for host, _ in restores]
-        return offloads, restores
+        matched = self.match(chain, first_block + filled)
+        parent = matched[-1] if matched else None
+        new: list[Block] = []
+        for index in range(len(matched), first_block + filled) if len(matched) >= first_block else ():
+            if chain.hashes[index] in self._cached:  # a hash collision
+                break
+            parent = self._cached[chain.hashes[index]] = Block(chain, index, parent, slots[index - first_block], now_s)
+            parent.refs = 0
+            self._move(parent, Tier.HOST, parent.slot)
+            if earlier := self.history.forget(parent.hash):
+                self._forecast.forgotten(earlier)
+            new.append(parent)
+        for slot in set(slots).difference(block.slot for block in new):
+            self.copies.free_host_slot(slot)
+        self._forecast.unpinned(new)
+        self._queue([*self._unqueue_host_blocks(matched), *new][::-1], Tier.HOST)
+        return len(new)
+
+    def _unqueue_host_blocks(self, blocks: list[Block]) -> list[Block]:
+        on_host = [block for block in blocks if block.tier is Tier.HOST]
+        for block in reversed(on_host):
+            self._idle[Tier.HOST].remove(block)
+        return on_host
+
+    def _free_slots_of(self, block: Block) -> None:
+        host_slot: int | None = block.slot
+        if block.tier is Tier.DEVICE:
+            self._empty_slots.append(block.slot)
+            host_slot = self.copies.take_host_copy(block.slot)
+        if host_slot is not None:
+            self.copies.free_host_slot(host_slot)
 
     def _drop_references(self, blocks: list[Block], now_s: float) -> list[Block]:
         """Returns those that are now unused, the last first, which is the order in which they may be evicted."""
@@ -170,8 +219,8 @@ class BlockPool:
             block.used_s = now_s
         return [block for block in reversed(blocks) if not block.refs]
 
-    def _queue(self, idle: list[Block]) -> None:
-        queue = self._idle[Tier.DEVICE]
+    def _queue(self, idle: list[Block], tier: Tier = Tier.DEVICE) -> None:
+        queue = self._idle[tier]
         for block in idle:
             queue.add(block)
 
@@ -182,30 +231,31 @@ class BlockPool:
         if in_use:
             table.uncached_slots.append(slot)
         else:
-            self._empty[block.tier].append(block.slot)
+            self._free_slots_of(block)
             self._move(block, Tier.DEVICE, slot)
 
     def _take_slot(self) -> int:
-        if self._empty[Tier.DEVICE]:
-            return self._empty[Tier.DEVICE].pop()
+        if self._empty_slots:
+            return self._empty_slots.pop()
         victim = self._idle[Tier.DEVICE].pop()
         slot = victim.slot
-        host_slot = self._take_host_slot()
+        host_slot = self.copies.take_host_copy(slot)
+        if host_slot is None and (host_slot := self._take_host_slot()) is not None:
+            self.copies.owe_offload(slot, host_slot)
         if host_slot is None:
             self._evict(victim)
         else:
-            self._offloads[host_slot] = slot
             self._move(victim, Tier.HOST, host_slot)
             self._idle[Tier.HOST].add(victim)
         return slot
 
     def _take_host_slot(self) -> int | None:
-        if self._empty[Tier.HOST]:
-            return self._empty[Tier.HOST].pop()
-        if not self._idle[Tier.HOST]:
-            return None
+        slot = self.copies.take_host_slot()
+        if slot is not None or not self._idle[Tier.HOST]:
+            return slot
         victim = self._idle[Tier.HOST].pop()
         self._evict(victim)
+        self.copies.forget_content(victim.slot)
         return victim.slot
 
     def _move(self, block: Block, tier: Tier, slot: int) -> None:

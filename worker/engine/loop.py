@@ -7,9 +7,11 @@ works by itself, each step is planned and launched before the one in flight is w
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from ..protocol.errors import RequestError
 from ..protocol.feed import Moves
@@ -22,6 +24,7 @@ log = logging.getLogger("warmroute.engine")
 PIN_EXPIRY_INTERVAL_S = 0.25
 
 Deliver = Callable[[Output], None]
+_Result = TypeVar("_Result")
 
 
 class StepObserver(Protocol):
@@ -46,6 +49,7 @@ class StepLoop:
         self._runner = runner
         self._scheduler = scheduler
         self._deliveries: dict[Request, Deliver] = {}
+        self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._changed = threading.Condition()
         self._next_expiry_s = 0.0
         self._in_flight: tuple[Step, Callable[[], Sampled]] | None = None
@@ -77,6 +81,16 @@ class StepLoop:
                 if self._deliveries.pop(request, None):
                     self._scheduler.abort(request, time.monotonic())
 
+    def between_steps(self, job: Callable[[], _Result]) -> Future[_Result]:
+        """Runs `job` on the loop's thread, when every planned step has been launched. One runs before each step."""
+        future: Future[_Result] = Future()
+        with self._changed:
+            if self.failure:
+                raise RequestError(self.failure, status=503)
+            self._jobs.append((job, future))
+            self._changed.notify()
+        return future
+
     def reset(self) -> int:
         with self._changed:
             dropped_blocks = self._scheduler.pool.reset()
@@ -95,8 +109,14 @@ class StepLoop:
             # Blocks were cached when planned, so after a failed step nothing in the cache can be trusted.
             self._fail(f"the engine failed: {type(error).__name__}")
             log.exception("the step loop failed; this worker serves no more requests")
+        while self._jobs:
+            _, future = self._jobs.popleft()
+            if future.set_running_or_notify_cancel():
+                future.set_exception(RequestError(self.failure or "", status=503))
 
     def _step(self) -> None:
+        if self._jobs:
+            self._run_job()
         step = self._schedule()
         launched = (step, self._runner.launch(step.plan)) if step else None
         if self._runner.overlaps:  # leave the new step running on the device, and commit the previous one
@@ -104,6 +124,14 @@ class StepLoop:
         if launched:
             step, wait = launched
             self._commit(step, wait())
+
+    def _run_job(self) -> None:
+        job, future = self._jobs.popleft()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(job())
+            except Exception as error:
+                future.set_exception(error)
 
     def _schedule(self) -> Step | None:
         with self._changed:
@@ -115,7 +143,7 @@ class StepLoop:
             self._publish_moves(reset=False)
             if self._observer:
                 self._observer.note_queue(self._scheduler.has_queue)
-            if not (step or self._in_flight or self.failure):
+            if not (step or self._in_flight or self._jobs or self.failure):
                 self._changed.wait(PIN_EXPIRY_INTERVAL_S)
             return step
 

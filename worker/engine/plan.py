@@ -7,6 +7,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ..protocol.feed import Tier
+
 NO_TOKEN = -1  # sampled from logits that were not finite
 _MAX_TEMPERATURE = 1e30  # finite in float32
 _MAX_TOP_K = 2**31
@@ -110,7 +112,15 @@ class Runner(Protocol):
     vocab_size: int
     eos_token_ids: frozenset[int]
     compute: Compute
+    block_bytes: int
+    kv_identity: str  # equal only where the same tokens give the same KV, in the same layout
     overlaps: bool  # whether `launch` returns before its step has run, so the next can be planned meanwhile
 
     def launch(self, plan: Plan) -> Callable[[], Sampled]:
         """Starts a step, and returns the call that waits for it. Steps run in the order of their launches."""
+
+    def read_blocks(self, places: Sequence[tuple[Tier, int]]) -> list[bytes]:
+        """The KV in these slots, as every step that has been launched leaves it."""
+
+    def write_host_blocks(self, slots: Sequence[int], blocks: Sequence[bytes]) -> None:
+        """Fills host slots, after every step that has been launched."""

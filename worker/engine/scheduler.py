@@ -4,9 +4,13 @@ A step has one token budget, shared by decode and chunked prefill. Blocks enter 
 a request is admitted only once every prompt admitted before it is planned to its end, so requests that arrive
 together compute a shared prefix once.
 
+A request with a host hit is loading until its blocks are restored. While others run, a step restores no more tokens
+than it may compute, so a long hit delays only its own request.
+
 Steps may overlap by one: step N + 1 may be scheduled before step N is committed.
 """
 
+import math
 from array import array
 from collections.abc import Mapping
 
@@ -65,13 +69,14 @@ class Scheduler:
         self.preemptions = 0
         self._waiting = WaitingQueue(limits.step_tokens)
         self._running: list[Request] = []
+        self._loading: list[Request] = []
         self._prefills = 0
         self._prefill_tokens = 0
         self._prefill_s = 0.0
 
     @property
     def busy(self) -> bool:
-        return bool(self._running or self._waiting)
+        return bool(self._running or self._loading or self._waiting)
 
     @property
     def has_queue(self) -> bool:
@@ -82,7 +87,7 @@ class Scheduler:
         free_blocks = self.pool.free_blocks + len(self.pins.evictable_blocks())
         return Load(
             waiting=len(self._waiting),
-            running=len(self._running),
+            running=len(self._running) + len(self._loading),
             free_tokens=free_blocks * self.pool.block_size,
             waiting_tokens=sum(request.prompt_tokens for request in self._waiting),
             pinned_tokens=self.pins.named_blocks * self.pool.block_size,
@@ -109,7 +114,9 @@ class Scheduler:
     def abort(self, request: Request, now_s: float) -> None:
         """Safe while a step runs: the freed slots are given out by the next `schedule` at the earliest."""
         if not request.finished:
-            if request.table:
+            if request in self._loading:
+                self._loading.remove(request)
+            elif request.table:
                 self._running.remove(request)
             else:
                 self._waiting.remove(request)
@@ -131,19 +138,9 @@ class Scheduler:
             elif len(request.table.slots) * size >= known_tokens or self._make_room(request, now_s):
                 budget -= self._plan_chunk(step, request, budget, now_s)
         # A step that had to preempt has no KV to spare for a new request.
-        may_admit = preemptions == self.preemptions or not self._running
-        while may_admit and self._waiting and budget and len(self._running) < self.limits.running_requests:
-            request = self._waiting.first
-            if self._admit(request, now_s):
-                self._waiting.remove(request)
-                self._running.append(request)
-                budget -= self._plan_chunk(step, request, budget, now_s)
-            elif self._running:
-                break
-            else:
-                self._waiting.remove(request)
-                step.ended.append(self._crowded_out(request, now_s))
-        step.plan.offloads, step.plan.restores = self.pool.take_copies()
+        if preemptions == self.preemptions or not self._running:
+            self._start_requests(step, budget, now_s)
+        step.plan.offloads, step.plan.restores = self.pool.copies.take_due()
         return step
 
     def commit(
@@ -174,6 +171,35 @@ class Scheduler:
                 self.abort(request, now_s)
             outputs.append(output)
         return outputs
+
+    def _start_requests(self, step: Step, budget: int, now_s: float) -> None:
+        """Goes on with the loading requests, and then admits waiting ones."""
+        restores = -(-self.limits.step_tokens // self.pool.block_size) if self._running else math.inf
+        position = 0
+        while position < len(self._loading) or (budget and self._admit_next(step, now_s)):
+            request = self._loading[position]
+            assert request.table is not None
+            hit_blocks = len(request.table.blocks)
+            restores -= self.pool.prepare(request.table, hit_blocks, restores)
+            if budget and request.table.ready_blocks >= hit_blocks:
+                self._running.append(self._loading.pop(position))
+                budget -= self._plan_chunk(step, request, budget, now_s)
+            else:
+                position += 1
+
+    def _admit_next(self, step: Step, now_s: float) -> bool:
+        """Gives the first waiting request its slots, which makes it a loading one."""
+        while self._waiting and len(self._running) + len(self._loading) < self.limits.running_requests:
+            request = self._waiting.first
+            if self._admit(request, now_s):
+                self._waiting.remove(request)
+                self._loading.append(request)
+                return True
+            if self._running or self._loading:
+                break
+            self._waiting.remove(request)
+            step.ended.append(self._crowded_out(request, now_s))
+        return False
 
     def _count_prefill(self, request: Request, now_s: float) -> None:
         assert request.hit is not None
@@ -244,6 +270,8 @@ class Scheduler:
         tokens = request.chain.tokens[start : start + budget]
         end = start + len(tokens)
         request.computed_tokens = end
+        if end > table.ready_blocks * self.pool.block_size:
+            self.pool.prepare(table, -(-end // self.pool.block_size))
         if end == len(request.chain.tokens):
             step.plan.chunks.append(Chunk(tokens, start, table.slots, request.sampling, -1, request.history))
             step.add_sampled(request, table)
@@ -265,6 +293,8 @@ class Scheduler:
         if start == len(table.slots) * self.pool.block_size and not self.pool.grow(table):
             return 0
         request.computed_tokens = start + 1
+        if start >= table.ready_blocks * self.pool.block_size:
+            self.pool.prepare(table, start // self.pool.block_size + 1)
         step.plan.chunks.append(
             Chunk(_PLACEHOLDER_TOKEN, start, table.slots, request.sampling, request.row, request.history)
         )

@@ -4,6 +4,7 @@ from ..protocol.feed import OWN_ENGINE
 from ..rendering.chat import MESSAGES, RESPONSES, ChatModel
 from ..rendering.rules import ChatRules
 from .profile import Body, EngineProfile
+from .transfers import PEER_COPY
 from .vllm.from_messages import chat_of_messages
 from .vllm.from_responses import chat_of_response
 
@@ -26,6 +27,7 @@ OWN = EngineProfile(
     name=OWN_ENGINE,
     title="warmroute",
     chat=OwnRules(),
+    transfer=PEER_COPY,
     publishes_feed=True,
     holds_pins=True,
     counts_in_header=True,

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ..rendering.rules import ChatRules
 from .cache_rules import CacheRules
+from .transfers import KvTransfer
 
 Body = dict[str, Any]
 
@@ -42,6 +43,8 @@ class EngineProfile(Struct, frozen=True, kw_only=True, eq=False):
     flags: LaunchFlags | None = None
     cache: CacheRules | None = None  # for a sidecar; None if no sidecar can follow this engine
     adapters: AdapterRoutes | None = None
+    transfer: KvTransfer | None = None  # how it splits prefill from decode
+    info_path: str | None = None  # where a prefill worker gives its `disaggregation_bootstrap_port`
     publishes_feed: bool = False  # by itself, with no sidecar
     holds_pins: bool = False  # otherwise a pinned prefix is kept cached by sending it again
     counts_in_header: bool = False  # so a stream gives its cached tokens without `include_usage`

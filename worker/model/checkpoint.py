@@ -6,6 +6,7 @@ import torch
 from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 from ..protocol.errors import SetupError
 from .config import read_json
@@ -24,6 +25,7 @@ class Checkpoint:
         self.device = device
         self.dtype = dtype
         self.loaded_bytes = 0
+        self.digest = 0
         self._folder = folder
         self._shards: dict[str, safe_open] = {}
         for path in _shard_paths(folder):
@@ -44,6 +46,7 @@ class Checkpoint:
         # Always a copy: the stored tensor maps the file, which may be replaced while the worker runs.
         tensor = stored.to(self.device, self.dtype, copy=True)
         self.loaded_bytes += tensor.nbytes
+        self.digest = xxh3_64_intdigest(stored.view(torch.uint8).numpy().data, self.digest)
         return tensor
 
 

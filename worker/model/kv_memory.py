@@ -1,20 +1,31 @@
 """The tensors behind the cache's two tiers, and the copies between them."""
 
 import math
+import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
+from xxhash import xxh3_128_hexdigest
 
+from ..protocol.feed import Tier
 from .transformer import Transformer
 
 
 def block_bytes(model: Transformer, block_size: int) -> int:
     return math.prod(_block_shape(model, block_size)) * model.dtype.itemsize
+
+
+def kv_identity(model: Transformer, block_size: int) -> str:
+    """A digest of the weights, the model's shape and RoPE, and the layout of a block."""
+    config = replace(model.config, eos_token_ids=frozenset(), max_context_tokens=0, checkpoint_dtype=None)
+    layout = model.dtype, _block_shape(model, block_size), sys.byteorder
+    return xxh3_128_hexdigest(repr((model.weights_digest, config, layout)).encode())
 
 
 def _block_shape(model: Transformer, block_size: int) -> tuple[int, ...]:
@@ -53,6 +64,16 @@ class KVMemory:
             _copy_blocks(self.host, self.device, restores)
         self._streams.current_stream().wait_stream(self._copy_stream)
 
+    def read(self, places: Sequence[tuple[Tier, int]]) -> list[bytes]:
+        self._streams.synchronize()
+        blocks = ((self.host if tier is Tier.HOST else self.device)[slot].cpu() for tier, slot in places)
+        return [block.view(torch.uint8).numpy().tobytes() for block in blocks]
+
+    def write_host(self, slots: Sequence[int], blocks: Sequence[bytes]) -> None:
+        self._streams.synchronize()
+        for slot, block in zip(slots, blocks, strict=True):
+            self.host[slot].view(torch.uint8).numpy().reshape(-1)[:] = np.frombuffer(block, np.uint8)
+
     def note_step(self, blocks: NDArray[np.int32]) -> None:
         """Follows the launch of each step, with the blocks that it reads or writes."""
         if len(self.host):
@@ -71,8 +92,8 @@ def _lock_pages(tensor: Tensor, owner: KVMemory) -> None:
 
 
 def _copy_blocks(source: Tensor, target: Tensor, moves: list[tuple[int, int]]) -> None:
-    # Straight from tier to tier, with no staging buffer. On CUDA the copies are only queued: the host never reads its
-    # own tier, and the stream orders them before whatever does.
+    # Straight from tier to tier, with no staging buffer. On CUDA the copies are only queued: the stream orders them
+    # before the steps, and the host waits for the device before it touches its own tier.
     for source_block, target_block, count in _runs(moves):
         target.narrow(0, target_block, count).copy_(source.narrow(0, source_block, count), non_blocking=True)
 

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ..engine.plan import Chunk, Compute, Logprobs, Plan, Sampled, Sampling
 from ..kernels.paged import Backend, Batch, Paging, upload
+from ..protocol.feed import Tier
 from .devices import set_up_thread
 from .graphs import DecodeGraphs
-from .kv_memory import KVMemory
+from .kv_memory import KVMemory, block_bytes, kv_identity
 from .penalties import adjust
 from .sampler import report_logprobs, sample
 from .transformer import Transformer
@@ -52,6 +53,8 @@ class ModelRunner:
         self.vocab_size = model.config.vocab_size
         self.eos_token_ids = model.config.eos_token_ids
         self.compute = Compute(str(model.device), str(model.dtype).removeprefix("torch."), path, fallbacks)
+        self.block_bytes = block_bytes(model, memory.block_size)
+        self.kv_identity = kv_identity(model, memory.block_size)
         self.overlaps = model.device.type == "cuda"
 
     def run(self, plan: Plan) -> list[int]:
@@ -75,6 +78,16 @@ class ModelRunner:
             chunks = plan.chunks if len(sampled) == len(plan.chunks) else [plan.chunks[index] for index in sampled]
             positions = paging.context_tokens if chunks is plan.chunks else paging.context_tokens[sampled]
             return self._sample(chunks, samplings, positions, hidden, last_tokens)
+
+    def read_blocks(self, places: Sequence[tuple[Tier, int]]) -> list[bytes]:
+        set_up_thread(self._model.device, self._threads)
+        with torch.inference_mode():
+            return self._memory.read(places)
+
+    def write_host_blocks(self, slots: Sequence[int], blocks: Sequence[bytes]) -> None:
+        set_up_thread(self._model.device, self._threads)
+        with torch.inference_mode():
+            self._memory.write_host(slots, blocks)
 
     def _forward(self, paging: Paging, chunks: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The final state and the id of the last token of each of these chunks."""

@@ -18,6 +18,7 @@ class Weights(Protocol):
     device: torch.device
     dtype: torch.dtype
     loaded_bytes: int
+    digest: int  # of all that has been loaded
 
     def load(self, name: str, *shape: int) -> Tensor: ...
 
@@ -90,6 +91,7 @@ class Transformer:
         )
         self._frequencies = rope_frequencies(config).to(self.device)
         self.weight_bytes = weights.loaded_bytes
+        self.weights_digest = weights.digest
 
     def forward(self, batch: Batch, kernels: Kernels, wanted: Tensor | None = None) -> Tensor:
         """The final state of the `wanted` tokens, or of all. Leaves every token's keys and values in the cache."""

@@ -78,6 +78,7 @@ class Announcement(Struct, frozen=True):
     engine: str = OWN_ENGINE  # or "vllm" or "sglang"; a reader takes any other name for a plain OpenAI server
     feed_url: str | None = None  # a sidecar's own address
     hit_limits: HitLimits = HitLimits()
+    kv_identity: Name | None = None  # workers with the same one can take each other's blocks
 
 
 class Load(Struct, frozen=True):
@@ -93,6 +94,11 @@ class Load(Struct, frozen=True):
     prefill_tokens: Count = 0
     prefill_s: Seconds = 0.0
     checkpoints: Count = 0  # how many of the listed hashes are checkpoints, and not blocks
+    # Totals of its copies from peers: those that ran to their end or their deadline, their tokens and their time.
+    copies: Count = 0
+    copy_tokens: Count = 0
+    copy_s: Seconds = 0.0
+    failed_copies: Count = 0
 
 
 class Message(Struct, tag_field="type", kw_only=True):

@@ -82,6 +82,7 @@ class Generation:
         self.prompts = [request for request in requests if not request.repeat]
         self.tokenizer = model.renderer.tokenizer
         self.completion_tokens = 0
+        self.most_hit_tokens: int | None = None  # what a prefill worker computed for this request is no hit
         self._model = model
         self._request_id = request_id
         self._outputs: asyncio.Queue[Output] = asyncio.Queue()
@@ -98,7 +99,11 @@ class Generation:
     @property
     def hit(self) -> Hit:
         hits = [request.hit for request in self.prompts if request.hit]
-        return Hit(sum(hit.device for hit in hits), sum(hit.host for hit in hits))
+        hit = Hit(sum(hit.device for hit in hits), sum(hit.host for hit in hits))
+        if self.most_hit_tokens is None:
+            return hit
+        tokens = min(hit.tokens, self.most_hit_tokens)
+        return Hit(min(hit.device, tokens), max(0, tokens - hit.device))
 
     async def pieces(self) -> AsyncIterator[Piece]:
         """One piece for each token, even if its text is still held back."""

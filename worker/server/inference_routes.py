@@ -13,12 +13,15 @@ from aiohttp import web
 
 from ..engine.request import Request
 from ..net.http import json_reply, read_object, request_id
+from ..protocol.copies import COPIED_TOKENS, PREFILL_HIT
 from ..protocol.errors import RequestError
+from ..protocol.feed import parse_count
 from ..rendering.chat import CHAT
 from . import messages_api, responses_api
 from .api_key import KeyRule
 from .generation import Decoding, Generation
 from .options import Options, parse_options, tool_names
+from .peer_copies import PeerCopies
 from .replies import CompletionReply, Reply
 from .response_store import ResponseStore
 from .served import MAX_BATCH_PROMPTS, ServedModel
@@ -37,8 +40,9 @@ STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cach
 class InferenceRoutes:
     """Validates and tokenizes a request, runs it as a `Generation`, and writes the `Reply`."""
 
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, model: ServedModel, copies: PeerCopies) -> None:
         self._model = model
+        self._copies = copies
         self._started_s = int(time.time())
         self._responses = ResponseStore()
         self._has_warned = False
@@ -129,13 +133,18 @@ class InferenceRoutes:
             tool_names=tool_names(body) if chat else (),
             parallel_tool_calls=options.parallel_tool_calls is not False,
         )
+        headers = self._warning(body) if chat else {}
+        order = self._copies.order_in(http.headers) if len(prompts) == 1 else None
+        copied_tokens = await self._copies.fetch(requests[0].chain, order)
+        if order:
+            headers[COPIED_TOKENS] = str(copied_tokens)
         with Generation(self._model, identity, requests, decoding) as generation:
+            generation.most_hit_tokens = parse_count(http.headers.get(PREFILL_HIT, "").encode()) if order else None
             reply = make_reply(generation, options, identity, name)
-            warning = self._warning(body) if chat else {}
             if options.stream:
-                return await _stream(http, generation, reply, warning)
+                return await _stream(http, generation, reply, headers)
             pieces = [piece async for piece in generation.pieces()]
-            return json_reply(reply.whole(pieces), headers=reply.headers() | warning)
+            return json_reply(reply.whole(pieces), headers=reply.headers() | headers)
 
     def _warning(self, chat: dict[str, Any]) -> dict[str, str]:
         if not chat.get("tools") or self._model.shows_tools:
@@ -174,12 +183,12 @@ class InferenceRoutes:
 
 
 async def _stream(
-    http: web.Request, generation: Generation, reply: Reply, warning: dict[str, str]
+    http: web.Request, generation: Generation, reply: Reply, headers: dict[str, str]
 ) -> web.StreamResponse:
     """The headers wait for the first token: they carry the hit, and until then an error can still be a status."""
     pieces = generation.pieces()
     first = await anext(pieces)
-    response = web.StreamResponse(headers=STREAM_HEADERS | reply.headers() | warning)
+    response = web.StreamResponse(headers=STREAM_HEADERS | reply.headers() | headers)
     with contextlib.suppress(ConnectionError):
         await response.prepare(http)
         await response.write(reply.preamble() + reply.event(first))

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 import ssl
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
@@ -15,6 +16,7 @@ from yarl import URL
 from ..net.access import RotatingAdminRule
 from ..net.http import join_host_port, json_reply, metrics_reply, new_app, serving, stop_event
 from ..net.secret_files import Secret
+from ..protocol.copies import EXPORT_PATH
 from ..protocol.errors import RequestError, SetupError
 from ..protocol.feed import Announcement, Load
 from ..protocol.pins import NamedPin
@@ -23,8 +25,10 @@ from ..publisher.feed import Feed
 from ..publisher.redis_writer import RedisWriter, redis_health
 from .api_key import KeyRule
 from .cache_routes import CacheRoutes
+from .export_route import export_blocks
 from .inference_routes import InferenceRoutes
 from .metrics import EngineMetrics
+from .peer_copies import PeerCopies
 from .pin_routes import PinRoutes
 from .served import LoadedModel, ServedModel
 
@@ -52,10 +56,11 @@ async def serve_worker(loaded: LoadedModel, sock: socket.socket, settings: Worke
     worker = _announce(loaded, sock, settings)
 
     def current_load() -> Load:  # the feed first calls it for a status, when the engine is running
-        return model.engine.current_load()
+        return copies.with_totals(model.engine.current_load())
 
     feed = Feed(worker, current_load)
     model = loaded.start(observer=feed)
+    copies = PeerCopies(model.engine, settings.host, settings.admin_token)
     writer = RedisWriter(settings.redis_url, feed, settings.fleet) if settings.redis_url else None
     pins = PinRoutes(model)
     async with contextlib.AsyncExitStack() as stack:
@@ -65,7 +70,7 @@ async def serve_worker(loaded: LoadedModel, sock: socket.socket, settings: Worke
                 await pins.add(pin)
             except RequestError as error:
                 raise SetupError(f"{settings.pin_file}, pin {pin.name!r}: {error}") from None
-        app = build_app(model, feed, writer, pins, settings)
+        app = build_app(model, feed, writer, pins, copies, settings)
         await stack.enter_async_context(settings.admin_token.following())
         await stack.enter_async_context(settings.api_key.following())
         await stack.enter_async_context(serving(app, sock, settings.drain_s, settings.tls))
@@ -93,15 +98,21 @@ def _announce(model: LoadedModel, sock: socket.socket, settings: WorkerSettings)
         capacity_tokens=pool.device_blocks * pool.block_size,
         host_capacity_tokens=pool.host_blocks * pool.block_size,
         fingerprint=model.renderer.fingerprint,
+        kv_identity=model.parts.runner.kv_identity,
     )
 
 
 def build_app(
-    model: ServedModel, feed: Feed, writer: RedisWriter | None, pins: PinRoutes, settings: WorkerSettings
+    model: ServedModel,
+    feed: Feed,
+    writer: RedisWriter | None,
+    pins: PinRoutes,
+    copies: PeerCopies,
+    settings: WorkerSettings,
 ) -> web.Application:
     admin = RotatingAdminRule(settings.host, settings.admin_token)
     registry = CollectorRegistry()
-    registry.register(EngineMetrics(model.engine, writer))
+    registry.register(EngineMetrics(model.engine, writer, copies))
 
     async def health(_: web.Request) -> web.Response:
         if failure := model.engine.failure:
@@ -117,8 +128,9 @@ def build_app(
         return await serve_events(feed, http, settings.admin_token.change_check())
 
     app = new_app()
-    app.add_routes(InferenceRoutes(model).routes(KeyRule(settings.api_key)))
+    app.add_routes(InferenceRoutes(model, copies).routes(KeyRule(settings.api_key)))
     app.add_routes(CacheRoutes(model).routes(admin) + pins.routes(admin))
     app.add_routes([web.get("/cache/events", admin.guard(events))])
+    app.add_routes([web.post(EXPORT_PATH, admin.guard(partial(export_blocks, model.engine)))])
     app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
     return app

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from ..engine.engine import Engine
 from ..publisher.redis_writer import RedisWriter
+from .peer_copies import OUTCOMES, PeerCopies
 
 PREFIX = "warmroute_worker_"
 
@@ -15,7 +16,8 @@ PREFIX = "warmroute_worker_"
 class EngineMetrics(Collector):
     """The Prometheus collector for the `warmroute_worker_` metrics."""
 
-    def __init__(self, engine: Engine, writer: RedisWriter | None) -> None:
+    def __init__(self, engine: Engine, writer: RedisWriter | None, copies: PeerCopies) -> None:
+        self._copies = copies
         self._engine = engine
         self._writer = writer
 
@@ -29,6 +31,7 @@ class EngineMetrics(Collector):
             ("thrash_tokens", "Missed tokens whose blocks had been evicted.", stats.thrash_tokens),
             ("evicted_blocks", "Blocks dropped from the last tier to make room.", stats.evicted_blocks),
             ("preemptions", "Running requests sent back to wait for blocks.", preemptions),
+            ("copied_tokens", "Prompt tokens copied from peers.", self._copies.copied_tokens),
         ]
         gauges = [
             ("requests_running", "Requests in the batch.", load.running),
@@ -57,6 +60,10 @@ class EngineMetrics(Collector):
         hits.add_metric(["device"], stats.hit_tokens - stats.host_hit_tokens)
         hits.add_metric(["host"], stats.host_hit_tokens)
         yield hits
+        copies = CounterMetricFamily(PREFIX + "copies", "Copies from peers.", labels=["outcome"])
+        for outcome in OUTCOMES:
+            copies.add_metric([outcome], self._copies.outcomes[outcome])
+        yield copies
         text = "The hit rate since start-up, had the cache been this many times larger."
         estimates = GaugeMetricFamily(PREFIX + "estimated_hit_ratio", text, labels=["cache"])
         for multiple, rate in stats.estimated_hit_rate.items():

@@ -34,6 +34,7 @@ class Reply:
         "_connection",
         "_held_bytes",
         "_memory",
+        "after_prefill_s",
         "content_type",
         "ended",
         "framed",
@@ -53,6 +54,7 @@ class Reply:
         self.ended = False
         self.framed = True  # it has a length or chunks; without either, a worker's death looks like the end
         self.was_paused = False
+        self.after_prefill_s: float | None = None  # the timeout from then on, if the one before is shorter
         self._connection = connection
         self._memory = memory
         self._held_bytes = 0
@@ -97,6 +99,15 @@ class Reply:
     def follow_pauses(self, on_pause: Callable[[bool], None]) -> None:
         """`on_pause` is called when the worker falls behind in reading what `write` gave, and when it catches up."""
         self._connection.follow_pauses(on_pause)
+
+    def note_prefill_done(self) -> None:
+        if self.after_prefill_s and self._connection.reply is self:
+            self._connection.allow(self.after_prefill_s)
+
+    def give_up(self) -> None:
+        """Breaks a reply off, unless it has got beyond its preamble."""
+        if self._connection.reply is self and self._connection.may_move:
+            self._connection.drop("its prefill worker failed")
 
     def close(self) -> None:
         """Before the end, this drops the connection, which is how a worker learns to stop."""

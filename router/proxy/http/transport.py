@@ -3,6 +3,7 @@
 import asyncio
 import math
 import ssl
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import cast
@@ -25,6 +26,10 @@ SWEEP_S = 0.25
 
 class ShortageError(Exception):
     """The router itself lacks a file descriptor, a port or memory for a connection."""
+
+
+class TooLateError(Exception):
+    """The request was not sent, since its time had passed."""
 
 
 class WorkerConnection(asyncio.Protocol):
@@ -102,13 +107,15 @@ class WorkerConnection(asyncio.Protocol):
         if self._on_pause:
             self._on_pause(False)
 
+    def allow(self, timeout_s: float) -> None:
+        if not self._paused:
+            self.deadline_s = self._owner.now_s + timeout_s
+
     def note_progress(self) -> None:
         """A WebSocket may be silent while its user is, so it gets the longer timeout."""
         self.may_move = False
-        if not self._paused:
-            limits = self._owner.limits
-            timeout_s = limits.reply_timeout_s if self._has_switched else limits.stall_timeout_s
-            self.deadline_s = self._owner.now_s + timeout_s
+        limits = self._owner.limits
+        self.allow(limits.reply_timeout_s if self._has_switched else limits.stall_timeout_s)
 
     def drop(self, reason: str, *, timed_out: bool = False, busy: bool = False) -> None:
         self._owner.forget(self)
@@ -254,6 +261,8 @@ class Transport:
         self.connections: set[WorkerConnection] = set()
         self.idle: dict[str, dict[WorkerConnection, None]] = {}
         self.now_s = SWEEP_S  # the next sweep, on a clock that stops while the event loop is stalled
+        # The sweep before the last. A reply that is read now came after it, however long the router has stalled.
+        self.unread_since_s = self._swept_s = time.monotonic()
         self._tls = tls
         self._connecting = 0
         self._addresses: dict[str, tuple[URL, str, str]] = {}  # with the Host header and the path's prefix
@@ -262,6 +271,8 @@ class Transport:
         try:
             while True:
                 await asyncio.sleep(SWEEP_S)
+                self.unread_since_s = self._swept_s
+                self._swept_s = time.monotonic()
                 now_s = self.now_s
                 self.now_s += SWEEP_S
                 expired = [connection for connection in self.connections if connection.deadline_s < now_s]
@@ -295,12 +306,21 @@ class Transport:
                 connection.drop("it is paused", busy=True)
 
     async def send(
-        self, url: str, method: str, target: str, headers: Headers, body: bytes, timeout_s: float, *, once: bool = False
+        self,
+        url: str,
+        method: str,
+        target: str,
+        headers: Headers,
+        body: bytes,
+        timeout_s: float,
+        *,
+        once: bool = False,
+        by_s: float = math.inf,
     ) -> Reply:
         """Raises UpstreamError or ShortageError. A request is sent again if its reused connection proves closed.
 
         With `once` it uses a new connection, so that the request is never sent twice. Only a request whose `headers`
-        have `Upgrade` can get a 101.
+        have `Upgrade` can get a 101. After the monotonic time `by_s`, it raises TooLateError instead of sending.
         """
         address, host, prefix = self._addresses.get(url) or self._address(url)
         headers["Host"] = host
@@ -313,6 +333,9 @@ class Transport:
             reused = connection is not None and not connection.transport.is_closing()
             if connection is None or not reused:
                 connection = await self._connect(url, address)
+            if by_s < math.inf and time.monotonic() > by_s:
+                connection.drop("it is not needed")
+                raise TooLateError
             reply = connection.send(head, body, timeout_s, may_switch=method == "GET" and "Upgrade" in headers)
             connection.may_move = not once
             try:

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from worker.engines import EngineProfile, profile_of
+from worker.engines.transfers import TRANSFERS
 from worker.protocol.errors import SetupError
 from worker.protocol.feed import HitLimits
 from worker.rendering.chat import COMPLETIONS
@@ -54,10 +55,17 @@ class Worker(Struct):
     drift: Drift = msgspec.field(default_factory=Drift)
     tokenizer: str = "local"
     hit_limits: HitLimits | None = None
+    role: str = "both"
+    kv_transfer: str | None = None
+    pairing_problem: str | None = None
 
     @property
     def profile(self) -> EngineProfile:
         return profile_of(self.engine)
+
+    @property
+    def needs_partner(self) -> bool:
+        return self.kv_transfer in TRANSFERS and TRANSFERS[self.kv_transfer].is_joint
 
 
 class Stats(Struct):

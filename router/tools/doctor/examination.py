@@ -12,6 +12,7 @@ from .calls import CallError, Calls, Stats, Worker
 from .findings import Finding
 from .probe import check_counts, check_probe, check_route, check_streams, send_probe
 from .reports import check_blocks, check_drift, check_feed, check_redis
+from .roles import check_role
 from .tokens import check_tokens
 
 _WORKERS_AT_ONCE = 8
@@ -55,21 +56,31 @@ def _examine_worker(calls: Calls, worker: Worker, model: str | None, stats: Stat
     probed: list[Finding] = []
     try:
         probed += check_tokens(calls, worker, model)
-        probe = send_probe(calls, worker, model)
-        # A sidecar may learn its engine's block size only from the first prompt.
-        earlier_block_size = worker.block_size
-        worker = next((each for each in calls.workers() if each.id == worker.id), worker)
-        if worker.block_size != earlier_block_size:
-            probe = send_probe(calls, worker, model)
-        probed.append(check_counts(worker, probe))
-        probed.append(check_streams(calls, worker, model, stats))
-        if any(finding.check == "tokenizer" and finding.status == "fault" for finding in probed):
-            probed.append(Finding("skipped", "probe", "no hit can be predicted until the tokenizers agree"))
+        probed += check_role(calls, worker, model)
+        if worker.needs_partner:
+            probed.append(Finding("skipped", "probe", "it computes no prompt without a worker of the other role"))
         else:
-            probed.append(check_probe(calls, worker, probe))
+            worker = _probe(calls, worker, model, stats, probed)
     except CallError as error:
         probed.append(Finding("fault", "probe", str(error), _remedy(error)))
     return [health, check_feed(worker, stats.redis), check_blocks(worker), *probed, check_drift(worker)]
+
+
+def _probe(calls: Calls, worker: Worker, model: str | None, stats: Stats, probed: list[Finding]) -> Worker:
+    """Adds to `probed`, and returns the worker as it is afterwards."""
+    probe = send_probe(calls, worker, model)
+    # A sidecar may learn its engine's block size only from the first prompt.
+    earlier_block_size = worker.block_size
+    worker = next((each for each in calls.workers() if each.id == worker.id), worker)
+    if worker.block_size != earlier_block_size:
+        probe = send_probe(calls, worker, model)
+    probed.append(check_counts(worker, probe))
+    probed.append(check_streams(calls, worker, model, stats))
+    if any(finding.check == "tokenizer" and finding.status == "fault" for finding in probed):
+        probed.append(Finding("skipped", "probe", "no hit can be predicted until the tokenizers agree"))
+    else:
+        probed.append(check_probe(calls, worker, probe))
+    return worker
 
 
 def _remedy(error: CallError) -> str:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Protocol
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from worker.protocol.feed import Load, Moves
 
@@ -60,6 +60,7 @@ class Call(Protocol):
 
     request: TokenizedRequest
     output_tokens: int
+    is_received: bool  # its prompt's KV has come from a prefill worker
 
     def first_token(self, cached_tokens: int) -> None: ...
 
@@ -79,6 +80,7 @@ class SimulatedEngine(ABC):
 
     def __init__(self, clock: Clock, timing: Timing, publish: Publisher) -> None:
         self.busy_s = 0.0
+        self.copy_totals = Load()
         self._clock = clock
         self._timing = timing
         self._publish = publish
@@ -98,8 +100,26 @@ class SimulatedEngine(ABC):
             begun_steps = math.floor((self._clock.now_s - self._started_s) / self._step_s) + 1
             self._end_after(min(self._repeats, begun_steps))
 
+    def report(self) -> Load:
+        totals = self.copy_totals
+        return replace(self.load(), copies=totals.copies, copy_tokens=totals.copy_tokens, copy_s=totals.copy_s)
+
+    def count_copy(self, tokens: int, seconds: float) -> None:
+        totals = self.copy_totals
+        self.copy_totals = Load(
+            copies=totals.copies + 1, copy_tokens=totals.copy_tokens + tokens, copy_s=totals.copy_s + seconds
+        )
+
     @abstractmethod
     def load(self) -> Load: ...
+
+    @abstractmethod
+    def held_tokens(self, request: TokenizedRequest) -> int:
+        """How much of the prompt it has in either tier."""
+
+    @abstractmethod
+    def take_copy(self, request: TokenizedRequest, start: int, end: int) -> None:
+        """Puts these tokens' whole blocks into the host tier, if it still has those before them."""
 
     @abstractmethod
     def _enqueue(self, call: Call) -> None: ...

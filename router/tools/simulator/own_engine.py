@@ -11,6 +11,7 @@ from worker.protocol.errors import RequestError
 from worker.protocol.feed import Announcement, Load
 from worker.protocol.hashing import unpack_tokens
 
+from ...scheduling.request import TokenizedRequest
 from .clock import Clock
 from .engine import STEP_TOKENS, Call, Publisher, SimulatedEngine, Timing
 
@@ -32,9 +33,20 @@ class OwnEngine(SimulatedEngine):
     def load(self) -> Load:
         return self._scheduler.load()
 
+    def held_tokens(self, request: TokenizedRequest) -> int:
+        return self._pool.estimate_match(self._chain(request)) * self._pool.block_size
+
+    def take_copy(self, request: TokenizedRequest, start: int, end: int) -> None:
+        pool, chain = self._pool, self._chain(request)
+        slots = pool.reserve_host_slots(chain, (end - start) // pool.block_size)
+        pool.enter(chain, start // pool.block_size, slots, len(slots), self._clock.now_s)
+        self._publish(pool.take_moves())
+
+    def _chain(self, request: TokenizedRequest) -> TokenChain:
+        return TokenChain(unpack_tokens(request.prompts[0]), self._pool.block_size)
+
     def _enqueue(self, call: Call) -> None:
-        chain = TokenChain(unpack_tokens(call.request.prompts[0]), self._pool.block_size)
-        request = Request(chain, sampling=_GREEDY, max_tokens=call.output_tokens)
+        request = Request(self._chain(call.request), sampling=_GREEDY, max_tokens=call.output_tokens)
         try:
             self._scheduler.add(request, self._clock.now_s)
             self._calls[request] = call

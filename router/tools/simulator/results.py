@@ -48,6 +48,7 @@ class Run(Struct):
     worker_ids: list[str]
     missed_tokens: Misses | None  # only a router knows why a token missed
     session_turns: dict[int, int] = {}  # how many requests each of the trace's sessions has
+    moved: dict[str, int] = {}  # `copied_tokens` and `split_requests`, where there were any
 
     def session_times_s(self) -> list[float]:
         """From the first arrival to the last token, of each session whose every turn completed."""
@@ -77,6 +78,8 @@ class Run(Struct):
             "prompt_tokens": sum(each.prompt_tokens for each in self.served),
             "cached_tokens": sum(each.cached_tokens or 0 for each in self.served),
             "missed_tokens": asdict(self.missed_tokens) if self.missed_tokens else None,
+            "copied_tokens": self.moved.get("copied_tokens", 0),
+            "split_requests": self.moved.get("split_requests", 0),
             "requests_by_worker": self.requests_by_worker(),
         }
 
@@ -113,6 +116,10 @@ class Study(Struct):
                 notes.append(f"{name}: the figures leave out requests that failed: {causes}.")
             if unfinished := len(run.session_turns) - len(run.session_times_s()):
                 notes.append(f"{name}: the mean session leaves out {unfinished} sessions in which a turn failed.")
+            if copied_tokens := run.moved.get("copied_tokens"):
+                notes.append(f"{name}: the hit rate includes {copied_tokens:,} tokens that were copied from peers.")
+            if split_requests := run.moved.get("split_requests"):
+                notes.append(f"{name}: {split_requests:,} requests were split.")
             if unknown := run.unknown_hits():
                 notes.append(f"{name}: the hit rate leaves out {unknown} replies with no count of cached tokens.")
         return notes

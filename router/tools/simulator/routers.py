@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable
 
+from ...config.schema import SplitMode
 from ...dispatch.dispatcher import Dispatcher
+from ...scheduling.disaggregation import Prefillers
 from ...scheduling.placer import Placer
 from ...scheduling.replicas import Report
 from ...scheduling.tenants import Tenants
@@ -21,14 +23,27 @@ class SimulatedRouter:
     def __init__(self, clock: Clock, placer: Placer, share: Callable[["SimulatedRouter", Report], None] | None) -> None:
         self.placer = placer
         self.views: dict[str, WorkerView] = {}
+        self.drained: dict[str, WorkerView] = {}  # they finish what they have, and peers can copy from them
+        self.prefill_pool: Prefillers | None = None
+        self._candidates: list[WorkerView] = []
         self.dispatcher = Dispatcher(self, placer, Tenants(), RequestLog(placer, compares_prompts=False))
         self._queue = self.dispatcher.queue
         self._clock = clock
         self._share = share
         self._tick_s = math.inf
 
+    def regroup(self, prefill_workers: int, mode: SplitMode) -> None:
+        """After `views` has changed. The first of them only prefill."""
+        views = list(self.views.values())
+        self.placer.set_workers(views, list(self.drained.values()))
+        self._candidates = views[prefill_workers:]
+        self.prefill_pool = Prefillers(views[:prefill_workers], mode) if prefill_workers else None
+
     def candidates(self, model: str | None) -> list[WorkerView]:
-        return self.placer.workers
+        return self._candidates
+
+    def prefillers(self, model: str | None) -> Prefillers | None:
+        return self.prefill_pool
 
     def route(self, model: str | None) -> None:
         return None

@@ -3,6 +3,7 @@
 A router here learns only what a live one does: the feed, load reports, its peers' reports, first tokens and ends.
 """
 
+import math
 import random
 from collections import Counter
 from collections.abc import Callable
@@ -13,25 +14,25 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from worker.protocol.errors import RequestError
+from worker.engines.transfers import NIXL
 from worker.protocol.feed import Announcement, Change, Load, Moves
 from worker.protocol.hashing import TOKEN_BYTES, chain_root
-from worker.protocol.stream_events import Usage
 from worker.publisher.log import FeedLog
 
 from ...config.policy_loading import PolicyLoader
-from ...dispatch.attempt import Attempt
-from ...dispatch.contract import Arrival, Ending, Facts
+from ...config.schema import SplitMode
 from ...scheduling.index import BlockIndex
+from ...scheduling.peering import Peering
 from ...scheduling.placer import Placer
 from ...scheduling.policies import Policies
 from ...scheduling.replicas import Replicas, Report
 from ...scheduling.request import TokenizedRequest, Traits
-from ...scheduling.tenants import Caller
 from ...scheduling.worker_view import WorkerView
 from ...telemetry.miss_attribution import Misses
+from .client import Client
 from .clock import Clock
 from .engine import SimulatedEngine, Timing
+from .network import Network
 from .own_engine import OwnEngine
 from .results import Run, Served, session_turns
 from .routers import SimulatedRouter
@@ -60,83 +61,13 @@ class Scenario(Struct, frozen=True, kw_only=True):
     report_interval_s: float = 1.0  # between an engine's load reports
     peer_delay_s: float = 0.01
     resizes: tuple[tuple[float, int], ...] = ()  # when, and how many workers join or (below 0) drain
+    link_gb_per_s: float = 0.0  # with host tiers, workers copy prefixes from each other
+    prefill_workers: int = 0  # the first workers only compute prompts; for the stock engine
+    split: SplitMode = "auto"
     seed: int = 0
 
     def cache_tokens_of(self, number: int) -> int:
         return self.own_cache_tokens[number] if number < len(self.own_cache_tokens) else self.cache_tokens
-
-
-class _Client:
-    """One request's client: it takes the request to the worker that the dispatcher names, and reports back."""
-
-    def __init__(
-        self, simulation: "Simulation", router: SimulatedRouter, index: int, request: TokenizedRequest
-    ) -> None:
-        self.request = request
-        self.output_tokens = simulation.trace.requests[index].output_tokens
-        self._index = index
-        self._simulation = simulation
-        self._clock = simulation.clock
-        self._router = router
-        self._arrival_s = simulation.clock.now_s
-        caller = Caller(self.request.traits.tenant, may_pin=True)
-        self._opened = router.dispatcher.open(Arrival("", "", self._arrival_s, caller), self._arrival_s)
-        self._cached_tokens = 0
-        self._first_token_s = 0.0
-        self._attempt: Attempt
-
-    def start(self) -> None:
-        self._opened.next(self.request, self._settle, self._clock.now_s)
-        self._router.settle()
-
-    def first_token(self, cached_tokens: int) -> None:
-        self._cached_tokens = cached_tokens
-        self._first_token_s = self._clock.now_s
-        if self.request.traits.streamed:
-            self._show_first_token()
-
-    def end(self) -> None:
-        if not self.request.traits.streamed:
-            self._show_first_token()
-        served = Served(
-            arrival_s=self._arrival_s,
-            ttft_s=self._first_token_s - self._arrival_s,
-            latency_s=self._clock.now_s - self._arrival_s,
-            prompt_tokens=self.request.tokens,
-            cached_tokens=self._cached_tokens,
-            worker_id=self._attempt.worker.id,
-            output_tokens=self.output_tokens,
-            session=self._simulation.trace.requests[self._index].session,
-        )
-        self._finish(200, Usage(self.request.tokens, self._cached_tokens, self.output_tokens))
-        self._simulation.complete(self._index, served)
-
-    def refuse(self) -> None:
-        self._finish(400, Usage())
-        self._simulation.fail(self._index, "too_large_for_cache")
-
-    def _settle(self, outcome: Attempt | RequestError) -> None:
-        if isinstance(outcome, RequestError):
-            self._close(outcome.status)
-            self._simulation.fail(self._index, outcome.code or "refused")
-            return
-        self._attempt = outcome
-        self._simulation.engines[outcome.worker.id].receive(self)
-        # Only its hashes are read from here on, and an overloaded fleet queues gigabytes of tokens.
-        self.request.prompts = [b""]
-
-    def _show_first_token(self) -> None:
-        self._attempt.prefill_done(self._clock.now_s)
-        self._attempt.output(self._clock.now_s)
-        self._clock.after(0, self._router.changed)
-
-    def _finish(self, status: int, usage: Usage) -> None:
-        self._attempt.end(Facts(status, usage=usage), self._clock.now_s)
-        self._clock.after(0, self._router.changed)
-        self._close(status)
-
-    def _close(self, status: int) -> None:
-        self._opened.close(Ending.of_status(status), self._clock.now_s)
 
 
 def user_policies(policy: str) -> dict[str, Any]:
@@ -155,6 +86,8 @@ class Simulation:
         self.engines: dict[str, SimulatedEngine] = {}
         self.served: list[Served] = []
         self.failures: Counter[str] = Counter()
+        self.moved: Counter[str] = Counter()
+        self.network = Network(self.clock, scenario.link_gb_per_s or math.inf)
         self.trace = trace
         self._turns = Turns(trace, scenario.speed)
         self._timed = iter(self._turns.timed())
@@ -176,7 +109,14 @@ class Simulation:
     def result(self) -> Run:
         misses = [astuple(router.dispatcher.log.misses.total.missed_tokens) for router in self.routers]
         totals = [sum(of_cause) for of_cause in zip(*misses, strict=True)]
-        return Run(self.served, dict(self.failures), list(self.engines), Misses(*totals), session_turns(self.trace))
+        return Run(
+            self.served,
+            dict(self.failures),
+            list(self.engines),
+            Misses(*totals),
+            session_turns(self.trace),
+            dict(self.moved),
+        )
 
     def complete(self, index: int, served: Served) -> None:
         self.served.append(served)
@@ -207,7 +147,7 @@ class Simulation:
 
     def _send(self, index: int) -> None:
         router = self._random.choice(self.routers)
-        _Client(self, router, index, self._tokenized(self.trace.requests[index], index)).start()
+        Client(self, router, index, self._tokenized(self.trace.requests[index], index)).start()
 
     def _new_router(self, number: int, policy: str) -> SimulatedRouter:
         policies = Policies(user_policies(policy), self._random.getrandbits(64))
@@ -234,8 +174,8 @@ class Simulation:
             self._add_worker(f"worker-{len(self.engines)}")
         for router in self.routers:
             for _ in range(-count):
-                router.views.popitem()
-            router.placer.set_workers(list(router.views.values()))
+                router.drained.update([router.views.popitem()])
+            router.regroup(self.scenario.prefill_workers, self.scenario.split)
 
     def _add_worker(self, worker_id: str) -> None:
         scenario = self.scenario
@@ -246,11 +186,13 @@ class Simulation:
         worker = Announcement(worker_id, "", (), size, cache_tokens, scenario.host_cache_tokens)
         publish = partial(self._publish, FeedLog(worker, ""))
         if scenario.engine == "stock":
-            self.engines[worker_id] = StockEngine(self.clock, timing, publish, size, cache_tokens)
+            self.engines[worker_id] = StockEngine(self.clock, timing, publish, worker)
         else:
             self.engines[worker_id] = OwnEngine(self.clock, timing, publish, worker, scenario.eviction)
         for router in self.routers:
-            kv_cache = router.views.setdefault(worker_id, WorkerView(worker_id)).kv_cache
+            view = router.views[worker_id] = WorkerView(worker_id)
+            view.peering = Peering("", NIXL.name, copies=bool(scenario.link_gb_per_s and scenario.host_cache_tokens))
+            kv_cache = view.kv_cache
             kv_cache.block_size = size
             kv_cache.capacity_tokens = cache_tokens // size * size
             kv_cache.host_capacity_tokens = scenario.host_cache_tokens
@@ -264,11 +206,11 @@ class Simulation:
 
     def _apply(self, worker_id: str, change: Change) -> None:
         for router in self.routers:
-            if view := router.views.get(worker_id):
+            if view := router.views.get(worker_id) or router.drained.get(worker_id):
                 router.placer.apply(view, change, self.clock.now_s)
 
     def _report(self) -> None:
-        loads = {worker_id: engine.load() for worker_id, engine in self.engines.items()}
+        loads = {worker_id: engine.report() for worker_id, engine in self.engines.items()}
         self.clock.after(self.scenario.feed_delay_s, self._note_reports, loads)
         self.clock.after(self.scenario.report_interval_s, self._report)
 

@@ -1,12 +1,14 @@
 """A model of a stock engine: continuous batching, chunked prefill, first come first served, and an LRU cache.
 
-It reserves a request's whole KV at admission, and so never preempts.
+It reserves a request's whole KV at admission, and so never preempts. The host tier is an LRU too.
 """
 
 from collections import OrderedDict, deque
+from itertools import takewhile
 
-from worker.protocol.feed import Load, Moves, Tier
+from worker.protocol.feed import Announcement, Load, Moves, Tier
 
+from ...scheduling.request import TokenizedRequest
 from .clock import Clock
 from .engine import STEP_TOKENS, Call, Publisher, SimulatedEngine, Timing
 
@@ -40,10 +42,13 @@ class _Sequence:
 class StockEngine(SimulatedEngine):
     """The engine of `--engine stock`, which stands for vLLM or SGLang."""
 
-    def __init__(self, clock: Clock, timing: Timing, publish: Publisher, block_size: int, cache_tokens: int) -> None:
+    def __init__(self, clock: Clock, timing: Timing, publish: Publisher, worker: Announcement) -> None:
         super().__init__(clock, timing, publish)
-        self._block_size = block_size
-        self._free_blocks = cache_tokens // block_size  # those of idle blocks included
+        self._block_size = block_size = worker.block_size
+        self._host_blocks = worker.host_capacity_tokens // block_size
+        self._host: OrderedDict[int, None] = OrderedDict()
+        self._restored_tokens = 0  # in the step that is being planned
+        self._free_blocks = worker.capacity_tokens // block_size  # those of idle blocks included
         self._references: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._waiting: deque[_Sequence] = deque()
@@ -66,6 +71,30 @@ class StockEngine(SimulatedEngine):
             prefill_s=self._prefill_s,
         )
 
+    def held_tokens(self, request: TokenizedRequest) -> int:
+        hashes = request.chains(self._block_size)[0].hashes
+        return self._block_size * len(list(takewhile(self._holds, hashes)))
+
+    def take_copy(self, request: TokenizedRequest, start: int, end: int) -> None:
+        if self.held_tokens(request) < start:
+            return
+        moves: Moves = {}
+        for block_hash in reversed(request.chains(self._block_size)[0].hashes[: end // self._block_size]):
+            if block_hash in self._host:
+                self._host.move_to_end(block_hash)
+            elif not self._holds(block_hash):
+                self._offload(block_hash, moves)
+        self._publish(moves)
+
+    def _holds(self, block_hash: int) -> bool:
+        return block_hash in self._references or block_hash in self._idle or block_hash in self._host
+
+    def _offload(self, block_hash: int, moves: Moves) -> None:
+        self._host[block_hash] = None
+        moves[block_hash] = Tier.HOST
+        if len(self._host) > self._host_blocks:
+            moves[self._host.popitem(last=False)[0]] = None
+
     def _enqueue(self, call: Call) -> None:
         self._waiting.append(_Sequence(call, self._block_size))
         self._waiting_tokens += call.request.tokens
@@ -82,6 +111,8 @@ class StockEngine(SimulatedEngine):
             budget -= end - sequence.position
             sequence.position = end
             index += 1
+        seconds += self._timing.restore_s * self._restored_tokens
+        self._restored_tokens = 0
         for sequence in self._prefilling:
             sequence.prefill_s += seconds
         if index:
@@ -113,19 +144,23 @@ class StockEngine(SimulatedEngine):
         if len(unused) + sequence.own_blocks > self._free_blocks and (self._prefilling or self._decoding):
             return False
         self._free_blocks -= len(unused) + sequence.own_blocks
+        hit_tokens = self.held_tokens(sequence.call.request)
         moves: Moves = {}
         for block_hash in unused:
             if block_hash in self._idle:
                 del self._idle[block_hash]
             else:
                 moves[block_hash] = Tier.DEVICE
-        hit_tokens = (len(sequence.hashes) - len(moves)) * self._block_size
-        sequence.cached_tokens = sequence.position = min(hit_tokens, sequence.prompt_tokens - 1)
+                if block_hash in self._host:
+                    del self._host[block_hash]
+                    self._restored_tokens += self._block_size
+        last = sequence.prompt_tokens - 1
+        sequence.cached_tokens = sequence.position = last if sequence.call.is_received else min(hit_tokens, last)
         for block_hash in sequence.hashes:
             self._references[block_hash] = self._references.get(block_hash, 0) + 1
         while len(self._idle) > max(0, self._free_blocks):
             evicted, _ = self._idle.popitem(last=False)
-            moves[evicted] = None
+            self._offload(evicted, moves)
         if moves:
             self._publish(moves)
         self._waiting_tokens -= sequence.prompt_tokens

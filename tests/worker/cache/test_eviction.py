@@ -16,9 +16,10 @@ def serve(pool, prompt):
     chain = TokenChain(prompt, 1)
     matched = pool.match(chain, len(prompt))
     table = pool.acquire(matched, len(prompt), 0)
+    pool.prepare(table, len(prompt))
     pool.store(table, chain, len(prompt), 0)
     pool.release(table, len(prompt), 0)
-    pool.take_copies()
+    pool.copies.take_due()
     return len(matched)
 
 

@@ -17,10 +17,12 @@ from hypothesis.stateful import (
 )
 
 from router.scheduling.index import ON_DEVICE, ON_HOST, BlockIndex
-from tests.support.checked_runner import expected_output
+from tests.support.checked_runner import CheckedRunner, expected_output
 from tests.support.stepper import Stepper, output
+from worker.cache.blocks import TokenChain
 from worker.cache.eviction import EVICTION_RULES
 from worker.cache.pins import PinSpec
+from worker.engine.plan import Chunk, Plan
 from worker.protocol.errors import RequestError
 from worker.protocol.feed import Announcement, Tier, decode_message, encode_message
 from worker.publisher.log import FeedLog
@@ -28,6 +30,13 @@ from worker.publisher.log import FeedLog
 NAMES = st.sampled_from(["a", "b", "c"])
 # Few distinct blocks, so that prompts overlap, fork and repeat.
 PROMPTS = st.lists(st.sampled_from([(0, 0), (0, 1), (1, 2), (2,)]), min_size=1, max_size=6).map(lambda p: sum(p, ()))
+
+
+def blocks_of(chain):
+    """As a peer would export them."""
+    runner, slots = CheckedRunner(2, len(chain.tokens)), range(len(chain.tokens))
+    runner.run(Plan([Chunk(chain.tokens, 0, slots, None)]))
+    return runner.read_blocks([(Tier.DEVICE, slot) for slot in slots[: len(chain.hashes)]])
 
 
 class PoolMachine(RuleBasedStateMachine):
@@ -42,6 +51,7 @@ class PoolMachine(RuleBasedStateMachine):
         )
         self.pool, self.scheduler = self.stepper.pool, self.stepper.scheduler
         self.requests = []
+        self.imports = []
         self.log = FeedLog(Announcement("w", "http://w:1", ("m",), 2, 2 * device), "epoch")
         self.index = BlockIndex("epoch", 0)
 
@@ -89,6 +99,30 @@ class PoolMachine(RuleBasedStateMachine):
         if step:
             self.scheduler.commit(step, self.stepper.runner.run(step.plan), now_s)
 
+    @rule(prompt=PROMPTS)
+    def begin_import(self, prompt):
+        chain = TokenChain(prompt, 2)
+        first = len(self.pool.match(chain, len(chain.hashes)))
+        slots = self.pool.reserve_host_slots(chain, len(chain.hashes) - first)
+        self.stepper.runner.write_host_blocks(slots, blocks_of(chain)[first : first + len(slots)])
+        self.imports.append((chain, first, slots))
+
+    @precondition(lambda self: self.imports)
+    @rule(lost=st.integers(0, 1))
+    def end_import(self, lost):
+        chain, first, slots = self.imports.pop(0)
+        self.pool.enter(chain, first, slots, max(0, len(slots) - lost), self.stepper.now_s)
+
+    @invariant()
+    def every_block_would_be_exported_right(self):
+        for block in self.pool.cached.values():
+            tokens, each = [], block
+            while each:
+                tokens[:0] = each.tokens
+                each = each.parent
+            place = self.pool.copies.locate(block.tier, block.slot)
+            assert self.stepper.runner.read_blocks([place]) == blocks_of(TokenChain(tokens, 2))[-1:]
+
     @rule()
     def reset(self):
         self.pool.reset()
@@ -96,7 +130,10 @@ class PoolMachine(RuleBasedStateMachine):
 
     @invariant()
     def every_slot_has_exactly_one_owner(self):
-        slots = {tier: list(empty) for tier, empty in self.pool._empty.items()}
+        copies = self.pool.copies
+        reserved = [slot for _, _, slots in self.imports for slot in slots]
+        on_host = [*copies.empty_host_slots, *copies._host_copies.values(), *reserved]
+        slots = {Tier.DEVICE: list(self.pool._empty_slots), Tier.HOST: on_host}
         for block in self.pool.cached.values():
             slots[block.tier].append(block.slot)
         for table in self.tables():

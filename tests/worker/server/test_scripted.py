@@ -12,11 +12,13 @@ from worker.cache.pool import BlockPool
 from worker.engine.engine import Engine
 from worker.engine.plan import NO_TOKEN, Compute
 from worker.engine.scheduler import Limits
+from worker.net.secret_files import Secret
 from worker.protocol.feed import Announcement, Load
 from worker.publisher.feed import Feed
 from worker.rendering.renderer import Renderer
 from worker.rendering.tokenizer import Tokenizer
 from worker.server.main import WorkerSettings, build_app
+from worker.server.peer_copies import PeerCopies
 from worker.server.pin_routes import PinRoutes
 from worker.server.served import ServedModel
 from worker.server.tool_calls import HERMES, LLAMA3, detect_format
@@ -59,7 +61,18 @@ async def serve():
         engine = Engine(runner, BlockPool(16, 64), Limits(1000))
         model = ServedModel(engine, renderer, ("m",), tool_format=detect_format(renderer.tokenizer))
         feed = Feed(Announcement("w", "http://127.0.0.1:1", ("m",), 16, 1024), Load)
-        http = TestClient(TestServer(build_app(model, feed, None, PinRoutes(model), WorkerSettings(host="127.0.0.1"))))
+        http = TestClient(
+            TestServer(
+                build_app(
+                    model,
+                    feed,
+                    None,
+                    PinRoutes(model),
+                    PeerCopies(model.engine, "127.0.0.1", Secret()),
+                    WorkerSettings(host="127.0.0.1"),
+                )
+            )
+        )
         await http.start_server()
         client = openai.AsyncOpenAI(base_url=str(http.make_url("/v1")), api_key="none", max_retries=0)
         started.append((client, http, engine))

@@ -2,6 +2,7 @@
 
 from ...rendering.chat import MESSAGES
 from ..profile import AdapterRoutes, EngineProfile, LaunchFlags
+from ..transfers import BOOTSTRAP
 from .cache import CACHE_RULES
 from .chat import CHAT_RULES
 from .requests import skips_cache, tokenize_body
@@ -14,6 +15,8 @@ SGLANG = EngineProfile(
     once_unsalted_paths=(MESSAGES,),
     chat=CHAT_RULES,
     cache=CACHE_RULES,
+    transfer=BOOTSTRAP,
+    info_path="/server_info",
     health_path="/ready",  # its /health generates a token, and takes a second or more
     pause_fails_health=True,
     default_url="http://127.0.0.1:30000",

@@ -2,6 +2,7 @@
 
 from ...rendering.chat import MESSAGES
 from ..profile import AdapterRoutes, EngineProfile, LaunchFlags
+from ..transfers import NIXL
 from .cache import CACHE_RULES
 from .chat import CHAT_RULES
 from .requests import skips_cache, tokenize_body
@@ -14,6 +15,7 @@ VLLM = EngineProfile(
     once_unsalted_paths=(MESSAGES,),
     chat=CHAT_RULES,
     cache=CACHE_RULES,
+    transfer=NIXL,
     pause_paths=("/is_sleeping", "/is_paused"),  # both exist only under VLLM_SERVER_DEV_MODE, as do /sleep and /pause
     default_url="http://127.0.0.1:8000",
     skips_cache=skips_cache,
