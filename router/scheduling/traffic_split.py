@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from .cost import Candidate
 from .request import TokenizedRequest
@@ -30,7 +30,8 @@ class PoolShare(Struct, eq=False):
     full_share: float  # what it can carry with all of its workers
     role: Role = "kept"
     workers: int = 1  # how many that is
-    credit: float = 0.0
+    # By whether a request has a prompt. With one count, a client that alternates the two would send a pool only one.
+    credits: dict[bool, float] = field(default_factory=lambda: {False: 0.0, True: 0.0})
     ready: int = 0  # how many could take the latest request
 
 
@@ -80,7 +81,7 @@ class TrafficSplit:
         if len(groups) < 2:
             return candidates
         shares = _bearable_shares(groups)
-        behind = max(groups, key=lambda pool: (shares[pool] > 0, pool.credit + shares[pool]))
+        behind = max(groups, key=lambda pool: (shares[pool] > 0, pool.credits[bool(request.prompts)] + shares[pool]))
         pool = self.share_of.get(home.worker) if home else None
         if pool is None or self._must_leave(request, pool, behind, shares[pool], now_s):
             pool = behind
@@ -99,7 +100,8 @@ class TrafficSplit:
         groups = self._group(candidates)
         if len(groups) > 1:
             for each, share in _bearable_shares(groups).items():
-                each.credit = max(-MAX_CREDIT, min(MAX_CREDIT, each.credit + share - (each is pool)))
+                credit = each.credits[bool(request.prompts)] + share - (each is pool)
+                each.credits[bool(request.prompts)] = max(-MAX_CREDIT, min(MAX_CREDIT, credit))
         returns = (
             self._last_turns_s.pop(request.traits.conversation or request.key, None) is not None or home is not None
         )
@@ -126,7 +128,7 @@ class TrafficSplit:
             return not share and pool.role == "kept"
         if now_s - self._last_turns_s.get(request.traits.conversation or request.key, now_s) >= self.pause_s:
             return True
-        return now_s >= self.forcing_from_s and (not share or behind.credit > FORCING_CREDIT)
+        return now_s >= self.forcing_from_s and (not share or behind.credits[bool(request.prompts)] > FORCING_CREDIT)
 
 
 def _bearable_shares(groups: dict[PoolShare, list[Candidate]]) -> dict[PoolShare, float]:

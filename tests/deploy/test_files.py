@@ -40,7 +40,7 @@ def test_an_image_gets_every_file_of_the_distribution_and_runs_as_a_plain_user(n
     assert f"state:{state}" in read("compose/compose.yaml")["services"]["router"]["volumes"]
     torch = re.findall(r"^TORCH := (.*)", (ROOT / "Makefile").read_text(), re.M)
     assert (re.findall(r"TORCH=(.*)", text), "[worker]" in text) == ((torch, True) if name == "worker" else ([], False))
-    assert ("[tracing]" in text) == (name == "router")
+    assert ("[tracing,picker]" in text) == (name == "router")
 
 
 def test_the_chart_has_the_projects_version_and_a_schema_for_every_value():
@@ -106,6 +106,7 @@ def test_the_edge_examples_neither_buffer_nor_cut_short_what_the_router_allows()
 async def test_the_autoscaler_asks_for_gauges_that_the_router_has(renderer):
     wanted = set(re.findall(r"warmroute_\w+", (DEPLOY / "chart/templates/autoscaling.yaml").read_text()))
     rules = read("examples/prometheus-adapter.yaml")["rules"]["external"]
-    assert wanted == {rule["seriesQuery"].partition("{")[0] for rule in rules}
+    offered = {rule["seriesQuery"].partition("{")[0] for rule in rules}
+    assert wanted <= offered
     async with StandIn() as worker, live_router([worker], renderer) as router:
-        assert wanted <= set(re.findall(r"# TYPE (\w+) gauge", await router.admin("/metrics")))
+        assert offered <= set(re.findall(r"# TYPE (\w+) gauge", await router.admin("/metrics")))

@@ -113,8 +113,12 @@ async def test_a_quiet_models_rollout_blocks_no_other_and_can_be_promoted(enter,
     assert "25% moved, and paused" in (await fleet.cli("rollout", "pause")).stdout
     for _ in range(60):
         assert await status_of(fleet, "chat") == 200
-    report = await fleet.admin("GET /rollout", on=1)
-    assert (report["percent"], report["models"][0]["paused"]) == (25, True)
+
+    async def paused_on_the_other():
+        report = await fleet.admin("GET /rollout", on=1)
+        return report["models"][0]["paused"] and report
+
+    assert (await until(paused_on_the_other))["percent"] == 25
     assert "50% moved, and paused" in (await fleet.cli("rollout", "promote", "--model", "chat", on=1)).stdout
     assert "50% moved." in (await fleet.cli("rollout", "resume")).stdout
     assert "Revision 3 is complete" in (await fleet.cli("rollout", "promote", "--full")).stdout

@@ -10,6 +10,7 @@ import re
 import signal
 import subprocess
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -146,7 +147,14 @@ def replying(document):
 )
 def test_only_a_recent_rollback_that_nobody_asked_for_needs_attention(reason, at, count):
     history = [Entry(2, "apply", 0, "rolled_back", 1, reason)]
-    report = {"history": history, "file_error": None, "restart_needed": [], "state_problem": None, "pools": []}
+    report = {
+        "history": history,
+        "file_error": None,
+        "restart_needed": [],
+        "state_problem": None,
+        "pools": [],
+        "models": [],
+    }
     assert len(list(rollout_notices(report, at))) == count
 
 
@@ -182,7 +190,8 @@ async def test_a_watch_redraws_a_terminal_outlasts_the_router_and_restores_the_s
     async with live_router([await enter(FedStandIn())], renderer) as router:
         command = [*WARMROUTE, "status", "--watch", "--interval-s", "0.05", "--admin-url", router.admin_url]
         options = {"stdin": subprocess.DEVNULL, "stdout": theirs, "env": os.environ | {"TERM": "xterm"}}
-        watch = await asyncio.create_subprocess_exec(*command, **options)
+        with_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+        watch = await asyncio.create_subprocess_exec(*command, preexec_fn=with_sigint, **options)
         try:
             await until(lambda: shows(b"1 of 1 workers ready"))
             await router.post({"model": "m", "prompt": "one two"})

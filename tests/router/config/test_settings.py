@@ -42,7 +42,7 @@ def test_a_flag_beats_its_variable_which_beats_the_file_which_beats_the_default(
     field = SETTINGS[name]
     flag = field.setting.flag
     value_in = attrgetter(name)
-    default = int(field.default)
+    default = int(field.default or 0)
     section, key = field.setting.key.split(".")
     file = f"{section}: {{{key}: {default + 1}}}"
     assert value_in(settings_of()) == field.default

@@ -27,6 +27,9 @@ class Fleet(Placing):
     def route(self, _):
         return None
 
+    def known_name(self, _):
+        return None
+
     def report_unreachable(self, worker, _):
         self.reports.append(("unreachable", worker.id))
 

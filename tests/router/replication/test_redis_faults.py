@@ -71,5 +71,9 @@ async def test_a_dead_worker_an_idle_session_and_a_departed_router_leave_nothing
 
         with monkeypatch.context() as dead:  # it writes nothing more, and says no goodbye
             dead.setattr(writer, "_write_and_wait", never)
-            await until(lambda: redis.client.keys() == [FleetKeys().load.encode()])
-    await until(lambda: not redis.client.keys())
+            await until(lambda: keys_beside_usage(redis) == [FleetKeys().load.encode()])
+    await until(lambda: not keys_beside_usage(redis))
+
+
+def keys_beside_usage(redis):
+    return [key for key in redis.client.scan_iter() if not key.startswith(FleetKeys().usage.encode())]

@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 
+from router.scheduling.request import TokenizedRequest
 from router.scheduling.traffic_split import PoolShare, TrafficSplit
 from tests.support.placing import Placing, tokenized
 from tests.support.traffic import tokens
@@ -73,3 +74,14 @@ def test_a_pool_gets_no_more_than_its_ready_workers_can_carry():
     assert Counter(pools.turn(chat, "ABC") for chat in range(40)) == {"first": 30, "second": 10}
     pools.send(tokens("long", 200_000), only="C")
     assert {pools.turn(chat, "ABC") for chat in range(40, 50)} == {"first"}
+
+
+def test_a_pool_gets_its_share_of_prompts_when_other_requests_alternate_with_them():
+    pools = Pools(PoolShare(0.5, 0.5, workers=2), PoolShare(0.5, 0.5, workers=2))
+    homes = []
+    for chat in range(40):
+        homes.append(pools.turn(chat))
+        plain = TokenizedRequest([], 0)
+        decision = pools.placer.decide(plain, list(pools.workers.values()), pools.now_s, split=pools.split)
+        pools.split.note(plain, decision.candidates, decision.chosen, decision.home, pools.now_s)
+    assert homes.count("second") == 20

@@ -45,7 +45,7 @@ async def test_trace_headers_reach_the_worker_with_tracing_off(fleet):
     router, worker = await fleet()
     await router.post(BODY, headers=CONTEXT)
     assert CONTEXT.items() <= dict(worker.received[-1][0].headers).items()
-    assert router.app.log.watchers == []
+    assert router.app.log.watchers == [router.app.meter.note]
 
 
 async def test_spans_follow_the_callers_sampling_and_mark_failures(collector, fleet):
@@ -119,7 +119,10 @@ async def test_the_standard_variables_also_keep_it_off(collector, fleet, monkeyp
     monkeypatch.setenv(name, value)
     router, worker = await fleet()
     await router.post(BODY)
-    assert (router.app.log.watchers, "traceparent" in worker.received[-1][0].headers) == ([], False)
+    assert (router.app.log.watchers, "traceparent" in worker.received[-1][0].headers) == (
+        [router.app.meter.note],
+        False,
+    )
     assert ("gets no spans" in caplog.text) == warns
 
 
