@@ -124,7 +124,7 @@ $(VENV)/.browser: $(VENV)/.tests
 	$(PIP) --editable '.[browser]'
 	touch $@
 
-$(VLLM_VENV)/.installed:
+$(VLLM_VENV)/.installed: tests/live/install_vllm.sh
 	PYTHON=$(PYTHON) tests/live/install_vllm.sh $(VLLM_VENV)
 
 $(SGLANG_VENV)/.installed:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import signal
 import socket
 from pathlib import Path
@@ -23,6 +24,7 @@ _VLLM_ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
+_UCX_ENVIRONMENT = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
 _SGLANG_ENVIRONMENT = {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1"}
 _VLLM_TOOL_FLAGS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 
@@ -116,6 +118,21 @@ class Vllm(Engine):
         if self.block_size:
             flags += ["--block-size", self.block_size, "--num-gpu-blocks-override", cache_tokens // self.block_size]
         return [*flags, "--kv-events-config", json.dumps(events | {"enable_kv_cache_events": True})]
+
+
+class NixlVllm(Vllm):
+    """`kv_role` is kv_producer or kv_consumer."""
+
+    def __init__(self, model, kv_role, *more_flags):
+        self._environment = _VLLM_ENVIRONMENT | _UCX_ENVIRONMENT
+        self._environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = "127.0.0.1"
+        self._environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(lasting_port())
+        transfer = {"kv_connector": "NixlConnector", "kv_role": kv_role, "kv_buffer_device": "cpu"}
+        super().__init__(model, 32, "--kv-transfer-config", json.dumps(transfer), *more_flags)
+
+    def transfers(self):
+        found = re.findall(r"^vllm:nixl_bytes_transferred_count\S* (\S+)", self.get("/metrics").text, re.M)
+        return round(sum(map(float, found)))
 
 
 class Sglang(Engine):

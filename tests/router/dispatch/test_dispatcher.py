@@ -30,6 +30,9 @@ class Fleet(Placing):
     def known_name(self, _):
         return None
 
+    def prefillers(self, _):
+        return None
+
     def report_unreachable(self, worker, _):
         self.reports.append(("unreachable", worker.id))
 
