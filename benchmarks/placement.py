@@ -73,7 +73,14 @@ RESHAPED = {
 RESHAPED_SHARE = 1.05
 SESSION_TTFT_MAX_S = 330
 CHAT_HIT_RATE, CHAT_HOST_HIT_RATE, HOST_FACTOR = 0.18, 0.32, 4
-FIGURES = [*COLUMNS, *SESSION_COLUMNS]
+COPY_SHARES = {
+    "chat": 1.0,
+    "agents16": 0.7,
+    "agents24": 0.85,
+}  # of the best rival's mean first token, at the first rate
+LINKS_GB_PER_S, SLOW_LINK_SHARE = (25, 0.01, 0.3, 1, 3, 6), 1.02
+PREFILL_SHARE = 0.375  # of the workers
+FIGURES = [*COLUMNS, *SESSION_COLUMNS, "tpot_p99_s"]
 
 
 @functools.cache
@@ -122,7 +129,9 @@ class Bench:
         if rule in RIVALS and self.args.keep_rivals:
             self._saved.update(zip(keys, runs, strict=True))
             self.args.keep_rivals.write_text(json.dumps(self._saved, indent=1))
-        return {key: fmean(run[key] for run in runs) for key in FIGURES if all(run[key] is not None for run in runs)}
+        return {
+            key: fmean(run[key] for run in runs) for key in FIGURES if all(run.get(key) is not None for run in runs)
+        }
 
     def check(self, label, figures, key, target, basis=""):
         """A hit rate must reach its target. Anything else must stay within it."""
@@ -236,7 +245,31 @@ def eviction(bench):
         bench.check_served(name, ours())
 
 
-PARTS = {part.__name__: part for part in (peers, stress, ratios, no_reuse, eviction, rivals)}
+def copies(bench):
+    """With host tiers, and links between the workers. Rivals count host hits, and do not copy"""
+    for name, regime in bench.main_regimes.items():
+        tier = {"host_cache_tokens": HOST_FACTOR * CACHE_TOKENS}
+        theirs = {rule: bench.start(regime, rule, **tier) for rule in regime.rivals}
+        ours = {rate: bench.start(regime, link_gb_per_s=rate, **tier) for rate in (0, *LINKS_GB_PER_S)}
+        best_s, rule = min((wait()["ttft_mean_s"], rule) for rule, wait in theirs.items())
+        share, without_s = COPY_SHARES[name], ours[0]()["ttft_mean_s"]
+        for rate in LINKS_GB_PER_S:
+            target_s, basis = SLOW_LINK_SHARE * without_s, f"{SLOW_LINK_SHARE:g} x {without_s:.3f}, without"
+            if rate == LINKS_GB_PER_S[0]:
+                target_s, basis = share * best_s, f"{share:g} x {best_s:.3f}, {rule}"
+            bench.check(f"{name} {rate:g} GB/s", ours[rate](), "ttft_mean_s", target_s, basis)
+
+
+def splits(bench):
+    """With 3 in 8 of the workers for prefill, over links of 25 GB/s. There is no target"""
+    for name, regime in bench.main_regimes.items():
+        roles = {"prefill_workers": round(PREFILL_SHARE * regime.settings["workers"]), "link_gb_per_s": 25}
+        started = {mode: bench.start(regime, split=mode, **roles) for mode in ("auto", "always")}
+        for mode, wait in {"no roles": bench.start(regime), **started}.items():
+            show(name, mode, wait())
+
+
+PARTS = {part.__name__: part for part in (peers, stress, ratios, no_reuse, eviction, copies, splits, rivals)}
 
 
 def main():

@@ -21,7 +21,9 @@ from tests.support.processes import http
 from tests.support.stand_in import StandIn, live_router
 from tests.support.zmq_engine import Sidecar, ZmqEngine
 from worker.library import Engine
+from worker.net.secret_files import Secret
 from worker.server.metrics import EngineMetrics
+from worker.server.peer_copies import PeerCopies
 from worker.server.pin_file import read_pin_file
 
 
@@ -162,7 +164,7 @@ def test_the_reference_has_every_metric_of_a_sidecar(start, redis):
 
 def test_the_reference_has_every_metric_of_a_worker(tiny_model):
     with contextlib.closing(Engine.load(tiny_model, cache_tokens=256, device="cpu")) as engine:
-        metrics = EngineMetrics(engine, SimpleNamespace(problem=None))
+        metrics = EngineMetrics(engine, SimpleNamespace(problem=None), PeerCopies(engine, "127.0.0.1", Secret()))
         compare_metrics("Of a worker", generate_latest(metrics).decode())
 
 

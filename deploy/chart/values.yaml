@@ -16,7 +16,7 @@ model:
   revision: ""
   tokenizer: auto  # where prompts are tokenized: local, engine, or auto for the engine wherever local would be wrong
   volume: {}  # mounted read-only at /models in every pod, such as {persistentVolumeClaim: {claimName: models}}
-  settings: {}  # more keys of the fleet file's model: aliases, policy, pins, rollout, adapters, wait_for_workers_s
+  settings: {}  # more keys of the fleet file's model: aliases, policy, pins, rollout, adapters, split and so on
 
 # Several models, in place of `model` and `pools`. Each has the keys of `model` but `volume`, and may have its own
 # `engine` values and `pools`. Without `pools` it gets one, named after it.
@@ -105,7 +105,7 @@ engine:
 # Each pool is a Deployment, with its own `engine` values over those above; or, with `service`, engines that you run:
 #   {name: theirs, service: SERVICE, port: NAME_OR_NUMBER, feedPort: 8001}
 #   {name: theirs, inferencePool: NAME, feedPort: 8001}
-# Any may have `maxConcurrent`, the fleet file's `max_concurrent`.
+# Any may have `role`, `maxConcurrent` and `peerPort`, as in the fleet file. A role adds the engine's flags for it.
 pools:
   - name: main
     weight: 100

@@ -16,7 +16,6 @@ from yarl import URL
 from ..net.access import RotatingAdminRule
 from ..net.http import join_host_port, json_reply, metrics_reply, new_app, serving, stop_event
 from ..net.secret_files import Secret
-from ..protocol.copies import EXPORT_PATH
 from ..protocol.errors import RequestError, SetupError
 from ..protocol.feed import Announcement, Load
 from ..protocol.pins import NamedPin
@@ -131,6 +130,6 @@ def build_app(
     app.add_routes(InferenceRoutes(model, copies).routes(KeyRule(settings.api_key)))
     app.add_routes(CacheRoutes(model).routes(admin) + pins.routes(admin))
     app.add_routes([web.get("/cache/events", admin.guard(events))])
-    app.add_routes([web.post(EXPORT_PATH, admin.guard(partial(export_blocks, model.engine)))])
+    app.add_routes([web.post("/cache/export", admin.guard(partial(export_blocks, model.engine)))])
     app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
     return app

@@ -21,6 +21,11 @@ and the sidecar binds. Each data-parallel rank adds one to both ports.
 {{- end -}}
 {{- end -}}
 
+{{/* Takes ENGINE. Empty for one that serves whole requests. */}}
+{{- define "warmroute.splitRole" -}}
+{{- if has .role (list "prefill" "decode") }}{{ .role }}{{ end -}}
+{{- end -}}
+
 {{- define "warmroute.command.vllm" -}}
 {{- $ := first . -}}
 command: [vllm, serve]
@@ -34,6 +39,10 @@ args:
   - --kv-events-config
   - '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://127.0.0.1:5557","replay_endpoint":"tcp://127.0.0.1:5857"}'
   {{- include "warmroute.tensorParallel" (list (last .) "--tensor-parallel-size") }}
+  {{- if and (include "warmroute.splitRole" (last .)) (not (regexMatch "--kv[-_]transfer[-_]config" (toJson (last .).args))) }}
+  - --kv-transfer-config
+  - '{"kv_connector":"NixlConnector","kv_role":"{{ ternary "kv_producer" "kv_consumer" (eq (last .).role "prefill") }}"}'
+  {{- end }}
   {{- if (last .).model.settings.adapters }}
   - --enable-lora
   {{- end }}
@@ -51,6 +60,9 @@ args:
   - --kv-events-config
   - '{"publisher":"zmq","endpoint":"tcp://127.0.0.1:5557","replay_endpoint":"tcp://127.0.0.1:5857"}'
   {{- include "warmroute.tensorParallel" (list (last .) "--tp-size") }}
+  {{- with include "warmroute.splitRole" (last .) }}
+  - --disaggregation-mode={{ . }}
+  {{- end }}
   {{- if (last .).model.settings.adapters }}
   - --enable-lora
   {{- end }}
@@ -119,6 +131,9 @@ env:
   - {name: VLLM_ALLOW_RUNTIME_LORA_UPDATING, value: "1"}
   {{- else if eq $engine.kind "sglang" }}
   - {name: SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION, value: "0"}  # or each probe generates a token
+  {{- end }}
+  {{- if and (eq $engine.kind "vllm") (include "warmroute.splitRole" $engine) }}
+  - {name: VLLM_NIXL_SIDE_CHANNEL_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
   {{- end }}
   {{- if and $.Values.secrets.engineApiKey (ne $engine.kind "worker") }}
   {{- include "warmroute.fromSecret" (list (ternary "VLLM_API_KEY" "ENGINE_API_KEY" (eq $engine.kind "vllm")) $.Values.secrets.engineApiKey) | nindent 2 }}

@@ -77,12 +77,12 @@ imagePullPolicy: {{ .Values.imagePullPolicy }}
 {{- toYaml (dict "models" $models) -}}
 {{- end -}}
 
-{{/* The pools that the chart runs, by name. Each is its whole `engine`, with its `model`. */}}
+{{/* The pools that the chart runs, by name. Each is its whole `engine`, with its `model`, `role` and `peerPort`. */}}
 {{- define "warmroute.engines" -}}
 {{- $engines := dict -}}
 {{- range $model := (include "warmroute.models" . | fromYaml).models -}}
 {{- range $model.pools -}}
-{{- if .engine }}{{ $_ := set $engines .name (set .engine "model" (omit $model "pools")) }}{{ end -}}
+{{- if .engine }}{{ $_ := set $engines .name (merge (dict "model" (omit $model "pools")) (pick . "role" "peerPort") .engine) }}{{ end -}}
 {{- end -}}
 {{- end -}}
 {{- toYaml $engines -}}

@@ -21,6 +21,12 @@
 {{- end -}}
 {{- $weight := 0 -}}
 {{- range $model.pools }}{{ $weight = add $weight (ternary .weight 100 (hasKey . "weight")) }}{{ end -}}
+{{- $roles := dict -}}
+{{- range $model.pools }}{{ $_ := set $roles (.role | default "both") true }}{{ end -}}
+{{- if and $roles.prefill (eq (len $roles) 1) }}{{ fail (printf "%s has a prefill pool, and none to decode" $model.name) }}{{ end -}}
+{{- if and (not $roles.prefill) (or $roles.decode (eq (toString $model.settings.split) "always")) -}}
+{{- fail (printf "%s needs a pool with role prefill, to split requests" $model.name) -}}
+{{- end -}}
 {{- if not $weight }}{{ fail (printf "every pool of %s has weight 0, so none would get traffic" $model.name) }}{{ end -}}
 {{- end -}}
 
@@ -46,6 +52,9 @@
 {{- end -}}
 {{- if and (eq $engine.kind "worker") (gt (int $engine.gpus) 1) -}}
 {{- fail (printf "%sengine.gpus is above 1, and warmroute's worker uses one GPU" $where) -}}
+{{- end -}}
+{{- if and (eq $engine.kind "worker") (eq (toString $engine.role) "decode") (not (contains "--host-cache-tokens" (toJson $engine.args))) -}}
+{{- fail (printf "%swarmroute's worker decodes for another only with --host-cache-tokens in engine.args" $where) -}}
 {{- end -}}
 {{- if $engine.model.settings.adapters -}}
 {{- if eq $engine.kind "worker" }}{{ fail (printf "%sadapters need engine.kind vllm or sglang" $where) }}{{ end -}}

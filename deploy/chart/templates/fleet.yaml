@@ -2,7 +2,8 @@
 {{- range $given := (include "warmroute.models" . | fromYaml).models -}}
 {{- $pools := list -}}
 {{- range $given.pools -}}
-{{- $pool := pick . "name" "weight" -}}
+{{- $pool := pick . "name" "weight" "role" -}}
+{{- with .peerPort }}{{ $_ := set $pool "peer_port" . }}{{ end -}}
 {{- with .maxConcurrent }}{{ $_ := set $pool "max_concurrent" . }}{{ end -}}
 {{- if .engine -}}
 {{- $service := printf "%s-engine-%s" (include "warmroute.name" $) .name -}}

@@ -38,6 +38,16 @@ spec:
     {{- with (.Values.gateway.picker).proxies }}
     - {from: {{ toJson . }}, ports: [{port: 8000}]}
     {{- end }}
+    {{- $moving := dict }}
+    {{- range include "warmroute.engines" . | fromYaml }}
+    {{- if eq .kind "worker" }}{{ $_ := set $moving "overHttp" true }}
+    {{- else if or .peerPort (include "warmroute.splitRole" .) }}{{ $_ := set $moving "onAnyPort" true }}{{ end }}
+    {{- end }}
+    {{- if $moving.onAnyPort }}
+    - from: [{{ toJson $pods.engine }}]  # a KV connector chooses its own ports
+    {{- else if $moving.overHttp }}
+    - {from: [{{ toJson $pods.engine }}], ports: [{port: 8000}]}  # workers copy prefixes from each other
+    {{- end }}
 {{- end }}
 {{- if not .Values.secrets.redisUrl }}
 ---

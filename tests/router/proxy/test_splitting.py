@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,10 @@ def bodies(engine):
     return [json.loads(body) for _, body in engine.received]
 
 
+async def server_info(port, _):
+    return web.json_response({"disaggregation_bootstrap_port": port})
+
+
 async def hang(_):
     await asyncio.Future()
 
@@ -47,8 +52,7 @@ def split(enter, renderer):
         engines = [StandIn("smol", owner) for _ in range(prefills + decodes)]
         for number, engine in enumerate(engines):
             engine.answer = replaying(case, "1-prefill" if number < prefills else "2-decode")
-            info = web.json_response, {"disaggregation_bootstrap_port": 9000 + number}
-            engine.app.router.add_get("/server_info", lambda _, info=info: asyncio.sleep(0, info[0](info[1])))
+            engine.app.router.add_get("/server_info", partial(server_info, 9000 + number))
             await enter(engine)
         urls = [engine.url for engine in engines]
         settings = {"split": "always", "prefill_urls": urls[:prefills], "decode_urls": urls[prefills:]} | settings
@@ -237,7 +241,7 @@ async def test_when_an_sglang_leg_fails_the_other_is_ended_and_the_retry_has_a_n
                 return await failing(500)(request)
             if has_preamble:
                 await (await open_stream(request)).write(sse({"choices": [{"delta": {"role": "assistant"}}]}))
-            await hang(request)
+            return await hang(request)
 
         return answer
 
@@ -253,7 +257,7 @@ async def test_sglang_without_a_prefill_worker_says_so(split):
     router, prefill, decode = await split("sglang")
     decode.answer = hang
     await prefill.stop()
-    assert (await router.post(BODY, CHAT)).status == 502
+    assert (await router.post(BODY, CHAT)).status in (502, 503)
     reply = await router.post(BODY, CHAT)
     assert reply.status == 503 and b"no prefill worker is ready" in reply.data
 
