@@ -1,4 +1,7 @@
 # Prefill and decode on vLLMs of their own, joined by NIXL. See docs/moving-kv.md.
+image: registry.example/warmroute:0.1.0
+engine:
+  image: vllm/vllm-openai:v0.35.0
 pools:
   - name: prefill
     role: prefill

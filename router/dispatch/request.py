@@ -210,6 +210,9 @@ class Request:
     def _untried(self, tokenized: TokenizedRequest, now_s: float) -> list[WorkerView]:
         fleet, route = self._dispatcher.workers, self._route
         workers = fleet.candidates(tokenized.traits.model)
+        tried = [attempt.worker for attempt in self._attempts]
+        if self._splitting and all(worker in tried for worker in workers):
+            workers = self._splitting.last_resort(fleet.prefillers(tokenized.traits.model)) or workers
         if self.restrictions:
             workers = self.restrictions.allowed(workers, fleet.is_unready)
         if route and route.lengths_differ and not tokenized.traits.strict:
@@ -218,7 +221,6 @@ class Request:
             workers = self._splitting.servers(workers, self._prefillers(tokenized, now_s), tokenized)
         if not self._attempts:
             return workers
-        tried = [attempt.worker for attempt in self._attempts]
         workers = [worker for worker in workers if worker not in tried]
         if route and route.role_of(tried[-1]) == "new":  # what fails there is retried on the proven pools
             return [worker for worker in workers if route.role_of(worker) != "new"] or workers

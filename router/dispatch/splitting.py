@@ -49,6 +49,11 @@ class Splitting:
         message = "no prefill worker is ready for this model's decode workers"
         raise RequestError(message, status=503, code="no_worker", headers={"Retry-After": "1"})
 
+    def last_resort(self, ready: Prefillers | None) -> list[WorkerView]:
+        """Once every other worker has failed the request, the prefill workers serve it whole, if they can."""
+        self.has_fallen_back = True
+        return [each for each in ready.workers if not each.peering.needs_partner] if ready else []
+
     def _may_use(self, worker: WorkerView, ready: Prefillers, request: TokenizedRequest) -> bool:
         transfer, traits = TRANSFERS.get(worker.peering.transfer or ""), request.traits
         if not (transfer and self._takes_two_legs and self._path in transfer.paths and request.prompts):

@@ -54,7 +54,9 @@ def with_splits(
         leg = legs.get(peering.pairing)
         if leg:
             decode.prefill_leg = leg
-            decode.cost_s += leg.cost_s - leg.decode_s
+            overlap_s = min(decode.queue_s, leg.queue_s + leg.own_s)  # its own queue drains meanwhile
+            decode.queue_s -= overlap_s
+            decode.cost_s += leg.cost_s - leg.decode_s - overlap_s
         is_split = leg and (always or peering.needs_partner or decode.cost_s < unsplit.cost_s)
         candidates.append(decode if is_split else unsplit)
     return candidates

@@ -158,3 +158,16 @@ def test_a_router_with_the_charts_rights_follows_an_inference_pool(cluster, name
     sees("http://192.0.2.202:8000")
     cluster.run("kubectl", "-n", namespace, "delete", "pod", "two", "--wait=false")
     sees(problem="selects no running pod")
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"), [("vllm", ("kv_producer", "kv_consumer")), ("sglang", ("mode=prefill", "mode=decode"))]
+)
+def test_roles_reach_the_fleet_file_the_engines_and_the_network_policy(cluster, namespace, tmp_path, kind, flags):
+    objects = cluster.render(namespace, SHAPES["split"] | {"engine": {"image": "e", "kind": kind}})
+    cluster.apply(namespace, *objects, flags=DRY_RUN)
+    assert [pool.role for pool in fleet_file(objects, tmp_path).models[0].pools] == ["prefill", "decode"]
+    for role, flag in zip(("prefill", "decode"), flags, strict=True):
+        assert flag in " ".join(pods_of(objects)[f"warmroute-engine-{role}"]["containers"][0]["args"])
+    policy = of_kind(objects, "NetworkPolicy")["warmroute-engine"]["spec"]
+    assert policy["ingress"][-1] == {"from": [{"podSelector": policy["podSelector"]}]}

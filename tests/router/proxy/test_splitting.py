@@ -170,9 +170,17 @@ async def test_a_stream_that_does_not_begin_within_the_lease_is_sent_again_unspl
     assert (await router.post(BODY | {"stream": True}, CHAT)).data == recorded("chat-stream", "2-decode.reply")
 
 
-async def test_a_decode_worker_that_is_gone_leaves_the_prefill_worker_to_serve_alone(split):
+@pytest.mark.parametrize("is_gone", [True, False])
+async def test_a_decode_worker_that_dies_leaves_the_prefill_worker_to_serve_alone(split, is_gone):
     router, prefill, decode = await split()
-    await decode.stop()
+
+    async def die(request):
+        request.transport.abort()
+        return await hang(request)
+
+    decode.answer = die
+    if is_gone:
+        await decode.stop()
     reply = await router.post(BODY, CHAT)
     assert (reply.status, reply.headers["x-warmroute-worker"], bodies(prefill)[-1]) == (200, prefill.id, BODY)
 
