@@ -67,6 +67,8 @@ class Admission:
         if not entry.is_recognised and len(entry.request.prompts) == 1:
             entry.is_recognised = True
             entry.returning = self._residents.take_returning(entry.request, now_s)
+        if entry.returning and 2 * decision.best.match.tokens < entry.returning.prefix_tokens:
+            self._note_return(entry, decision, now_s)  # it may wait long yet, and the eviction is known now
         if not (self._thrash.is_seen(decision, now_s) and self._may_pause(entry, decision)):
             self._end_pause(entry, now_s)
             return decision
@@ -77,8 +79,7 @@ class Admission:
         return _kept_to(chosen, decision)
 
     def note_sent(self, entry: QueueEntry, decision: Decision, now_s: float) -> None:
-        if entry.returning and not entry.paused_s:
-            self._thrash.note_return(entry.returning, decision, now_s)
+        self._note_return(entry, decision, now_s)
         self._placer.replicas.pause_clocks.stop(_key_of(entry))
         self.discard(entry, now_s)
 
@@ -121,6 +122,12 @@ class Admission:
         """None unless that request is paused now."""
         entry = next((entry for entry in self._paused if entry.request_id == request_id), None)
         return entry.paused_s + now_s - entry.paused_at_s if entry else None
+
+    def _note_return(self, entry: QueueEntry, decision: Decision, now_s: float) -> None:
+        """Once for each request. What a pause has cost it is no evidence of thrash."""
+        if entry.returning and not (entry.is_counted or entry.paused_s or entry in self._paused):
+            entry.is_counted = True
+            self._thrash.note_return(entry.returning, decision, now_s)
 
     def _applies_to(self, request: TokenizedRequest, decision: Decision) -> bool:
         return (

@@ -37,6 +37,7 @@ class QueueEntry:
         "due_s",
         "has_place",
         "holds",
+        "is_counted",
         "is_recognised",
         "may_pause",
         "overtakes",
@@ -86,5 +87,6 @@ class QueueEntry:
         self.request_id = request_id
         self.is_recognised = False  # whether `returning` has been looked for
         self.returning: Resident | None = None  # its conversation, if that has returned quickly
+        self.is_counted = False  # as evidence for or against thrash
         self.has_place = False  # among the residents, until it is sent
         self.paused_at_s = self.paused_s = 0.0

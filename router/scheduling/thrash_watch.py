@@ -49,7 +49,7 @@ class ThrashWatch:
         self._until_s |= dict.fromkeys(workers, now_s + LASTS_S)
 
     def note_return(self, resident: Resident, decision: Decision, now_s: float) -> None:
-        """The conversation's next turn is being sent."""
+        """The conversation's next turn is being sent, or has lost its prefix while it waits."""
         home = resident.worker
         if home.kv_cache.quality != "exact" or all(each.worker is not home for each in decision.candidates):
             return
