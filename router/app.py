@@ -23,6 +23,7 @@ from .admin.rollout_routes import RolloutRoutes
 from .admin.routes import Admin
 from .admin.status import StatusRoutes
 from .admin.usage_routes import UsageMetrics, UsageRoutes
+from .admin.weights_routes import WeightsRoutes
 from .config.policy_loading import PolicyLoader
 from .config.router_settings import RouterSettings
 from .dispatch import observers
@@ -56,6 +57,9 @@ from .replication.state_folder import path_digest
 from .replication.stored_ids import StoredIds
 from .replication.usage_totals import UsageTotals
 from .rollout.controller import Controller
+from .rollout.engine_calls import EngineCalls
+from .rollout.hold_keeper import HoldKeeper
+from .rollout.weight_updates import WeightUpdates
 from .scheduling.placer import Placer
 from .scheduling.policies import Policies
 from .scheduling.replicas import Replicas
@@ -121,6 +125,12 @@ class App:
             self.policy_loader,
             CanaryReports(leases.redis if leases else None),
         )
+        keeper = HoldKeeper(self.fleet, self.controller, self.placer.replicas, lambda url: front.abandon(url, False))
+        is_in_program = settings.state_dir is None
+        calls = EngineCalls(self.control)
+        self.weights = WeightUpdates(
+            self.fleet, self.controller, keeper, self.placer.replicas, calls, not is_in_program
+        )
         self.live = LiveSettings(
             settings,
             self.context.source,
@@ -149,7 +159,7 @@ class App:
         await self.aliases.share()
         for work in (self.controller.run(), self.aliases.run(), self.pins.follow_senders(), self.pins.run()):
             self.run(work)
-        for work in (self.request_pins.run(), self.adapters.run(), self.usage.run(), self.live.run()):
+        for work in (self.request_pins.run(), self.adapters.run(), self.usage.run(), self.live.run(), keeper.run()):
             self.run(work)
 
     def run(self, work: Coroutine[Any, Any, None]) -> None:
@@ -337,12 +347,13 @@ def _admin_app(app: App, front: FrontEnd, url: str) -> web.Application:
         UsageMetrics(app.meter, fleet, app.access_log),
     )
     rollout = RolloutRoutes(app.controller, fleet, app.live, app.state_file)
-    status = StatusRoutes(reports, app.log, fleet, pins, adapters, app.control, rollout.report)
+    status = StatusRoutes(reports, app.log, fleet, pins, adapters, app.control, rollout.report, app.weights.report)
     admin = new_app()
     for part in (
         Admin(reports, metrics, core, app.preprocessor, app.readiness, pins, app.request_pins),
         CacheRoutes(fleet, app.control, app.log, app.recent_hashes),
         UsageRoutes(app.usage),
+        WeightsRoutes(app.weights),
         rollout,
         status,
     ):

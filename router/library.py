@@ -27,6 +27,7 @@ from .proxy.keys import KeyRing
 from .proxy.routes import AllowedRoutes
 from .proxy.worker_bodies import worker_body
 from .proxy.worker_headers import worker_headers
+from .rollout.weight_updates import check_version
 from .scheduling.request import StoredId
 from .settings import settings_without_flags
 
@@ -152,6 +153,14 @@ class EmbeddedRouter:
             if choice:
                 choice.leave()
             opened.close(choice.ending if choice else ending)
+
+    @contextlib.asynccontextmanager
+    async def updating_weights(self, version: str, model: str | None, timeout_s: float) -> AsyncIterator[None]:
+        updates = (self._app or self._refuse()).weights
+        check_version(version)
+        await updates.hold(model, False, timeout_s)
+        yield
+        await updates.release(model, version)
 
     def configure(self, settings: ProxySettings) -> None:
         self._keys = KeyRing(settings.access)

@@ -1,7 +1,7 @@
 """The JSON bodies that the admin routes take. Each is declared once, for checking it and for the OpenAPI document."""
 
 import difflib
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -57,6 +57,39 @@ class NamedWorker(Struct):
     """`worker` is an id or a URL."""
 
     worker: str
+
+
+class OneModel(Struct):
+    """`model` may be left out where there is one."""
+
+    model: Text | None = None
+
+
+class NewHold(OneModel):
+    """`abort` ends the requests that run or wait. `timeout_s` is the longest wait for those that run."""
+
+    mode: Literal["wait", "abort"] = "wait"
+    timeout_s: Annotated[float, Meta(gt=0, le=86_400)] = 600.0
+
+
+class Release(OneModel):
+    """Without `version`, the weights are taken to be the same as before."""
+
+    version: Text | None = None
+
+
+class EngineCall(Struct, forbid_unknown_fields=True):
+    """A POST to every engine."""
+
+    path: Annotated[str, Meta(pattern="^/[!-~]*$", max_length=2048)]
+    body: Any = None
+
+
+class Update(NewHold, kw_only=True):
+    """`timeout_s` also bounds each engine's call."""
+
+    version: Text
+    call: EngineCall
 
 
 async def read_as(request: web.Request, kind: type[Body]) -> Body:

@@ -191,6 +191,8 @@ class RouterMetrics(Collector):
         yield _gauges("adapter_replicas_actual", "Workers that have it loaded.", "adapter", actual)
 
     def _rollout(self) -> Iterator[Metric]:
+        held = {name: route.weights.hold is not None for name, route in self._fleet.routes.items()}
+        yield _gauges("weights_held", "1 while the model is held for new weights.", "model", held)
         report = self._controller.report()
         entry = None if report["target"] else last_applied(report["history"])
         failed_at = entry.ended_at if entry and entry.failed else 0

@@ -25,7 +25,7 @@ class Notice(Struct):
 
 
 def worker_notices(workers: list[dict[str, Any]]) -> Iterator[Notice]:
-    down = [worker["id"] for worker in workers if worker["state"] == "down"]
+    down = [worker["id"] for worker in workers if worker["state"] == "down" and not worker["weights_failed"]]
     paused = [worker["id"] for worker in workers if worker["state"] == "paused"]
     troubled = [worker for worker in workers if worker["problems"] and worker["state"] == "ready"]
     if not workers:
@@ -110,6 +110,23 @@ def priority_notices(stats: dict[str, Any], members: Collection[Member]) -> Iter
             "apply. Set --worker-max-concurrent, or the pool's max_concurrent, to what one engine runs at once."
         )
         yield Notice("priority", "warning", "Priorities have no effect", text)
+
+
+def batch_notices(stats: dict[str, Any]) -> Iterator[Notice]:
+    if count := stats["large_batches"]:
+        text = f"{count:,} requests had many prompts, which all ran on one worker. warmroute batch spreads them."
+        yield Notice("large_batch", "warning", "Batches of prompts leave workers idle", text)
+
+
+def hold_notices(all_weights: list[dict[str, Any]], at: float) -> Iterator[Notice]:
+    for weights in [each for each in all_weights if each["held"]][:MAX_NAMED]:
+        text = f"Its requests have waited for {at - weights['held_since']:,.0f} s, until warmroute weights release."
+        yield Notice("hold", "warning", f"{weights['model'] or 'The model'} is held for new weights", text)
+    for weights in [each for each in all_weights if each["failed"]][:MAX_NAMED]:
+        text = (
+            f"No request goes to {_named(list(weights['failed']))}. Mend that, and update or release the weights again."
+        )
+        yield Notice("weights", "fault", "An update of weights failed on some workers", text)
 
 
 def adapter_notices(adapters: list[AdapterStatus]) -> Iterator[Notice]:

@@ -121,3 +121,23 @@ class Pins(Struct):
 class Unpinned(Struct):
     name: str
     removed: bool
+
+
+class ModelWeights(Struct):
+    """`failed` has the workers that get no requests, and why. Those in `unknown` have joined or restarted since."""
+
+    model: str | None
+    version: str | None
+    held: bool
+    held_since: float | None
+    failed: dict[str, str]
+    unknown: list[str]
+
+
+class AllWeights(Struct):
+    weights: list[ModelWeights]
+
+
+class Reset(Struct):
+    model: str | None
+    workers: list[str]

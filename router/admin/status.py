@@ -21,7 +21,9 @@ from .history import History
 from .notices import (
     adapter_notices,
     admission_notices,
+    batch_notices,
     cache_notices,
+    hold_notices,
     pin_notices,
     policy_fault_notices,
     policy_notices,
@@ -48,6 +50,7 @@ class StatusRoutes:
         adapters: AdapterKeeper,
         control: Control,
         rollout: Callable[[], dict[str, Any]],
+        weights: Callable[[], list[dict[str, Any]]],
     ) -> None:
         self.history = History(log, time.monotonic())
         self.estimator = Estimator(fleet, log.misses, control)
@@ -57,6 +60,7 @@ class StatusRoutes:
         self._pins = pins
         self._adapters = adapters
         self._rollout = rollout
+        self._weights = weights
 
     def routes(self, admin: AdminRule) -> list[web.RouteDef]:
         async def show(_: web.Request) -> web.Response:
@@ -91,7 +95,9 @@ class StatusRoutes:
         pins = self._pins.statuses()
         adapters = self._adapters.statuses()
         rollout = self._rollout()
+        weights = self._weights()
         notices = (
+            *hold_notices(weights, at),
             *worker_notices(workers),
             *setup_notices(self._fleet.members.values()),
             *cache_notices(stats, estimate),
@@ -99,6 +105,7 @@ class StatusRoutes:
             *policy_notices(stats),
             *policy_fault_notices(stats),
             *priority_notices(stats, self._fleet.members.values()),
+            *batch_notices(stats),
             *pin_notices(pins),
             *adapter_notices(adapters),
             *rollout_notices(rollout, at),
@@ -115,6 +122,7 @@ class StatusRoutes:
             "pins": pins,
             "adapters": adapters,
             "rollout": rollout,
+            "weights": weights,
             "requests": [_request_fields(record, now_s) for record in recent],
         }
         return json_reply(report, headers={"Cache-Control": "no-store"})

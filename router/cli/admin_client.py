@@ -33,7 +33,7 @@ def given_token(flag: str, value: str | None, file: str | None) -> str | None:
     return value or Secret.from_flags(flag, None, file).value
 
 
-def call(args: Namespace, method: str, path: str, body: object = None) -> Any:
+def call(args: Namespace, method: str, path: str, body: object = None, timeout_s: float = TIMEOUT_S) -> Any:
     """Returns the reply's JSON. Raises RefusalError if the router says no, and SetupError for any other failure."""
     import httpx
 
@@ -45,7 +45,7 @@ def call(args: Namespace, method: str, path: str, body: object = None) -> Any:
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     content = None if body is None else json.dumps(body)
     try:
-        timeout = httpx.Timeout(TIMEOUT_S, connect=5.0)
+        timeout = httpx.Timeout(timeout_s, connect=5.0)
         with client_for(base, trusted(args.admin_ca), timeout) as client:
             reply = client.request(method, base + path, content=content, headers=headers)
         document = reply.json()

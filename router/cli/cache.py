@@ -1,4 +1,4 @@
-"""Show what the fleet's caches hold."""
+"""Show what the fleet's caches hold, or empty them."""
 
 import json
 from argparse import Namespace
@@ -29,7 +29,9 @@ def configure(parser: Parser) -> None:
     blocks.add_argument("worker", metavar="WORKER", nargs="?", help="its id or URL; needed if there are several")
     request = actions.add_parser("request", help="the block hashes of a recent request")
     request.add_argument("request", metavar="ID", help="its x-request-id")
-    for each in (stats, blocks, request):
+    reset = actions.add_parser("reset", help="empty the caches of a model's engines")
+    reset.add_argument("--model", help="needed where there are several")
+    for each in (stats, blocks, request, reset):
         add_admin_client_flags(each)
 
 
@@ -38,6 +40,9 @@ def run(args: Namespace) -> int:
         report = call(args, "GET", "/cache/stats")
         lines = table(list(_COLUMNS), ([each[name] for name in _COLUMNS.values()] for each in report["workers"]))
         lines.append(f"{report['hit_tokens']:,} tokens hit and {report['miss_tokens']:,} missed, on this router.")
+    elif args.action == "reset":
+        report = call(args, "POST", "/cache/reset", {"model": args.model})
+        lines = [f"Emptied the caches of {len(report['workers'])} worker(s)."]
     elif args.action == "blocks":
         pages = list(_pages(args))
         report = pages[-1] | {"blocks": [block for page in pages for block in page["blocks"]]}

@@ -43,25 +43,32 @@ def run(args: Namespace) -> int:
 
 async def _compare(args: Namespace) -> dict[str, dict[str, Any]]:
     from worker.rendering.model_files import fetch_model
-    from worker.rendering.renderer import Renderer
 
+    from ..fleet.pools import RendererSource
+    from ..tools.compare.rounds import play_rounds
+    from ..tools.compare.routers import RouterPlan
     from ..tools.demo.chats import play, rounds
-    from ..tools.demo.fleet import cold_router, running_workers
+    from ..tools.demo.fleet import running_workers
+    from ..tools.simulator.results import Run
 
-    folder = fetch_model(args.model, weights=True)
-    renderer = Renderer.load(folder, routing=True)
+    folder = str(fetch_model(args.model, weights=True))
     chats = rounds(args.chats, args.turns)
     requests = args.chats * args.turns
-    results = {}
+
+    async def play_chats(policy: str, url: str, _: int) -> Run:
+        print(f"Playing {requests} requests through {policy}, from empty caches ...", file=sys.stderr)
+        with progress(policy, requests) as advance:
+            return await play(url, chats, args.workers, advance)
+
     print(f"Starting {args.workers} workers with {args.model} ...", file=sys.stderr)
-    async with running_workers(str(folder), args.workers, ["--log-level=warning"]) as worker_urls:
-        for policy in POLICIES:
-            print(f"Playing {requests} requests through {policy}, from empty caches ...", file=sys.stderr)
-            async with cold_router(worker_urls, renderer, policy) as url:
-                with progress(policy, requests) as advance:
-                    figures = (await play(url, chats, args.workers, advance)).document()
-            results[policy] = figures | {"computed_tokens": figures["prompt_tokens"] - figures["cached_tokens"]}
-    return results
+    async with running_workers(folder, args.workers, ["--log-level=warning"]) as worker_urls:
+        plans = [RouterPlan(policy, worker_urls, RendererSource(folder)) for policy in POLICIES]
+        runs = await play_rounds(plans, {}, 1, True, play_chats)
+    results = {policy: run.document() for policy, [run] in runs.items()}
+    return {
+        name: each | {"computed_tokens": each["prompt_tokens"] - each["cached_tokens"]}
+        for name, each in results.items()
+    }
 
 
 def report(args: Namespace, results: dict[str, dict[str, Any]]) -> str:
@@ -73,6 +80,6 @@ def report(args: Namespace, results: dict[str, dict[str, Any]]) -> str:
             *aligned([["", *POLICIES], *rows]),
             "",
             "Each chat has a document of its own, which round robin computes on every worker that the chat visits.",
-            "`warmroute up` starts the same fleet for your own requests.",
+            "`warmroute up` starts the same fleet for your own requests. `warmroute compare` tests one of yours.",
         ]
     )

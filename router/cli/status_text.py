@@ -62,6 +62,9 @@ def _summary(report: Fields, charts: bool) -> Iterator[Text]:
             yield _labelled(
                 "Admission", f"{shown}, needing {_percent(counts['cache_demand_ratio'])} of {model}'s cache"
             )
+    for weights in report.get("weights", ()):
+        if weights["version"]:
+            yield _labelled("Weights", " of ".join(filter(None, (weights["version"], weights["model"]))))
     if splits := stats.get("splits"):
         yield _labelled("Prefill", ", ".join(f"{count:,} {result}" for result, count in splits.items()))
     yield _labelled("Hit rate", hits + (_sparkline(history, "hit_rate", 1.0) if charts else ""))

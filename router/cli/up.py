@@ -36,6 +36,7 @@ def configure(parser: Parser) -> None:
     parser.add_argument("file", metavar="FILE", nargs="?", type=Path, help="a fleet file, in place of the next two")
     parser.flag("--workers", "how many workers to start", 2, type=whole(1, 256))
     add_model_flag(parser)
+    parser.flag("--served-model-name", "the names that clients use (default: --model)", many=True, metavar="NAME")
     add_router_flags(parser, for_up=True)
     add_cache_flags(parser)
 
@@ -56,8 +57,10 @@ def run(args: Namespace) -> int:
     from ..settings import read_settings
     from .router_process import addresses, open_ports, prepare_process
 
-    if args.file and args.given & {"workers", "model"}:
-        raise SetupError("a fleet file names its own models and workers: leave out --model and --workers")
+    if args.file and args.given & {"workers", "model", "served_model_name"}:
+        raise SetupError(
+            "a fleet file names its own models and workers: leave out --model, --served-model-name and --workers"
+        )
     defaults = RouterSettings(fleet_file=args.file, drain_s=DRAIN_S)
     settings, context = read_settings(given_flags(args, for_up=True), defaults)
     sock, admin_sock = open_ports(settings)
@@ -68,6 +71,7 @@ def run(args: Namespace) -> int:
     if not args.file:
         fetch_model(args.model, weights=True)
     flags = [f"--{name.replace('_', '-')}={getattr(args, name)}" for name in _WORKER_FLAGS if name in args.given]
+    flags += [f"--served-model-name={name}" for name in args.served_model_name or ()]
     if settings.fleet:
         flags.append(f"--fleet={settings.fleet}")
     secrets = {"WARMROUTE_REDIS_URL": settings.redis_url, "WARMROUTE_ADMIN_TOKEN": settings.worker_admin_token}
@@ -82,7 +86,7 @@ def run(args: Namespace) -> int:
             while not (stop.is_set() or _has_started(app.fleet)):  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
             if not stop.is_set():
-                model = next(iter(app.fleet.routes)) or args.model
+                model = next(iter(app.fleet.routes)) or (args.served_model_name or [args.model])[0]
                 print(_welcome(model, *addresses(settings, sock, admin_sock)), flush=True)
             await stop.wait()
 

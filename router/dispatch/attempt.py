@@ -49,6 +49,7 @@ class Attempt:
     """
 
     __slots__ = (
+        "_aborts",
         "_body_readers",
         "_dispatcher",
         "_siblings",
@@ -103,6 +104,8 @@ class Attempt:
         self.handed_to: WorkerView | None = None  # the decode worker that could not use this prefill leg's KV
         shown_id = dispatcher.alias_of(worker.id) if caller.tenant else worker.id
         leg = leg_of(decision, shown_id, dispatcher.worker_admin_token(), limit_headers, is_prefill)
+        leg.held_s = record.held_s
+        self._aborts = route.aborts if route else 0
         self.prefill: Attempt | None = None
         self.legs: tuple[Leg, ...] = (leg,)
         if placed.prefill:
@@ -150,7 +153,7 @@ class Attempt:
         leg, placer = self.prefill, self._dispatcher.placer
         assert leg is not None
         leg.facts = facts
-        leg.outcome = outcome_of(facts, has_output=False)
+        leg.outcome = leg._outcome_of(facts)
         if leg.outcome is Outcome.SERVED:
             leg.output_s = now_s
             placer.first_token(leg.active, now_s)
@@ -180,7 +183,7 @@ class Attempt:
         """The load is freed first, so that no fault in what follows can keep it."""
         dispatcher, usage = self._dispatcher, facts.usage
         self.facts = facts
-        self.outcome = outcome_of(facts, self.has_output)
+        self.outcome = self._outcome_of(facts)
         self.record.output_tokens = usage.output_tokens
         usage.cached_tokens = self.worker.read_cached_count(usage.prompt_tokens, usage.cached_tokens)
         if self.outcome in RETRIED:
@@ -192,6 +195,12 @@ class Attempt:
             dispatcher.verdicts.judge_attempt(self, facts, now_s)
         for observer in dispatcher.observers:
             observer.ended(self, facts, now_s)
+
+    def _outcome_of(self, facts: Facts) -> Outcome:
+        """A hold that aborts drops the connections itself."""
+        if facts.breakage and self.route and self.route.aborts != self._aborts:
+            return Outcome.OWN_FAULT
+        return outcome_of(facts, self.has_output)
 
     def _end_split(self, leg: "Attempt", facts: Facts, now_s: float) -> None:
         verdicts = self._dispatcher.verdicts

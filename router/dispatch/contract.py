@@ -21,9 +21,18 @@ from ..scheduling.tenants import ANYONE, Caller
 from ..telemetry.request_log import Outcome
 from ..telemetry.trace_context import TraceContext
 
+ABORTED = "weights_update"
+
 
 class NoRetryError(RequestError):
     """The request has failed on a worker, and is not to be sent to another."""
+
+
+class AbortedError(NoRetryError):
+    """A hold for new weights has ended the request."""
+
+    def __init__(self) -> None:
+        super().__init__("the request was aborted for an update of the model's weights", status=503, code=ABORTED)
 
 
 class Arrival(Struct):
@@ -53,6 +62,8 @@ class Leg(Struct):
     transfer: str | None = None  # the protocol between two legs
     bootstrap_port: int | None = None  # of a prefill leg
     peer: tuple[str, int] | None = None  # the host and the port of a vLLM's peer tier, to copy from
+    weights_version: str | None = None
+    held_s: float = 0.0  # how long the request has waited at the router
 
 
 class Breakage(Struct):

@@ -39,6 +39,7 @@ def leg_of(
         worker.tokenization,
         limit_headers,
     )
+    leg.weights_version = worker.weights_version
     if role != "both":
         leg.transfer = worker.peering.transfer
         leg.bootstrap_port = worker.peering.bootstrap_port

@@ -13,12 +13,12 @@ from ..fleet.model_lookups import ModelLookups
 from ..fleet.salt_checks import SaltChecks
 from ..scheduling.request import NO_USE, StoredId, TokenizedRequest
 from .attempt import Attempt
-from .cold_starts import ColdStarts
 from .contract import Arrival, Ending, Facts
 from .dispatcher import Dispatcher
+from .model_waits import ModelWaits
 from .owners import Owners
 from .queue_timer import QueueTimer
-from .request import Request
+from .request import HeldError, Request
 from .restrictions import Restrictions, is_at
 
 
@@ -33,7 +33,7 @@ class LiveDispatcher:
         self.owners = owners
         self.salt_checks = salt_checks
         self.timer = QueueTimer(core.queue)
-        self.cold_starts = ColdStarts(core.workers, core.queue)
+        self.model_waits = ModelWaits(core.workers, core.queue)
 
     async def open(self, arrival: Arrival) -> "LiveRequest":
         return self.open_now(arrival)
@@ -45,7 +45,7 @@ class LiveDispatcher:
 class LiveRequest:
     """Implements `OpenRequest`."""
 
-    __slots__ = ("_core", "_dispatcher", "_is_new", "_outcome", "_settled")
+    __slots__ = ("_core", "_dispatcher", "_is_new", "_outcome", "_settled", "_tokenized")
 
     def __init__(self, dispatcher: LiveDispatcher, core: Request) -> None:
         self._dispatcher = dispatcher
@@ -53,13 +53,17 @@ class LiveRequest:
         self._is_new = True
         self._outcome: Attempt | RequestError | None = None
         self._settled: asyncio.Future[None] | None = None
+        self._tokenized: TokenizedRequest
 
     async def next(self, tokenized: TokenizedRequest) -> "LiveAttempt":
         if self._is_new and self._lacks_model(tokenized):
             await self._look_for_model(tokenized)
-        if self._is_new and self._dispatcher.cold_starts.is_cold(tokenized.traits.model):
+        if self._is_new and self._dispatcher.model_waits.is_cold(tokenized.traits.model):
             await self._wait_for_worker(tokenized)
         if self._is_restricted(tokenized):
+            if self._dispatcher.model_waits.is_held(tokenized.traits.model):  # its checks would send prompts
+                self._core.let_in(tokenized, time.monotonic())
+                await self._wait_out_holds()
             await self._keep_tenants_apart(tokenized)
         return self.next_now(tokenized) or await self.wait()
 
@@ -67,28 +71,51 @@ class LiveRequest:
         """Whether `next` may have to wait before it joins the queue."""
         if not self._is_new:
             return False
-        is_cold = self._dispatcher.cold_starts.is_cold(tokenized.traits.model)
+        is_cold = self._dispatcher.model_waits.is_cold(tokenized.traits.model)
         return is_cold or self._is_restricted(tokenized) or self._lacks_model(tokenized)
 
     def next_now(self, tokenized: TokenizedRequest) -> "LiveAttempt | None":
         """None if the request is held. Then `wait` gives its attempt."""
         self._is_new = False
-        now_s = time.monotonic()
-        self._core.next(tokenized, self._settle, now_s)
-        if self._outcome is not None:
-            return self._take_outcome()
-        self._settled = asyncio.get_running_loop().create_future()
-        self._dispatcher.timer.held(now_s)
-        return None
+        self._tokenized = tokenized
+        self._core.next(tokenized, self._settle, time.monotonic())
+        if self._outcome is None:
+            self._expect_outcome()
+        return None if self._outcome is None or isinstance(self._outcome, HeldError) else self._take_outcome()
 
     async def wait(self) -> "LiveAttempt":
-        assert self._settled is not None
-        await self._settled
-        return self._take_outcome()
+        while True:
+            if self._outcome is None:
+                assert self._settled is not None
+                await self._settled
+            if not isinstance(self._outcome, HeldError):
+                return self._take_outcome()
+            self._outcome = self._settled = None
+            await self._wait_out_holds()
+            self._core.join_queue(self._tokenized, self._settle, time.monotonic())
+            if self._outcome is None:
+                self._expect_outcome()
 
     def close(self, ending: Ending) -> None:
         self._core.close(ending, time.monotonic())
         self._dispatcher.timer.changed()
+
+    def _expect_outcome(self) -> None:
+        self._settled = asyncio.get_running_loop().create_future()
+        self._dispatcher.timer.held(time.monotonic())
+
+    async def _wait_out_holds(self) -> None:
+        """Raises RequestError."""
+        started_s = time.monotonic()
+        try:
+            while True:
+                try:
+                    return self._core.check_hold()
+                except HeldError as held:
+                    route = held.route
+                await self._dispatcher.model_waits.wait_for_release(route)
+        finally:
+            self._core.record.held_s += time.monotonic() - started_s
 
     def _take_outcome(self) -> "LiveAttempt":
         outcome = self._outcome
@@ -123,7 +150,7 @@ class LiveRequest:
         started_s = time.monotonic()
         self._core.let_in(tokenized, started_s)
         try:
-            await self._dispatcher.cold_starts.wait(tokenized.traits.model)
+            await self._dispatcher.model_waits.wait_for_worker(tokenized.traits.model)
         finally:
             self._core.record.held_s += time.monotonic() - started_s
         tokenized.set_unmatched()

@@ -15,7 +15,7 @@ from ..scheduling.worker_view import RANK_HEADER, WorkerView
 from ..telemetry.request_log import Record
 from .attempt import Attempt
 from .charges import charge_of
-from .contract import Breakage, Ending, Facts, NoRetryError
+from .contract import AbortedError, Breakage, Ending, Facts, NoRetryError
 from .restrictions import Restrictions, home_unready
 from .retry_rule import RetryRule
 from .splitting import Splitting
@@ -26,10 +26,19 @@ if TYPE_CHECKING:
 Settle = Callable[[Attempt | RequestError], None]
 
 
+class HeldError(RequestError):
+    """The model is held for new weights. Its caller waits for the release, and asks for the attempt again."""
+
+    def __init__(self, route: Route) -> None:
+        super().__init__("the model is held", status=409)
+        self.route = route
+
+
 class Request:
     """`next` gives its attempts one after another, and `close` ends it."""
 
     __slots__ = (
+        "_aborts",
         "_attempts",
         "_dispatcher",
         "_entry",
@@ -52,6 +61,7 @@ class Request:
         self.restrictions: Restrictions | None = None
         self._dispatcher = dispatcher
         self._route: Route | None = None
+        self._aborts = 0  # its route's, when it was let in
         self._attempts: list[Attempt] = []
         self._retry_rule: RetryRule | None = None  # made when an attempt fails
         self._entry: QueueEntry | None = None  # while it is in the queue
@@ -85,6 +95,15 @@ class Request:
         self._route = dispatcher.workers.route(tokenized.traits.model)
         if self._route:
             self._route.open_requests += 1
+            self._aborts = self._route.aborts
+
+    def check_hold(self) -> None:
+        """Raises AbortedError or HeldError."""
+        route = self._route
+        if route and route.aborts != self._aborts:
+            raise AbortedError
+        if route and route.weights.hold:
+            raise HeldError(route)
 
     def next(self, tokenized: TokenizedRequest, settle: Settle, now_s: float) -> None:
         """Calls `settle` once, now or from the queue: with an attempt whose load is reserved, or the final error."""
@@ -101,6 +120,10 @@ class Request:
         elif refusal := self._refuse_retry(tokenized, now_s):
             settle(refusal)
             return
+        self.join_queue(tokenized, settle, now_s)
+
+    def join_queue(self, tokenized: TokenizedRequest, settle: Settle, now_s: float) -> None:
+        """As `next` does. Call it again after a HeldError."""
         self._entry = QueueEntry(
             tokenized,
             tokenized.traits.priority,
@@ -112,7 +135,7 @@ class Request:
             prefillers=partial(self._prefillers, tokenized) if self._splitting else None,
         )
         self._queued_s = now_s
-        dispatcher.queue.submit(self._entry, now_s)
+        self._dispatcher.queue.submit(self._entry, now_s)
 
     def close(self, ending: Ending, now_s: float) -> None:
         dispatcher, record = self._dispatcher, self.record
@@ -165,6 +188,8 @@ class Request:
         """The final error, unless the request may go to another worker after its last attempt."""
         dispatcher, last = self._dispatcher, self._attempts[-1]
         assert last.facts is not None, "the last attempt must have ended"
+        if self._route and self._route.aborts != self._aborts:
+            return AbortedError()
         if last.falls_back and self._splitting:
             self._splitting.has_fallen_back = True
             self.record.split = "fallback"
@@ -187,6 +212,7 @@ class Request:
 
     def _candidates(self, tokenized: TokenizedRequest, now_s: float) -> list[WorkerView]:
         """The queue asks for these each time that it considers the request."""
+        self.check_hold()
         workers = self._untried(tokenized, now_s)
         if not workers:
             raise _final_error(len(self._attempts), None, tokenized)
@@ -222,6 +248,8 @@ class Request:
         if not self._attempts:
             return workers
         workers = [worker for worker in workers if worker not in tried]
+        if begun := next((attempt for attempt in self._attempts if attempt.has_output), None):  # its stream is resumed
+            workers = [worker for worker in workers if worker.weights_version == begun.legs[-1].weights_version]
         if route and route.role_of(tried[-1]) == "new":  # what fails there is retried on the proven pools
             return [worker for worker in workers if route.role_of(worker) != "new"] or workers
         return workers

@@ -27,6 +27,8 @@ class Pick(Generic[Body]):
         self.reason: str = choice.leg.reason
         self.predicted_tokens: int = choice.leg.predicted_tokens
         """How much of the prompt the worker is expected to find in its cache."""
+        self.weights_version: str | None = choice.leg.weights_version
+        """As the last update of the model's weights named it."""
         self._choice = choice
 
     def first_token(self) -> None:
@@ -129,6 +131,17 @@ class Router:
         `path` is the route, such as `/v1/messages`; by default it follows from the body's fields.
         """
         return self._pick(body, path, headers or {})
+
+    def updating_weights(
+        self, version: str, *, model: str | None = None, timeout_s: float = 600.0
+    ) -> AbstractAsyncContextManager[None]:
+        """Inside the block, no worker runs a request, and new picks wait. Load the engines' weights there.
+
+        A clean exit empties the caches, and lets the picks go on. After an exception they go on waiting, since the
+        engines may differ, until a later block ends cleanly. Raises `RequestError`, which names an engine that failed.
+        """
+        context: AbstractAsyncContextManager[None] = self._router.updating_weights(version, model, timeout_s)
+        return context
 
     @contextlib.asynccontextmanager
     async def _pick(

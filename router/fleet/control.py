@@ -17,12 +17,13 @@ MAX_LINE_BYTES = 16 << 20
 class RefusedError(Exception):
     """The worker answered with an error."""
 
-    def __init__(self, status: int, body: bytes) -> None:
+    def __init__(self, status: int, body: bytes, otherwise: str | None = None) -> None:
         try:
             fields = msgspec.json.decode(body)
-            self.message = str(fields.get("error_message") or fields["error"]["message"])[:500]  # the first is SGLang's
+            plain = fields.get("error_message") or fields.get("message")  # as SGLang gives them
+            self.message = str(plain or fields["error"]["message"])[:500]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            self.message = f"HTTP {status}"
+            self.message = otherwise or f"HTTP {status}"
         super().__init__(self.message)
         self.status = status
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 from worker.protocol.errors import RequestError
@@ -18,6 +19,7 @@ from .namesakes import settle_names
 from .pool import Pool
 from .route import Route
 from .token_source import Verdict
+from .weights import Weights
 
 log = logging.getLogger("warmroute.fleet")
 
@@ -32,6 +34,7 @@ class Fleet:
         self.routes: dict[str, Route] = {}
         self._placer = placer
         self._drained: set[str] = set()
+        self._weights: dict[str, Weights] = {}
         self._routes_of: dict[Member, list[Route]] = {}
         self._by_url: dict[str, list[Member]] = {}
         self._catalog: Catalog | None = None
@@ -164,6 +167,10 @@ class Fleet:
         self.routes = routes
         self._drained = drained
 
+    def set_weights(self, all_weights: Iterable[Weights]) -> None:
+        """It takes effect with the next `regroup`."""
+        self._weights = {weights.model: weights for weights in all_weights}
+
     def regroup_soon(self) -> None:
         """A large fleet's members all report at once, and each regrouping visits them all."""
         if len(self.members) <= SMALL_FLEET:
@@ -182,6 +189,7 @@ class Fleet:
         self._by_url = {}
         for member in self.members.values():
             member.apply_drains(self._drained)
+            member.apply_weights(self._weights.get(member.pool.model))
             by_address.setdefault(member.address, []).append(member)
             self._by_url.setdefault(member.url, []).append(member)
         self._routes_of = {}
@@ -189,6 +197,7 @@ class Fleet:
             for pool in route.shares:
                 found = (member for address in pool.endpoints for member in by_address.get(address, ()))
                 pool.members = [member for member in found if _belongs(member, pool)]
+            route.weights = self._weights.get(route.name) or route.weights
             route.regroup()
             for member in route.members:
                 self._routes_of.setdefault(member, []).append(route)

@@ -20,6 +20,7 @@ from .naming import Naming
 from .peering import peering_of
 from .pool import Pool, TokenizationProfile
 from .token_source import Facts, TokenSource, Verdict, choose_source
+from .weights import Weights, WorkerWeights
 
 log = logging.getLogger("warmroute.fleet")
 
@@ -48,6 +49,8 @@ class Member:
         self.feed_url: str | None = None  # a sidecar's
         self.feed_engine_url: str | None = None  # how that sidecar names the worker; a feed that differs is another's
         self.lag = FeedLag()
+        self.weights = WorkerWeights()
+        self._model_weights: Weights | None = None
         self.feed_source: FeedSourceName | None = None
         self.feed_problem: str | None = None
         self.verdict: Verdict | None = None
@@ -78,12 +81,13 @@ class Member:
     @property
     def usable(self) -> bool:
         """Whether it is sent new requests."""
-        return self.is_sound or (self._is_last_resort and self._lifecycle.can_serve(self._presence))
+        is_last_resort = self._is_last_resort and self._lifecycle.can_serve(self._presence)
+        return self.is_sound or (is_last_resort and not self.weights.failure)
 
     @property
     def is_sound(self) -> bool:
         """Whether it is usable even while other workers are."""
-        return self._lifecycle.is_usable(self._presence) and not self._refusal_problem
+        return self._lifecycle.is_usable(self._presence) and not (self._refusal_problem or self.weights.failure)
 
     @property
     def is_leaving(self) -> bool:
@@ -172,6 +176,11 @@ class Member:
         return self._kv_cache.index
 
     @property
+    def own_epoch(self) -> str | None:
+        """New with each start of the engine. A sidecar's epoch is not."""
+        return self.positions[-1].epoch if self.positions and not self.feed_url else None
+
+    @property
     def feed_lag_s(self) -> float | None:
         return self.lag.seconds(self.index)
 
@@ -186,7 +195,7 @@ class Member:
 
     @property
     def problems(self) -> list[str]:
-        found = [self._health_problem, self._refusal_problem, self.naming.problem]
+        found = [self._health_problem, self._refusal_problem, self.weights.problem, self.naming.problem]
         if not self.serves(self.pool.model or None):
             found.append(f"it serves {', '.join(self.models or ())}, and not {self.pool.model}")
         found += [self.tokens.problem, self.feed_problem, self._coverage_problem, self._warmup_problem]
@@ -233,6 +242,14 @@ class Member:
         """A drain holds whether or not the worker shared its id when it was drained."""
         drained = not drained_ids.isdisjoint(self.naming.ids)
         self._lifecycle.handle(Event.DRAINED if drained else Event.UNDRAINED)
+
+    def apply_weights(self, weights: Weights | None) -> None:
+        before = self._model_weights
+        if weights is not before:
+            self._model_weights = weights
+            if weights and weights.resets != (before.resets if before else 0):
+                self._kv_cache.speculative.clear()
+            self.refresh_view()
 
     def tick(self, now_s: float) -> None:
         """Lets time pass, so that drift is judged without requests, and an index that falls behind is `partial`."""
@@ -405,7 +422,11 @@ class Member:
         self.view.id = self.naming.id
         self.view.headers = {RANK_HEADER: str(self.rank)} if self.ranks > 1 else {}
         self.view.max_concurrent = self.pool.max_concurrent
-        self.view.peering = peering_of(self.pool, self.profile, self.announcement, self.listed, self._bootstrap_port)
+        self.weights.update(self._model_weights, self.url, self.own_epoch)
+        self.view.weights_version = version = self.weights.version
+        self.view.peering = peering_of(
+            self.pool, self.profile, self.announcement, self.listed, self._bootstrap_port, version
+        )
         self.view.omits_zero_count = self.profile.omits_zero_count
         if self.pool.spec.feed_port:
             self.feed_url = str(URL(self.address).with_port(self.pool.spec.feed_port).origin())

@@ -19,7 +19,12 @@ class _ServerInfo(Struct):
 
 
 def peering_of(
-    pool: Pool, profile: EngineProfile, announced: Announcement | None, listed: ModelList, bootstrap_port: int | None
+    pool: Pool,
+    profile: EngineProfile,
+    announced: Announcement | None,
+    listed: ModelList,
+    bootstrap_port: int | None,
+    version: str | None,
 ) -> Peering:
     """A stock engine gives no digest of its weights, so its identity is where they are said to come from."""
     spec = pool.spec
@@ -35,7 +40,7 @@ def peering_of(
     root = listed.cards[listed.base_model].get("root") if listed.cards and listed.base_model else None
     peer_port = spec.peer_port + announced.rank if spec.peer_port and announced else None
     return Peering(
-        identity=(pool.model, spec.source, spec.revision, spec.chat_template, str(root)),
+        identity=(pool.model, spec.source, spec.revision, spec.chat_template, str(root), version),
         transfer=transfer.name if transfer else None,
         needs_partner=bool(transfer and transfer.is_joint),
         bootstrap_port=bootstrap_port,

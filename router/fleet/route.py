@@ -16,6 +16,7 @@ from .context_lengths import fitting
 from .member import Member
 from .pool import Pool
 from .transitions import PoolTransition
+from .weights import Weights
 
 KEPT_FAULTS = 4
 KEPT_MODELS = 256
@@ -46,6 +47,8 @@ class Route:
         self.workers: list[WorkerView] = []
         self.new = CanaryMetrics()  # of the new pools, in this rollout step
         self.old = CanaryMetrics()  # of the other pools, lately
+        self.weights = Weights(self.name)
+        self.aborts = 0  # how often a hold has ended all its requests
         self.open_requests = 0  # this router's, waiting or running
         self.lengths_differ = False  # whether some members take longer requests than others
         self._by_view: dict[WorkerView, Member] = {}

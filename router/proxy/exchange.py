@@ -8,7 +8,7 @@ from worker.protocol.errors import RequestError
 from worker.protocol.reply_scanner import Failure
 from worker.protocol.stream_events import Usage
 
-from ..dispatch.contract import Arrival, Breakage, Ending, Facts, Leg, NoRetryError, OpenAttempt, OpenRequest
+from ..dispatch.contract import ABORTED, Arrival, Breakage, Ending, Facts, Leg, NoRetryError, OpenAttempt, OpenRequest
 from ..dispatch.outcomes import may_be_retried
 from ..fleet.pool import TokenizationProfile
 from ..prompts.preprocessor import Prepared, Preprocessor, credentials_of
@@ -203,6 +203,8 @@ class Exchange:
 
     async def _give_up(self, error: NoRetryError) -> None:
         """The client gets the last worker's own error, if there was one."""
+        if error.code == ABORTED:
+            raise error
         if self._failure or self._relay.begun:
             self._end_broken()
         elif self._refusal:

@@ -16,10 +16,13 @@ from worker.rendering.chat import MESSAGES
 
 from ..dispatch.contract import Arrival, Leg
 from ..prompts.preprocessor import Prepared
+from ..telemetry.request_log import MANY_PROMPTS
 from .http.headers import Headers
 
 WORKER, REASON, PREDICTED_TOKENS = "x-warmroute-worker", "x-warmroute-reason", "x-warmroute-predicted-tokens"
 PREFILL_WORKER = "x-warmroute-prefill-worker"
+WEIGHTS_VERSION, HELD_S, WARNING = "x-warmroute-weights-version", "x-warmroute-held-s", "x-warmroute-warning"
+_ONE_WORKER = "all the prompts of a request run on one worker: send them apart, or with `warmroute batch`"
 NO_RETRY = {"x-should-retry": "false"}  # the makers' SDKs obey it
 _HEADER_SAFE = string.punctuation + " "
 
@@ -34,6 +37,8 @@ def edit_reply_headers(
         hide_placement(headers)
     elif adds_own:
         describe_placement(headers, leg)
+        if len(prepared.request.prompts) >= MANY_PROMPTS:
+            headers.add(WARNING, _ONE_WORKER)
         if len(legs) > 1:
             headers[PREFILL_WORKER] = _as_header(legs[0].shown_id)
     if adds_own:
@@ -52,6 +57,10 @@ def describe_placement(headers: Headers, leg: Leg) -> None:
     headers[WORKER] = _as_header(leg.shown_id)
     headers[REASON] = _as_header(leg.reason)
     headers[PREDICTED_TOKENS] = str(leg.predicted_tokens)
+    if leg.weights_version:
+        headers[WEIGHTS_VERSION] = leg.weights_version
+    if leg.held_s >= 0.01:
+        headers[HELD_S] = f"{leg.held_s:.2f}"
 
 
 def hide_placement(headers: Headers) -> None:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from ..config.schema import ModelSpec, RolloutSpec
+from ..fleet.weights import Weights
 
 STATE_VERSION = 1
 KEPT_HISTORY = 50
@@ -108,6 +109,7 @@ class State(Struct, frozen=True):
     alias_key: str | None = None  # makes the names by which tenants know workers, alike on every router
     kept: tuple[Revision, ...] = ()  # the recent revisions, as they were applied
     worker_lists: tuple[WorkerList, ...] = ()
+    weights: tuple[Weights, ...] = ()
 
     @property
     def latest(self) -> Revision | None:

@@ -114,7 +114,9 @@ class Controller:
             self._policies.load(model.policy or DEFAULT_POLICY)
         await self._runner.pools.prepare(pool for model in models for pool in pools_of(model))
 
-    async def change(self, step: Step, *, revises: bool = False, dry_run: bool = False) -> tuple[State, State]:
+    async def change(
+        self, step: Step, *, revises: bool = False, dry_run: bool = False, must_last: bool = True
+    ) -> tuple[State, State]:
         """Makes an operator's change to the latest state, and reconciles the fleet. Returns it before and after."""
         states: list[State] = []
 
@@ -128,7 +130,7 @@ class Controller:
                 if revises:
                     await self._submit_file()
                     await self._reconcile()
-                await self._store.change(noted, must_last=True)
+                await self._store.change(noted, must_last=must_last)
             except REDIS_FAULTS as error:
                 message = f"routers share this through Redis, which fails now: {describe(error)}"
                 raise RequestError(message, status=503, code="redis_unavailable") from None
@@ -243,6 +245,7 @@ class Controller:
                 self._policies.load(plan.spec.policy or DEFAULT_POLICY)
             except SetupError as error:  # another router has accepted it
                 log.error("the model %s is placed by %s here: %s", plan.spec.name, DEFAULT_POLICY, error)
+        self._fleet.set_weights(state.weights)
         await self._runner.configure(plans, set(state.drained))
         self._reconciled = state
         moving = rollout.moving if rollout else {}

@@ -47,6 +47,7 @@ class Report(Struct):
     quota_levels: dict[str, Count] = {}  # in a complete one: what each tenant's bucket lacks
     request_pins: list[RequestPinReport] = []  # in a complete one: those that it keeps warm
     unpinned: list[str] = []  # the request pins that an operator has removed there since its last report
+    settled_holds: list[str] = []  # the holds for new weights under which it has nothing running
 
 
 class Replicas:
@@ -62,6 +63,7 @@ class Replicas:
         self.request_pins = SharedRequestPins(on_change)
         # By router, and then by worker id. A router without admission has no entry.
         self.paused: dict[str, dict[str, Paused]] = {router_id: {}}
+        self._settled_holds: dict[str, list[str]] = {router_id: []}  # by router
         self._on_change = on_change
         self._changed: dict[WorkerView, None] = {}  # since the last report
         self.workers: dict[str, WorkerView] = {}
@@ -116,6 +118,15 @@ class Replicas:
         if left := before.conversations + conversations:
             own[worker_id] = Paused(left, before.tokens + tokens)
 
+    def note_settled_holds(self, hold_ids: list[str]) -> None:
+        if hold_ids != self._settled_holds[self.id]:
+            self._settled_holds[self.id] = hold_ids
+            self._complete_due_s = 0.0
+            self._on_change()
+
+    def unsettled_routers(self, hold_id: str) -> list[str]:
+        return [each for each in (self.id, *self._reported_s) if hold_id not in self._settled_holds.get(each, ())]
+
     def note_reserved(self, reserved_s: dict[WorkerView, float]) -> None:
         for worker, _ in reserved_s.items() ^ self._reserved_s.items():
             self.note_change(worker)
@@ -150,6 +161,7 @@ class Replicas:
             quota_levels=self.quotas.levels(now_s) if complete else {},
             request_pins=self.request_pins.reports(now_s) if complete else [],
             unpinned=unpinned,
+            settled_holds=self._settled_holds[self.id],
         )
 
     def apply(self, report: Report, now_s: float) -> None:
@@ -161,6 +173,7 @@ class Replicas:
             self._complete_due_s = now_s  # so that it learns of this router at once
             self.warmings.report_all_again()
             self._note_index()
+        self._settled_holds[report.router_id] = report.settled_holds
         if report.residents is not None:
             self.paused[report.router_id] = report.paused
         for resident in report.residents or ():
@@ -187,6 +200,7 @@ class Replicas:
         for router_id in [each for each, reported_s in self._reported_s.items() if now_s - reported_s > LAPSE_S]:
             del self._reported_s[router_id]
             self.paused.pop(router_id, None)
+            self._settled_holds.pop(router_id, None)
             self.request_pins.of_peers.pop(router_id, None)
             self.warmings.note_running_at(router_id, [])
             for worker in self.workers.values():

@@ -66,6 +66,7 @@ class WorkerView:
         self.headers: dict[str, str] = {}  # that steer a request to it
         self.tokenization: Hashable = None
         self.kv_cache = KvCacheState()
+        self.weights_version: str | None = None
         self.peering = Peering()
         self.copy_failures = CopyFailures()
         self.fit = PrefillFit()

@@ -24,6 +24,7 @@ log = logging.getLogger("warmroute.gateway")
 KEPT_REQUESTS = 4096
 KEPT_CANDIDATES = 16
 KEPT_FIRST_TOKENS = 1024
+MANY_PROMPTS = 64
 SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600, 1800, 3600, 7200)
 OUTPUT_TOKEN_BUCKETS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
 
@@ -159,6 +160,7 @@ class RequestLog:
         self.splits: Counter[str] = Counter()
         self.sessions_over_policy: Counter[str] = Counter()  # requests that a session placed, by baseline policy
         self.unqueued_priorities = 0  # requests with a priority, sent to a worker for which nothing is ever held
+        self.large_batches = 0  # requests whose many prompts all went to one of several workers
         self.retries = 0
         self.resumed = 0
         self.own_faults = 0
@@ -196,6 +198,8 @@ class RequestLog:
         worker, traits = decision.chosen.worker, decision.chosen.match.request.traits
         if remember and traits.priority != Priority.STANDARD:
             self.unqueued_priorities += not (worker.kv_cache.capacity_tokens or worker.max_concurrent)
+        if remember and len(decision.chosen.match.request.prompts) >= MANY_PROMPTS and len(decision.candidates) > 1:
+            self.large_batches += 1
         compare = self.divergences.record if remember else self.divergences.inspect
         divergence = None
         if self._compares_prompts:

@@ -65,7 +65,7 @@ class LeasedPins:
         return not copy.expires_at or copy.expires_at - time.time() > lease.left_s + LEAST_EXTENSION_S
 
     async def pin(self, copy: PinCopy, at_once: bool) -> None:
-        async with self._turns.take():
+        async with self._turns.take(), self._member.weights.computing():
             ttl_s = LEASE_S
             if copy.expires_at:
                 ttl_s = max(0.001, min(LEASE_S, copy.expires_at - time.time()))  # 0 would mean for ever

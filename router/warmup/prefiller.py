@@ -54,7 +54,8 @@ class Prefiller:
         """`request` is from `render_for`. Raises what `Control.call` does, and then books nothing."""
         url = member.url + prefill.path
         body = msgspec.Raw(prefill.body)
-        reply = await self._control.call("POST", url, timeout_s=timeout_s, body=body, headers=member.view.headers)
+        async with member.weights.computing():
+            reply = await self._control.call("POST", url, timeout_s=timeout_s, body=body, headers=member.view.headers)
         if request:
             member.note_prefill(request, time.monotonic())
         usage = Usage()

@@ -38,7 +38,7 @@ class Warmer:
             for prefill in self._prefills(route, member):
                 if not route.candidates(None):  # clients have no other worker, so they cannot wait for this one
                     break
-                if room_tokens <= 0 or time.monotonic() > until_s:
+                if room_tokens <= 0 or time.monotonic() > until_s or member.weights.is_held:
                     break
                 member.note_warmup_started()
                 try:

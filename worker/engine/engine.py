@@ -6,14 +6,16 @@ import time
 import uuid
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 
 from msgspec import Struct
 
 from ..cache.blocks import TokenChain
 from ..cache.pool import BlockPool
 from ..cache.statistics import CacheStats
-from ..protocol.errors import RequestError
+from ..protocol.errors import RequestError, SetupError
 from ..protocol.feed import Load, Tier
 from ..protocol.hashing import format_hash
 from .loop import Deliver, StepLoop, StepObserver
@@ -106,6 +108,33 @@ class Engine:
             kept = scheduler.pool.cached
             only_pins_remain = all(block_hash in scheduler.pins for block_hash in kept)
             return CacheReset(only_pins_remain, dropped_blocks, len(kept))
+
+    def load_weights(self, folder: Path) -> None:
+        """Replaces the weights, and drops all that the old ones computed, pins included. It waits for the result.
+
+        Raises RequestError, with nothing changed, for weights that do not fit or while a request runs.
+        """
+        try:
+            load = self.runner.open_weights(folder)
+        except SetupError as error:
+            raise RequestError(str(error), param="model_path") from None
+        self.loop.between_steps(partial(self._switch_weights, load)).result()
+
+    def _switch_weights(self, load: Callable[[], None]) -> None:
+        with self.loop.scheduler() as scheduler:
+            if scheduler.busy:
+                message = "requests are running, and their replies would come from two sets of weights"
+                raise RequestError(message, status=409, code="requests_running")
+        try:
+            load()
+        except Exception as error:
+            reason = f"loading new weights failed midway, so this worker serves no more requests: {error}"
+            self.loop.fail(reason)
+            raise RequestError(reason, status=500) from error
+        with self.loop.scheduler() as scheduler:
+            for name in list(scheduler.pins.held):
+                scheduler.pins.remove(name, time.monotonic())
+            self.loop.reset()
 
     def chain(self, tokens: Sequence[int], salt: str | None = None) -> TokenChain:
         if not tokens:

@@ -98,7 +98,7 @@ class StepLoop:
             return dropped_blocks
 
     def close(self) -> None:
-        self._fail("the engine has stopped")
+        self.fail("the engine has stopped")
         self._thread.join()
 
     def _run(self) -> None:
@@ -107,7 +107,7 @@ class StepLoop:
                 self._step()
         except BaseException as error:
             # Blocks were cached when planned, so after a failed step nothing in the cache can be trusted.
-            self._fail(f"the engine failed: {type(error).__name__}")
+            self.fail(f"the engine failed: {type(error).__name__}")
             log.exception("the step loop failed; this worker serves no more requests")
         while self._jobs:
             _, future = self._jobs.popleft()
@@ -117,6 +117,8 @@ class StepLoop:
     def _step(self) -> None:
         if self._jobs:
             self._run_job()
+        if self.failure:
+            return
         step = self._schedule()
         launched = (step, self._runner.launch(step.plan)) if step else None
         if self._runner.overlaps:  # leave the new step running on the device, and commit the previous one
@@ -171,7 +173,7 @@ class StepLoop:
         if self._observer and (moves or reset):
             self._observer.publish(moves, reset)
 
-    def _fail(self, reason: str) -> None:
+    def fail(self, reason: str) -> None:
         with self._changed:
             self.failure = self.failure or reason
             self._deliver([Output(request, error=RequestError(reason, status=500)) for request in self._deliveries])

@@ -23,10 +23,11 @@ def batch_blocks(engine: Engine) -> int:
 class BlockExport:
     """Follows a chain through the cache from `first_block` on. Every block's tokens and salt must be the chain's."""
 
-    def __init__(self, engine: Engine, chain: TokenChain, first_block: int) -> None:
+    def __init__(self, engine: Engine, chain: TokenChain, first_block: int, kv_identity: str) -> None:
         self._engine = engine
         self._chain = chain
         self._index = first_block
+        self._identity = kv_identity
         with engine.loop.scheduler() as scheduler:
             before = scheduler.pool.match(chain, min(first_block, len(chain.hashes)))
         self._parent: Block | None = before[-1] if before else None
@@ -37,6 +38,8 @@ class BlockExport:
         return self._engine.loop.between_steps(self._read)
 
     def _read(self) -> list[bytes]:
+        if self._identity != self._engine.runner.kv_identity:
+            return []
         places = []
         with self._engine.loop.scheduler() as scheduler:
             pool = scheduler.pool
@@ -56,6 +59,7 @@ class BlockImport:
     def __init__(self, engine: Engine, chain: TokenChain) -> None:
         self.first_block = 0
         self.entered_blocks = 0
+        self.kv_identity = engine.runner.kv_identity
         self._engine = engine
         self._chain = chain
         self._slots: list[int] = []
@@ -85,7 +89,8 @@ class BlockImport:
         with self._engine.loop.scheduler() as scheduler:
             pool = scheduler.pool
             now_s = time.monotonic()
-            self.entered_blocks = pool.enter(self._chain, self.first_block, self._slots, self.filled_blocks, now_s)
+            usable_blocks = self.filled_blocks if self.kv_identity == self._engine.runner.kv_identity else 0
+            self.entered_blocks = pool.enter(self._chain, self.first_block, self._slots, usable_blocks, now_s)
             self._slots = []
 
     def _write(self, blocks: list[bytes]) -> None:

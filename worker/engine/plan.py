@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Protocol
 
 from msgspec import Struct
@@ -124,3 +125,6 @@ class Runner(Protocol):
 
     def write_host_blocks(self, slots: Sequence[int], blocks: Sequence[bytes]) -> None:
         """Fills host slots, after every step that has been launched."""
+
+    def open_weights(self, folder: Path) -> Callable[[], None]:
+        """Checks that they fit this model, or raises SetupError. The call that it returns loads them, between steps."""

@@ -4,12 +4,15 @@ from array import array
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..cache.blocks import BlockTable, TokenChain
 from ..cache.pins import Pin, PinSpec
 from ..cache.statistics import Hit
 from ..protocol.errors import RequestError
 from .plan import History, Logprobs, Sampling
+
+_BAN = -1e30  # as a logit's bias
 
 
 class PromptRecord(Struct, gc=False):
@@ -32,6 +35,7 @@ class Request:
         *,
         sampling: Sampling,
         max_tokens: int | None = None,
+        min_tokens: int = 0,
         stop_token_ids: frozenset[int] = frozenset(),
         pin: PinSpec | None = None,
         warming: bool = False,
@@ -43,6 +47,12 @@ class Request:
         self.sampling = sampling
         self.max_tokens = max_tokens  # None: as many as fit
         self.stop_token_ids = stop_token_ids
+        self.min_tokens = min_tokens
+        self.may_stop_from = self.prompt_tokens + min_tokens  # the position of the first token that may be a stop token
+        self.early_sampling = sampling  # for those before it
+        if min_tokens:
+            bans = tuple((token, _BAN) for token in stop_token_ids)
+            self.early_sampling = replace(sampling, logit_bias=sampling.logit_bias + bans)
         self.pin_spec = pin
         self.pin_hashes = chain.hashes[: pin.tokens // chain.block_size] if pin else []
         self.warming = warming  # made only to fill the cache, so left out of the hit rate

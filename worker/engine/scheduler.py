@@ -273,7 +273,8 @@ class Scheduler:
         if end > table.ready_blocks * self.pool.block_size:
             self.pool.prepare(table, -(-end // self.pool.block_size))
         if end == len(request.chain.tokens):
-            step.plan.chunks.append(Chunk(tokens, start, table.slots, request.sampling, -1, request.history))
+            sampling = request.sampling if end >= request.may_stop_from else request.early_sampling
+            step.plan.chunks.append(Chunk(tokens, start, table.slots, sampling, -1, request.history))
             step.add_sampled(request, table)
         else:
             step.plan.chunks.append(Chunk(tokens, start, table.slots, None))
@@ -295,9 +296,8 @@ class Scheduler:
         request.computed_tokens = start + 1
         if start >= table.ready_blocks * self.pool.block_size:
             self.pool.prepare(table, start // self.pool.block_size + 1)
-        step.plan.chunks.append(
-            Chunk(_PLACEHOLDER_TOKEN, start, table.slots, request.sampling, request.row, request.history)
-        )
+        sampling = request.sampling if start + 1 >= request.may_stop_from else request.early_sampling
+        step.plan.chunks.append(Chunk(_PLACEHOLDER_TOKEN, start, table.slots, sampling, request.row, request.history))
         step.add_sampled(request, table)
         return 1
 

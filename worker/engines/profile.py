@@ -45,6 +45,11 @@ class EngineProfile(Struct, frozen=True, kw_only=True, eq=False):
     adapters: AdapterRoutes | None = None
     transfer: KvTransfer | None = None  # how it splits prefill from decode
     info_path: str | None = None  # where a prefill worker gives its `disaggregation_bootstrap_port`
+    # Routes that empty its caches. The first that it has is called, and then each of `further_reset_paths` that it has.
+    reset_paths: tuple[str, ...] = ("/reset_prefix_cache", "/flush_cache")
+    further_reset_paths: tuple[str, ...] = ()
+    reset_needs: str = ""  # how to start it so that it has one
+    announces_reset_late: bool = False  # only with its next step
     publishes_feed: bool = False  # by itself, with no sidecar
     holds_pins: bool = False  # otherwise a pinned prefix is kept cached by sending it again
     counts_in_header: bool = False  # so a stream gives its cached tokens without `include_usage`

@@ -35,6 +35,12 @@ class Checkpoint:
                 raise SetupError(f"cannot read the weights in {path}: {error}") from error
             self._shards.update(dict.fromkeys(shard.keys(), shard))  # type: ignore[no-untyped-call]
 
+    def restart_on(self, device: torch.device) -> None:
+        """For a second pass over the same open files."""
+        self.device = device
+        self.loaded_bytes = 0
+        self.digest = 0
+
     def load(self, name: str, *shape: int) -> Tensor:
         if name not in self._shards:
             raise SetupError(f"the weight {name} is missing from {self._folder}")

@@ -47,6 +47,10 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     checkpoint_dtype: str | None
     eos_token_ids: frozenset[int]
 
+    def arithmetic(self) -> "ModelConfig":
+        """Without the fields that change no result of a forward pass."""
+        return msgspec.structs.replace(self, eos_token_ids=frozenset(), max_context_tokens=0, checkpoint_dtype=None)
+
 
 class _Identity(Struct):
     """Read before the rest, since another architecture's file need not have the other fields."""

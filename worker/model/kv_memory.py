@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 from xxhash import xxh3_128_hexdigest
@@ -23,9 +22,8 @@ def block_bytes(model: Transformer, block_size: int) -> int:
 
 def kv_identity(model: Transformer, block_size: int) -> str:
     """A digest of the weights, the model's shape and RoPE, and the layout of a block."""
-    config = replace(model.config, eos_token_ids=frozenset(), max_context_tokens=0, checkpoint_dtype=None)
     layout = model.dtype, _block_shape(model, block_size), sys.byteorder
-    return xxh3_128_hexdigest(repr((model.weights_digest, config, layout)).encode())
+    return xxh3_128_hexdigest(repr((model.weights_digest, model.config.arithmetic(), layout)).encode())
 
 
 def _block_shape(model: Transformer, block_size: int) -> tuple[int, ...]:

@@ -21,6 +21,12 @@ class Linear:
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_FOR_ROWS) if self._packed else weight
         self._bias = bias
 
+    def take(self, other: "Linear") -> None:
+        """In place, since CUDA graphs hold the addresses. No graph reads a packed weight."""
+        self._weight = other._weight if self._packed else self._weight.copy_(other._weight)
+        if self._bias is not None and other._bias is not None:
+            self._bias.copy_(other._bias)
+
     def __call__(self, hidden: Tensor) -> Tensor:
         if not self._packed:
             return torch.nn.functional.linear(hidden, self._weight, self._bias)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,10 @@ from torch import Tensor
 
 from ..engine.plan import Chunk, Compute, Logprobs, Plan, Sampled, Sampling
 from ..kernels.paged import Backend, Batch, Paging, upload
+from ..protocol.errors import SetupError
 from ..protocol.feed import Tier
+from .checkpoint import Checkpoint
+from .config import read_config
 from .devices import set_up_thread
 from .graphs import DecodeGraphs
 from .kv_memory import KVMemory, block_bytes, kv_identity
@@ -88,6 +92,23 @@ class ModelRunner:
         set_up_thread(self._model.device, self._threads)
         with torch.inference_mode():
             self._memory.write_host(slots, blocks)
+
+    def open_weights(self, folder: Path) -> Callable[[], None]:
+        model = self._model
+        theirs, ours = read_config(folder).arithmetic(), model.config.arithmetic()
+        for name in ours.__struct_fields__:
+            if getattr(theirs, name) != getattr(ours, name):
+                raise SetupError(f"{folder} has {name} {getattr(theirs, name)}, and this model {getattr(ours, name)}")
+        checkpoint = Checkpoint(folder, torch.device("meta"), model.dtype)
+        Transformer(model.config, checkpoint)  # checks every tensor, and keeps none
+        checkpoint.restart_on(model.device)
+        return partial(self._load_weights, checkpoint)
+
+    def _load_weights(self, checkpoint: Checkpoint) -> None:
+        set_up_thread(self._model.device, self._threads)
+        with torch.inference_mode():
+            self._model.reload(checkpoint)
+        self.kv_identity = kv_identity(self._model, self._memory.block_size)
 
     def _forward(self, paging: Paging, chunks: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The final state and the id of the last token of each of these chunks."""

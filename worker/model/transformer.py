@@ -65,6 +65,13 @@ class _Layer:
         self._gate_up = _projection(weights, size, gate_up_sizes, config.mlp_bias)
         self._down = _projection(weights, config.mlp_size, {f"{mlp}.down_proj": size}, config.mlp_bias)
 
+    def take(self, other: "_Layer") -> None:
+        for name, own in vars(self).items():
+            if isinstance(own, Linear):
+                own.take(getattr(other, name))
+            elif isinstance(own, Norm):
+                own.weight.copy_(getattr(other, name).weight)
+
     def attend(self, update: Tensor, residual: Tensor, rotation: Rotation, kernels: Kernels) -> Tensor:
         qkv = self._qkv(kernels.add_norm(update, residual, self._attention_norm))
         queries = kernels.write(self._layer, qkv.view(qkv.shape[0], -1, self._head_dim), rotation, self._head_norm)
@@ -91,6 +98,17 @@ class Transformer:
         )
         self._frequencies = rope_frequencies(config).to(self.device)
         self.weight_bytes = weights.loaded_bytes
+        self.weights_digest = weights.digest
+
+    def reload(self, weights: Weights) -> None:
+        """Overwrites the weights, one layer at a time. It loads them in the constructor's order, for an equal digest."""
+        config = self.config
+        self._embeddings.copy_(weights.load("model.embed_tokens.weight", *self._embeddings.shape))
+        for number, layer in enumerate(self._layers):
+            layer.take(_Layer(config, weights, number))
+        self._norm.weight.copy_(_norm(config, weights, "model.norm").weight)
+        head = self._embeddings if config.tied_embeddings else weights.load("lm_head.weight", *self._embeddings.shape)
+        self._head.take(Linear(head))
         self.weights_digest = weights.digest
 
     def forward(self, batch: Batch, kernels: Kernels, wanted: Tensor | None = None) -> Tensor:

@@ -39,7 +39,7 @@ class Detokenizer:
         """Spells these tokens out even if they are special."""
         self._skipped = self._skipped.difference(tokens)
 
-    def push(self, token: int) -> str:
+    def push(self, token: int, may_stop: bool = True) -> str:
         """The text that can be sent now: whole characters, and none that may turn out to begin a stop string."""
         if self.stopped:
             return ""
@@ -49,8 +49,8 @@ class Detokenizer:
         # The stop string that ends first wins, so that the result does not depend on where tokens end.
         found = []
         for stop in self._stops:
-            start = text.find(stop)
-            if start >= 0:
+            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))
+            if start >= 0 and may_stop:
                 found.append((start + len(stop), start))
         if found:
             self.stopped = True

@@ -18,7 +18,7 @@ async def export_blocks(engine: Engine, http: web.Request) -> web.StreamResponse
     """The reply ends early at the first block that is not cached."""
     asked = _parse(await read_body(http), engine)
     chain = await asyncio.to_thread(engine.chain, unpack_tokens(asked.tokens), asked.cache_salt)
-    export = await asyncio.to_thread(BlockExport, engine, chain, asked.first_block)
+    export = await asyncio.to_thread(BlockExport, engine, chain, asked.first_block, asked.kv_identity)
     response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
     hashes = iter(chain.hashes[asked.first_block :])
     with contextlib.suppress(ConnectionError, RequestError):

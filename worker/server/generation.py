@@ -35,6 +35,7 @@ class Piece(Struct):
     calls: list[CallDelta] = []
     scored: list[ScoredToken] = []
     stop_string: str | None = None  # that ended the choice
+    tokens: list[int] = []  # as sampled, a stop token included
 
 
 class _Choice:
@@ -44,6 +45,7 @@ class _Choice:
         tokenizer = model.renderer.tokenizer
         self._index = index
         self._chars = 0
+        self._tokens_to_minimum = request.min_tokens
         self._parser = None
         if decoding.tool_names and model.tool_format:
             self._parser = ToolCallParser(model.tool_format, decoding.tool_names, decoding.parallel_tool_calls)
@@ -55,12 +57,15 @@ class _Choice:
 
     def piece(self, output: Output) -> Piece:
         piece = Piece(self._index, "", output.finish_reason)
+        if output.token is not None:
+            piece.tokens.append(output.token)
+            self._tokens_to_minimum -= 1
         if output.token is not None and output.finish_reason != "stop":
             if output.logprobs:
                 piece.scored.append(
                     ScoredToken(output.token, output.logprobs, self._chars + self._detokenizer.held_chars)
                 )
-            piece.text = self._detokenizer.push(output.token)
+            piece.text = self._detokenizer.push(output.token, may_stop=self._tokens_to_minimum < 0)
             self._chars += len(piece.text)
         if self._detokenizer.stopped:
             piece.finish_reason = "stop"

@@ -167,12 +167,18 @@ class InferenceRoutes:
             stop_token_ids |= engine.runner.eos_token_ids
             if self._model.renderer.eos_token_id is not None:
                 stop_token_ids |= {self._model.renderer.eos_token_id}
-        max_tokens = options.max_completion_tokens or options.max_tokens
+        stop_token_ids = frozenset(token for token in stop_token_ids if 0 <= token < engine.runner.vocab_size)
+        max_tokens = (
+            options.max_completion_tokens or options.max_tokens or (None if chat else DEFAULT_COMPLETION_TOKENS)
+        )
+        if (options.min_tokens or 0) > (max_tokens or engine.runner.max_context_tokens):
+            raise RequestError("`min_tokens` must not be above `max_tokens`, or the context", param="min_tokens")
         return [
             Request(
                 engine.chain(tokens, options.cache_salt),
                 sampling=options.sampling(choice),
-                max_tokens=max_tokens or (None if chat else DEFAULT_COMPLETION_TOKENS),
+                max_tokens=max_tokens,
+                min_tokens=options.min_tokens or 0,
                 stop_token_ids=stop_token_ids,
                 pin=None if choice else options.pin(len(tokens)),
                 repeat=choice > 0,

@@ -30,6 +30,7 @@ from .metrics import EngineMetrics
 from .peer_copies import PeerCopies
 from .pin_routes import PinRoutes
 from .served import LoadedModel, ServedModel
+from .weights_route import WeightsRoute
 
 log = logging.getLogger("warmroute.worker")
 
@@ -131,5 +132,6 @@ def build_app(
     app.add_routes(CacheRoutes(model).routes(admin) + pins.routes(admin))
     app.add_routes([web.get("/cache/events", admin.guard(events))])
     app.add_routes([web.post("/cache/export", admin.guard(partial(export_blocks, model.engine)))])
+    app.add_routes([web.post("/update_weights_from_disk", admin.guard(WeightsRoute(model.engine, feed, pins).update))])
     app.add_routes([web.get("/health", health), web.get("/metrics", metrics)])
     return app

@@ -50,6 +50,8 @@ class Options(Struct, dict=True):
     stop_token_ids: Annotated[list[int], Meta(max_length=1024)] | None = None
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
+    min_tokens: Annotated[int, Meta(ge=0)] | None = None
+    return_token_ids: bool | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     parallel_tool_calls: bool | None = None

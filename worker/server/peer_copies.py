@@ -110,7 +110,7 @@ class PeerCopies:
     async def _receive(self, chain: TokenChain, order: CopyOrder, blocks: BlockImport) -> None:
         end = blocks.first_block + blocks.wanted_blocks
         tokens = pack_tokens(chain.tokens[: end * chain.block_size])
-        asked = ExportRequest(self._engine.runner.kv_identity, tokens, blocks.first_block, chain.salt or None)
+        asked = ExportRequest(blocks.kv_identity, tokens, blocks.first_block, chain.salt or None)
         headers = {"Content-Type": "application/json"}
         if token := self._admin_token.value:
             headers["Authorization"] = f"Bearer {token}"

@@ -5,6 +5,7 @@ import time
 import uuid
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from ..cache.pins import Pin, PinSpec
 from ..engine.plan import Sampling
@@ -24,6 +25,7 @@ class PinRoutes:
     def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._engine = model.engine
+        self._made: dict[str, NamedPin] = {}
 
     def routes(self, admin: AdminRule) -> list[web.RouteDef]:
         return [
@@ -51,7 +53,19 @@ class PinRoutes:
                 pass
         if not request.pin or not request.pin.blocks:
             raise RequestError(f"the pin {wanted.name!r} was removed while it was being made", status=409)
+        self._made = {pin.name: pin for pin in self.named()} | {wanted.name: wanted}
         return self._report(request.pin)
+
+    def named(self) -> list[NamedPin]:
+        """The named pins that it holds, each with the time that it has left."""
+        with self._engine.loop.scheduler() as scheduler:
+            ends_s = {name: pin.expires_s for name, pin in scheduler.pins.held.items() if name in self._made}
+        now_s = time.monotonic()
+        return [
+            replace(self._made[name], ttl_s=None if math.isinf(end_s) else end_s - now_s)
+            for name, end_s in ends_s.items()
+            if end_s > now_s
+        ]
 
     async def _add(self, http: web.Request) -> web.Response:
         return json_reply(await self.add(parse_pin(await read_object(http))))

@@ -68,6 +68,7 @@ class CompletionReply(Reply):
         super().__init__(generation, options, request_id, model)
         self._stream_options = options.stream_options or StreamOptions()
         self._chat = chat
+        self._shown_prompts: set[int] = set()  # the choices whose prompt's ids have been sent
         self._head = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{request_id}",
             "object": _object_name(chat, bool(options.stream)),
@@ -86,11 +87,12 @@ class CompletionReply(Reply):
         for own in by_choice:
             joined = Piece(own[-1].index, "".join(piece.text for piece in own), own[-1].finish_reason)
             joined.scored = [scored for piece in own for scored in piece.scored]
+            joined.tokens = [token for piece in own for token in piece.tokens]
             message: dict[str, Any] = {"role": "assistant", "content": joined.text}
             if calls := _whole_calls([delta for piece in own for delta in piece.calls]):
                 message |= {"content": joined.text or None, "tool_calls": calls}
             choices.append(self._choice(joined, {"message": message} if self._chat else {"text": joined.text}))
-        return self._head | {"choices": choices, "usage": self._usage()} | self._sglext()
+        return self._head | {"choices": choices, "usage": self._usage()} | self._sglext() | self._chat_prompt_ids()
 
     def preamble(self) -> bytes:
         """A chat stream starts with one chunk for each choice, which has only the role."""
@@ -101,7 +103,7 @@ class CompletionReply(Reply):
         return b"".join(self._chunk([self._choice(Piece(index, "", None), delta)]) for index in indexes)
 
     def event(self, piece: Piece) -> bytes:
-        if not (piece.text or piece.finish_reason or piece.calls or piece.scored):
+        if not (piece.text or piece.finish_reason or piece.calls or piece.scored or self._options.return_token_ids):
             return b""
         if not self._chat:
             return self._chunk([self._choice(piece, {"text": piece.text})])
@@ -123,10 +125,25 @@ class CompletionReply(Reply):
         if piece.scored or (not self._options.stream and self._options.reported_logprobs is not None):
             format_logprobs = chat_logprobs if self._chat else completion_logprobs
             logprobs = format_logprobs(self._generation.tokenizer, piece.scored)
-        return {"index": piece.index, **content, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+        choice = {"index": piece.index, **content, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+        if self._options.return_token_ids:
+            choice["token_ids"] = piece.tokens
+            choice |= {} if self._chat else self._prompt_ids(piece.index)
+        return choice
+
+    def _prompt_ids(self, index: int) -> dict[str, Any]:
+        """Once. As in vLLM, a completion has them in each choice, and a chat at its top level."""
+        if index in self._shown_prompts:
+            return {}
+        self._shown_prompts.add(index)
+        request = self._generation.requests[index]
+        return {"prompt_token_ids": request.chain.tokens[: request.prompt_tokens].tolist()}
+
+    def _chat_prompt_ids(self) -> dict[str, Any]:
+        return self._prompt_ids(0) if self._chat and self._options.return_token_ids else {}
 
     def _chunk(self, choices: list[dict[str, Any]]) -> bytes:
-        fields: dict[str, Any] = {"choices": choices}
+        fields: dict[str, Any] = {"choices": choices} | self._chat_prompt_ids()
         if self._stream_options.include_usage:
             fields["usage"] = self._usage() if self._stream_options.continuous_usage_stats else None
         return self._event(fields)

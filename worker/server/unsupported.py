@@ -47,7 +47,6 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "thinking_token_budget": (-1,),
     "include_reasoning": (True,),
     # Stopping.
-    "min_tokens": (0,),
     "stop_regex": ("", []),
     "repetition_detection": ({}, {"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0}),
     "include_stop_str_in_output": (False,),
@@ -61,7 +60,6 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "prompt_logprobs": (),
     "logprob_token_ids": ([],),
     "return_tokens_as_token_ids": (False,),
-    "return_token_ids": (False,),
     "return_prompt_token_ids": (False,),
     "return_input_ids_in_sglext": (False,),
     "return_output_ids_in_sglext": (False,),
@@ -77,6 +75,7 @@ _ALTERNATIVES = {
     "extra_key": "`cache_salt`",
     "input_ids": "token ids as the `prompt` of /v1/completions",
     "reasoning": "`reasoning_effort`",
+    "return_tokens_as_token_ids": "`return_token_ids`",
     "stop_regex": "`stop`",
     "thinking": "`reasoning_effort`",
 }

@@ -74,7 +74,9 @@ class LocalWorkers:
         worker_index = next(number for number in itertools.count() if number not in self._worker_indexes)
         self._worker_indexes.add(worker_index)
         command = [*_PYTHON, "-m", "router.cli", "worker", "--stop-with-stdin", f"--port={url.rpartition(':')[2]}"]
-        command += [f"--model={folder}", f"--served-model-name={pool.model or pool.spec.source}"]
+        command.append(f"--model={folder}")
+        if not any(flag.startswith("--served-model-name=") for flag in self._flags):
+            command.append(f"--served-model-name={pool.model or pool.spec.source}")
         command += self._hardware(worker_index)
         if pool.spec.local:
             command += pool.spec.local.args

@@ -1,18 +1,13 @@
-"""The demo's workers, and a new router in front of their emptied caches for each policy."""
+"""The demo's workers."""
 
 import asyncio
 import contextlib
-import socket
 from collections.abc import AsyncIterator
 
 import aiohttp
 
-from worker.net.http import base_url
 from worker.protocol.errors import SetupError
-from worker.rendering.renderer import Renderer
 
-from ...app import running_router
-from ...config.router_settings import RouterSettings
 from ...config.schema import LocalSource, PoolSpec
 from ...fleet.discovery.local import LocalWorkers
 from ...fleet.pool import Pool
@@ -38,19 +33,6 @@ async def running_workers(model: str, count: int, flags: list[str]) -> AsyncIter
         local.stopping = True
         supervising.cancel()
         await asyncio.wait([supervising])
-
-
-@contextlib.asynccontextmanager
-async def cold_router(worker_urls: list[str], renderer: Renderer, policy: str) -> AsyncIterator[str]:
-    await asyncio.gather(*(_post(f"{url}/reset_prefix_cache", {}) for url in worker_urls))
-    settings = RouterSettings(worker_urls=worker_urls, policy=policy, fixed_policy=True, drain_s=0.1)
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        async with running_router(settings, renderer, sock, None) as (app, _):
-            while len(app.fleet.ready()) < len(worker_urls):
-                if any(member.state == "down" for member in app.fleet.members.values()):
-                    raise SetupError("a worker has stopped: if memory ran out, try fewer --workers")
-                await asyncio.sleep(POLL_S)
-            yield base_url(sock)
 
 
 async def _answers(url: str) -> bool:

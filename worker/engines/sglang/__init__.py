@@ -16,6 +16,7 @@ SGLANG = EngineProfile(
     chat=CHAT_RULES,
     cache=CACHE_RULES,
     transfer=BOOTSTRAP,
+    reset_paths=("/flush_cache?timeout=5",),
     info_path="/server_info",
     health_path="/ready",  # its /health generates a token, and takes a second or more
     pause_fails_health=True,

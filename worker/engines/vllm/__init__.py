@@ -16,6 +16,10 @@ VLLM = EngineProfile(
     chat=CHAT_RULES,
     cache=CACHE_RULES,
     transfer=NIXL,
+    reset_paths=("/reset_prefix_cache?reset_external=true",),
+    further_reset_paths=("/reset_encoder_cache",),
+    reset_needs="VLLM_SERVER_DEV_MODE=1",
+    announces_reset_late=True,
     pause_paths=("/is_sleeping", "/is_paused"),  # both exist only under VLLM_SERVER_DEV_MODE, as do /sleep and /pause
     default_url="http://127.0.0.1:8000",
     skips_cache=skips_cache,

@@ -1,0 +1,1 @@
+"""`warmroute batch`: runs an OpenAI batch file through a router."""
