@@ -69,8 +69,8 @@ def run(args: Namespace) -> int:
         "duration_s": time.monotonic() - started_s,
     }
     hits = "" if summary["hit_rate"] is None else f" The caches served {summary['hit_rate']:.1%} of the prompt tokens."
-    text = f"{store.total:,} rows: {earlier:,} were done before, {counts['served']:,} served now, {summary['failed']:,} failed."
-    print(json.dumps(summary) if args.json else text + hits)
+    text = "{rows:,} rows: {done_before:,} were done before, {served:,} served now, {failed:,} failed."
+    print(json.dumps(summary) if args.json else text.format_map(summary) + hits)
     return 1 if summary["failed"] else 0
 
 

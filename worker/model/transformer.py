@@ -101,7 +101,7 @@ class Transformer:
         self.weights_digest = weights.digest
 
     def reload(self, weights: Weights) -> None:
-        """Overwrites the weights, one layer at a time. It loads them in the constructor's order, for an equal digest."""
+        """Overwrites the weights, one layer at a time, in the constructor's order for an equal digest."""
         config = self.config
         self._embeddings.copy_(weights.load("model.embed_tokens.weight", *self._embeddings.shape))
         for number, layer in enumerate(self._layers):
