@@ -9,13 +9,13 @@ RELEASE_VENV ?= .venv-release
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: gpu-check bench-cpu chaos fuzz run test test-slow test-seeds test-browser test-monitoring test-compat test-vllm test-sglang test-kubernetes test-envoy test-llama-cpp model lint reference bench redis
+.PHONY: gpu-check bench-cpu chaos fuzz run test test-slow test-seeds test-browser test-monitoring test-compat test-vllm test-sglang test-kubernetes test-envoy test-llama-cpp test-frameworks model lint reference bench redis
 
 run: $(VENV)/.runs
 	$(BIN)/warmroute up $(ARGS)
 
 # These run in a second process, on the core that the others leave idle while they wait for their servers.
-SECOND := $(addprefix tests/,worker/cache worker/engine worker/kernels worker/model router/scheduling seeds promises router/facade)
+SECOND := $(addprefix tests/,worker/cache worker/engine worker/kernels worker/model router/scheduling seeds promises router/facade router/rollout router/tools router/cli)
 test: $(VENV)/.tests redis
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
@@ -65,6 +65,9 @@ test-envoy: $(filter $(CURDIR)/%,$(ENVOY)) model redis
 
 test-llama-cpp: .tools/llama.cpp/.installed model
 	$(BIN)/pytest -m llama_cpp tests/llama_cpp $(ARGS)
+
+test-frameworks: .tools/frameworks/.installed model
+	$(BIN)/pytest -m frameworks tests/frameworks $(ARGS)
 
 model: $(VENV)/.tests
 	$(BIN)/python -c 'from worker.rendering.model_files import *; fetch_model(DEFAULT_MODEL, weights=True)'
@@ -142,6 +145,9 @@ $(CURDIR)/.tools/envoy/bin/envoy:
 
 .tools/llama.cpp/.installed: tests/llama_cpp/install.sh
 	$< $(CURDIR)/$(@D)
+
+.tools/frameworks/.installed: tests/frameworks/install.sh
+	PYTHON=$(PYTHON) $< $(CURDIR)/$(@D)
 
 # Installs a program that the tests need. Its arguments: the command, and its package for apt, and for Homebrew or dnf.
 define need

@@ -52,7 +52,7 @@ def test_the_configuration_page_is_current():
 
 
 def test_the_reference_has_every_flag_and_no_other():
-    pages = ("commands.md", "configuration.md", "simulator.md")
+    pages = ("commands.md", "configuration.md", "simulator.md", "batch.md", "compare.md")
     reference = "".join((ROOT / "docs" / page).read_text() for page in pages)
     assert set(re.findall(r"--[a-z][a-z0-9-]+", reference)) == set(flags(build_parser()))
 

@@ -57,7 +57,8 @@ def run(args: Namespace) -> int:
             sender = Sender(target, output, advance if sys.stderr.isatty() else _logging(earlier, store.total))
             if earlier < store.total:
                 uvloop.run(sender.run(store.pending()))
-    except sqlite3.OperationalError as error:
+    except* sqlite3.OperationalError as errors:
+        error = errors.exceptions[0]
         raise SetupError(f"cannot keep the rows in a temporary file ({error}): set TMPDIR to a larger disk") from None
     counts = sender.counts
     summary = {

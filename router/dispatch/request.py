@@ -98,12 +98,12 @@ class Request:
             self._aborts = self._route.aborts
 
     def check_hold(self) -> None:
-        """Raises AbortedError or HeldError."""
+        """Raises AbortedError or HeldError. A stream that has begun must not go on with other weights."""
         route = self._route
         if route and route.aborts != self._aborts:
             raise AbortedError
         if route and route.weights.hold:
-            raise HeldError(route)
+            raise AbortedError if any(attempt.has_output for attempt in self._attempts) else HeldError(route)
 
     def next(self, tokenized: TokenizedRequest, settle: Settle, now_s: float) -> None:
         """Calls `settle` once, now or from the queue: with an attempt whose load is reserved, or the final error."""

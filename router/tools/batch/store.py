@@ -56,8 +56,8 @@ class RowStore:
 
     def pending(self) -> Iterator[Row]:
         """Rows that share a prefix come one after another."""
-        query = "SELECT line, id, custom_id, url, problem FROM rows WHERE line NOT IN done ORDER BY key, line"
-        for line, row_id, custom_id, url, problem in self._database.execute(query):
+        query = "SELECT line, id, custom_id, url, problem FROM rows WHERE line NOT IN (SELECT line FROM done)"
+        for line, row_id, custom_id, url, problem in self._database.execute(f"{query} ORDER BY key, line"):
             [body] = self._database.execute("SELECT body FROM bodies WHERE line = ?", (line,)).fetchone()
             yield Row(line, row_id, custom_id, url, body, problem=problem)
 

@@ -15,7 +15,10 @@ async def served(enter, renderer, monkeypatch):
     """A router, its workers, and the routes that its admin port has."""
     built, build = [], router_app._admin_app
     monkeypatch.setattr(router_app, "_admin_app", lambda *parts: built.append(build(*parts)) or built[0])
-    workers = [await enter(StandIn()) for _ in range(3)]
+    workers = [StandIn() for _ in range(3)]
+    for worker in workers:
+        worker.app.router.add_post("/reset_prefix_cache", worker.answer)
+        await enter(worker)
     router = await enter(live_router([], renderer, models=models(pool("main", workers[0]))))
     routes = {f"{each.method} {each.resource.canonical}" for each in built[0].router.routes() if each.method != "HEAD"}
     return router, workers, routes
@@ -50,6 +53,10 @@ async def test_every_route_is_described_and_answers_as_described(served):
     request_id = (await router.post(prompt)).headers["x-request-id"]
     await call("GET /cache/blocks")
     await call("POST /explain", prompt)
+    await call("POST /weights/hold", {"mode": "wait"})
+    await call("POST /weights/release", {"version": "1"})
+    await call("POST /weights/update", {"version": "2", "call": {"path": "/v1/load"}})
+    await call("POST /cache/reset", {"model": "m"})
     await call("POST /pins", prompt | {"name": "p"})
     await call("POST /workers", {"url": workers[1].url})
     await call("DELETE /workers/{id}", id=workers[1].id)

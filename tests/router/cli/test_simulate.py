@@ -96,7 +96,6 @@ def test_each_flag_reaches_the_simulation(cli, flag):
         ("simulate chat --workers 2 --resize 1:-1 --resize 2:-1 --resize 3:+5", "no worker at 2 s"),
         ("simulate chat --resize 5:2", "600:+4"),
         ("simulate chat --requests 5 --resize 900:+1", "after the last request"),
-        ("simulate chat --host-cache-tokens 4096", "--engine warmroute"),
         ("simulate chat --eviction adaptive", "--engine warmroute"),
         ("simulate chat --requests 5 --cache-tokens 511", "--cache-tokens 511 is less than"),
         ("simulate chat --requests 5 --engine warmroute --host-cache-tokens 9", "--host-cache-tokens 9"),

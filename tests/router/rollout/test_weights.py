@@ -7,6 +7,7 @@ import pytest
 import warmroute
 from aiohttp import web
 
+from tests.support.fed_stand_in import FedStandIn
 from tests.support.stand_in import StandIn, live_router, open_stream, sse, until
 
 BODY = {"model": "m", "prompt": "hello"}
@@ -71,7 +72,7 @@ async def test_a_hold_waits_for_what_runs_and_keeps_the_rest_until_the_caches_ar
 
 async def test_a_hold_outlives_a_restart_and_its_requests_time_out_by_its_name(enter, renderer, tmp_path):
     engine = await enter(Engine())
-    settings = {"state_file": tmp_path / "state.json", "queue_timeout_s": 0.2}
+    settings = {"state_dir": tmp_path, "queue_timeout_s": 0.2}
     async with live_router([engine], renderer, **settings) as router:
         assert (await call(router, "/weights/hold"))[0] == 200
     async with live_router([engine], renderer, **settings) as router:
@@ -131,8 +132,10 @@ async def test_a_hold_that_aborts_ends_requests_and_blames_no_worker(engines):
     assert (sum(len(each.received) for each in both), len(router.app.fleet.ready())) == (2, 2)
 
 
-async def test_a_broken_stream_is_not_continued_with_other_weights(engines):
-    router, *both = await engines()
+async def test_a_broken_stream_is_not_continued_with_other_weights(enter, renderer):
+    both = [await enter(FedStandIn()) for _ in range(2)]
+    router = await enter(live_router(both, renderer))
+    await until(lambda: len(router.app.fleet.ready()) == 2)
     may_break = asyncio.Event()
 
     async def breaking(request):
@@ -170,7 +173,7 @@ async def test_a_bad_call_takes_no_hold(engines, path, body, status):
 
 
 async def test_many_prompts_in_one_call_are_told_of_batch(engines):
-    router, _ = await engines(1)
+    router, *_ = await engines()
     few, many = [await router.post(BODY | {"prompt": ["a"] * count}) for count in (8, 200)]
     assert "x-warmroute-warning" not in few.headers and "warmroute batch" in many.headers["x-warmroute-warning"]
     assert "warmroute batch" in json.dumps(await router.admin("/status"))

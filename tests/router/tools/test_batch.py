@@ -1,6 +1,7 @@
 """`warmroute batch`, as a command, through a real router."""
 
 import asyncio
+import itertools
 import json
 import subprocess
 from collections import Counter
@@ -46,7 +47,7 @@ async def test_rows_that_share_a_prefix_go_together_and_bad_ones_get_their_line(
     assert (done.returncode, json.loads(done.stdout)["served"]) == (1, 20)
     assert sorted(each["error"]["line"] for each in results(output) if each["error"]) == [3, 4, 5]
     prefixes = [json.loads(body)["prompt"][:100] for _, body in worker.received]
-    assert sum(one != other for one, other in zip(prefixes, prefixes[1:], strict=False)) == 4  # noqa: RUF007
+    assert sum(one != other for one, other in itertools.pairwise(prefixes)) == 4
     mended = await run([sound[0], "", row("a"), row("b"), row("c"), *sound[1:]])
     assert (mended.returncode, len(results(output)), len(worker.received)) == (0, 23, 23)
 

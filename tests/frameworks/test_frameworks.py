@@ -1,0 +1,71 @@
+"""The recipes of docs/frameworks.md, run as they are printed, with the real frameworks against `warmroute up`."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+from tests.support.manual import ROOT
+from tests.support.processes import Process, Router, free_port, http, wait_for
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
+
+TOOLS = ROOT / ".tools/frameworks"
+OFFLINE = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "HF_HUB_OFFLINE": "1"}
+
+
+@pytest.fixture(scope="module")
+def up(smollm2):
+    with Router("--model", smollm2, "--served-model-name", "smol", command=["up"]) as router:
+        yield router.ready(2)
+
+
+def recipe(heading, up):
+    page = (ROOT / "docs/frameworks.md").read_text()
+    code = re.search(rf"^## {heading}\n.*?```\w+\n(.*?)```", page, re.M | re.S)[1]
+    return code.replace("http://127.0.0.1:30000", up.url).replace("http://127.0.0.1:29000", up.admin_url)
+
+
+def last_request(up):
+    latest = wait_for(lambda: up.get("/status")["requests"])[0]
+    return up.get(f"/requests/{latest['id']}")
+
+
+@pytest.mark.parametrize("heading", ["LangChain", "The Agents SDK"])
+def test_a_second_run_hits_in_its_session(up, heading):
+    command = [TOOLS / "clients/bin/python", "-c", recipe(heading, up)]
+    sessions = up.get("/stats")["sessions"]
+    for _ in range(2):
+        done = subprocess.run(command, capture_output=True, text=True, env=OFFLINE)
+        assert done.returncode == 0, done.stderr
+    assert int(done.stdout.split()[-1]) == last_request(up)["cached_tokens"] > 0
+    assert up.get("/stats")["sessions"] == sessions + 1
+
+
+def test_litellms_proxy_passes_the_session_and_the_priority(up, start, tmp_path):
+    config, port = tmp_path / "litellm.yaml", free_port()
+    config.write_text(recipe("LiteLLM", up))
+    command = [TOOLS / "clients/bin/litellm", "--config", config, "--host", "127.0.0.1", "--port", port]
+    start(Process(command, env=OFFLINE | {"LITELLM_MASTER_KEY": "sk-of-this-test"}))
+    wait_for(lambda: http.get(f"http://127.0.0.1:{port}/health/liveliness").is_success, 200)
+    sessions = up.get("/stats")["sessions"]
+    body = {"model": "smol", "messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 4}
+    headers = {"x-session-id": "lite", "x-warmroute-priority": "batch", "Authorization": "Bearer sk-of-this-test"}
+    for _ in range(2):
+        reply = http.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=body, headers=headers)
+    assert reply.raise_for_status().json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+    assert (last_request(up)["priority"], up.get("/stats")["sessions"]) == ("batch", sessions + 1)
+
+
+def test_aiperf_counts_the_requests_that_the_router_does(up, smollm2, tmp_path):
+    command = recipe("aiperf", up).replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(smollm2))
+    before = up.get("/stats")["prompt_tokens"]
+    environment = os.environ | {"PATH": f"{TOOLS}/aiperf/bin:{os.environ['PATH']}"}
+    done = subprocess.run(command, shell=True, capture_output=True, text=True, env=environment, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    report = json.loads(next(tmp_path.rglob("profile_export_aiperf.json")).read_text())
+    counted = report["request_count"]["avg"] * report["input_sequence_length"]["avg"]
+    assert up.get("/stats")["prompt_tokens"] - before == pytest.approx(counted)
+    assert "warmroute_" in next(tmp_path.rglob("server_metrics_export.json")).read_text()
