@@ -17,8 +17,10 @@ OFFLINE = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "HF_HUB_OFFLINE"
 
 
 @pytest.fixture(scope="module")
-def up(smollm2):
-    with Router("--model", smollm2, "--served-model-name", "smol", command=["up"]) as router:
+def up(smollm2, tmp_path_factory):
+    log = tmp_path_factory.mktemp("log") / "access.jsonl"
+    with Router("--model", smollm2, "--served-model-name", "smol", "--access-log", log, command=["up"]) as router:
+        router.access_log = log
         yield router.ready(2)
 
 
@@ -28,20 +30,24 @@ def recipe(heading, up):
     return code.replace("http://127.0.0.1:30000", up.url).replace("http://127.0.0.1:29000", up.admin_url)
 
 
-def last_request(up):
-    latest = wait_for(lambda: up.get("/status")["requests"])[0]
-    return up.get(f"/requests/{latest['id']}")
+def requests(up):
+    return [json.loads(line) for line in up.access_log.read_text().splitlines()]
+
+
+def second_request(up, earlier):
+    return wait_for(lambda: requests(up)[len(earlier) + 1 :])[0]
 
 
 @pytest.mark.parametrize("heading", ["LangChain", "The Agents SDK"])
 def test_a_second_run_hits_in_its_session(up, heading):
     command = [TOOLS / "clients/bin/python", "-c", recipe(heading, up)]
-    sessions = up.get("/stats")["sessions"]
+    earlier = requests(up)
     for _ in range(2):
         done = subprocess.run(command, capture_output=True, text=True, env=OFFLINE)
         assert done.returncode == 0, done.stderr
-    assert int(done.stdout.split()[-1]) == last_request(up)["cached_tokens"] > 0
-    assert up.get("/stats")["sessions"] == sessions + 1
+    request = second_request(up, earlier)
+    assert (request["reason"], request["cached_tokens"] > 0) == ("session", True)
+    assert int(done.stdout.split()[-1]) == request["cached_tokens"]
 
 
 def test_litellms_proxy_passes_the_session_and_the_priority(up, start, tmp_path):
@@ -50,13 +56,14 @@ def test_litellms_proxy_passes_the_session_and_the_priority(up, start, tmp_path)
     command = [TOOLS / "clients/bin/litellm", "--config", config, "--host", "127.0.0.1", "--port", port]
     start(Process(command, env=OFFLINE | {"LITELLM_MASTER_KEY": "sk-of-this-test"}))
     wait_for(lambda: http.get(f"http://127.0.0.1:{port}/health/liveliness").is_success, 200)
-    sessions = up.get("/stats")["sessions"]
+    earlier = requests(up)
     body = {"model": "smol", "messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 4}
     headers = {"x-session-id": "lite", "x-warmroute-priority": "batch", "Authorization": "Bearer sk-of-this-test"}
     for _ in range(2):
         reply = http.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=body, headers=headers)
     assert reply.raise_for_status().json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
-    assert (last_request(up)["priority"], up.get("/stats")["sessions"]) == ("batch", sessions + 1)
+    request = second_request(up, earlier)
+    assert (request["priority"], request["reason"]) == ("batch", "session")
 
 
 def test_aiperf_counts_the_requests_that_the_router_does(up, smollm2, tmp_path):

@@ -6,10 +6,12 @@ from tests.support.fed_stand_in import FedStandIn
 from tests.support.rollouts import models, pool
 from tests.support.stand_in import live_router, until
 from tests.support.traffic import tokens
+from worker.protocol.feed import Tier
+from worker.protocol.hashing import block_hashes
 
 
 async def test_a_request_that_leaves_its_prefix_names_the_peer_that_has_it(enter, renderer):
-    home, other = [await enter(FedStandIn(engine="vllm", host_capacity_tokens=1 << 20)) for _ in range(2)]
+    home, other = [await enter(FedStandIn(engine="vllm")) for _ in range(2)]
     router = await enter(live_router([], renderer, models=models(pool("main", home, other, peer_port=7700))))
     await until(lambda: len(router.app.fleet.ready()) == 2)
     body = {"model": "m", "prompt": tokens("peer", 800)}

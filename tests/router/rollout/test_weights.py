@@ -7,10 +7,12 @@ import pytest
 import warmroute
 from aiohttp import web
 
+from router.config.limits import QueueLimits
 from tests.support.fed_stand_in import FedStandIn
 from tests.support.stand_in import StandIn, live_router, open_stream, sse, until
 
 BODY = {"model": "m", "prompt": "hello"}
+CHUNK = {"id": "cmpl-1", "created": 1, "choices": [{"index": 0, "text": " a", "finish_reason": None}]}
 VERSION = "x-warmroute-weights-version"
 UPDATE = {"version": "v2", "call": {"path": "/load", "body": {"step": 2}}}
 
@@ -72,7 +74,7 @@ async def test_a_hold_waits_for_what_runs_and_keeps_the_rest_until_the_caches_ar
 
 async def test_a_hold_outlives_a_restart_and_its_requests_time_out_by_its_name(enter, renderer, tmp_path):
     engine = await enter(Engine())
-    settings = {"state_dir": tmp_path, "queue_timeout_s": 0.2}
+    settings = {"state_dir": tmp_path, "queue": QueueLimits(wait_s=0.2)}
     async with live_router([engine], renderer, **settings) as router:
         assert (await call(router, "/weights/hold"))[0] == 200
     async with live_router([engine], renderer, **settings) as router:
@@ -117,7 +119,7 @@ async def test_a_hold_that_aborts_ends_requests_and_blames_no_worker(engines):
 
     async def endless(request):
         if b"stream" in await request.read():
-            await (await open_stream(request)).write(sse({"choices": [{"index": 0, "text": " a"}]}))
+            await (await open_stream(request)).write(sse(CHUNK))
         await asyncio.Future()
 
     for engine in both:
@@ -134,13 +136,13 @@ async def test_a_hold_that_aborts_ends_requests_and_blames_no_worker(engines):
 
 async def test_a_broken_stream_is_not_continued_with_other_weights(enter, renderer):
     both = [await enter(FedStandIn()) for _ in range(2)]
-    router = await enter(live_router(both, renderer))
+    router = await enter(live_router(both, renderer, resume_streams=True))
     await until(lambda: len(router.app.fleet.ready()) == 2)
     may_break = asyncio.Event()
 
     async def breaking(request):
         reply = await open_stream(request)
-        await reply.write(sse({"choices": [{"index": 0, "text": " a"}]}))
+        await reply.write(sse(CHUNK))
         await may_break.wait()
         request.transport.abort()
         return reply
