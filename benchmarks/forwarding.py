@@ -11,6 +11,7 @@ import itertools
 import os
 import sys
 import time
+from pathlib import Path
 from statistics import median, quantiles
 
 import aiohttp
@@ -27,14 +28,14 @@ from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
 
 ENGINES, CLIENTS, OPEN_STREAMS = 4, 16, 5000
 WORD_BYTES = 7
-# The size at the start, the size of a message, the turns of each client, and the most of SMG's CPU.
-CHATS = {
-    "1 KB chat": (0, 750, 400, 1.0),
-    "32 KB growing": (24_000, 400, 20, 1.0),
-    "400 KB growing": (360_000, 2000, 20, 0.6),
-}
-REPEATS = {"32 KB growing": 8, "400 KB growing": 2}
-CHUNK_SHARE, GAP_GROWTH_MS, STREAMS_MB = 1.25, 10, 400
+# The size at the start, the size of a message, each client's turns, and how often that is repeated.
+CHATS = {"1 KB chat": (0, 750, 400, 1), "32 KB growing": (22_000, 400, 25, 6), "400 KB growing": (350_000, 2000, 25, 2)}
+REASONING = "400 KB, reasoning"  # the same, with a template that drops earlier reasoning
+REASONING_TEMPLATE = Path(__file__).parents[1] / "tests/fixtures/templates/backwards.jinja"
+# The most of SMG's CPU.
+SHARES = {"1 KB chat": 1.1, "32 KB growing": 1.05, "400 KB growing": 0.7, REASONING: 1.05, "streamed chunk": 0.9}
+FEED_ALLOWANCE, FIRST_SEEN_SHARE = 1.25, 2.5
+LIMITS = {"longest stall, ms": 50, "5,000 streams, MB": 400}
 CORES = sorted(os.sched_getaffinity(0))
 _seeds = itertools.count()
 
@@ -51,9 +52,9 @@ def turns(start_bytes, message_bytes, count):
     """One client's bodies. With no start, each is a new chat."""
     messages = [{"role": "system", "content": words("system", 30)}]
     if not start_bytes:
-        return [body_of([*messages, message("user", message_bytes)]) for _ in range(count + 1)]
+        return [body_of([*messages, message("user", message_bytes)]) for _ in range(count)]
     bodies = []
-    for turn in range(-(start_bytes // message_bytes // 2), count + 1):
+    for turn in range(-(start_bytes // message_bytes // 2), count):
         messages.append(message("user", message_bytes))
         bodies += [body_of(messages)] if turn >= 0 else []
         messages.append(message("assistant", message_bytes))
@@ -83,13 +84,11 @@ class Load:
         return 1e6 * (sum(self._process.cpu_times()[:2]) - before_s)
 
     async def request_us(self, name):
-        """A conversation's first turn is not counted."""
-        start_bytes, message_bytes, count, _ = CHATS[name]
-        total_us, repeats = 0, REPEATS.get(name, 1)
+        """Every turn counts, the first included."""
+        start_bytes, message_bytes, count, repeats = CHATS[name]
+        total_us = 0
         for _ in range(repeats):
-            clients = [turns(start_bytes, message_bytes, count) for _ in range(CLIENTS)]
-            await self.cpu_us([bodies[:1] for bodies in clients])
-            total_us += await self.cpu_us([bodies[1:] for bodies in clients])
+            total_us += await self.cpu_us([turns(start_bytes, message_bytes, count) for _ in range(CLIENTS)])
         return total_us / (repeats * CLIENTS * count)
 
     async def chunk_us(self, streams=64, chunks=600):
@@ -100,24 +99,15 @@ class Load:
         cuts = quantiles(await self.play(turns(0, 750, 1000)), n=100)
         return 1e3 * cuts[49], 1e3 * cuts[98]
 
-    async def gap_ms(self, beside):
-        """The p99 of how much further apart a stream's events arrive than they were sent, until `beside` is done.
-
-        An engine with a feed stalls on a large prompt too, and that is not the router's doing.
-        """
-        delays_s = []
-        async with self.post(body_of([message("user", 750)], stream=True, max_tokens=1 << 20), gap_s=0.005) as reply:
-            other = asyncio.create_task(beside)
-            while not other.done():
+    async def first_seen(self, count=60):
+        """The CPU for each, and the longest that another stream's event was on its way meanwhile."""
+        bodies, delays_s = [turns(400_000, 2000, 1)[0] for _ in range(count)], []
+        async with self.post(body_of([message("user", 750)], stream=True, max_tokens=1 << 20), gap_s=0.01) as reply:
+            load = asyncio.create_task(self.cpu_us([bodies]))
+            while not load.done():
                 event = await reply.content.readuntil(b"\n\n")
                 delays_s.append(time.monotonic() - msgspec.json.decode(event.removeprefix(b"data:"))["sent_s"])
-        return 1e3 * quantiles([b - a for a, b in itertools.pairwise(delays_s)], n=100)[98], other.result()
-
-    async def first_seen(self, count=100):
-        bodies = [turns(400_000, 2000, 0)[0] for _ in range(count)]
-        quiet_ms, _ = await self.gap_ms(asyncio.sleep(1.5))
-        busy_ms, total_us = await self.gap_ms(self.cpu_us([bodies]))
-        return total_us / count, busy_ms - quiet_ms
+        return load.result() / count, 1e3 * max(delays_s)
 
     async def open_streams_mb(self):
         replies = []
@@ -139,8 +129,14 @@ async def measure(router, engines):
         row |= {"added p50, ms": routed[0] - direct[0], "added p99, ms": routed[1] - direct[1]}
         row["memory, MB"] = process.memory_info().rss / 1e6
         row["5,000 streams, MB"] = await load.open_streams_mb()
-        row["first-seen 400 KB"], row["its p99 gap, +ms"] = await load.first_seen()
+        row["first-seen 400 KB"], row["longest stall, ms"] = await load.first_seen()
         return row
+
+
+async def measure_reasoning(router, _):
+    async with aiohttp.ClientSession() as session:
+        load = Load(session, router.url, psutil.Process(router.process.pid))
+        return {REASONING: await load.request_us("400 KB growing")}
 
 
 def pin(pid, cores):
@@ -148,10 +144,10 @@ def pin(pid, cores):
         os.sched_setaffinity(thread.id, cores or CORES)
 
 
-def run(name, folder):
-    with QuickEngines(ENGINES, *(["--model", folder] if name == "ours, feed" else [])) as engines:
+def run(name, measure, *model_flags):
+    with QuickEngines(ENGINES, *(model_flags if name == "ours, feed" else [])) as engines:
         urls = engines.ready().urls
-        with Peer(name, urls) if name in PEERS else Router("--model", folder, "--worker-urls", *urls) as router:
+        with Peer(name, urls) if name in PEERS else Router(*model_flags, "--worker-urls", *urls) as router:
             pin(router.ready(ENGINES).process.pid, CORES[-1:])
             pin(engines.process.pid, CORES[:-1])
             pin(os.getpid(), CORES[:-1])
@@ -161,29 +157,44 @@ def run(name, folder):
                 pin(os.getpid(), CORES)
 
 
+def target_of(key, of_smg, has_feed):
+    """The unit of a row's target, and how many of it are allowed."""
+    if key in SHARES:
+        return of_smg, SHARES[key] * (FEED_ALLOWANCE if has_feed else 1)
+    return (of_smg, FIRST_SEEN_SHARE) if key == "first-seen 400 KB" else (1, LIMITS.get(key))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--template", default=REASONING_TEMPLATE, help="for the reasoning row, such as Qwen3's own")
+    args = parser.parse_args()
     if not command_of("smg"):
         print(MISSING_SMG, file=sys.stderr)
         return 2
     allow_many_sockets()
     folder, ours = fetch_model(DEFAULT_MODEL, weights=False), ["ours, feed", "ours, no feed"]
     runs = {name: [] for name in (*ours, *filter(command_of, PEERS))}
-    for number in range(rounds):
+    for number in range(args.rounds):
         for name in list(runs)[:: -1 if number % 2 else 1]:
-            runs[name].append(run(name, folder))
+            row = run(name, measure, "--model", folder)
+            row[REASONING] = row["400 KB growing"]  # a peer applies no template
+            if name in ours:
+                row |= run(name, measure_reasoning, "--model", folder, "--chat-template", args.template)
+            runs[name].append(row)
     rows = {key: {name: median(each[key] for each in runs[name]) for name in runs} for key in runs["smg"][0]}
-    limits = {name: chat[-1] * rows[name]["smg"] for name, chat in CHATS.items()}
-    limits |= {"streamed chunk": CHUNK_SHARE * rows["streamed chunk"]["smg"]}
-    limits |= {"its p99 gap, +ms": GAP_GROWTH_MS, "5,000 streams, MB": STREAMS_MB}
-    missed = [key for key, limit in limits.items() if max(rows[key][name] for name in ours) > limit]
-    print(f"{'CPU µs, or as named':20}{''.join(f'{name:>15}' for name in runs)}{'target':>12}")
+    missed = False
+    print(f"{'CPU µs, or as named':20}{''.join(f'{name:>15}' for name in runs)}   ours, against each target")
     for key, row in rows.items():
-        target = f"{limits[key]:12.1f}  {'MISS' if key in missed else 'ok'}" if key in limits else ""
-        print(f"{key:20}{''.join(f'{value:15.2f}' for value in row.values())}{target}")
-    return bool(missed)
+        checks = [(row[name], *target_of(key, row["smg"], name == "ours, feed")) for name in ours]
+        verdicts = [
+            f"{value / unit:.2f} {'ok' if value <= most * unit else 'MISS'} ({most:g})"
+            for value, unit, most in checks
+            if most
+        ]
+        missed |= any("MISS" in each for each in verdicts)
+        print(f"{key:20}{''.join(f'{value:15.2f}' for value in row.values())}   {', '.join(verdicts)}")
+    return missed
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from preshed.maps import PreshMap
 from worker.protocol.feed import Change, FeedError
 from worker.protocol.hashing import unpack_hashes
 
+from .directory import Listing
+
 HASH_BYTES = 8
 MAX_EVICTED_HASHES = 1 << 20
 PART_HASHES = 60_000  # a larger map would take too long to grow
@@ -43,6 +45,15 @@ class BlockIndex:
         self.tiers = PreshMap()
         self.blocks = 0
         self.host_blocks = 0
+        self._listing: Listing | None = None
+
+    def list_in(self, listing: Listing | None) -> None:
+        """Keeps this listing up to date from now on, and empties any earlier one."""
+        if self._listing:
+            self._listing.remove(self.tiers.keys())
+        if listing:
+            listing.add(self.tiers.keys())
+        self._listing = listing
 
     def place(self, device: bytes, host: bytes) -> None:
         """Notes packed hashes as reachable on the device, or only through the host."""
@@ -54,6 +65,8 @@ class BlockIndex:
                 for block_hash in hashes:
                     came_from[tiers[block_hash] or 0] += 1
                     tiers[block_hash] = tier
+                if self._listing:
+                    self._listing.add(hashes)
                 self.blocks += came_from[0]
                 self.host_blocks -= came_from[ON_HOST]
                 if tier == ON_HOST:
@@ -68,7 +81,10 @@ class BlockIndex:
         self.seq = change.seq
         self.place(change.device, change.host)
         if change.gone:
-            old_tiers = list(map(self.tiers.pop, unpack_hashes(change.gone)))
+            gone = unpack_hashes(change.gone)
+            old_tiers = list(map(self.tiers.pop, gone))
+            if self._listing:
+                self._listing.remove(gone)
             self.blocks -= len(old_tiers) - old_tiers.count(None)
             self.host_blocks -= old_tiers.count(ON_HOST)
         return True

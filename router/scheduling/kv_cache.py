@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from worker.protocol.feed import Announcement, Change, Coverage, HitLimits, Status, checkpoint_hash
 
+from .directory import Listing
 from .drift import Drift, PredictedHit
 from .fading_sum import FadingSum
 from .index import HASH_BYTES, BlockIndex, leading
@@ -66,6 +67,13 @@ class KvCacheState:
         self.checkpoints = 0  # how many of the index's hashes are not blocks
         # Tokens stored lately. The more there are for its size, the younger the blocks that a cache evicts.
         self.inflow = FadingSum(INFLOW_HALF_LIFE_S)
+        self._listing: Listing | None = None  # for whichever index it has
+
+    def list_in(self, indexed: Listing | None, pending: Listing | None, presumed: Listing | None) -> None:
+        """From now on, these hold every block that `match` could count."""
+        self._listing = indexed
+        self._replace_index(self.index)
+        self.speculative.list_in(pending, presumed)
 
     @property
     def quality(self) -> Quality:
@@ -112,6 +120,12 @@ class KvCacheState:
             work += prefill_work(held * size, chain.tokens) + HOST_TOKEN_WORK * on_host * size
         return Match(request, tokens, confirmed_tokens, host_tokens, work, unusable_tokens)
 
+    def may_hold(self, block_hash: int) -> bool:
+        """Whether `match` could count the block."""
+        if self.index and self.index.tiers[block_hash]:
+            return True
+        return block_hash in self.speculative.presumed or block_hash in self.speculative.pending
+
     def advance(self, now_s: float) -> None:
         """Does what has fallen due: pending blocks expire, and misses that the feed has not explained are drift."""
         if now_s >= self.speculative.next_expiry_s:
@@ -142,7 +156,7 @@ class KvCacheState:
             self.forget()
         if self.index is None:
             self._note_inflow(index.blocks, now_s)
-        self.index = index
+        self._replace_index(index)
         self.resume()
 
     def apply(self, change: Change, now_s: float) -> bool:
@@ -174,7 +188,7 @@ class KvCacheState:
 
     def invalidate(self) -> None:
         """The index has missed changes, so it is dropped."""
-        self.index = None
+        self._replace_index(None)
         self.current = False
         self.drift.note_removal(None)
 
@@ -254,6 +268,13 @@ class KvCacheState:
         if not self.drift.check(hit, prompt_tokens, cached_tokens, self.block_size, now_s):
             self._presume(request)  # so that it still matches if the index loses its trust
 
+    def _replace_index(self, index: BlockIndex | None) -> None:
+        if self.index:
+            self.index.list_in(None)
+        if index:
+            index.list_in(self._listing)
+        self.index = index
+
     def _presume(self, request: TokenizedRequest) -> None:
         capacity_tokens = (self.capacity_tokens + self.host_capacity_tokens) or APPROXIMATE_CAPACITY_TOKENS
         for chain in request.chains(self.block_size):
@@ -286,16 +307,3 @@ class KvCacheState:
 
     def _note_inflow(self, blocks: int, now_s: float) -> None:
         self.inflow.add(blocks * self.block_size, now_s)
-
-
-def holders(caches: Sequence[KvCacheState], block_hash: int | None) -> list[int]:
-    """The positions in `caches` of those whose `match` could count the block, and perhaps of a few more."""
-    if block_hash is None:
-        return []
-    return [
-        position
-        for position, cache in enumerate(caches)
-        if (cache.index and cache.index.tiers[block_hash])
-        or block_hash in cache.speculative.presumed
-        or block_hash in cache.speculative.pending
-    ]

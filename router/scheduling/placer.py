@@ -23,7 +23,7 @@ from .replicas import Replicas
 from .request import TokenizedRequest
 from .sessions import Sessions
 from .shared_prefixes import SharedPrefixes, last_matched
-from .shortlist import SMALL_FLEET, shortlist
+from .shortlist import SMALL_FLEET, Shortlister
 from .traffic_split import TrafficSplit
 from .worker_view import InFlightRequest, WorkerView
 
@@ -80,6 +80,7 @@ class Placer:
         self.prefill_weight = PrefillWeight()
         self.capacity_tokens = 0
         self._shared_prefixes = SharedPrefixes()
+        self._shortlister = Shortlister()
         self._evicted = EvictedHashes()
         self._fit = PrefillFit()
         self._mean_output_tokens = 0.0
@@ -95,6 +96,7 @@ class Placer:
         self.capacity_tokens = sum(tokens for tokens, _ in sizes)
         self._fleet_blocks = sum(tokens // block_size for tokens, block_size in sizes)
         self.replicas.set_workers(workers)
+        self._shortlister.set_workers(workers)
         self.breakers.keep(workers)
         self._update_rates()
 
@@ -131,6 +133,7 @@ class Placer:
         held_s = held_s or {}
         weight = self.prefill_weight.value
         if len(workers) > SMALL_FLEET and policy == DEFAULT_POLICY and request.prompts and not score_all:
+            shortlist = self._shortlister.shortlist
             workers = [worker for pool in pools for worker in shortlist(request, pool, home_id, held_s, weight, now_s)]
         matches = [worker.match(request, now_s) for worker in workers]
         matched_tokens = [match.tokens for match in matches]

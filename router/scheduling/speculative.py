@@ -3,11 +3,13 @@
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Container, Iterable, Sequence
+from itertools import filterfalse
 
 from msgspec import Struct
 
 from worker.protocol.hashing import pack_hashes, unpack_hashes
 
+from .directory import Listing
 from .index import HASH_BYTES, leading
 
 
@@ -50,11 +52,27 @@ class SpeculativeIndex:
         self._entries: dict[SpeculativeEntry, None] = {}
         self._lru: OrderedDict[int, _Run] = OrderedDict()
         self._last_lru_key = 0
+        self._pending_listing: Listing | None = None
+        self._presumed_listing: Listing | None = None
+
+    def list_in(self, pending: Listing | None, presumed: Listing | None) -> None:
+        """Keeps these listings up to date from now on, and empties any earlier ones."""
+        for old, new, held in (
+            (self._pending_listing, pending, self.pending),
+            (self._presumed_listing, presumed, self.presumed),
+        ):
+            if old:
+                old.remove(held)
+            if new:
+                new.add(held)
+        self._pending_listing, self._presumed_listing = pending, presumed
 
     def add_pending(self, hashes: Sequence[int]) -> SpeculativeEntry:
         entry = SpeculativeEntry(hashes)
         self._entries[entry] = None
         self.pending.update(hashes)
+        if self._pending_listing:
+            self._pending_listing.add(hashes)
         return entry
 
     def drop_pending(self, entries: Iterable[SpeculativeEntry]) -> None:
@@ -64,10 +82,10 @@ class SpeculativeIndex:
             if entry in self._entries:
                 del self._entries[entry]
                 for block_hash in entry.hashes:
-                    if pending[block_hash] == 1:
-                        pending.pop(block_hash)
-                    else:
-                        pending[block_hash] -= 1
+                    if (count := pending.pop(block_hash)) > 1:
+                        pending[block_hash] = count - 1
+                if self._pending_listing:
+                    self._pending_listing.remove(filterfalse(pending.__contains__, entry.hashes))
 
     def expire_at(self, entries: Iterable[SpeculativeEntry], expires_s: float) -> None:
         for entry in entries:
@@ -98,19 +116,22 @@ class SpeculativeIndex:
                 self._append_to_lru(run)
             run.packed += pack_hashes(new_hashes)
             self.presumed.update(dict.fromkeys(new_hashes, run))
+            if self._presumed_listing:
+                self._presumed_listing.add(new_hashes)
         while run:
             self._lru.move_to_end(run.lru_key)
             run = self._split_run_at(run.start, hashes)
         self._evict(capacity_blocks)
 
     def clear_presumed(self) -> None:
+        if self._presumed_listing:
+            self._presumed_listing.remove(self.presumed)
         self.presumed = {}
         self._lru = OrderedDict()
 
     def clear(self) -> None:
         self.clear_presumed()
-        self.pending.clear()
-        self._entries.clear()
+        self.drop_pending(list(self._entries))
 
     def _append_to_lru(self, run: _Run) -> None:
         self._last_lru_key += 1
@@ -136,8 +157,11 @@ class SpeculativeIndex:
         while len(self.presumed) > capacity_blocks:
             excess_bytes = HASH_BYTES * (len(self.presumed) - capacity_blocks)
             oldest = next(iter(self._lru.values()))
-            for block_hash in unpack_hashes(oldest.packed[-excess_bytes:]):
+            evicted = unpack_hashes(oldest.packed[-excess_bytes:])
+            for block_hash in evicted:
                 del self.presumed[block_hash]
+            if self._presumed_listing:
+                self._presumed_listing.remove(evicted)
             oldest.packed = oldest.packed[:-excess_bytes]
             if not oldest.packed:
                 del self._lru[oldest.lru_key]

@@ -159,12 +159,13 @@ async def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("ports", nargs="+", type=int)
     parser.add_argument("--model", type=Path)
+    parser.add_argument("--chat-template")
     parser.add_argument("--redis-url")
     parser.add_argument("--cache-tokens", type=int, default=1 << 22)
     parser.add_argument("--blocks", type=int, default=0, help="random ones that each feed starts with")
     args = parser.parse_args()
     sys.setswitchinterval(0.0005)  # a large prompt must not stall the streams, or the router would get the blame
-    renderer = args.model and Renderer.load(args.model)
+    renderer = args.model and Renderer.load(args.model, args.chat_template)
     async with asyncio.TaskGroup() as tasks:
         for port in args.ports:
             engine = Engine(port, renderer, args.cache_tokens)

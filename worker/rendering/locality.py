@@ -1,29 +1,32 @@
 """Decides from a template's source whether the middle of a conversation can affect how its end is rendered.
 
 A local template has one loop over the messages. What it writes for each depends only on that message, its two
-neighbours, whether its position is even, the first `HEAD_MESSAGES` messages, and the other variables. Anything that
-is not recognised counts against the template, so one that rewrites earlier turns is never taken for local.
+neighbours, whether its position is even, the first `HEAD_MESSAGES` messages, the other variables, and on which side of
+the last question it is. Anything that is not recognised counts against the template.
 """
 
 from jinja2 import nodes
+
+from .last_question import POSITION, Search
 
 HEAD_MESSAGES = 4
 
 _STATEFUL_NAMES = ("strftime_now", "lipsum", "cycler", "joiner", "namespace", "self")
 _LAZY_FILTERS = "batch items map reject rejectattr reverse select selectattr slice unique".split()
 _NEAR = ("first", "last", "previtem", "nextitem")
-_POSITION = nodes.Getattr(nodes.Name("loop", "load"), "index0", "load")
-_NEIGHBOURS = (_POSITION, nodes.Add(_POSITION, nodes.Const(1)), nodes.Sub(_POSITION, nodes.Const(1)))
+_NEIGHBOURS = (POSITION, nodes.Add(POSITION, nodes.Const(1)), nodes.Sub(POSITION, nodes.Const(1)))
 
 
-def is_local(tree: nodes.Template) -> bool:
-    return _Survey(tree).is_local
+def is_local(tree: nodes.Template, search: Search | None) -> bool:
+    return _Survey(tree, search).is_local
 
 
 class _Survey:
     """Walks a template's syntax tree, and accepts only the constructs that are known to keep it local."""
 
-    def __init__(self, tree: nodes.Template) -> None:
+    def __init__(self, tree: nodes.Template, search: Search | None) -> None:
+        self._search = search
+        self._stateful_names = (*_STATEFUL_NAMES, search.namespace) if search else _STATEFUL_NAMES
         self._lists = {"messages"}  # and its other names
         for _ in range(2):  # a macro may read a name that only later comes to stand for the messages
             self._loops = 0  # over the messages
@@ -31,9 +34,13 @@ class _Survey:
             self._farthest = 0  # the highest constant index, as in `messages[0]`
             allowed = all(map(self._statement, tree.body))
         self.is_local = allowed and self._loops == 1 and self._dropped + self._farthest < HEAD_MESSAGES - 1
+        if search and self._dropped:  # its positions would not be those of the messages
+            self.is_local = False
 
     def _statement(self, node: nodes.Node) -> bool:
         """One that writes straight to the prompt, at most once."""
+        if self._search and (node is self._search.declaration or node is self._search.loop):
+            return not self._loops
         match node:
             case nodes.If():
                 return self._test(node.test, None) and all(map(self._statement, (*node.body, *node.elif_, *node.else_)))
@@ -66,7 +73,7 @@ class _Survey:
         """`looped` names the list, wherever `loop` is the loop over the messages."""
         match node:
             case nodes.Name(name=name):
-                return not (name in self._lists or name in _STATEFUL_NAMES or (looped and name == "loop"))
+                return not (name in self._lists or name in self._stateful_names or (looped and name == "loop"))
             case nodes.NSRef() | nodes.Filter(name="random"):
                 return False
             case nodes.Break():
@@ -80,16 +87,23 @@ class _Survey:
                 return node.arg in _NEIGHBOURS
             case nodes.Getattr(node=nodes.Name(name="loop")) if node.attr in _NEAR:
                 return True
-            case nodes.Mod(right=nodes.Const(value=2)) if node.left == _POSITION:
+            case nodes.Mod(right=nodes.Const(value=2)) if node.left == POSITION:
                 return True
             case nodes.Compare(expr=value, ops=[nodes.Operand(expr=nodes.Const(value=0))]) if self._is_count(value):
+                return True
+            case nodes.Compare(expr=one, ops=[nodes.Operand(expr=other)]) if looped and self._is_side(one, other):
                 return True
             case nodes.For():
                 outside = all(self._part(child, looped) for child in (node.iter, node.test, *node.else_) if child)
                 return outside and all(self._part(child, None) for child in (node.target, *node.body))
         return all(self._part(child, looped) for child in node.iter_child_nodes())
 
+    def _is_side(self, one: nodes.Node, other: nodes.Node) -> bool:
+        """Whether these are a message's position and the last question's."""
+        result = self._search.result if self._search else None
+        return (one, other) in ((POSITION, result), (result, POSITION))
+
     def _is_count(self, node: nodes.Node) -> bool:
         if isinstance(node, nodes.Filter) and node.name == "length" and node.node:
             return self._dropped_by(node.node) == 0
-        return node == _POSITION
+        return node == POSITION

@@ -17,6 +17,7 @@ from ..protocol.hashing import TOKEN_BYTES, pack_tokens, unpack_tokens
 from .chat import CHAT, COMPLETIONS, ChatModel
 from .chunk_cache import ChunkCache, Salt
 from .fingerprint import fingerprint_of
+from .locality import HEAD_MESSAGES
 from .media import mark_media, split_at_media, without_marks
 from .model_files import fetch_model, read_config, require_tokenizer
 from .model_folder import ModelFolder
@@ -51,10 +52,11 @@ class LocalChat(msgspec.Struct, frozen=True):
     text: str
     salt: Salt
     variables: Mapping[str, Any]
+    asks_late: bool  # its last question is beyond its head, which changes how the messages between are rendered
 
     def digest(self, chars: int) -> int:
         """Of the text's start, and of all beside the messages that can affect the text."""
-        seed = xxh3_64_intdigest(msgspec.json.encode([self.salt.client, self.variables]))
+        seed = xxh3_64_intdigest(msgspec.json.encode([self.salt.client, self.variables, self.asks_late]))
         return xxh3_128_intdigest(self.text[:chars].encode(), seed)
 
 
@@ -168,7 +170,8 @@ class Renderer:
             return None
         text = chat.text()
         self._check_text(text, "messages")
-        return LocalChat(text, salt, chat.variables)
+        question = chat.template.last_question(chat.messages)
+        return None if question is None else LocalChat(text, salt, chat.variables, question >= HEAD_MESSAGES)
 
     def completion(self, body: dict[str, Any], rules: ChatRules = OWN_RULES) -> list[Prompt]:
         """One prompt for text or token ids, and one for each member of a batch of either."""

@@ -6,18 +6,20 @@ import os
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..files.text_files import load_text
 from ..protocol.errors import RequestError, SetupError
 from .content_loops import content_owners, loops_over_content, members_read
+from .last_question import Search, find_search
 from .locality import is_local
 from .model_files import read_config
 from .unrenderable import OwnLimitError
@@ -25,7 +27,11 @@ from .unrenderable import OwnLimitError
 _END_MARK = "WARMROUTE_END_OF_FINAL_MESSAGE"
 _LATE_RULE = "WARMROUTE_LATE_SYSTEM_MESSAGE"
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_POSITIONS = frozenset(("first", "last", "index", "index0"))
+_TEXT_METHODS = frozenset(("startswith", "endswith", "strip", "lstrip", "rstrip", "split"))
+_SAFE_ATTRIBUTES: dict[type, frozenset[str]] = {
+    LoopContext: frozenset(("first", "last", "index", "index0")),
+    str: _TEXT_METHODS,
+}
 
 
 class ChatTemplate:
@@ -36,17 +42,22 @@ class ChatTemplate:
         self.takes_parts = loops_over_content(tree)
         self.knows_developer = "'developer'" in source or '"developer"' in source
         self.content_owners = content_owners(tree)
-        self.is_local = is_local(tree)
+        search = find_search(tree)
+        self.is_local = is_local(tree, search)
+        self._question_finder = _question_finder(search) if search and self.is_local else None
         self.source = source
         self._members = members_read(tree)
         self._mentions: dict[str, bool] = {}
         self._variables = meta.find_undeclared_variables(tree)
-        self._compiled = _ENVIRONMENT.from_string(source)
-        # Each rendering copies it, and a ChainMap is slow at that.
-        self._compiled.globals = dict(self._compiled.globals)
+        self._compiled = _compiled(source)
 
     def reads_member(self, name: str) -> bool:
         return name in self._members
+
+    def last_question(self, messages: list[dict[str, Any]]) -> int | None:
+        """Its position, by a local template's own search. None if that finds none, and 0 if there is no search."""
+        found = self._question_finder.render(messages=messages) if self._question_finder else "0"
+        return int(found) if found else None
 
     def mentions(self, word: str) -> bool:
         if word not in self._mentions:
@@ -98,6 +109,21 @@ class ChatTemplate:
                 param="continue_final_message",
             )
         return before if after.startswith(" ") else before.rstrip()
+
+
+def _question_finder(search: Search) -> jinja2.Template:
+    tree = _ENVIRONMENT.parse(
+        "{% for m in messages[::-1] %}{% if m %}{{ loop.revindex0 }}{% break %}{% endif %}{% endfor %}"
+    )
+    [loop], [branch] = tree.find_all(nodes.For), tree.find_all(nodes.If)
+    loop.target, branch.test = search.loop.target, search.test
+    return _compiled(tree)
+
+
+def _compiled(source: str | nodes.Template) -> jinja2.Template:
+    template = _ENVIRONMENT.from_string(source)
+    template.globals = dict(template.globals)  # each rendering copies it, and a ChainMap is slow at that
+    return template
 
 
 def read_template_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
@@ -167,11 +193,22 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict:
-            if attribute in obj and attribute not in _DICT_ATTRIBUTES:
-                return obj[attribute]
-        elif type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
+            if attribute not in _DICT_ATTRIBUTES:
+                return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        elif attribute in _SAFE_ATTRIBUTES.get(type(obj), ()):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+        if (
+            type(function) is BuiltinMethodType
+            and type(function.__self__) is str
+            and function.__name__ in _TEXT_METHODS
+        ):
+            keywords.pop("_loop_vars", None)
+            keywords.pop("_block_vars", None)
+            return function(*arguments, **keywords)
+        return super().call(context, function, *arguments, **keywords)
 
 
 _ENVIRONMENT = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])

@@ -89,10 +89,8 @@ def bodies(rng):
         yield json.dumps(options | sent if first else sent | options, **style).encode()
 
 
-@pytest.mark.parametrize(
-    ("template", "local"), [(None, True), ("neighbours", True), ("parts", True), ("bos", True), ("tools", False)]
-)
-def test_the_shortcut_gives_the_tokens_of_the_whole_body(smollm2, template, local):
+@pytest.mark.parametrize("template", [None, "neighbours", "parts", "bos", "tools", "backwards"])
+def test_the_shortcut_gives_the_tokens_of_the_whole_body(smollm2, template):
     renderer = Renderer.load(smollm2, template and str(TEMPLATES / f"{template}.jinja"), routing=True)
     reader, rng, shortcuts = Reader(renderer), random.Random(template or ""), 0
     for body in (body for _ in range(12) for body in bodies(rng)):
@@ -106,7 +104,26 @@ def test_the_shortcut_gives_the_tokens_of_the_whole_body(smollm2, template, loca
                 assert not request.exact
             else:
                 assert request.prompts == [prompt.tokens], (tokenization.engine, body)
-    assert shortcuts > 100 if local else shortcuts == 0
+    assert shortcuts > (50 if template in ("tools", "backwards") else 100)
+
+
+def test_a_long_loop_of_calls_is_read_whole_only_when_a_question_drops_its_reasoning(smollm2):
+    renderer = Renderer.load(smollm2, str(TEMPLATES / "backwards.jinja"), routing=True)
+    reader, messages, shortened = Reader(renderer), [], []
+    for step in range(60):
+        if step % 20 == 0:
+            messages.append({"role": "user", "content": f"Task {step}"})
+        else:
+            reasoning = {"reasoning_content": "hm"} if step % 20 in (5, 6) else {}  # in the middle alone
+            messages.append({"role": "assistant", "content": words(step, 40), "tool_calls": [CALL]} | reasoning)
+            messages.append({"role": "tool", "content": words(-step, 40), "tool_call_id": "c"})
+        body = {"model": "m", "messages": messages}
+        prepared, was_short = reader.read(json.dumps(body).encode())
+        shortened.append(was_short)
+        for tokenization in reader.tokenizations:
+            request = prepared.request.variants.get(tokenization, prepared.request)
+            assert request.prompts == [renderer.prompts(CHAT, body, tokenization.engine.chat)[0].tokens]
+    assert [step for step in range(10, 60) if not shortened[step]] == [20, 40]
 
 
 def chat(turns, **fields):

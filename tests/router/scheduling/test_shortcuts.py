@@ -8,6 +8,9 @@ import pytest
 from router.prompts import hash_memory
 from router.prompts.hash_memory import HashMemory
 from router.scheduling.cost import EVICTION_SHARE
+from router.scheduling.directory import UNSAMPLED
+from router.scheduling.index import BlockIndex
+from router.scheduling.shortlist import OVERLOOKED_SHARE
 from router.scheduling.speculative import SpeculativeIndex
 from tests.support.placing import Placing, tokenized
 from tests.support.traffic import tokens
@@ -47,7 +50,7 @@ def test_runs_age_as_single_blocks_would(capacity_blocks):
         assert index.presumed.keys() == plain.keys()
 
 
-def test_a_shortlist_keeps_the_longest_match_the_session_and_nearly_the_lowest_cost():
+def test_a_shortlist_keeps_the_session_and_nearly_the_longest_match_and_the_lowest_cost():
     rng = random.Random(0)
     fleet = Placing([f"w{number}" for number in range(120)])
     fleet.add("other size", block_size=32)
@@ -66,10 +69,8 @@ def test_a_shortlist_keeps_the_longest_match_the_session_and_nearly_the_lowest_c
         )
         short = fleet.placer.decide(*arguments)
         full = fleet.placer.decide(*arguments, score_all=True)
-        assert (short.best.match.tokens, short.reason == "session") == (
-            full.best.match.tokens,
-            full.reason == "session",
-        )
+        assert (short.reason == "session") == (full.reason == "session")
+        assert 0 <= full.best.match.tokens - short.best.match.tokens <= OVERLOOKED_SHARE * len(prompt)
         [chosen] = (candidate for candidate in full.candidates if candidate.worker is short.chosen.worker)
         assert chosen.cost_s <= (1 + EVICTION_SHARE) * full.chosen.cost_s  # the term it cannot see
         if len(short.candidates) < 30:
@@ -81,3 +82,35 @@ def test_a_shortlist_keeps_the_longest_match_the_session_and_nearly_the_lowest_c
         if len(actives) > 200:
             fleet.finish(actives.pop(rng.randrange(200)))
     assert shortened > 550 and sum(worker.last_turn > 0 for worker in fleet.placer.workers) > 110
+
+
+def test_the_directory_lists_just_those_that_hold_a_block_whatever_befalls_them():
+    rng, fleet, actives, seen = random.Random(0), Placing([f"w{n}" for n in range(30)], capacity_tokens=4096), [], set()
+    prompts = [tokens(number % 4, 400) + tokens(-number, 600) for number in range(1, 24)]
+    sampled = {each for prompt in prompts for each in block_hashes(prompt) if not each & UNSAMPLED}
+    for step in range(1500):
+        name, prompt, chance = rng.choice(list(fleet.workers)[::4]), rng.choice(prompts), rng.random()
+        kv_cache = fleet.workers[name].kv_cache
+        if step % 100 == 99:
+            if step > 700:
+                del fleet.workers[name]
+            fleet.add(f"new{step}", 4096)
+        elif chance < 0.4 and kv_cache.index:
+            fleet.publish(name, prompt, rng.choice(["device", "host", "gone"]))
+        elif chance < 0.65:
+            actives.append(fleet.send(prompt, only=[name]))
+        elif chance < 0.9 and actives:
+            active = actives.pop(rng.randrange(len(actives)))
+            if rng.random() < 0.8:
+                fleet.answer(active, 1.0)
+            fleet.finish(active)
+        elif chance < 0.95:
+            rng.choice([kv_cache.forget, kv_cache.invalidate])()
+        else:
+            kv_cache.install(BlockIndex("epoch", 0), fleet.now_s)
+        if step > 300 and step % 20 == 0:
+            for block_hash in sampled:
+                holders = {worker for worker in fleet.placer.workers if worker.kv_cache.may_hold(block_hash)}
+                assert set(fleet.placer._shortlister._directory.holders(block_hash)) == holders
+                seen.add(len(holders))
+    assert {0, 1, 2, 3} <= seen

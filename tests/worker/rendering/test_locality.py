@@ -7,10 +7,17 @@ def looping(inside="", before="", after=""):
     return before + "{% for m in messages %}{{ m.content }}" + inside + "{% endfor %}" + after
 
 
+def searching(test="m.role == 'user'", step="{% set s.at = loop.index0 %}"):
+    return (
+        "{% set s = namespace(at=0) %}{% for m in messages %}{% if " + test + " %}" + step + "{% endif %}{% endfor %}"
+    )
+
+
 @pytest.mark.parametrize(
     "source",
     [
         looping(),
+        looping("{{ loop.index0 > s.at }}{{ s.at == loop.index0 }}", before=searching()),
         looping("{{ loop.first }}{{ loop.last }}{{ loop.previtem }}{{ loop.nextitem }}"),
         looping("{{ loop.index0 % 2 }}{{ loop.index0 == 0 }}{{ messages[loop.index0 + 1] }}"),
         looping("{% for part in m.content %}{{ loop.index }}{% break %}{% endfor %}"),
@@ -26,6 +33,13 @@ def test_a_template_that_looks_only_nearby_is_local(source):
     "source",
     [
         "no loop",
+        looping("{{ s.at }}", before=searching()),
+        looping("{{ loop.index0 > s.at - 9 }}", before=searching()),
+        looping("{{ loop.index0 > s.at }}", before=searching("m.role == 'user' and not s.at")),
+        looping("{{ loop.index0 > s.at }}", before=searching("loop.index0 == 9")),
+        looping("{{ loop.index0 > s.at }}", before=searching(step="{% set s.at = loop.revindex %}")),
+        looping("{{ loop.index0 > s.at }}", before=searching(step="{% set s.at = loop.index0 %}?")),
+        looping("{{ loop.index0 > s.at }}", before="{% set messages = messages[1:] %}" + searching()),
         looping() + looping(),
         looping("{{ loop.index }}"),
         looping("{{ loop.revindex }}"),
