@@ -63,6 +63,7 @@ class Relay:
         self._held = b""
         self._hold_timer: asyncio.TimerHandle | None = None
         self._awaits_prefill = self._awaits_output = self._awaits_ids = False
+        self._passes_plain = False  # nothing needs to see the events that are only more output
         self._last_written = b"\n\n"
 
     def expect(self, prepared: Prepared, transcript: Transcript | None) -> None:
@@ -88,6 +89,7 @@ class Relay:
         reply = delivery.reply
         self._delivery = delivery
         self._scanner = None
+        self._passes_plain = False
         self._held = b""
         self._awaits_prefill = self._awaits_output = delivery.attempt is not None
         self._awaits_ids = delivery.attempt is not None and bool(self._traits.stored.collection)
@@ -210,6 +212,10 @@ class Relay:
         scanner = self._scanner
         assert scanner is not None
         events = scanner.feed(chunk)
+        if scanner.was_plain and self._passes_plain:
+            self._last_written = events[-3:]
+            self._request.write(events)
+            return True
         if self._awaits_output and not scanner.failure:
             self._follow_opening(scanner)
         if self.begun:
@@ -218,6 +224,8 @@ class Relay:
             self._hold(events, scanner)
         if scanner.failure and not self._delivery.reply.ended:
             self._delivery.reply.close()
+        is_watched = self._awaits_output or self._awaits_ids or self.transcript or (self._hider and self._hider.holds)
+        self._passes_plain = self.begun and not is_watched
         return scanner.progressed
 
     def _follow_opening(self, scanner: StreamScanner) -> None:

@@ -21,6 +21,10 @@ class UsageHider:
     def __init__(self) -> None:
         self._finishing = b""
 
+    @property
+    def holds(self) -> bool:
+        return bool(self._finishing)
+
     def edit(self, events: bytes) -> bytes:
         """Takes whole events, and returns what the client may have now. Call `release` at the end of the stream."""
         if self._finishing or USAGE_MARK in events or _FINISHED.search(events):

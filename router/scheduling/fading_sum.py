@@ -2,6 +2,8 @@
 
 import math
 
+_LN_2 = math.log(2)
+
 
 class FadingSum:
     """A sum in which each amount counts half after `half_life_s`, a quarter after twice that, and so on."""
@@ -14,11 +16,11 @@ class FadingSum:
         self._at_s = 0.0
 
     def at(self, now_s: float) -> float:
-        return self._total * math.exp2(min(0.0, self._at_s - now_s) / self._half_life_s)
+        return self._total * math.exp2((self._at_s - now_s) / self._half_life_s) if now_s > self._at_s else self._total
 
     def per_s(self, now_s: float) -> float:
         """The steady rate that would give this sum."""
-        return self.at(now_s) * math.log(2) / self._half_life_s
+        return self.at(now_s) * _LN_2 / self._half_life_s
 
     def add(self, amount: float, now_s: float) -> None:
         self._total = self.at(now_s) + amount

@@ -135,6 +135,8 @@ class Residents:
     def find(self, request: TokenizedRequest, now_s: float) -> Resident | None:
         """The conversation that this request goes on with, if it has returned quickly."""
         self.expire(now_s)
+        if not self._by_key:
+            return None
         for variant in {request, *request.variants.values()} if request.variants else (request,):
             for chains in variant.hashed.values():
                 key = next(filter(self._by_key.__contains__, reversed(chains[0].hashes)), None)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Container, Iterable, Sequence
-from itertools import filterfalse
+from itertools import filterfalse, repeat
 
 from msgspec import Struct
 
@@ -81,9 +81,11 @@ class SpeculativeIndex:
         for entry in entries:
             if entry in self._entries:
                 del self._entries[entry]
-                for block_hash in entry.hashes:
-                    if (count := pending.pop(block_hash)) > 1:
-                        pending[block_hash] = count - 1
+                counts = list(map(pending.pop, entry.hashes))
+                if sum(counts) > len(counts):  # other entries have some of them
+                    pending.update(
+                        {each: count - 1 for each, count in zip(entry.hashes, counts, strict=True) if count > 1}
+                    )
                 if self._pending_listing:
                     self._pending_listing.remove(filterfalse(pending.__contains__, entry.hashes))
 
@@ -115,7 +117,7 @@ class SpeculativeIndex:
                 run = _Run(b"", 0)
                 self._append_to_lru(run)
             run.packed += pack_hashes(new_hashes)
-            self.presumed.update(dict.fromkeys(new_hashes, run))
+            self.presumed.update(zip(new_hashes, repeat(run)))
             if self._presumed_listing:
                 self._presumed_listing.add(new_hashes)
         while run:
@@ -143,15 +145,19 @@ class SpeculativeIndex:
         if not position:
             return None
         run = self.presumed[hashes[position - 1]]
-        if position < run.end:
-            cut = HASH_BYTES * (position - run.start)
-            rest = _Run(run.packed[cut:], position)
-            rest.lru_key = run.lru_key
-            run.packed = run.packed[:cut]
-            self._lru[rest.lru_key] = rest
-            self.presumed.update(dict.fromkeys(unpack_hashes(rest.packed), rest))
-            self._append_to_lru(run)
-        return run
+        if position == run.end:
+            return run
+        cut = HASH_BYTES * (position - run.start)
+        is_head_shorter = 2 * cut < len(run.packed)  # the shorter part becomes the new object, block by block
+        head, rest = (_Run(b"", run.start), run) if is_head_shorter else (run, _Run(b"", position))
+        head.packed, rest.packed = run.packed[:cut], run.packed[cut:]
+        rest.start = position
+        rest.lru_key = run.lru_key
+        self._lru[rest.lru_key] = rest
+        self._append_to_lru(head)
+        moved = head if is_head_shorter else rest
+        self.presumed.update(zip(unpack_hashes(moved.packed), repeat(moved)))
+        return head
 
     def _evict(self, capacity_blocks: int) -> None:
         while len(self.presumed) > capacity_blocks:

@@ -119,6 +119,8 @@ def _keys(tokenized: TokenizedRequest, block_size: int, matched_tokens: int) -> 
 
 def _common_bytes(left: bytes, right: bytes) -> int:
     """The length of the common start, in whole tokens."""
+    if left[:TOKEN_BYTES] != right[:TOKEN_BYTES]:
+        return 0
     length = min(len(left), len(right))
     difference = int.from_bytes(left[:length]) ^ int.from_bytes(right[:length])
     return (length - (difference.bit_length() + 7) // 8) // TOKEN_BYTES * TOKEN_BYTES

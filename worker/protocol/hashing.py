@@ -34,11 +34,8 @@ def hash_block(parent: int, packed_tokens: bytes) -> int:
 
 def hash_chain(parent: int, packed: bytes, block_bytes: int) -> list[int]:
     """One hash for each full block of `packed`, each seeded with the one before."""
-    hashes = []
-    for start in range(0, len(packed) - block_bytes + 1, block_bytes):
-        parent = xxh3_64_intdigest(packed[start : start + block_bytes], parent)
-        hashes.append(parent)
-    return hashes
+    blocks = struct.iter_unpack(f"{block_bytes}s", packed[: len(packed) - len(packed) % block_bytes])
+    return [parent := xxh3_64_intdigest(block, parent) for (block,) in blocks]
 
 
 def block_hashes(

@@ -56,6 +56,7 @@ class StreamScanner:
         self.done = False  # it has had its end marker
         self.failure: Failure | None = None
         self.progressed = False  # the last chunk was more than a preamble, a comment or a ping
+        self.was_plain = False  # it held only more output: no usage, no finish and no end
         self.events = 0  # about one for each token
         self.response: Document = {}  # as `response.created` gave it
         self._unfinished_choices = choices
@@ -89,11 +90,13 @@ class StreamScanner:
         events = self._cutter.feed(chunk)
         count = events.count(_DATA)
         if not count:
+            self.was_plain = False
             self.progressed = self.has_output and self._cutter.is_inside_data
             return b"" if self.failure else events
         self.events += count
         self.progressed = True
-        if not self.has_output or self.failure or self._is_marked(events):
+        self.was_plain = self.has_output and not (self.failure or self._is_marked(events))
+        if not self.was_plain:
             events = self._read(events)
         self._last_events = events or self._last_events
         return events

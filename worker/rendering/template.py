@@ -15,6 +15,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from ..files.text_files import load_text
 from ..protocol.errors import RequestError, SetupError
@@ -29,7 +30,7 @@ _LATE_RULE = "WARMROUTE_LATE_SYSTEM_MESSAGE"
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _TEXT_METHODS = frozenset(("startswith", "endswith", "strip", "lstrip", "rstrip", "split"))
 _SAFE_ATTRIBUTES: dict[type, frozenset[str]] = {
-    LoopContext: frozenset(("first", "last", "index", "index0")),
+    LoopContext: frozenset(("first", "last", "index", "index0", "revindex0")),
     str: _TEXT_METHODS,
 }
 
@@ -197,6 +198,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         elif attribute in _SAFE_ATTRIBUTES.get(type(obj), ()):
             return getattr(obj, attribute)
+        elif type(obj) is Namespace and not attribute.startswith("_"):
+            found = getattr(obj, attribute, None)
+            if type(found) in (bool, int, str):
+                return found
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
