@@ -74,8 +74,9 @@ class Flood:
     def _router(self, number, slots, has_peers, queue_size):
         worker, placer = WorkerView("A"), Placer("cache_aware", Replicas(str(number)))
         worker.kv_cache.capacity_tokens = slots * (TOKENS + 16)
-        placer.set_workers([worker])
         router = SimulatedRouter(self.clock, placer, self._share if has_peers else None)
+        router.views[worker.id] = worker
+        router.regroup(0, "auto")
         router.dispatcher.queue.configure(QueueLimits(size=queue_size))
         return router
 
