@@ -23,8 +23,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
+from unittest import mock
 
 from benchmarks.rivals import RIVALS, TIES
+from router.scheduling.shortlist import Shortlister
 from router.tools.simulator.engine import Timing
 from router.tools.simulator.results import COLUMNS, SESSION_COLUMNS, pooled_hit_rate
 from router.tools.simulator.simulation import Scenario, Simulation
@@ -33,6 +35,7 @@ from router.tools.simulator.workloads import generate
 from worker.protocol.errors import SetupError
 
 OURS = "cache_aware"
+SCORING_ALL = "scoring_all"  # the same, with no shortlist
 CACHE_TOKENS = Scenario().cache_tokens
 CHATS, AGENTS, SESSIONS = "conversation.jsonl.gz", "agents.jsonl.gz", "agent-sessions.jsonl.gz"
 NO_REUSE = "no_reuse"
@@ -71,6 +74,11 @@ RESHAPED = {
     "context x 4": (1, 4, 0.5),
 }
 RESHAPED_SHARE = 1.05
+LARGE_FLEETS = {
+    "chat, 64 workers": Regime(CHATS, {"workers": 64, "speed": 20}, ()),
+    "agents, 48 workers": Regime(AGENTS, {"workers": 48, "speed": 2}, ()),
+}
+SHORTLIST_SHARE = 1.02
 SESSION_TTFT_MAX_S = 330
 CHAT_HIT_RATE, CHAT_HOST_HIT_RATE, HOST_FACTOR = 0.18, 0.32, 4
 COPY_SHARES = {
@@ -90,6 +98,9 @@ def load(folder, name):
 
 def simulate(folder, trace, rule, settings):
     """One run, in a process of the pool."""
+    if rule == SCORING_ALL:
+        with mock.patch.object(Shortlister, "shortlist", lambda _, request, workers, *rest: workers):
+            return simulate(folder, trace, OURS, settings)
     policy = rule
     if rival := RIVALS.get(rule):
         policy = f"{rival.__module__}:{rival.__name__}"
@@ -229,6 +240,14 @@ def no_reuse(bench):
     bench.check_served(NO_REUSE, ours())
 
 
+def shortlist(bench):
+    """In large fleets, beside scoring every worker"""
+    started = {name: (bench.start(each), bench.start(each, SCORING_ALL)) for name, each in LARGE_FLEETS.items()}
+    for name, (ours, full) in started.items():
+        for key in ("ttft_mean_s", "latency_mean_s"):
+            bench.check(name, ours(), key, SHORTLIST_SHARE * full()[key], f"{SHORTLIST_SHARE} x {full()[key]:.3f}")
+
+
 def eviction(bench):
     """With our worker's scheduler and cache"""
     for name, regime in bench.main_regimes.items():
@@ -269,7 +288,7 @@ def splits(bench):
             show(name, mode, wait())
 
 
-PARTS = {part.__name__: part for part in (peers, stress, ratios, no_reuse, eviction, copies, splits, rivals)}
+PARTS = {part.__name__: part for part in (peers, stress, ratios, no_reuse, shortlist, eviction, copies, splits, rivals)}
 
 
 def main():

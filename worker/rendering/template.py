@@ -204,7 +204,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 return found
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if (
             type(function) is BuiltinMethodType
             and type(function.__self__) is str
