@@ -25,7 +25,7 @@ class HashMemory:
         return unpack_hashes(self._hashes(parent, memoryview(packed), block_bytes, STRETCH_BLOCKS * LONG_STRETCHES))
 
     def _hashes(self, parent: int, packed: memoryview, block_bytes: int, stretch_blocks: int) -> bytes:
-        """Stretches of this length are remembered whole, and a new one is made of shorter ones."""
+        """Stretches of this length are remembered whole, and one that is partly known is made of shorter ones."""
         if stretch_blocks < STRETCH_BLOCKS:
             return pack_hashes(hash_chain(parent, bytes(packed), block_bytes))
         step = stretch_blocks * block_bytes
@@ -34,10 +34,12 @@ class HashMemory:
         parts = []
         for start in range(0, end, step):
             stretch = packed[start : start + step]
-            key = xxh3_128_intdigest(stretch, parent) ^ block_bytes
+            key = _key(parent, stretch, block_bytes)
             hashes = self._newer.get(key)
             if hashes is None:
-                hashes = self._older.get(key) or self._hashes(parent, stretch, block_bytes, shorter_blocks)
+                is_partly_known = _key(parent, stretch[: shorter_blocks * block_bytes], block_bytes) in self._newer
+                inner_blocks = shorter_blocks if is_partly_known else 0
+                hashes = self._older.get(key) or self._hashes(parent, stretch, block_bytes, inner_blocks)
                 self._keep(key, hashes)
             parts.append(hashes)
             parent = int.from_bytes(hashes[-8:], "little")
@@ -49,3 +51,7 @@ class HashMemory:
             self._older = self._newer
             self._newer = {}
         self._newer[key] = hashes
+
+
+def _key(parent: int, stretch: memoryview, block_bytes: int) -> int:
+    return xxh3_128_intdigest(stretch, parent) ^ block_bytes

@@ -83,7 +83,7 @@ class ChunkCache:
         return text.startswith(self._cuts, position)
 
     def _encode(self, text: str, salt: Salt, min_chars: int) -> bytes:
-        """Long stretches are remembered whole, and only a new one is cut into chunks."""
+        """Long stretches are remembered whole, and only one that is partly known is cut into chunks."""
         parts = []
         start = 0
         while self._cut:
@@ -102,13 +102,14 @@ class ChunkCache:
         return pack_tokens((salt.tokenizer or self._tokenizer).encode(text))
 
     def _recall(self, chunk: str, salt: Salt, min_chars: int) -> bytes:
-        key = (self._digest(chunk.encode()) + salt.client, salt.tokenizer)
+        key = self._key(chunk, salt)
         with self._lock:
             tokens = self._tokens_by_digest.get(key)
             if tokens is not None:
                 self._tokens_by_digest.move_to_end(key)
                 return tokens
-        tokens = self._encode_anew(chunk, salt, min_chars)
+        is_partly_known = min_chars > self._min_chunk_chars and self._knows_start(chunk, salt)
+        tokens = self._encode_anew(chunk, salt, min_chars if is_partly_known else 0)
         with self._lock:
             if key not in self._tokens_by_digest and _cost_bytes(tokens) <= self._capacity_bytes:
                 self._tokens_by_digest[key] = tokens
@@ -116,6 +117,13 @@ class ChunkCache:
                 while self.used_bytes > self._capacity_bytes:
                     self.used_bytes -= _cost_bytes(self._tokens_by_digest.popitem(last=False)[1])
         return tokens
+
+    def _knows_start(self, stretch: str, salt: Salt) -> bool:
+        match = self._cut.search(stretch, self._min_chunk_chars) if self._cut else None
+        return match is not None and self._key(stretch[: match.start()], salt) in self._tokens_by_digest
+
+    def _key(self, chunk: str, salt: Salt) -> tuple[bytes, Tokenizer | None]:
+        return self._digest(chunk.encode()) + salt.client, salt.tokenizer
 
 
 def _cost_bytes(tokens: bytes) -> int:
