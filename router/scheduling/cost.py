@@ -82,7 +82,7 @@ def score(workers: Sequence[WorkerView], matches: list[Match], context: ScoringC
     turnovers = [_turnover(worker, now_s) for worker in workers]
     mean_turnover = sum(turnovers) / len(turnovers)
     decode_steps = DECODE_STEPS + FAN_OUT_DECODE_STEPS * (1 - context.unshared)
-    mean_requests = sum(worker.requests for worker in workers) / len(workers)
+    usual_requests = mean_requests(workers) + 1
     weight = context.prefill_weight
     copy_weight = _copy_weight(workers, matches, weight) if context.unshared < 1 else weight
     candidates = []
@@ -95,7 +95,7 @@ def score(workers: Sequence[WorkerView], matches: list[Match], context: ScoringC
         queue_s = worker.queued_s(now_s) + context.held_s.get(worker, 0.0)
         if not worker.has_room(match.request, context.output_tokens):
             queue_s += token_s * ROOM_WORK
-        stall_s = own_s * STALL_SHARE * worker.requests / (mean_requests + 1)
+        stall_s = own_s * STALL_SHARE * worker.requests / usual_requests
         returning_turns = worker.hits.per_s(now_s) * own_s  # they are bound to this worker, and each waits for half
         prefill_s = weighted_s + stall_s + returning_turns * own_s / 2
         eviction_s = (weighted_s + token_s * COPY_EVICTION * match.copied_tokens) * EVICTION_SHARE * pressure
@@ -103,6 +103,10 @@ def score(workers: Sequence[WorkerView], matches: list[Match], context: ScoringC
         cost_s = queue_s + prefill_s + decode_s + eviction_s + match.transfer_s
         candidates.append(Candidate(worker, match, worker.requests, queue_s, prefill_s, decode_s, eviction_s, cost_s))
     return candidates
+
+
+def mean_requests(workers: Sequence[WorkerView]) -> float:
+    return sum([worker.requests for worker in workers]) / len(workers)
 
 
 def _copy_weight(workers: Sequence[WorkerView], matches: list[Match], weight: float) -> float:

@@ -7,6 +7,7 @@ from bisect import insort
 from collections.abc import Iterable, Mapping, Sequence
 from heapq import nsmallest
 
+from .cost import STALL_SHARE, mean_requests
 from .directory import UNSAMPLED, Directory, Listing
 from .request import TokenizedRequest
 from .worker_view import WorkerView
@@ -49,8 +50,10 @@ class Shortlister:
         """The workers to score. They always include the one with the id `home_id`."""
         if len(workers) <= SMALL_FLEET:
             return list(workers)
-        typical_work = prefill_weight * workers[request.key % len(workers)].match(request, now_s).work
-        rough_costs_s = {worker: worker.busy_s + typical_work * worker.token_s for worker in workers}
+        typical_work = workers[request.key % len(workers)].match(request, now_s).work
+        own_work = prefill_weight * typical_work
+        stall_work = STALL_SHARE * typical_work / (mean_requests(workers) + 1)  # for each request there
+        rough_costs_s = {each: each.busy_s + (own_work + stall_work * each.requests) * each.token_s for each in workers}
         for worker in held_s.keys() & rough_costs_s.keys():
             rough_costs_s[worker] += held_s[worker]
         kept = nsmallest(RIVALS, rough_costs_s, key=rough_costs_s.__getitem__)
