@@ -76,6 +76,7 @@ class Release(OneModel):
     """Without `version`, the weights are taken to be the same as before."""
 
     version: Text | None = None
+    reset: bool = True  # false if the engines have restarted, or their weights have not changed
 
 
 class EngineCall(Struct, forbid_unknown_fields=True):

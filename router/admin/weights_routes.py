@@ -31,7 +31,7 @@ class WeightsRoutes:
 
     async def _release(self, request: web.Request) -> web.Response:
         body = await read_as(request, Release)
-        return json_reply(await self._updates.release(body.model, body.version))
+        return json_reply(await self._updates.release(body.model, body.version, body.reset))
 
     async def _update(self, request: web.Request) -> web.Response:
         body = await read_as(request, Update)

@@ -14,6 +14,7 @@ from worker.protocol.errors import SetupError
 from ..config.flag_parser import Parser
 from ..config.flag_types import number, whole
 from . import studies
+from .admin_client import printable
 
 LOG_INTERVAL_S = 10.0
 
@@ -72,6 +73,11 @@ def run(args: Namespace) -> int:
     hits = "" if summary["hit_rate"] is None else f" The caches served {summary['hit_rate']:.1%} of the prompt tokens."
     text = "{rows:,} rows: {done_before:,} were done before, {served:,} served now, {failed:,} failed."
     print(json.dumps(summary) if args.json else text.format_map(summary) + hits)
+    if summary["failed"]:
+        first = f". The first: {sender.first_failure}" if sender.first_failure else ""
+        print(
+            printable(f"warmroute batch: {args.output} has the error of each row that failed{first}"), file=sys.stderr
+        )
     return 1 if summary["failed"] else 0
 
 

@@ -27,6 +27,9 @@ def configure(parser: Parser) -> None:
             action.add_argument(
                 "--version", dest="weights_version", metavar="NAME", required=name == "update", help=text
             )
+        if name == "release":
+            text = "keep the caches: only for engines that have restarted, or whose weights have not changed"
+            action.add_argument("--no-reset", action="store_true", help=text)
         if name == "update":
             action.add_argument("--path", required=True, help="the engines' route, such as /update_weights_from_disk")
             action.add_argument("--body", metavar="JSON", help="for that route: JSON, a file, or - for standard input")
@@ -54,7 +57,9 @@ def _body(args: Namespace) -> dict[str, Any]:
     body = {"model": args.model}
     if args.action != "hold":
         body["version"] = args.weights_version
-    if args.action != "release":
+    if args.action == "release":
+        body["reset"] = not args.no_reset
+    else:
         body |= {"mode": args.mode, "timeout_s": args.timeout_s}
     if args.action == "update":
         body["call"] = {"path": args.path, "body": read_json(args.body) if args.body else None}

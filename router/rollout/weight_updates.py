@@ -58,12 +58,12 @@ class WeightUpdates:
         await self._wait_until_idle(route, await self._take_hold(route, aborts, None), timeout_s)
         return _report(route)
 
-    async def release(self, model: str | None, version: str | None) -> dict[str, Any]:
+    async def release(self, model: str | None, version: str | None, resets: bool = True) -> dict[str, Any]:
         """Without a hold it takes one first, so it is safe to repeat."""
         route = self._route(model)
         check_version(version)
         async with self._updating_alone(route, False, TIMEOUT_S) as hold:
-            return await self._release(route, hold, version, {})
+            return await self._release(route, hold, version, {}, resets)
 
     async def update(
         self, model: str | None, version: str, aborts: bool, path: str, body: object, timeout_s: float
@@ -146,12 +146,16 @@ class WeightUpdates:
                 return f"the worker {member.view.id} still reports requests"
         return None
 
-    async def _release(self, route: Route, hold: Hold, version: str | None, failures: Failures) -> dict[str, Any]:
+    async def _release(
+        self, route: Route, hold: Hold, version: str | None, failures: Failures, resets: bool = True
+    ) -> dict[str, Any]:
         members = [member for member in route.members if member.url not in failures]
-        failures = failures | await self._calls.reset(members)
+        if resets:
+            failures = failures | await self._calls.reset(members)
         sound = {member.url: member.own_epoch for member in members if member.url not in failures}
         if not sound:
-            raise _engine_error("no engine is ready to go on, so the hold stands", route, failures)
+            summary = "no engine can go on, so the hold stands; for unchanged weights, release it with --no-reset"
+            raise _engine_error(summary, route, failures)
 
         def step(weights: Weights) -> Weights:
             if weights.hold is None or weights.hold.id != hold.id:
@@ -159,7 +163,7 @@ class WeightUpdates:
             holders = sound
             if version is None:  # nothing says that an engine which lacked the weights has them now
                 holders = {url: epoch for url, epoch in weights.holders.items() if url in sound}
-            return Weights(route.name, version or weights.version, None, holders, failures, weights.resets + 1)
+            return Weights(route.name, version or weights.version, None, holders, failures, weights.resets + resets)
 
         await self._change(route, step)
         if failures:

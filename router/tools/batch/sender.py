@@ -53,6 +53,7 @@ class Sender:
 
     def __init__(self, target: Target, output: Output, on_end: Callable[[], None]) -> None:
         self.counts: Counter[str] = Counter()
+        self.first_failure: str | None = None
         self._target = target
         self._output = output
         self._on_end = on_end
@@ -120,7 +121,7 @@ class Sender:
         self._has_room.set()
         if answer:
             self._note_answer(answer, sent_s)
-            self._finish(row, _response_of(answer))
+            self._finish(row, _response_of(answer), None, problem)
         else:
             self._finish(row, None, "no_reply", problem)
 
@@ -151,6 +152,8 @@ class Sender:
     def _finish(self, row: Row, response: dict[str, Any] | None, code: str | None = None, problem: str = "") -> None:
         self._output.write(row, response, code, problem)
         self.counts["served" if response and response["status_code"] < 300 else "failed"] += 1
+        if problem and not self.first_failure:
+            self.first_failure = f"line {row.line}: {problem}"
         self._on_end()
 
 

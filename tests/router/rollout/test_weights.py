@@ -9,6 +9,7 @@ from aiohttp import web
 
 from router.config.limits import QueueLimits
 from tests.support.fed_stand_in import FedStandIn
+from tests.support.processes import run_cli
 from tests.support.stand_in import StandIn, live_router, open_stream, sse, until
 
 BODY = {"model": "m", "prompt": "hello"}
@@ -112,6 +113,15 @@ async def test_the_hold_stands_if_every_engine_failed(engines):
     engine.results["/load"] = 500, {}
     assert (await call(router, "/weights/update", UPDATE))[0] == 502
     assert (await router.admin("/weights"))["weights"][0]["held"]
+
+
+async def test_only_the_operators_word_releases_engines_that_cannot_reset(fleet):
+    router, _ = await fleet()
+    await call(router, "/weights/hold")
+    status, refusal = await call(router, "/weights/release")
+    assert (status, "--no-reset" in refusal["error"]["message"]) == (502, True)
+    done = await asyncio.to_thread(run_cli, "weights", "release", "--no-reset", "--admin-url", router.admin_url)
+    assert (done.returncode, (await router.post(BODY)).status) == (0, 200)
 
 
 async def test_a_hold_that_aborts_ends_requests_and_blames_no_worker(engines):

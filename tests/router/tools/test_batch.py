@@ -64,7 +64,7 @@ async def test_it_retries_what_may_pass_and_no_more(batch):
         return web.json_response({"choices": [], "usage": USAGE})
 
     worker.answer = answer
-    await run([row("busy", "busy"), row("wrong", "wrong")])
+    assert "The first: line 2: " in (await run([row("busy", "busy"), row("wrong", "wrong")])).stderr
     assert {each["custom_id"]: each["response"]["status_code"] for each in results(output)} == {
         "busy": 200,
         "wrong": 400,
