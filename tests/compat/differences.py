@@ -20,6 +20,10 @@ DELIBERATE = [
     Difference(
         "test_every_variable_with_a_rule_is_read_and_refused_by_name", "WARMROUTE_POLICY is read", "MODULE:CLASS"
     ),
+    # It is no longer required, since a pool may follow an InferencePool instead.
+    Difference(
+        "test_every_key_keeps_its_types_default_and_range", ".models[].pools[].kubernetes requires", "InferencePool"
+    ),
     Difference(GUARDED_TOUR, 'the JSON log of a request: [].tenant = "default"', "Each bare key"),
     Difference(GUARDED_TOUR, "toward the engine, with key-2: cache_salt: tenant:default:", "Each bare key"),
     *(

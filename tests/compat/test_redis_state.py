@@ -132,7 +132,9 @@ def test_sessions_stay_on_their_workers(upgraded):
 
 def test_a_rollback_returns_to_the_revision_that_the_release_replaced(upgraded):
     """It changes the fleet, so it comes after the test of the sessions."""
-    post(upgraded.router, "/rollout/rollback")
+    post(upgraded.router, "/rollout/rollback")  # the release's last act was a rollback, so this one repeats it
+    assert (upgraded.router.get("/rollout")["revision"], upgraded.router.get("/rollout")["target"]) == (2, None)
+    post(upgraded.router, "/rollout/rollback", {"to": 1})
     rollout_reaches(upgraded.router, revision=4, state="complete")
     assert upgraded.router.complete(prompt("new"), model="m").headers["x-warmroute-worker"] == "blue"
 
