@@ -149,20 +149,22 @@ class Controller:
         return self._store.state
 
     def latest(self) -> Revision:
-        return self.state.rollout.target if self.has_file and self.state.rollout else self._stable()
+        return self.state.rollout.target if self.has_file and self.state.rollout else self._stable(self.state)
 
     def require_file(self) -> None:
         if not self.has_file:
             raise RequestError("this router has no fleet file: start it with --config FILE", status=409)
 
     def report(self) -> dict[str, Any]:
-        """The controller's part of `GET /rollout`."""
-        state = self._store.state if self.has_file else State(drained=self._store.state.drained)
+        """The controller's part of `GET /rollout`. It shows a step only once this router's requests follow it."""
+        state = self._reconciled or self._store.state
+        stable = self._stable(state)
+        state = state if self.has_file else State(drained=state.drained)
         rollout = state.rollout
         models = self._model_reports(rollout) if rollout else []
         slowest = min(models, key=lambda each: each["percent"], default={})
         return {
-            "revision": self._stable().number if self.has_file else None,
+            "revision": stable.number if self.has_file else None,
             "state": "running" if rollout else latest_outcome(state.history),
             "target": rollout.target.number if rollout else None,
             **{name: slowest.get(name) for name in ("step", "percent", "message", "gates")},
@@ -171,7 +173,7 @@ class Controller:
             "router": self._replicas.id,
             "history": state.history,
             "drained": state.drained,
-            "file_differs": self.has_file and digest(self.own_models) != digest(self._stable().models),
+            "file_differs": self.has_file and digest(self.own_models) != digest(stable.models),
             "redis_problem": self.problem,
         }
 
@@ -197,10 +199,10 @@ class Controller:
             reports.append(report)
         return reports
 
-    def _stable(self) -> Revision:
+    def _stable(self, state: State) -> Revision:
         if not self.has_file:
-            return Revision(0, listed_models(self.state, self.own_models))
-        return self.state.stable or Revision(0, self.own_models)
+            return Revision(0, listed_models(state, self.own_models))
+        return state.stable or Revision(0, self.own_models)
 
     async def _submit_file(self) -> None:
         """Starts a revision from the fleet file, if that is new. It waits for the rollouts that it would change.
@@ -239,7 +241,7 @@ class Controller:
                 if entry not in self._reconciled.history:
                     _log_entry(entry)
         rollout = state.rollout if self.has_file else None
-        plans = model_plans(self._stable(), rollout, state.history, self._started_at, time.time())
+        plans = model_plans(self._stable(state), rollout, state.history, self._started_at, time.time())
         for plan in plans:
             try:
                 self._policies.load(plan.spec.policy or DEFAULT_POLICY)
