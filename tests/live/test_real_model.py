@@ -11,6 +11,7 @@ import pytest
 from tests.live import checks
 from tests.live.fleet import Fleet, doctor
 from tests.live.traffic import Client
+from tests.support.processes import wait_for
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -19,6 +20,7 @@ def test_predictions_are_exact_and_the_doctor_passes(engine_class, smollm2, tmp_
     with contextlib.ExitStack() as stack:
         fleet = Fleet(stack, [stack.enter_context(engine_class(smollm2, 64))], tmp_path)
         router = stack.enter_context(fleet.router("--model", smollm2))
+        wait_for(lambda: all(worker["index"] == "exact" for worker in router.workers().values()))
         outcomes = Client(seed=6, open_conversations=4, thinks=False).send(router, 32)
         checks.assert_exact("SmolLM2", fleet, router, outcomes)
         checks.assert_same_prompt_lengths(router, outcomes)
