@@ -236,8 +236,8 @@ class Request:
     def _untried(self, tokenized: TokenizedRequest, now_s: float) -> list[WorkerView]:
         fleet, route = self._dispatcher.workers, self._route
         workers = fleet.candidates(tokenized.traits.model)
-        tried = [attempt.worker for attempt in self._attempts]
-        if self._splitting and all(worker in tried for worker in workers):
+        tried = [attempt.worker.id for attempt in self._attempts]  # one that has left and joined again has a new view
+        if self._splitting and all(worker.id in tried for worker in workers):
             workers = self._splitting.last_resort(fleet.prefillers(tokenized.traits.model)) or workers
         if self.restrictions:
             workers = self.restrictions.allowed(workers, fleet.is_unready)
@@ -247,10 +247,10 @@ class Request:
             workers = self._splitting.servers(workers, self._prefillers(tokenized, now_s), tokenized)
         if not self._attempts:
             return workers
-        workers = [worker for worker in workers if worker not in tried]
+        workers = [worker for worker in workers if worker.id not in tried]
         if begun := next((attempt for attempt in self._attempts if attempt.has_output), None):  # its stream is resumed
             workers = [worker for worker in workers if worker.weights_version == begun.legs[-1].weights_version]
-        if route and route.role_of(tried[-1]) == "new":  # what fails there is retried on the proven pools
+        if route and route.role_of(self._attempts[-1].worker) == "new":  # what fails there is retried on the proven pools
             return [worker for worker in workers if route.role_of(worker) != "new"] or workers
         return workers
 
