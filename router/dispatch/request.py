@@ -250,7 +250,9 @@ class Request:
         workers = [worker for worker in workers if worker.id not in tried]
         if begun := next((attempt for attempt in self._attempts if attempt.has_output), None):  # its stream is resumed
             workers = [worker for worker in workers if worker.weights_version == begun.legs[-1].weights_version]
-        if route and route.role_of(self._attempts[-1].worker) == "new":  # what fails there is retried on the proven pools
+        if (
+            route and route.role_of(self._attempts[-1].worker) == "new"
+        ):  # what fails there is retried on the proven pools
             return [worker for worker in workers if route.role_of(worker) != "new"] or workers
         return workers
 

@@ -181,4 +181,4 @@ with Router("--worker-urls", "http://127.0.0.1:1", "--host", "0.0.0.0", "--admin
 """
     command = ["unshare", "--map-root-user", "--net", sys.executable, "-c", script]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert result.stdout.split() == ["2", "{"], result.stderr
+    assert result.stdout.split()[:2] == ["2", "{"], result.stderr  # the router's log follows
