@@ -70,7 +70,8 @@ class Fairness:
         if lightest is None or entry.tenant_rank < lightest[0]:
             self._lightest[worker] = entry.tenant_rank, entry.tenant
         key = worker, entry.tenant
-        self._highest_class[key] = min(entry.priority, self._highest_class.get(key, entry.priority))
+        if entry.priority <= self._highest_class.get(key, entry.priority):
+            self._highest_class[key] = entry.priority
 
     def allows(self, entry: QueueEntry, worker: WorkerView) -> bool:
         lightest = self._lightest.get(worker)

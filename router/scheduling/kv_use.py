@@ -22,13 +22,15 @@ class KvReservation(Struct):
 
 
 def blocks_per_sample(block_size: int, capacity_tokens: int) -> int:
-    return max(1, capacity_tokens // block_size // SAMPLES_PER_CACHE)
+    return capacity_tokens // block_size // SAMPLES_PER_CACHE or 1
 
 
 def reservation_for(chains: list[Chain], block_size: int, capacity_tokens: int, output_tokens: int) -> KvReservation:
     stride = blocks_per_sample(block_size, capacity_tokens)
     sampled_hashes = chains[0].hashes[stride - 1 :: stride] if chains and capacity_tokens else []
-    tokens = sum(chain.tokens + output_tokens + block_size // 2 for chain in chains)
+    tokens = len(chains) * (output_tokens + block_size // 2)
+    for chain in chains:
+        tokens += chain.tokens
     return KvReservation(sampled_hashes, tokens - len(sampled_hashes) * stride * block_size)
 
 

@@ -185,7 +185,9 @@ class HoldQueue:
         if entry.stranded_s is None:
             positions[worker] = positions.get(worker, 0) + 1
             if entry.start_s is None:
-                self._fronts.setdefault(worker, deque()).append(entry)
+                if worker not in self._fronts:
+                    self._fronts[worker] = deque()
+                self._fronts[worker].append(entry)
 
     def _count_held(self, candidate: Candidate, sign: int) -> None:
         self._add_held(candidate.worker, sign * candidate.own_s)
@@ -193,7 +195,8 @@ class HoldQueue:
             self._count_held(candidate.prefill_leg, sign)
 
     def _add_held(self, worker: WorkerView, seconds: float) -> None:
-        self._held_s[worker] = max(0.0, self._held_s.get(worker, 0.0) + seconds)
+        held_s = self._held_s.get(worker, 0.0) + seconds
+        self._held_s[worker] = held_s if held_s > 0 else 0.0
 
     def _clear(self) -> None:
         self._held_s = {}

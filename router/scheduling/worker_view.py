@@ -164,6 +164,8 @@ class WorkerView:
         room = usable_tokens - self.headroom.kv_share * self.estimated_kv_tokens()
         if room > request.tokens + len(request.prompts) * (output_tokens + self.kv_cache.block_size):
             return True
+        if room < len(request.prompts) * output_tokens:
+            return False
         wanted = self.reservation(request, output_tokens)
         return self.tokens_per_sample() * self.kv_in_use.new_samples(wanted) + wanted.private_tokens <= room
 
