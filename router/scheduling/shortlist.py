@@ -14,6 +14,7 @@ from .worker_view import WorkerView
 
 SMALL_FLEET = 32  # up to this many, every worker is scored
 RIVALS = 6  # how many better workers it takes to leave one out
+SAMPLED_WORKERS = 64  # for the mean load
 OVERLOOKED_SHARE = 1 / 8  # of what is left to compute: a match that is longer by less may go unseen
 
 
@@ -52,7 +53,8 @@ class Shortlister:
             return list(workers)
         typical_work = workers[request.key % len(workers)].match(request, now_s).work
         own_work = prefill_weight * typical_work
-        stall_work = STALL_SHARE * typical_work / (mean_requests(workers) + 1)  # for each request there
+        sample = workers[:: len(workers) // SAMPLED_WORKERS or 1]
+        stall_work = STALL_SHARE * typical_work / (mean_requests(sample) + 1)  # for each request there
         rough_costs_s = {each: each.busy_s + (own_work + stall_work * each.requests) * each.token_s for each in workers}
         for worker in held_s.keys() & rough_costs_s.keys():
             rough_costs_s[worker] += held_s[worker]
