@@ -36,7 +36,7 @@ def test_a_routers_limit_on_text_holds_for_a_batch_as_a_whole(smollm2):
 
 def test_a_long_salt_is_not_hashed_again_for_each_chunk(renderer, monkeypatch):
     lengths = noting_lengths(monkeypatch, renderer.chunks, "_digest")
-    messages = [{"role": "user", "content": f"{number} " * 500} for number in range(20)]
+    messages = [{"role": "user", "content": f"{number} " * 500} for number in range(50)]
     renderer.chat({"messages": messages, "cache_salt": "s" * 100_000})
     assert len(lengths) > 10 and sum(lengths) < 100_000
 
