@@ -100,7 +100,7 @@ class Request:
     def check_hold(self) -> None:
         """Raises AbortedError or HeldError. A stream that has begun must not go on with other weights."""
         route = self._route
-        if route and route.aborts != self._aborts:
+        if self._is_aborted:
             raise AbortedError
         if route and route.weights.hold:
             raise AbortedError if any(attempt.has_output for attempt in self._attempts) else HeldError(route)
@@ -161,6 +161,10 @@ class Request:
         dispatcher.log.close(record, last.facts.usage if last and last.facts else None, now_s)
         self._attempts.clear()  # each refers to this list, and the collector is slow to find cycles
 
+    @property
+    def _is_aborted(self) -> bool:
+        return self._route is not None and self._route.aborts != self._aborts
+
     def _leave_queue(self, settle: Settle, outcome: Placed | RequestError, now_s: float) -> None:
         assert self._entry is not None
         tokenized = self._entry.request
@@ -188,7 +192,7 @@ class Request:
         """The final error, unless the request may go to another worker after its last attempt."""
         dispatcher, last = self._dispatcher, self._attempts[-1]
         assert last.facts is not None, "the last attempt must have ended"
-        if self._route and self._route.aborts != self._aborts:
+        if self._is_aborted:
             return AbortedError()
         if last.falls_back and self._splitting:
             self._splitting.has_fallen_back = True
@@ -250,9 +254,8 @@ class Request:
         workers = [worker for worker in workers if worker.id not in tried]
         if begun := next((attempt for attempt in self._attempts if attempt.has_output), None):  # its stream is resumed
             workers = [worker for worker in workers if worker.weights_version == begun.legs[-1].weights_version]
-        if (
-            route and route.role_of(self._attempts[-1].worker) == "new"
-        ):  # what fails there is retried on the proven pools
+        # What fails on a new pool is retried on the proven ones.
+        if route and route.role_of(self._attempts[-1].worker) == "new":
             return [worker for worker in workers if route.role_of(worker) != "new"] or workers
         return workers
 
