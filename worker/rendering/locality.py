@@ -1,9 +1,11 @@
 """Decides from a template's source whether the middle of a conversation can affect how its end is rendered.
 
 A local template has one loop over the messages. What it writes for each depends only on that message, its two
-neighbours, whether its position is even, the first `HEAD_MESSAGES` messages, the other variables, and on which side of
-the last question it is. Anything that is not recognised counts against the template.
+neighbours, whether its position is even, the first `HEAD_MESSAGES` messages, the other variables, the date, and on
+which side of the last question it is. Anything that is not recognised counts against the template.
 """
+
+import re
 
 from jinja2 import nodes
 
@@ -12,6 +14,7 @@ from .last_question import POSITION, Search
 HEAD_MESSAGES = 4
 
 _STATEFUL_NAMES = ("strftime_now", "lipsum", "cycler", "joiner", "namespace", "self")
+_DAY_PATTERN = re.compile(r"([^%]|%-?[aAbBdDeFjmyY])*")  # for strftime, with nothing that changes within a day
 _LAZY_FILTERS = "batch items map reject rejectattr reverse select selectattr slice unique".split()
 _NEAR = ("first", "last", "previtem", "nextitem")
 _NEIGHBOURS = (POSITION, nodes.Add(POSITION, nodes.Const(1)), nodes.Sub(POSITION, nodes.Const(1)))
@@ -74,6 +77,10 @@ class _Survey:
         match node:
             case nodes.Name(name=name):
                 return not (name in self._lists or name in self._stateful_names or (looped and name == "loop"))
+            case nodes.Test(node=nodes.Name(name="strftime_now"), name="defined" | "undefined"):
+                return True
+            case nodes.Call(node=nodes.Name(name="strftime_now"), args=[nodes.Const(value=str(pattern))]):
+                return _DAY_PATTERN.fullmatch(pattern) is not None
             case nodes.NSRef() | nodes.Filter(name="random"):
                 return False
             case nodes.Break():

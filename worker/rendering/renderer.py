@@ -4,6 +4,7 @@ import copy
 import functools
 import sys
 from collections.abc import Mapping
+from datetime import date, datetime, timedelta
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from .unrenderable import OwnLimitError, not_renderable
 MAX_ROUTED_CHARS = 6 << 20  # tokenizing more would hold up a router's streams
 LONG_CHARS_PER_TOKEN = 16  # a text with more for each token of the context is measured before it is tokenized
 MEASURED_CHARS = 16 << 10  # at a time
+_MIDNIGHT_MARGIN = timedelta(minutes=1)  # within it, one request's renderings may be of two days
 _TURNS = ("user", "assistant", "tool")  # a later message of any other role may be merged into the first
 _TOKEN_ID_LIMIT = 1 << (8 * TOKEN_BYTES)
 
@@ -53,10 +55,11 @@ class LocalChat(msgspec.Struct, frozen=True):
     salt: Salt
     variables: Mapping[str, Any]
     asks_late: bool  # its last question is beyond its head, which changes how the messages between are rendered
+    day: date | None  # if the template reads the date
 
     def digest(self, chars: int) -> int:
         """Of the text's start, and of all beside the messages that can affect the text."""
-        seed = xxh3_64_intdigest(msgspec.json.encode([self.salt.client, self.variables, self.asks_late]))
+        seed = xxh3_64_intdigest(msgspec.json.encode([self.salt.client, self.variables, self.asks_late, self.day]))
         return xxh3_128_intdigest(self.text[:chars].encode(), seed)
 
 
@@ -168,10 +171,16 @@ class Renderer:
         chat = rules.chat(CHAT, body | {"messages": kept} if kept else body, self.chat_model(rules))
         if not chat.template.is_local or chat.adds_special_tokens or chat.is_reordered:
             return None
+        day = None
+        if chat.template.mentions("strftime_now"):
+            now = datetime.now()
+            day = now.date()
+            if (now - _MIDNIGHT_MARGIN).date() != (now + _MIDNIGHT_MARGIN).date():
+                return None
         text = chat.text()
         self._check_text(text, "messages")
         question = chat.template.last_question(chat.messages)
-        return None if question is None else LocalChat(text, salt, chat.variables, question >= HEAD_MESSAGES)
+        return None if question is None else LocalChat(text, salt, chat.variables, question >= HEAD_MESSAGES, day)
 
     def completion(self, body: dict[str, Any], rules: ChatRules = OWN_RULES) -> list[Prompt]:
         """One prompt for text or token ids, and one for each member of a batch of either."""

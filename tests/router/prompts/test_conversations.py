@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -152,3 +153,28 @@ def test_the_conversation_unused_for_longest_is_forgotten(renderer, monkeypatch)
     for caller in callers[1:]:
         reader.read(chat(21), caller)
     assert [reader.read(chat(21), caller)[1] for caller in reversed(callers)] == [True, True, False]
+
+
+def test_a_template_with_the_date_takes_the_shortcut_within_one_day(smollm2, monkeypatch):
+    """Only the middle messages show the date, and the shortcut does not render those."""
+
+    class Clock(datetime):
+        now = classmethod(lambda _: moment)
+
+    for module in ("template", "renderer"):
+        monkeypatch.setattr(f"worker.rendering.{module}.datetime", Clock)
+    source = (
+        "{% set day = strftime_now('%d %b %Y') %}{% for m in messages %}<|im_start|>{{ m.content }}"
+        "{% if m.role == 'tool' %}{{ day }}{% endif %}<|im_end|>{% endfor %}"
+    )
+    renderer = Renderer.load(smollm2, source, routing=True)
+    reader, shortcuts = Reader(renderer), []
+    messages = [{"role": "user", "content": words(number, 40)} for number in range(14)]
+    messages[6] |= {"role": "tool", "tool_call_id": "c"}
+    for day, hour in ((1, 9), (1, 23), (2, 0), (2, 1), (2, 2), (3, 2)):
+        moment = datetime(2030, 1, day, hour)
+        messages += messages[:2]
+        prepared, shortened = reader.read(json.dumps({"messages": messages}).encode())
+        assert prepared.request.prompts == [renderer.chat({"messages": messages}).tokens]
+        shortcuts.append(shortened)
+    assert shortcuts == [False, True, False, False, True, False]

@@ -17,6 +17,7 @@ def searching(test="m.role == 'user'", step="{% set s.at = loop.index0 %}"):
     "source",
     [
         looping(),
+        looping(before="{% if strftime_now is defined %}{% set day = strftime_now('%-d %b %Y') %}{% endif %}"),
         looping("{{ loop.index0 > s.at }}{{ s.at == loop.index0 }}", before=searching()),
         looping("{{ loop.first }}{{ loop.last }}{{ loop.previtem }}{{ loop.nextitem }}"),
         looping("{{ loop.index0 % 2 }}{{ loop.index0 == 0 }}{{ messages[loop.index0 + 1] }}"),
@@ -53,6 +54,9 @@ def test_a_template_that_looks_only_nearby_is_local(source):
         looping("{{ numbers | first }}", before="{% set numbers = range(99) | select %}"),
         looping(before="{{ messages[7] }}"),
         looping(before="{{ strftime_now('%S') }}"),
+        looping(before="{{ strftime_now('%d %H') }}"),
+        looping(before="{{ strftime_now(pattern) }}"),
+        looping(before="{% set now = strftime_now %}"),
         looping(after="{{ messages | length }}"),
         "{% for m in messages if m.content %}{{ m }}{% endfor %}",
         "{% for m in messages | reverse %}{{ m }}{% endfor %}",
