@@ -92,8 +92,11 @@ reference: $(VENV)/.runs
 	$(BIN)/warmroute check --schema > config/fleet.schema.json
 	$(BIN)/python -m router.config.reference > docs/configuration.md
 
-gpu-check: $(VENV)/.runs
-	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+# A GPU host may be offline, so a Python that has torch and Triton is used as it is.
+gpu-check:
+	@if [ ! -e $(VENV)/.runs ] && $(PYTHON) -c 'import torch, triton' 2>/dev/null; then \
+		$(PYTHON) -m benchmarks.gpu_check $(ARGS); \
+	else $(MAKE) --no-print-directory $(VENV)/.runs && $(BIN)/python -m benchmarks.gpu_check $(ARGS); fi
 
 bench-cpu: $(VENV)/.tests $(VLLM_VENV)/.installed
 	VLLM_VENV=$(VLLM_VENV) $(BIN)/python -m benchmarks.cpu_engine $(ARGS)

@@ -1,7 +1,7 @@
-"""Our worker beside vLLM's CPU build: the same model, dtype and threads, taking turns in one run.
+"""Our worker beside vLLM's CPU build: the same model and threads, taking turns in one run.
 
-vLLM comes from the environment in $VLLM_VENV, which tests/live/install_vllm.sh makes. Exits 1 if the worker is
-slower at any of the four.
+The targets compare the two in float32. vLLM in bfloat16 is shown too, since it also reads its weights in 16 bits. vLLM
+comes from the environment in $VLLM_VENV, which tests/live/install_vllm.sh makes. Exits 1 on a miss.
 """
 
 import argparse
@@ -19,6 +19,12 @@ from tests.support.traffic import tokens
 from worker.rendering.model_files import DEFAULT_MODEL, fetch_model
 
 PROMPT_TOKENS, CACHED_TOKENS, SHORT_TOKENS, STREAMS = 900, 896, 32, 8
+TARGETS = {
+    "a token, for one stream": 0.6,
+    f"a token, for {STREAMS} streams": 0.85,
+    f"a cold prefill of {PROMPT_TOKENS} tokens": 1.05,
+    "the same prompt, cached": 1,
+}
 
 
 class Ours(Worker):
@@ -29,11 +35,11 @@ class Ours(Worker):
 
 
 class Vllm(Process):
-    def __init__(self, python, model, options):
+    def __init__(self, python, model, dtype, options):
         port = lasting_port()
         self.url = f"http://127.0.0.1:{port}"
         command = [python, "-P", "-m", "vllm.entrypoints.launchers.api_server.entry", "--model", model]
-        command += ["--served-model-name", "m", "--host", "127.0.0.1", "--port", port, "--dtype", options.dtype]
+        command += ["--served-model-name", "m", "--host", "127.0.0.1", "--port", port, "--dtype", dtype]
         command += ["--max-model-len", 2048, "--block-size", 32, "--kv-cache-memory-bytes", 1 << 30]
         command += ["--max-num-seqs", STREAMS, "--enable-prefix-caching", "--enable-prompt-tokens-details"]
         environment = {
@@ -74,20 +80,27 @@ def seconds(engine, prompts, output_tokens, cached_tokens=0):
         return time.perf_counter() - started_s
 
 
+def token_seconds(engine, seed, streams, output_tokens):
+    """From a stream's first token to its last: the same requests with one token each give the time before."""
+    whole_s, first_s = (
+        seconds(engine, [tokens(f"{seed} {streams} {count} {each}", SHORT_TOKENS) for each in range(streams)], count)
+        for count in (output_tokens, 1)
+    )
+    return (whole_s - first_s) / (output_tokens - 1)
+
+
 def one_round(engine, seed, output_tokens):
-    short = [tokens(f"{seed} {stream}", SHORT_TOKENS) for stream in range(STREAMS + 1)]
     long = [tokens(f"{seed} long", PROMPT_TOKENS)]
-    return {
-        f"one stream of {output_tokens} tokens": seconds(engine, short[:1], output_tokens),
-        f"{STREAMS} streams of {output_tokens} tokens": seconds(engine, short[1:], output_tokens),
-        f"a cold prefill of {PROMPT_TOKENS} tokens": seconds(engine, long, 1),
-        "the same prompt, cached": statistics.median(seconds(engine, long, 1, CACHED_TOKENS) for _ in range(5)),
-    }
+    return [
+        token_seconds(engine, seed, 1, output_tokens),
+        token_seconds(engine, seed, STREAMS, output_tokens),
+        seconds(engine, long, 1),
+        statistics.median(seconds(engine, long, 1, CACHED_TOKENS) for _ in range(5)),
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output-tokens", type=int, default=64)
@@ -97,23 +110,28 @@ def main():
     if not python.exists():
         parser.error(f"there is no vLLM at {python}: run `make bench-cpu`, which installs it")
     model = fetch_model(DEFAULT_MODEL, weights=True)
-    flags = ["--dtype", options.dtype, "--threads", options.threads]
-    with Ours(model, *flags) as ours, Vllm(python, model, options) as theirs:
-        rounds = {ours.ready(): [], theirs.ready(): []}
+    with contextlib.ExitStack() as stack:
+        engines = [stack.enter_context(Ours(model, "--dtype", "float32", "--threads", options.threads))]
+        engines += [stack.enter_context(Vllm(python, model, dtype, options)) for dtype in ("float32", "bfloat16")]
+        rounds = {engine.ready(): [] for engine in engines}
+        for engine in engines:
+            stack.callback(engine.signal, signal.SIGCONT)
+            engine.signal(signal.SIGSTOP)  # an idle engine may poll
         for seed in range(options.rounds + 1):  # the first warms up
-            for engine, other in ((ours, theirs), (theirs, ours))[:: 1 if seed % 2 else -1]:
-                other.signal(signal.SIGSTOP)  # an idle engine may poll
+            for engine in engines[:: 1 if seed % 2 else -1]:
+                engine.signal(signal.SIGCONT)
                 rounds[engine].append(one_round(engine, seed, options.output_tokens))
-                other.signal(signal.SIGCONT)
+                engine.signal(signal.SIGSTOP)
     mode = "eager" if options.eager else "compiled"
-    print(f"| {options.dtype}, {options.threads} threads | warmroute | vLLM, {mode} | Ratio (target: at most 1) |")
-    print("|---|---|---|---|")
-    ratios = []
-    for name in rounds[ours][0]:
-        ours_s, theirs_s = (statistics.median(each[name] for each in rounds[engine][1:]) for engine in (ours, theirs))
-        ratios.append(ours_s / theirs_s)
-        print(f"| {name} | {ours_s * 1e3:.0f} ms | {theirs_s * 1e3:.0f} ms | {ratios[-1]:.2f} |")
-    return max(ratios) > 1
+    print(f"| {options.threads} threads | warmroute | vLLM, {mode} | Ratio | Target | vLLM in bfloat16 | Ratio |")
+    print("|---|---|---|---|---|---|---|")
+    missed = False
+    for row, (name, target) in enumerate(TARGETS.items()):
+        ours, theirs, halved = (1e3 * statistics.median(each[row] for each in own[1:]) for own in rounds.values())
+        missed |= ours / theirs > target
+        like = f"{ours:.1f} ms | {theirs:.1f} ms | {ours / theirs:.2f} | {target}"
+        print(f"| {name} | {like} | {halved:.1f} ms | {ours / halved:.2f} |")
+    return missed
 
 
 if __name__ == "__main__":

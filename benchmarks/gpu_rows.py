@@ -3,9 +3,11 @@
 import statistics
 import time
 import warnings
+from functools import partial
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -14,6 +16,8 @@ from worker.engine.engine import Engine
 from worker.engine.plan import Chunk, Plan, Sampling
 from worker.engine.scheduler import Limits
 from worker.kernels.paged import Batch, Paging
+from worker.kernels.tiling import choose_tilings
+from worker.model.sampler import sample
 
 BLOCK_SIZE = 16
 GREEDY = Sampling(temperature=0)
@@ -23,12 +27,14 @@ class Row(NamedTuple):
     name: str
     ratio: float
     of: str
-    target: float
+    target: float | None
     at_least: bool
     seconds: float
 
     @property
     def met(self):
+        if self.target is None:
+            return True
         return self.ratio >= self.target if self.at_least else self.ratio <= self.target
 
 
@@ -102,6 +108,46 @@ class Bench:
                     continue
         name = f"prefill attention, {new:,} new over {cached:,} cached"
         return Row(name, min(theirs_s) / seconds, "of the fastest SDPA's speed", 0.8, True, seconds)
+
+    def other_stages(self, backend, card, kind, sequences, cached, new):
+        """Beside the shipped tiling of this kind, the same with 3 stages instead of 5, or 5 instead of 3."""
+        config = self.config
+        shipped = choose_tilings(card, config.heads // config.kv_heads, config.head_dim, self.dtype.itemsize)
+        tiling = getattr(shipped, kind)
+        stages = 3 if tiling.stages == 5 else 5
+        other = replace(shipped, **{kind: replace(tiling, stages=stages)})
+        shipped_s, other_s = (
+            self._attention(partial(backend, tilings=each), sequences, cached, new)[0] for each in (shipped, other)
+        )
+        name = f"{kind} attention with {stages} stages"
+        return Row(name, other_s / shipped_s, f"of the time with the shipped {tiling.stages}", None, False, other_s)
+
+    def draws(self, draw, rows):
+        logits = 3 * self.noise(rows, self.config.vocab_size).float()
+        measured = []
+        for name, options in (
+            ("temperature 1", {}),
+            ("top_p", {"top_p": 0.9}),
+            ("both cuts", {"top_p": 0.9, "top_k": 20}),
+        ):
+            call = partial(sample, logits, [Sampling(seed=row, **options) for row in range(rows)], range(rows))
+            seconds = self.seconds(partial(call, draw))
+            ratio = seconds / self.seconds(call)
+            measured.append(Row(f"{rows} draws, {name}", ratio, "of torch's time", 1, False, seconds))
+        return measured
+
+    def mixed_step(self, runner):
+        """What a cache hit makes: a few new tokens beside decodes."""
+        tokens, batch = self.scale.context_tokens, self.scale.batch // 2
+        blocks = blocks_for(tokens)
+        tables = [list(range(row * blocks, (row + 1) * blocks)) for row in range(batch + 1)]
+        for table in tables:
+            runner.run(Plan([Chunk(self.prompt(tokens), 0, table, None)]))
+        decodes = [Chunk([0], tokens - 1, table, GREEDY) for table in tables]
+        hit = Chunk(self.prompt(8), tokens - 8, tables[0], GREEDY)
+        mixed_s, plain_s = (self.seconds(partial(runner.run, Plan(each))) for each in ([*decodes[1:], hit], decodes))
+        name = f"a hit of 8 new tokens beside {batch} decodes"
+        return Row(name, mixed_s / plain_s, "times a step of decodes", 1.25, False, mixed_s)
 
     def decode_step(self, runner, weight_bytes, batch):
         """Steps follow each other as in the step loop: each is launched before the last is read."""

@@ -64,6 +64,25 @@ _CONFIGS = {
         "tie_word_embeddings": False,
         "torch_dtype": "float32",
     },
+    "mistral": {
+        "architectures": ["MistralForCausalLM"],
+        "model_type": "mistral",
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 24,
+        "rope_theta": 1000000.0,
+        "sliding_window": 4096,
+        "tie_word_embeddings": False,
+        "torch_dtype": "float32",
+    },
+}
+_CONFIGS["yarn"] = _CONFIGS["qwen3"] | {
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 500.0,
+        "factor": 32.0,
+        "original_max_position_embeddings": 256,
+    }
 }
 _SHARDS = {"llama3": 3}
 
@@ -71,7 +90,7 @@ TINY_MODELS = tuple(_CONFIGS)
 
 
 def write_tiny_model(name, folder, *, vocab_size=VOCAB_SIZE) -> Path:
-    """Write the config and weights of "qwen2", "qwen3" or "llama3" into `folder`, and return it. No tokenizer."""
+    """Write the config and weights of one of `TINY_MODELS` into `folder`, and return it. No tokenizer."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     config = {**_SHARED, **_CONFIGS[name], "vocab_size": vocab_size}

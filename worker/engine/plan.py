@@ -4,13 +4,14 @@ import struct
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
 from ..protocol.feed import Tier
 
 NO_TOKEN = -1  # sampled from logits that were not finite
+_MIN_TEMPERATURE = 1e-5  # anything lower is greedy
 _MAX_TEMPERATURE = 1e30  # finite in float32
 _MAX_TOP_K = 2**31
 
@@ -40,7 +41,7 @@ class Sampling(Struct, frozen=True, dict=True):
             "=Qq3d",
             self.seed,
             min(self.top_k or _MAX_TOP_K, _MAX_TOP_K),
-            min(self.temperature, _MAX_TEMPERATURE),
+            min(self.temperature, _MAX_TEMPERATURE) if self.temperature >= _MIN_TEMPERATURE else 0,
             self.top_p,
             self.min_p,
         )
@@ -51,6 +52,7 @@ class History(Struct):
 
     tokens: Sequence[int]
     prompt_tokens: int
+    prompt_mask: Any = None  # the runner's own: which tokens the prompt has, on the device
 
 
 class Chunk(Struct, gc=False):
@@ -67,6 +69,7 @@ class Chunk(Struct, gc=False):
     # previous step's sampled tokens, and the device fills it in.
     source: int = -1
     history: History | None = None  # given when the sampling is penalized
+    mask: bytes | None = None  # under a grammar: a bit for each token that may be sampled, the lowest bit first
 
 
 class Plan(Struct):

@@ -121,6 +121,20 @@ Backend = Callable[[Tensor, Paging, Batch, int], Kernels]
 """Prepares a step from the cache, the step on both sides, and the number of query heads."""
 
 
+class CapturableKernels(Kernels, Protocol):
+    def fix(self, prefills: int) -> Callable[[Paging], None]:
+        """Makes the launches the same for every step that fits the batch and has at most so many prefills.
+
+        The call that it returns queues such a step's plan, behind any launch that still reads the last.
+        """
+
+
+CapturableBackend = Callable[[Tensor, Paging, Batch, int], CapturableKernels]
+
+Draw = Callable[[Tensor, NDArray[np.void], NDArray[np.uint64]], Tensor]
+"""Chooses a token from each row of logits, by the row's `sampler.RECORD` and its stream of noise."""
+
+
 def staged(values: NDArray[Any], device: torch.device) -> Tensor:
     """A host tensor whose copy to `device` is only queued. From pageable memory it might wait for the running step."""
     tensor = torch.from_numpy(values)

@@ -7,10 +7,12 @@ from numpy.typing import NDArray
 from .paged import Paging
 
 MAX_SPLITS = 64
+TABLE_COLUMNS = 5
 _MIN_DOT_SIZE = 16  # the smallest side that `tl.dot` takes
-_DECODE_PROGRAMS = 16  # for each multiprocessor: several waves, so that the last one costs little
-_MIN_DECODE_SPLITS = 4  # even in a full batch, one long context may outlast all the others
-_CACHED_PROGRAMS = 2
+_MOST_SPLIT_WAVES = 4  # prefills that make more waves than this fill the card well enough unsplit
+_SPLIT_COUNTS = np.arange(1, MAX_SPLITS + 1)
+
+Table = NDArray[np.int32]
 
 
 class Card(Struct, frozen=True):
@@ -28,6 +30,8 @@ class Tiling(Struct, frozen=True):
     warps: int
     stages: int
     split_keys: int = 0  # the shortest split worth a program of its own; 0 for no splitting
+    resident: int = 1  # about how many of its programs a multiprocessor runs at once
+    extra_waves: int = 8  # the most that splitting may add
 
 
 class Tilings(Struct, frozen=True):
@@ -39,11 +43,15 @@ class Tilings(Struct, frozen=True):
 
 
 class Launch(Struct):
-    """One launch of the attention kernel, over all of a step's chunks of one kind."""
+    """One launch of the attention kernel, over all of a step's chunks of one kind.
+
+    A row of either table starts with a tile: its chunk's first token and number of pairs, and its own first pair. Rows
+    of zeros are padding.
+    """
 
     tiling: Tiling
-    tiles: NDArray[np.int32]
-    splits: int
+    splits: Table  # then the split's first key, in tiles of keys, and the end of its keys
+    tiles: Table  # then the tile's first row of `splits`, and their number
     part_rows: int  # the most rows that a tile really has
 
 
@@ -55,39 +63,93 @@ def choose_tilings(card: Card, group: int, head_dim: int, element_bytes: int) ->
     """The largest tiles that fit the card's shared memory and registers without spilling."""
     decode_rows = min(padded(group), 64)
     if element_bytes > 2 or head_dim > 128 or card.capability < 80:
-        return Tilings(Tiling(32, 16, 4, 2), Tiling(32, 16, 4, 2, 256), Tiling(min(decode_rows, 32), 16, 4, 2, 128))
+        decode = Tiling(min(decode_rows, 32), 16, 4, 2, 128, resident=4, extra_waves=4)
+        return Tilings(Tiling(32, 16, 4, 2), Tiling(32, 16, 4, 2, 256), decode)
     # sm_86, sm_89 and sm_120 give a program 99 KiB of shared memory; sm_80 gives 163, and sm_90 and sm_100 give 227.
     keys = 128 if card.capability == 90 else 64 if head_dim <= 64 or card.capability in (80, 100) else 32
-    return Tilings(Tiling(128, keys, 8, 3), Tiling(128, keys, 8, 3, 256), Tiling(decode_rows, 64, 4, 3, 128))
+    # Looking up a key's block takes two of the stages. With three, a program waits for each tile as soon as it has
+    # asked for it. Decode has other programs to run meanwhile, and more stages would leave room for fewer of them.
+    stages = 5 if card.capability == 90 else 3
+    decode = Tiling(decode_rows, 64, 4, 3, 128, resident=4, extra_waves=4)
+    return Tilings(Tiling(128, keys, 8, stages), Tiling(128, keys, 8, stages, 256), decode)
 
 
-def plan_launches(paging: Paging, card: Card, tilings: Tilings, kv_heads: int, group: int) -> list[Launch]:
-    """For a step of decodes alone, the launches depend only on their number, so they can be captured in a graph."""
-    decode = paging.query_tokens == 1
-    programs = -(-paging.query_tokens * group // tilings.cached.rows) * kv_heads
-    cached = ~decode & (programs <= card.multiprocessors) & (paging.starts >= 2 * tilings.cached.split_keys)
-    splits = min(MAX_SPLITS, _CACHED_PROGRAMS * card.multiprocessors // max(1, int(programs[cached].sum())))
-    cached &= splits > 1
+class Planner(Struct, frozen=True):
+    """Plans the attention of one model on one card. Each tile or split becomes a program for every KV head."""
 
-    launches = []
-    if (cold := ~decode & ~cached).any():
-        launches.append(Launch(tilings.cold, _tiles(paging, cold, group, tilings.cold.rows), 1, tilings.cold.rows))
-    if cached.any():
-        rows = tilings.cached.rows
-        launches.append(Launch(tilings.cached, _tiles(paging, cached, group, rows), splits, rows))
-    if decode.any():
-        tiles = _tiles(paging, decode, group, tilings.decode.rows)
-        wanted = -(-_DECODE_PROGRAMS * card.multiprocessors // (len(tiles) * kv_heads))
-        splits = min(MAX_SPLITS, max(_MIN_DECODE_SPLITS, wanted))
-        launches.append(Launch(tilings.decode, tiles, splits, min(group, tilings.decode.rows)))
-    return launches
+    card: Card
+    tilings: Tilings
+    kv_heads: int
+    group: int
+
+    def launches(self, paging: Paging) -> list[Launch]:
+        tilings = self.tilings
+        decode = paging.query_tokens == 1
+        cached = ~decode & (paging.starts >= 2 * tilings.cached.split_keys)
+        programs = (-(-paging.query_tokens[cached] * self.group // tilings.cached.rows)).sum() * self.kv_heads
+        cached &= programs <= _MOST_SPLIT_WAVES * self.card.multiprocessors
+        kinds = (tilings.cold, ~decode & ~cached), (tilings.cached, cached), (tilings.decode, decode)
+        return [self._launch(paging, chosen, tiling) for tiling, chosen in kinds if chosen.any()]
+
+    def fixed_launches(self, paging: Paging, tokens: int, prefills: int) -> list[Launch]:
+        """Padded to sizes that depend only on a step's most `tokens` and `prefills`, so that a graph can hold them."""
+        cached, decode = self.tilings.cached, self.tilings.decode
+        is_decode = paging.query_tokens == 1
+        launches = [self._padded(self._launch(paging, is_decode, decode), tokens * -(-self.group // decode.rows))]
+        if prefills:
+            most_tiles = tokens * self.group // cached.rows + prefills
+            launches.append(self._padded(self._launch(paging, ~is_decode, cached), most_tiles))
+        return launches
+
+    def _padded(self, launch: Launch, most_tiles: int) -> Launch:
+        splits = np.zeros((self._most_splits(launch.tiling, most_tiles), TABLE_COLUMNS), np.int32)
+        tiles = np.zeros((most_tiles, TABLE_COLUMNS), np.int32)
+        splits[: len(launch.splits)] = launch.splits
+        tiles[: len(launch.tiles)] = launch.tiles
+        return Launch(launch.tiling, splits, tiles, launch.part_rows)
+
+    def _launch(self, paging: Paging, chosen: NDArray[np.bool_], tiling: Tiling) -> Launch:
+        pairs = paging.query_tokens * self.group
+        chunks, numbers = _spread(np.where(chosen, -(-pairs // tiling.rows), 0))
+        first_pairs = numbers * tiling.rows
+        keys = paging.starts[chunks] + (np.minimum(first_pairs + tiling.rows, pairs[chunks]) - 1) // self.group + 1
+        order = np.argsort(-keys, kind="stable")  # the tiles that read the most keys start first
+        tiles = np.column_stack([paging.first_tokens[chunks], pairs[chunks], first_pairs])[order]
+        keys = keys[order]
+
+        key_tiles = -(-keys // tiling.keys)
+        counts = self._split_counts(key_tiles, tiling) if tiling.split_keys and len(keys) else np.ones_like(keys)
+        owners, numbers = _spread(counts)
+        begins = key_tiles[owners] * numbers // counts[owners]
+        ends = np.minimum(key_tiles[owners] * (numbers + 1) // counts[owners] * tiling.keys, keys[owners])
+        return Launch(
+            tiling,
+            np.column_stack([tiles[owners], begins, ends]).astype(np.int32),
+            np.column_stack([tiles, counts.cumsum() - counts, counts]).astype(np.int32),
+            min(self.group, tiling.rows) if tiling is self.tilings.decode else tiling.rows,
+        )
+
+    def _split_counts(self, key_tiles: NDArray[np.int64], tiling: Tiling) -> NDArray[np.int64]:
+        """Tries each length of split that divides the longest context, and takes the one that ends soonest.
+
+        Programs run in waves, and a last wave that is nearly empty takes as long as a full one.
+        """
+        least = tiling.split_keys // tiling.keys  # starting and merging a split cost about as much as reading this
+        lengths = np.unique(np.maximum(-(-key_tiles[0] // _SPLIT_COUNTS), least))[:, None]
+        counts = -(-key_tiles // lengths)
+        shares = (key_tiles / counts + least) / (lengths + least)
+        programs = (counts * np.where(shares > 0.5, 1, shares)).sum(axis=1) * self.kv_heads  # short ones share a place
+        times = np.ceil(programs / (self.card.multiprocessors * tiling.resident)) * (lengths[:, 0] + least)
+        times[counts.sum(axis=1) > self._most_splits(tiling, len(key_tiles))] = np.inf
+        best: NDArray[np.int64] = counts[times.argmin()]
+        return best
+
+    def _most_splits(self, tiling: Tiling, tiles: int) -> int:
+        extra = tiling.extra_waves * self.card.multiprocessors * tiling.resident // self.kv_heads
+        return min(tiles * MAX_SPLITS, tiles + extra)
 
 
-def _tiles(paging: Paging, chosen: NDArray[np.bool_], group: int, rows: int) -> NDArray[np.int32]:
-    pairs = paging.query_tokens * group
-    counts = np.where(chosen, -(-pairs // rows), 0)
-    chunks = np.arange(len(counts)).repeat(counts)
-    first_pairs = (np.arange(len(chunks)) - (counts.cumsum() - counts)[chunks]) * rows
-    # The tiles that read the most keys start first.
-    order = np.argsort(-(paging.starts[chunks] + first_pairs // group), kind="stable")
-    return np.stack([paging.first_tokens[chunks], pairs[chunks], first_pairs], axis=1)[order].astype(np.int32)
+def _spread(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For `counts[i]` items of each `i`: the `i` of every item, and its number among those."""
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

@@ -1,15 +1,15 @@
 """Paged attention in Triton: one kernel, tiled differently for cold prefill, a cached prefix and decode.
 
 A tile is `TILE_ROWS` of a chunk's (token, head in the group) pairs, so the query heads of a KV head share its loads.
-A row of `tiles` holds the chunk's first token, its number of pairs, and the tile's first pair. Lengths are read from
-the device, so a captured launch serves any contexts. Block numbers widen to int64 before they become offsets.
+`tiling.Launch` describes the tables of tiles and splits. They are read from the device, so a captured launch serves any
+contexts. Block numbers widen to int64 before they become offsets.
 """
 
 import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["layer", "splits"])
+@triton.jit(do_not_specialize=["layer"])
 def attend(
     queries,
     attended,
@@ -19,9 +19,8 @@ def attend(
     positions,
     table_starts,
     tables,
-    tiles,
-    layer,
     splits,
+    layer,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -31,20 +30,17 @@ def attend(
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     PART_ROWS: tl.constexpr,
-    SPLIT_KEYS: tl.constexpr,
+    IN_PARTS: tl.constexpr,
 ):
-    """One program per tile, KV head and split of the context. With `SPLIT_KEYS`, `merge_parts` must follow."""
+    """One program per split and KV head. With `IN_PARTS`, `merge_parts` must follow."""
     ROW_SIZE: tl.constexpr = KV_HEADS * HEAD_DIM
     kv_head = tl.program_id(0) % KV_HEADS
-    first_token, first_pair, last_pair, start, end = _read_tile(tiles, positions, KV_HEADS, GROUP, TILE_ROWS)
-    begin = end * 0
-    if SPLIT_KEYS > 0:
-        length = _split_length(end, splits, TILE_KEYS, SPLIT_KEYS)
-        begin = tl.program_id(1) * length
-        end = tl.minimum(end, begin + length)
+    first_token, first_pair, last_pair, first_key_tile, end = _read_row(splits, KV_HEADS, TILE_ROWS)
+    begin = first_key_tile * TILE_KEYS
     if begin >= end:
         return
 
+    start = tl.load(positions + first_token)
     rows = tl.arange(0, TILE_ROWS)
     dims = tl.arange(0, PADDED_DIM)[None, :]
     pairs = tl.minimum(first_pair + rows, last_pair)
@@ -68,70 +64,61 @@ def attend(
     mass = tl.maximum(mass, 1e-30)
     result = total * (1.0 / mass)[:, None]
     real = first_pair + rows <= last_pair
-    if SPLIT_KEYS > 0:
-        part = (tl.program_id(0).to(tl.int64) * PART_ROWS + rows) * splits + tl.program_id(1)
+    if IN_PARTS:
+        part = tl.program_id(0).to(tl.int64) * PART_ROWS + rows
         tl.store(part_scores + part, peak + tl.log2(mass), mask=real)
         tl.store(parts + part[:, None] * PADDED_DIM + dims, result, mask=real[:, None])
     else:
         tl.store(attended + offsets, result.to(attended.dtype.element_ty), mask=real[:, None] & (dims < HEAD_DIM))
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
 def merge_parts(
     attended,
     parts,
     part_scores,
-    positions,
     tiles,
-    splits,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     TILE_ROWS: tl.constexpr,
-    TILE_KEYS: tl.constexpr,
     PART_ROWS: tl.constexpr,
-    SPLIT_KEYS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ):
-    """One program per tile, KV head and row. Reads only the splits that had keys; a padding row gets zeros."""
+    """One program per tile, KV head and row."""
     ROUND: tl.constexpr = 8
-    first_token, first_pair, last_pair, _, end = _read_tile(tiles, positions, KV_HEADS, GROUP, TILE_ROWS)
+    STRIDE: tl.constexpr = KV_HEADS * PART_ROWS  # from a row's part in one split to its part in the next
+    kv_head = tl.program_id(0) % KV_HEADS
+    first_token, first_pair, last_pair, first_split, count = _read_row(tiles, KV_HEADS, TILE_ROWS)
     pair = first_pair + tl.program_id(1)
     if pair > last_pair:
         return
-    used = tl.cdiv(end, _split_length(end, splits, TILE_KEYS, SPLIT_KEYS))
-    first_part = (tl.program_id(0).to(tl.int64) * PART_ROWS + tl.program_id(1)) * splits
+    first_part = first_split.to(tl.int64) * STRIDE + kv_head * PART_ROWS + tl.program_id(1)
     every = tl.arange(0, MAX_SPLITS)
-    scores = tl.load(part_scores + first_part + every, mask=every < used, other=-1e30)
+    scores = tl.load(part_scores + first_part + every * STRIDE, mask=every < count, other=-1e30)
     peak = tl.max(scores)
 
     dims = tl.arange(0, PADDED_DIM)
     total = tl.zeros([ROUND, PADDED_DIM], tl.float32)
-    for first in range(0, used, ROUND):
+    for first in range(0, count, ROUND):
         some = first + tl.arange(0, ROUND)
-        weights = tl.exp2(tl.load(part_scores + first_part + some, mask=some < used, other=-1e30) - peak)
-        pointers = parts + (first_part + some)[:, None] * PADDED_DIM + dims[None, :]
-        total += weights[:, None] * tl.load(pointers, mask=(some < used)[:, None], other=0.0)
+        part = first_part + some * STRIDE
+        weights = tl.exp2(tl.load(part_scores + part, mask=some < count, other=-1e30) - peak)
+        pointers = parts + part[:, None] * PADDED_DIM + dims[None, :]
+        total += weights[:, None] * tl.load(pointers, mask=(some < count)[:, None], other=0.0)
     result = tl.sum(total, axis=0) / tl.sum(tl.exp2(scores - peak))
-    offset = _head_offsets(first_token, pair, tl.program_id(0) % KV_HEADS, KV_HEADS, GROUP, HEAD_DIM)
+    offset = _head_offsets(first_token, pair, kv_head, KV_HEADS, GROUP, HEAD_DIM)
     tl.store(attended + offset + dims, result.to(attended.dtype.element_ty), mask=dims < HEAD_DIM)
 
 
 @triton.jit
-def _read_tile(tiles, positions, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, TILE_ROWS: tl.constexpr):
-    """The chunk's first token; the tile's first and last pairs; the chunk's start; and the keys that the tile sees."""
-    tile = tiles + tl.program_id(0) // KV_HEADS * 3
-    first_token = tl.load(tile)
-    first_pair = tl.load(tile + 2)
-    last_pair = tl.minimum(first_pair + TILE_ROWS, tl.load(tile + 1)) - 1
-    start = tl.load(positions + first_token)
-    return first_token, first_pair, last_pair, start, start + last_pair // GROUP + 1
-
-
-@triton.jit
-def _split_length(keys, splits, TILE_KEYS: tl.constexpr, SPLIT_KEYS: tl.constexpr):
-    return tl.cdiv(tl.maximum(tl.cdiv(keys, splits), SPLIT_KEYS), TILE_KEYS) * TILE_KEYS
+def _read_row(table, KV_HEADS: tl.constexpr, TILE_ROWS: tl.constexpr):
+    """The chunk's first token, the tile's first and last pairs, and the row's last two columns."""
+    row = table + tl.program_id(0) // KV_HEADS * 5
+    first_pair = tl.load(row + 2)
+    last_pair = tl.minimum(first_pair + TILE_ROWS, tl.load(row + 1)) - 1
+    return tl.load(row), first_pair, last_pair, tl.load(row + 3), tl.load(row + 4)
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Reads tensors by name from a folder of safetensors files, sharded or not."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -31,6 +32,7 @@ class Checkpoint:
         for path in _shard_paths(folder):
             try:
                 shard = safe_open(path, framework="pt")
+                _read_ahead(path)
             except (SafetensorError, OSError) as error:
                 raise SetupError(f"cannot read the weights in {path}: {error}") from error
             self._shards.update(dict.fromkeys(shard.keys(), shard))  # type: ignore[no-untyped-call]
@@ -54,6 +56,13 @@ class Checkpoint:
         self.loaded_bytes += tensor.nbytes
         self.digest = xxh3_64_intdigest(stored.view(torch.uint8).numpy().data, self.digest)
         return tensor
+
+
+def _read_ahead(path: Path) -> None:
+    """Tensors are read from a mapping, one page fault after another, which is slow on a network disk."""
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
 
 def _shard_paths(folder: Path) -> list[Path]:

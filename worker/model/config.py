@@ -1,5 +1,7 @@
 """A checkpoint's configuration: what shape the model has, and whether this engine can run it."""
 
+import logging
+import math
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -13,7 +15,15 @@ _T = TypeVar("_T")
 _Count = Annotated[int, Meta(gt=0)]
 _Positive = Annotated[float, Meta(gt=0)]
 
-_ARCHITECTURES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
+log = logging.getLogger("warmroute.model")
+
+_ARCHITECTURES = {
+    "LlamaForCausalLM": "llama",
+    "MistralForCausalLM": "mistral",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+}
+_DEFAULT_CONTEXT_TOKENS = {"llama": 2048, "mistral": 131072, "qwen2": 32768, "qwen3": 32768}
 
 
 class Llama3Scaling(Struct, frozen=True):
@@ -25,8 +35,34 @@ class Llama3Scaling(Struct, frozen=True):
     original_max_position_embeddings: _Count
 
 
+class YarnScaling(Struct, frozen=True):
+    """YaRN's `rope_scaling`, under the names that config.json gives it."""
+
+    factor: _Positive
+    original_max_position_embeddings: _Count
+    beta_fast: _Positive = 32
+    beta_slow: _Positive = 1
+    truncate: bool = True
+    attention_factor: _Positive | None = None
+    mscale: float = 0
+    mscale_all_dim: float = 0
+
+    @property
+    def gain(self) -> float:
+        """On queries and keys. It sharpens attention, which a longer context would flatten."""
+        growth = 0.1 * math.log(max(1, self.factor))
+        if self.attention_factor:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth
+
+
+RopeScaling = Llama3Scaling | YarnScaling | None
+
+
 class ModelConfig(Struct, frozen=True, kw_only=True):
-    """The shape of a Llama, Qwen2 or Qwen3 model, with each family's defaults filled in."""
+    """The shape of a Llama, Mistral, Qwen2 or Qwen3 model, with each family's defaults filled in."""
 
     layers: int
     hidden_size: int
@@ -38,7 +74,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     max_context_tokens: int
     norm_eps: float
     rope_theta: float
-    rope_scaling: Llama3Scaling | None
+    rope_scaling: RopeScaling
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
@@ -98,19 +134,28 @@ def read_json(path: Path, schema: type[_T]) -> _T:
         raise SetupError(f"{path} is not valid: {error}") from error
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path, context_tokens: int | None = None) -> ModelConfig:
+    """`context_tokens` shortens the model's own context."""
     path = folder / "config.json"
     family = _family(read_json(path, _Identity))
     file = read_json(path, _ConfigFile)
     if file.hidden_act not in ("silu", "swish"):
         raise SetupError(f"the activation {file.hidden_act!r} is not supported; only silu is")
-    if _uses_sliding_window(file):
+    if family != "mistral" and _uses_sliding_window(file):
         raise SetupError("the model uses sliding-window attention, which is not supported")
     heads = file.num_attention_heads
-    kv_heads = file.num_key_value_heads or heads
+    kv_heads = file.num_key_value_heads or (8 if family == "mistral" else heads)
     if heads % kv_heads:
         raise SetupError(f"{path} is not valid: {heads} attention heads cannot share {kv_heads} key-value heads")
-    rope_theta, rope_scaling = _rope(file, path)
+    own_context_tokens = file.max_position_embeddings or _DEFAULT_CONTEXT_TOKENS[family]
+    rope_theta, rope_scaling = _rope(file, own_context_tokens, path)
+    if isinstance(rope_scaling, YarnScaling):
+        own_context_tokens = int(rope_scaling.original_max_position_embeddings * rope_scaling.factor)
+    if family == "mistral" and file.sliding_window and file.sliding_window < own_context_tokens:
+        own_context_tokens = file.sliding_window  # within which it changes nothing
+        log.warning("the context is cut to the model's sliding window, of %d tokens", own_context_tokens)
+    if context_tokens and context_tokens > own_context_tokens:
+        raise SetupError(f"--max-model-len {context_tokens} is more than the model's context of {own_context_tokens}")
     return ModelConfig(
         layers=file.num_hidden_layers,
         hidden_size=file.hidden_size,
@@ -119,12 +164,12 @@ def read_config(folder: Path) -> ModelConfig:
         kv_heads=kv_heads,
         head_dim=file.head_dim or (128 if family == "qwen3" else file.hidden_size // heads),
         vocab_size=file.vocab_size,
-        max_context_tokens=file.max_position_embeddings or (2048 if family == "llama" else 32768),
+        max_context_tokens=context_tokens or own_context_tokens,
         norm_eps=file.rms_norm_eps,
         rope_theta=rope_theta,
         rope_scaling=rope_scaling,
-        qkv_bias=family == "qwen2" or file.attention_bias,
-        output_bias=family != "qwen2" and file.attention_bias,
+        qkv_bias=family == "qwen2" or (family != "mistral" and file.attention_bias),
+        output_bias=family in ("llama", "qwen3") and file.attention_bias,
         mlp_bias=family == "llama" and file.mlp_bias,
         qk_norm=family == "qwen3",
         tied_embeddings=file.tie_word_embeddings,
@@ -157,16 +202,19 @@ def _uses_sliding_window(file: _ConfigFile) -> bool:
     )
 
 
-def _rope(file: _ConfigFile, path: Path) -> tuple[float, Llama3Scaling | None]:
+def _rope(file: _ConfigFile, context_tokens: int, path: Path) -> tuple[float, RopeScaling]:
     # `rope_parameters` is the newer spelling of `rope_scaling`, and takes in `rope_theta` too.
     parameters = {**(file.rope_parameters or {}), **(file.rope_scaling or {})}
     kind = _rope_type(file.rope_scaling) or _rope_type(file.rope_parameters) or "default"
-    if kind not in ("default", "llama3"):
-        raise SetupError(f"the RoPE type {kind!r} is not supported; only 'default' and 'llama3' are")
+    if kind not in ("default", "llama3", "yarn"):
+        raise SetupError(f"the RoPE type {kind!r} is not supported; only 'default', 'llama3' and 'yarn' are")
     if parameters.get("partial_rotary_factor", file.partial_rotary_factor) not in (None, 1):
         raise SetupError("RoPE over part of a head (partial_rotary_factor) is not supported")
     try:
         theta: float = msgspec.convert(parameters.get("rope_theta", file.rope_theta), _Positive)
+        if kind == "yarn":
+            given = {name: value for name, value in parameters.items() if value is not None}
+            return theta, msgspec.convert({"original_max_position_embeddings": context_tokens} | given, YarnScaling)
         return theta, msgspec.convert(parameters, Llama3Scaling) if kind == "llama3" else None
     except msgspec.ValidationError as error:
         raise SetupError(f"the RoPE parameters in {path} are not valid: {error}") from error

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..engine.plan import Chunk, Compute, Logprobs, Plan, Sampled, Sampling
-from ..kernels.paged import Backend, Batch, Paging, upload
+from ..kernels.paged import Backend, Batch, Draw, Paging, upload
 from ..protocol.errors import SetupError
 from ..protocol.feed import Tier
 from .checkpoint import Checkpoint
 from .config import read_config
 from .devices import set_up_thread
-from .graphs import DecodeGraphs
+from .graphs import StepGraphs
 from .kv_memory import KVMemory, block_bytes, kv_identity
 from .penalties import adjust
 from .sampler import report_logprobs, sample
@@ -39,7 +39,8 @@ class ModelRunner:
         memory: KVMemory,
         backend: Backend,
         *,
-        graphs: DecodeGraphs | None = None,
+        graphs: StepGraphs | None = None,
+        draw: Draw | None = None,
         threads: int | None = None,
         path: str = "torch",
         fallbacks: tuple[str, ...] = (),
@@ -48,6 +49,7 @@ class ModelRunner:
         self._memory = memory
         self._backend = backend
         self._graphs = graphs
+        self._draw = draw
         self._threads = threads
         self._streams: Any = torch.get_device_module(model.device)
         self._sampled_last = torch.zeros(1, dtype=torch.int32, device=model.device)
@@ -114,17 +116,18 @@ class ModelRunner:
         """The final state and the id of the last token of each of these chunks."""
         model = self._model
         count = len(chunks)
-        graphs = self._graphs if self._graphs and self._graphs.takes(paging) and count == len(paging.tokens) else None
-        batch = graphs.load(paging) if graphs else Batch.upload(paging, model.device)
+        graph = self._graphs.find(paging) if self._graphs else None
+        batch = graph.load(paging) if graph else Batch.upload(paging, model.device)
         if paging.sources.max() >= 0:
             batch.tokens.copy_(batch.tokens.where(batch.sources < 0, self._sampled_last[batch.sources]))
-        if graphs:
-            return graphs.replay(batch)[:count], batch.tokens[:count]
+        wanted = None
+        if count < len(paging.tokens):
+            wanted = upload((paging.first_tokens + paging.query_tokens - 1)[chunks], model.device)
+        rows = slice(count) if wanted is None else wanted
+        if graph:
+            return graph.replay()[rows], batch.tokens[rows]
         kernels = self._backend(self._memory.device, paging, batch, model.config.heads)
-        if count == len(paging.tokens):
-            return model.forward(batch, kernels), batch.tokens
-        wanted = upload((paging.first_tokens + paging.query_tokens - 1)[chunks], model.device)
-        return model.forward(batch, kernels, wanted), batch.tokens[wanted]
+        return model.forward(batch, kernels, wanted), batch.tokens[rows]
 
     def _sample(
         self,
@@ -142,7 +145,7 @@ class ModelRunner:
             rows = slice(first, first + SAMPLE_ROWS)
             logits = self._model.logits(hidden[rows])
             adjusted = adjust(logits, chunks[rows], samplings[rows], last_tokens[rows])
-            tokens.append(sample(adjusted, samplings[rows], positions[rows]))
+            tokens.append(sample(adjusted, samplings[rows], positions[rows], self._draw))
             if asked:
                 reports.append(report_logprobs(logits, tokens[-1], top))
         result = torch.cat(tokens) if len(tokens) > 1 else tokens[0]

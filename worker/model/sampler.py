@@ -14,25 +14,28 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ..engine.plan import NO_TOKEN, Sampling
-from ..kernels.paged import upload
+from ..kernels.paged import Draw, upload
 
 RECORD = np.dtype([("seed", "u8"), ("top_k", "i8"), ("temperature", "f8"), ("top_p", "f8"), ("min_p", "f8")])
-_GREEDY_BELOW_TEMPERATURE = 1e-5
 
 # SplitMix64's constants.
 _STRIDE = 0x9E3779B97F4A7C15
 _MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
-def sample(logits: Tensor, samplings: Sequence[Sampling], positions: ArrayLike) -> Tensor:
+def sample(logits: Tensor, samplings: Sequence[Sampling], positions: ArrayLike, draw: Draw | None = None) -> Tensor:
     """One token for each row of float32 `logits`. `positions` are those that the new tokens will have."""
     settings = np.frombuffer(b"".join([sampling.record for sampling in samplings]), dtype=RECORD)
+    streams = _mixed(_mixed(settings["seed"]) + np.asarray(positions, dtype=np.uint64) * np.uint64(_STRIDE))
+    return (draw or _draw_in_torch)(logits, settings, streams)
+
+
+def _draw_in_torch(logits: Tensor, settings: NDArray[np.void], streams: NDArray[np.uint64]) -> Tensor:
     peaks, tokens = logits.max(dim=1)
-    drawn = settings["temperature"] >= _GREEDY_BELOW_TEMPERATURE
+    drawn = settings["temperature"] > 0
     if drawn.any():
         # A row's route depends on its own settings alone, and only the truncated ones pay for a sort.
         truncated = (settings["top_p"] < 1) | (settings["top_k"] < logits.shape[1])
-        streams = _mixed(_mixed(settings["seed"]) + np.asarray(positions, dtype=np.uint64) * np.uint64(_STRIDE))
         for chosen, truncate in ((drawn & ~truncated, False), (drawn & truncated, True)):
             rows = np.flatnonzero(chosen)
             if len(rows):

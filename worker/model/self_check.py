@@ -1,15 +1,17 @@
-"""What a GPU must get right before it serves: its kernels against torch's, and its graphs against eager steps."""
+"""What a GPU must get right before it serves: kernels and draws against torch's, graphs against eager steps."""
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from ..engine.plan import Chunk
-from ..kernels.paged import Backend, Batch, Norm, Paging
+from ..engine.plan import Chunk, Sampling
+from ..kernels.paged import Backend, Batch, Draw, Norm, Paging
 from ..kernels.torch_kernels import TorchKernels
-from .graphs import DecodeGraphs
+from .graphs import StepGraphs
 from .kv_memory import KVMemory
-from .rope import rope_frequencies, rotation_at
+from .rope import Rope
+from .sampler import sample
 from .transformer import Transformer
 
 # (cached, new): cold prefills, a short query over a long prefix, and decodes with one split and with several.
@@ -17,6 +19,15 @@ _SHAPES = ((0, 150), (21, 3), (700, 37), (0, 1), (127, 1), (530, 1))
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # of a row's length
 _LAYER = 1
 _GRAPH_PROMPT_TOKENS = 40
+_SAMPLINGS = (
+    Sampling(temperature=0),
+    Sampling(temperature=2),
+    Sampling(temperature=2, min_p=0.1),
+    Sampling(temperature=2, top_k=20),
+    Sampling(temperature=2, top_p=0.3),
+    Sampling(temperature=2, top_k=50, top_p=0.5),
+)
+_DRAWS = 4  # of each
 
 
 class MismatchError(Exception):
@@ -57,7 +68,7 @@ def _run_kernels(model: Transformer, backend: Backend, paging: Paging, given: di
     config, cache = model.config, given["cache"]
     batch = Batch.upload(paging, cache.device)
     kernels = backend(cache, paging, batch, config.heads)
-    rotation = rotation_at(rope_frequencies(config).to(cache.device), batch.positions, cache.dtype)
+    rotation = Rope(config, cache.device).at(batch.positions, cache.dtype)
     head_norm = Norm(given["head gains"], config.norm_eps) if config.qk_norm else None
     queries = kernels.write(_LAYER, given["qkv"], rotation, head_norm)
     return {
@@ -70,7 +81,18 @@ def _run_kernels(model: Transformer, backend: Backend, paging: Paging, given: di
     }
 
 
-def check_graphs(model: Transformer, memory: KVMemory, backend: Backend, graphs: DecodeGraphs) -> None:
+def check_draw(model: Transformer, draw: Draw) -> None:
+    """Equal seeds give equal tokens. The logits are rounded as the model's are, which makes ties."""
+    samplings = [replace(each, seed=seed) for seed, each in enumerate(_SAMPLINGS * _DRAWS)]
+    noise = torch.randn(len(samplings), model.config.vocab_size, generator=torch.Generator().manual_seed(0))
+    logits, positions = (3 * noise).to(model.dtype).float(), range(len(samplings))
+    logits[-1, -1] = torch.nan
+    actual = sample(logits.to(model.device), samplings, positions, draw).cpu()
+    if wrong := int((actual != sample(logits, samplings, positions)).sum()):
+        raise MismatchError(f"{wrong} of {len(samplings)} draws gave another token")
+
+
+def check_graphs(model: Transformer, memory: KVMemory, backend: Backend, graphs: StepGraphs) -> None:
     """Replays each graph on as few rows as it is ever given. Overwrites the first blocks of the cache."""
     size, random = memory.block_size, np.random.default_rng(0)
     count = min(_GRAPH_PROMPT_TOKENS, len(memory.device) * size, model.config.max_context_tokens)
@@ -82,14 +104,23 @@ def check_graphs(model: Transformer, memory: KVMemory, backend: Backend, graphs:
         return model.forward(batch, backend(memory.device, paging, batch, model.config.heads))
 
     eager([Chunk(random.integers(model.config.vocab_size, size=count).tolist(), 0, table, None)])
-    for smaller, bucket in zip((0, *graphs.buckets), graphs.buckets, strict=False):
-        # Rows replace tokens of that one prompt. Those at one position agree on the token, and so on its KV.
-        tokens = random.integers(model.config.vocab_size, size=count).tolist()
-        chunks = [Chunk([tokens[at]], at, table, None) for at in random.integers(count, size=smaller + 1).tolist()]
-        actual = graphs.replay(graphs.load(Paging(chunks, size)))[: len(chunks)].clone()
-        # Filled up with copies, the eager step has the graph's shapes, and so rounds as it does.
-        expected = eager(chunks + chunks[:1] * (bucket - len(chunks)))[: len(chunks)]
-        _compare(f"the graph of {bucket} rows", actual, expected, model.dtype)
+    kinds = [(graphs.buckets.decode, 0), (graphs.buckets.mixed if count >= 4 else (), count // 2)]
+    for buckets, most_new in kinds:
+        for smaller, bucket in zip((2 if most_new else 0, *buckets), buckets, strict=False):
+            # Rows replace tokens of that one prompt. Those at one position agree on the token, and so on its KV.
+            tokens = random.integers(model.config.vocab_size, size=count).tolist()
+            new = min(most_new, smaller)
+            places = random.integers(count - new, size=smaller + 1 - new).tolist()
+            chunks = [Chunk([tokens[at]], at, table, None) for at in places]
+            chunks += [Chunk(tokens[-new:], count - new, table, None)] if new else []
+            paging = Paging(chunks, size)
+            graph = graphs.find(paging)
+            assert graph is not None
+            graph.load(paging)
+            actual = graph.replay()[: smaller + 1].clone()
+            # Filled up with copies, the eager step has the graph's shapes, and so rounds as it does.
+            expected = eager(chunks + chunks[:1] * (bucket - smaller - 1))[: smaller + 1]
+            _compare(f"the {'mixed ' if new else ''}graph of {bucket} rows", actual, expected, model.dtype)
 
 
 def _compare(name: str, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:

@@ -7,6 +7,8 @@ from ..protocol.errors import SetupError
 _CPU_DEFAULT_TOKENS = 32768
 _CPU_DEFAULT_SHARE = 0.25  # of the memory that the weights leave: several workers often share one machine
 _GPU_HEADROOM_SHARE = 0.05  # of the card, for fragmentation and for kernels that are loaded later
+_GPU_RESERVE_BYTES = 1 << 30  # even beside a cache of a given size: graphs and cuBLAS take theirs after the trial step
+_MOST_HOST_SHARE = 0.8  # of the memory that is left. Page-locked memory cannot be reclaimed
 
 
 class Room(Struct, frozen=True):
@@ -22,8 +24,13 @@ def cpu_room(free_bytes: int, token_bytes: int) -> Room:
 
 
 def gpu_room(free_bytes: int, total_bytes: int, step_bytes: int) -> Room:
-    limit_bytes = free_bytes - step_bytes
-    return Room("GPU memory", limit_bytes, limit_bytes - int(total_bytes * _GPU_HEADROOM_SHARE))
+    left_bytes = free_bytes - step_bytes
+    headroom_bytes = max(_GPU_RESERVE_BYTES, int(total_bytes * _GPU_HEADROOM_SHARE))
+    return Room("GPU memory", left_bytes - _GPU_RESERVE_BYTES, left_bytes - headroom_bytes)
+
+
+def host_room(free_bytes: int) -> Room:
+    return Room("memory", int(free_bytes * _MOST_HOST_SHARE))
 
 
 def default_step_tokens(path: str) -> int:

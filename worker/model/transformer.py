@@ -1,4 +1,4 @@
-"""The decoder that Llama, Qwen2 and Qwen3 share. They differ only in biases and a norm on queries and keys."""
+"""The decoder that Llama, Mistral, Qwen2 and Qwen3 share. They differ only in biases and a norm on queries and keys."""
 
 from typing import Protocol
 
@@ -9,7 +9,7 @@ from torch.nn.functional import embedding
 from ..kernels.paged import Batch, Kernels, Norm, Rotation
 from .config import ModelConfig
 from .linear import Linear
-from .rope import rope_frequencies, rotation_at
+from .rope import Rope
 
 
 class Weights(Protocol):
@@ -25,8 +25,9 @@ class Weights(Protocol):
 
 def _projection(weights: Weights, inputs: int, outputs: dict[str, int], bias: bool) -> Linear:
     """Linear maps of one input, merged into one matrix product."""
+    matrices = [weights.load(f"{name}.weight", size, inputs) for name, size in outputs.items()]
     return Linear(
-        torch.cat([weights.load(f"{name}.weight", size, inputs) for name, size in outputs.items()]),
+        torch.cat(matrices) if len(matrices) > 1 else matrices[0],
         torch.cat([weights.load(f"{name}.bias", size) for name, size in outputs.items()]) if bias else None,
     )
 
@@ -96,7 +97,7 @@ class Transformer:
         self._head = Linear(
             self._embeddings if config.tied_embeddings else weights.load("lm_head.weight", *table_shape)
         )
-        self._frequencies = rope_frequencies(config).to(self.device)
+        self._rope = Rope(config, self.device)
         self.weight_bytes = weights.loaded_bytes
         self.weights_digest = weights.digest
 
@@ -113,7 +114,7 @@ class Transformer:
 
     def forward(self, batch: Batch, kernels: Kernels, wanted: Tensor | None = None) -> Tensor:
         """The final state of the `wanted` tokens, or of all. Leaves every token's keys and values in the cache."""
-        rotation = rotation_at(self._frequencies, batch.positions, self.dtype)
+        rotation = self._rope.at(batch.positions, self.dtype)
         update = embedding(batch.tokens, self._embeddings)
         residual = torch.zeros_like(update)
         for layer in self._layers:

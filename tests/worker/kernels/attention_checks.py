@@ -22,11 +22,12 @@ from worker.kernels.paged import Batch, Paging, Rotation
 from worker.kernels.tiling import Card
 from worker.model.checkpoint import Checkpoint
 from worker.model.config import read_config
-from worker.model.graphs import DecodeGraphs
+from worker.model.graphs import Buckets, StepGraphs
 from worker.model.kv_memory import KVMemory
-from worker.model.loading import triton_backend
+from worker.model.loading import triton_backend, triton_draw
 from worker.model.runner import ModelRunner
-from worker.model.self_check import check_kernels
+from worker.model.sampler import sample
+from worker.model.self_check import check_draw, check_kernels
 from worker.model.transformer import Transformer
 
 CARD = Card(90, 6)  # so few multiprocessors make few splits, which the interpreter runs one by one
@@ -100,7 +101,7 @@ def check_model(backend, buckets=None):
     model = tiny_transformer("qwen3")
     memory = KVMemory(model, block_size=16, device_blocks=8)
     memory.device.fill_(torch.nan)
-    graphs = buckets and DecodeGraphs(model, memory, backend, lambda run: run, buckets)
+    graphs = buckets and StepGraphs(model, memory, backend, lambda run: run, buckets)
     runner = ModelRunner(model, memory, backend, graphs=graphs)
 
     # (case, block table, cached tokens, the step at which it arrives)
@@ -147,7 +148,29 @@ CHECKS = QUICK_CHECKS | {
     "fused kernels with head norms": partial(check_against_torch, name="qwen3", dtype=torch.float16),
     "fused kernels without": partial(check_against_torch, name="qwen2", dtype=torch.float32),
 }
-TRITON_CHECKS = CHECKS | {"whole model, padded in static buffers": partial(check_model, buckets=(4,))}
+
+
+def check_draws(_, vocab_size, seeds):
+    """Logits in steps of a half tie at every cut, and a grammar's mask leaves few of them."""
+    kinds = [{"temperature": 0}, {}, {"min_p": 0.2}, {"top_k": 1}, {"top_k": 7}, {"top_p": 0.0}, {"top_p": 0.4}]
+    kinds += [{"top_k": 9, "top_p": 0.6}, {"top_p": 0.9999999, "min_p": 0.01}, {"temperature": 1e30, "top_k": 3}]
+    samplings = [Sampling(**{"temperature": 1.5, "seed": 2**64 - 1 - seed} | kind) for seed in seeds for kind in kinds]
+    random = torch.Generator().manual_seed(0)
+    logits = (4 * torch.randn(len(samplings), vocab_size, generator=random)).round() / 2
+    logits[len(kinds) : 2 * len(kinds), 5:] = -torch.inf
+    logits[-1, 3], logits[-2], logits[-3, 0] = torch.nan, -torch.inf, torch.inf
+    positions = range(len(samplings))
+    assert sample(logits, samplings, positions, triton_draw()).tolist() == sample(logits, samplings, positions).tolist()
+
+
+QUICK_TRITON_CHECKS = QUICK_CHECKS | {"draws": partial(check_draws, vocab_size=50, seeds=range(3))}
+TRITON_CHECKS = {
+    **CHECKS,
+    **QUICK_TRITON_CHECKS,
+    "whole model, padded in static buffers": partial(check_model, buckets=Buckets((4,), (8, 80))),
+    "draws over several tiles": partial(check_draws, vocab_size=4500, seeds=range(12)),
+    "the start-up check of draws": lambda _: check_draw(tiny_transformer("qwen3", torch.float16), triton_draw()),
+}
 
 
 def main():

@@ -15,10 +15,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from worker.engine.plan import Chunk
+from worker.engine.plan import Chunk, Sampling
 from worker.kernels.paged import Batch, Norm, Paging, Rotation
 from worker.kernels.tiling import Card
-from worker.kernels.triton_kernels import TritonKernels
+from worker.kernels.triton_kernels import TritonKernels, fused_draw
+from worker.model.sampler import sample
 
 # head size: (heads, KV heads, hidden size, MLP size), as in SmolLM2 135M and Llama 3 8B
 SHAPES = {64: (9, 3, 576, 1536), 128: (32, 8, 4096, 14336)}
@@ -40,6 +41,9 @@ def launch_step(card, dtype, head_dim, shapes):
         kernels.attend(layer, kernels.write(layer, rows(heads + 2 * kv_heads, head_dim), rotation, head_norm))
     kernels.add_norm(rows(hidden_size), rows(hidden_size), Norm(cache.new_empty(hidden_size), 1e-5))
     kernels.gate(rows(2 * mlp_size))
+    kernels.fix(prefills=8)
+    kernels.attend(3, rows(heads, head_dim))
+    sample(torch.empty(len(shapes), 151936), [Sampling()] * len(shapes), range(len(shapes)), fused_draw)
 
 
 def describe(kernel):
@@ -55,6 +59,10 @@ def describe(kernel):
         "spilled_bytes": resources["STACK"] + resources["LOCAL"],
         "tensor_cores": bool(re.search(r"\b(mma\.sync|wgmma\.mma_async)", kernel.asm["ptx"])),
         "pipelined": "cp.async.cg" in kernel.asm["ptx"],  # loads of 16 bytes that run ahead of their use
+        "copies_left_in_flight": max(
+            map(int, re.findall(r"cp\.async\.wait_group\s+(\d+)", kernel.asm["ptx"])), default=0
+        ),
+        "warps": kernel.metadata.num_warps,
     }
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.worker.kernels.attention_checks import QUICK_CHECKS, TRITON_CHECKS
+from tests.worker.kernels.attention_checks import QUICK_TRITON_CHECKS, TRITON_CHECKS
 
 # triton is published for Linux only, and is a dependency there.
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="triton exists only for Linux")
@@ -32,7 +32,9 @@ def slow(*values):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    "checks", [list(QUICK_CHECKS), slow([name for name in TRITON_CHECKS if name not in QUICK_CHECKS])], ids=len
+    "checks",
+    [list(QUICK_TRITON_CHECKS), slow([name for name in TRITON_CHECKS if name not in QUICK_TRITON_CHECKS])],
+    ids=len,
 )
 def test_interpreted_kernels_match_the_reference(checks):
     failures = json.loads(run_program("tests.worker.kernels.attention_checks", *checks, TRITON_INTERPRET="1"))
@@ -54,15 +56,26 @@ def test_each_configuration_compiles_once_and_fits_its_card(capability, dtype, h
         run_program("tests.worker.kernels.compile_kernels", capability, dtype, head_dim, **environment)
     )
     counts = Counter(kernel["name"] for kernel in kernels)
-    assert counts == {"attend": 3, "merge_parts": 2, "rope_write": 2, "add_norm": 1, "silu_gate": 1}
+    assert counts == {"attend": 3, "merge_parts": 2, "rope_write": 2, "add_norm": 1, "silu_gate": 1, "draw": 1}
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel
         if dtype != "float32":
             assert kernel["spilled_bytes"] == 0, kernel
             assert kernel["tensor_cores"] == kernel["pipelined"] == (kernel["name"] == "attend"), kernel
+    if capability == 90:  # a prefill's loop goes on while later tiles are on their way
+        prefills = [kernel for kernel in kernels if kernel["name"] == "attend" and kernel["warps"] == 8]
+        assert [kernel["copies_left_in_flight"] >= 2 for kernel in prefills] == [True, True], prefills
 
 
 @pytest.mark.slow
 def test_gpu_check_runs_at_toy_size_and_says_that_it_measured_nothing():
     report = run_program("benchmarks.gpu_check", "--toy")
+    assert "ok      the server under mixed load" in report
     assert "NOT A MEASUREMENT" in report and "from the host tier" in report and "FAILED" not in report
+
+
+def test_gpu_check_needs_little_beside_torch():
+    """An offline GPU host has none of these."""
+    absent = ["redis", "hiredis", "llguidance", "preshed", "zmq", "httptools", "uvloop", "rich", "psutil"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import benchmarks.gpu_check"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[3], check=True)

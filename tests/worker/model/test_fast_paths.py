@@ -10,16 +10,17 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import gpu_serving
 from tests.support.stepper import Stepper, output
 from tests.worker.kernels.attention_checks import tiny_transformer
 from worker.cache.pool import BlockPool
 from worker.engine.engine import Engine
-from worker.engine.plan import Chunk, Sampling
+from worker.engine.plan import Sampling
 from worker.engine.request import Request
 from worker.engine.scheduler import Limits
-from worker.kernels.paged import Paging
 from worker.kernels.torch_kernels import TorchKernels
 from worker.model import kv_memory
+from worker.model.graphs import Buckets
 from worker.model.loading import FastPaths, Sizes, start_runner
 from worker.protocol.errors import SetupError
 
@@ -28,32 +29,34 @@ BLOCK_SIZE = 8
 
 
 class LateKernels(TorchKernels):
-    """Like Triton's kernels, these learn a decode step from the device's buffers, and only when they run."""
+    """Like Triton's kernels once they are fixed, these follow the step that was loaded last, and skip its padding."""
 
     def __init__(self, cache, paging, batch, heads):
         super().__init__(cache, paging, batch, heads)
-        self._late = (cache, batch, heads) if len(paging.tokens) == len(paging.starts) else None
+        self._given, self._real = (cache, batch, heads), len(paging.tokens)
+
+    def fix(self, prefills):
+        def load(paging):
+            assert (paging.query_tokens > 1).sum() <= prefills
+            cache, batch, heads = self._given
+            self.__init__(cache, paging, batch, heads)
+
+        return load
 
     def write(self, layer, qkv, rotation, head_norm):
-        if not self._late:
-            return super().write(layer, qkv, rotation, head_norm)
-        cache, batch, heads = self._late
-        rows = [row for row in zip(batch.positions.tolist(), batch.table_starts.tolist(), strict=True) if row[0] >= 0]
-        chunks = [Chunk([0], at, batch.tables[start:][: at // BLOCK_SIZE + 1].tolist(), None) for at, start in rows]
-        self._real = count = len(chunks)
+        count, (_, batch, heads) = self._real, self._given
+        assert (batch.positions >= 0).sum() == count
         queries = torch.full_like(qkv[:, :heads], torch.nan)
-        if chunks:
-            super().__init__(cache, Paging(chunks, BLOCK_SIZE), batch, heads)
+        if count:
             cut = type(rotation)(rotation.cos[:count], rotation.sin[:count])
             queries[:count] = super().write(layer, qkv[:count], cut, head_norm)
         return queries
 
     def attend(self, layer, queries):
-        if not self._late:
-            return super().attend(layer, queries)
+        attended = torch.full_like(queries, torch.nan)
         if self._real:
-            queries[: self._real] = super().attend(layer, queries[: self._real])
-        return queries
+            attended[: self._real] = super().attend(layer, queries[: self._real])
+        return attended
 
 
 class Recorder:
@@ -72,9 +75,11 @@ class Recorder:
         return replay
 
 
-def start(backend=lambda: LateKernels, capture=Recorder, **sizes):
+def start(backend=lambda: LateKernels, capture=Recorder, draw=None, **sizes):
     sizes = Sizes(BLOCK_SIZE, **{"cache_tokens": 2048} | sizes)
-    return start_runner(tiny_transformer("qwen3"), sizes, FastPaths(backend, capture, (1, 2, 4)), threads=1)
+    return start_runner(
+        tiny_transformer("qwen3"), sizes, FastPaths(backend, capture, draw, Buckets((1, 2, 4), (8, 40))), threads=1
+    )
 
 
 @pytest.mark.parametrize("sizes", [{}, {"cache_tokens": 200, "host_cache_tokens": 2048}])
@@ -88,7 +93,7 @@ def test_overlapped_steps_in_graphs_give_transformers_output(sizes):
     requests = [stepper.add(case["prompt"], count) for case, count in zip(CASES, counts, strict=True)]
     stepper.drain()
     assert [output(each) for each in requests] == [c["output"][:n] for c, n in zip(CASES, counts, strict=True)]
-    assert {1, 2} <= set(recorder.replayed) and (sizes or 4 in recorder.replayed)
+    assert {1, 2, 40} <= set(recorder.replayed) and (sizes or 4 in recorder.replayed)
 
 
 def test_the_step_loop_launches_ahead_and_penalties_count_the_token_in_flight(monkeypatch):
@@ -121,22 +126,34 @@ def frozen(run):
 
 
 @pytest.mark.parametrize(
-    ("options", "path", "cause"),
+    ("backend", "cause"),
     [
-        ({"backend": fails}, "torch", "ImportError: no triton"),
-        (
-            {"backend": spoiled("attend", lambda result: result.index_fill(0, torch.tensor(-1), 0))},
-            "torch",
-            "attention",
-        ),
-        ({"backend": spoiled("write", lambda result: result * 1.01)}, "torch", "RoPE"),
-        ({"backend": spoiled("gate", lambda result: result * torch.nan)}, "torch", "SiLU"),
-        ({"backend": spoiled("add_norm", torch.neg)}, "torch", "RMSNorm"),
-        ({"capture": fails}, "triton", "CUDA graphs"),
-        ({"capture": lambda: frozen}, "triton", "the graph of 1 rows"),
+        (fails, "ImportError: no triton"),
+        (spoiled("attend", lambda result: result.index_fill(0, torch.tensor(-1), 0)), "attention"),
+        (spoiled("write", lambda result: result * 1.01), "RoPE"),
+        (spoiled("gate", lambda result: result * torch.nan), "SiLU"),
+        (spoiled("add_norm", torch.neg), "RMSNorm"),
     ],
 )
-def test_a_path_that_fails_its_check_is_named_and_not_used(options, path, cause, caplog):
+def test_kernels_that_fail_their_check_stop_the_start(backend, cause):
+    with pytest.raises(SetupError, match=f"{cause}.*--gpu-path torch"):
+        start(backend)
+
+
+def frozen_if_mixed(run):
+    return frozen(run) if len(run()) == 40 else run
+
+
+@pytest.mark.parametrize(
+    ("options", "path", "cause"),
+    [
+        ({"capture": fails}, "triton", "CUDA graphs"),
+        ({"capture": lambda: frozen}, "triton", "the graph of 1 rows"),
+        ({"capture": lambda: frozen_if_mixed}, "triton", "the mixed graph of 40 rows"),
+        ({"draw": lambda: lambda logits, *_: logits.argmax(1)}, "graphs", "the fused sampler"),
+    ],
+)
+def test_a_part_that_fails_its_check_is_named_and_not_used(options, path, cause, caplog):
     runner = start(**options)
     [reason] = runner.compute.fallbacks
     assert runner.compute.path == path and cause in reason and "\n" not in reason
@@ -183,3 +200,17 @@ def test_copies_wait_for_the_step_in_flight_only_if_it_uses_their_blocks(monkeyp
     memory.move(offloads, restores)
     first, last = f"copier waits for step {awaited}", "compute waits for copier"
     assert calls == [first, "on copier", offloads, restores, "back", last]
+
+
+@pytest.mark.parametrize("dropped_call", [None, 0, 1, 2])
+def test_gpu_checks_comparison_of_bytes_sees_one_dropped_copy(monkeypatch, dropped_call):
+    runner, copy, calls = start(host_cache_tokens=2048), kv_memory._copy_blocks, []
+    monkeypatch.setattr(gpu_serving, "BLOCK_SIZE", BLOCK_SIZE)
+
+    def dropping(source, target, moves):
+        calls.extend([moves] if moves else [])
+        copy(source, target, moves[1:] if len(calls) - 1 == dropped_call else moves)
+
+    monkeypatch.setattr(kv_memory, "_copy_blocks", dropping)
+    with contextlib.nullcontext() if dropped_call is None else pytest.raises(AssertionError, match="changed the KV"):
+        gpu_serving.check_tier_copies(runner, list(range(3 if dropped_call is None else dropped_call, 400)))

@@ -58,7 +58,8 @@ def test_bad_options_are_named(folder, options, cause):
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "Qwen2ForSequenceClassification"),
         ({"architectures": None, "model_type": "gemma"}, "gemma"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "'yarn'"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4.0}}, "'longrope'"),
+        ({"rope_scaling": {"type": "yarn"}}, "missing required field `factor`"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic'"),
         ({"rope_parameters": {"rope_type": "default"}, "rope_scaling": {"type": "linear"}}, "'linear'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
@@ -158,3 +159,13 @@ from worker.model.loading import load_runner
 load_runner(pathlib.Path(sys.argv[1]), device="cpu").run(Plan([Chunk([1, 2, 3], 0, [0], Sampling())]))
 """
     subprocess.run([sys.executable, "-c", program, folder], check=True)
+
+
+def test_the_context_follows_yarn_a_mistrals_window_and_the_flag(tmp_path):
+    yarn, mistral = (write_tiny_model(name, tmp_path / name) for name in ("yarn", "mistral"))
+    edit_config(yarn, {"max_position_embeddings": 256})
+    assert [read_config(each).max_context_tokens for each in (yarn, mistral)] == [256 * 32, 4096]
+    edit_config(mistral, {"sliding_window": None})
+    assert [read_config(mistral, each).max_context_tokens for each in (None, 100)] == [8192, 100]
+    with pytest.raises(SetupError, match="--max-model-len 8193 is more than the model's context of 8192"):
+        read_config(mistral, 8193)

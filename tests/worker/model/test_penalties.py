@@ -31,3 +31,10 @@ def test_the_prompts_last_token_is_no_output():
     sampling = Sampling(presence_penalty=1, repetition_penalty=2)
     chunk = Chunk([4, 0], 0, [0], sampling, history=History([4, 0], 2))
     assert adjust(torch.tensor([LOGITS]), [chunk], [sampling], torch.tensor([0])).tolist() == [[2, -4, 4, -4, 2]]
+
+
+def test_a_mask_leaves_only_its_tokens_whatever_their_bias():
+    sampling, logits = Sampling(logit_bias=((0, 100.0),)), torch.zeros(2, 11)
+    chunks = [Chunk([0], 5, [0], Sampling()), Chunk([0], 5, [0], sampling, mask=bytes([0b10, 0b101, 0, 0]))]
+    adjusted = adjust(logits, chunks, [chunk.sampling for chunk in chunks], torch.tensor([0, 0]))
+    assert [row.isfinite().nonzero().flatten().tolist() for row in adjusted] == [list(range(11)), [1, 8, 10]]

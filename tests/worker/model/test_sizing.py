@@ -27,12 +27,12 @@ def test_the_cpu_cache_fits_a_containers_memory_limit(tmp_path, monkeypatch):
         load_runner(folder, device="cpu", cache_tokens=8000, host_cache_tokens=8000)
 
 
-def test_a_gpu_cache_keeps_headroom_unless_its_size_is_given():
+def test_a_gpu_cache_keeps_less_headroom_if_its_size_is_given():
     room = gpu_room(free_bytes=62 * GIB, total_bytes=80 * GIB, step_bytes=2 * GIB)
     assert fit_blocks("--cache-tokens", None, room, 16, 2 * MIB) == 56 * 512
-    assert fit_blocks("--cache-tokens", 491520, room, 16, 2 * MIB) == 60 * 512
-    with pytest.raises(SetupError, match="GPU memory has room for at most 491520 tokens"):
-        fit_blocks("--cache-tokens", 491536, room, 16, 2 * MIB)
+    assert fit_blocks("--cache-tokens", 483328, room, 16, 2 * MIB) == 59 * 512
+    with pytest.raises(SetupError, match="GPU memory has room for at most 483328 tokens"):
+        fit_blocks("--cache-tokens", 483344, room, 16, 2 * MIB)
 
 
 def test_a_model_that_fills_the_gpu_is_refused():
@@ -55,4 +55,4 @@ def test_gpu_room_is_what_a_full_step_leaves(tmp_path, monkeypatch, step_tokens)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 16 * GIB)
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: 16 * GIB + max(stepped) * MIB)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (60 * GIB, 80 * GIB))
-    assert measure_gpu_room(model, backend, 16, step_tokens).limit_bytes == 60 * GIB - step_tokens * MIB
+    assert measure_gpu_room(model, backend, 16, step_tokens).limit_bytes == 59 * GIB - step_tokens * MIB
