@@ -19,7 +19,7 @@ def configure(parser: Parser) -> None:
 
 
 def require_worker_extra() -> None:
-    missing = [name for name in ("torch", "safetensors", "numpy") if find_spec(name) is None]
+    missing = [name for name in ("torch", "safetensors", "numpy", "llguidance") if find_spec(name) is None]
     if missing:
         raise SetupError(f'the worker needs {missing[0]}: in the checkout, run pip install ".[worker]"')
 
@@ -41,8 +41,7 @@ def run(args: Namespace) -> int:
     from worker.rendering.renderer import Renderer
     from worker.server.main import WorkerSettings, serve_worker
     from worker.server.pin_file import read_pin_file
-    from worker.server.served import LoadedModel
-    from worker.server.tool_calls import detect_format
+    from worker.server.served import LoadedModel, ReplyStyle
 
     settings = WorkerSettings(
         host=args.host,
@@ -58,7 +57,7 @@ def run(args: Namespace) -> int:
         drain_s=args.drain_s,
     )
     sock = listen(args.host, args.port, "--port")
-    folder = fetch_model(args.model, weights=True)
+    folder = fetch_model(args.model, weights=True, revision=args.revision)
     renderer = Renderer.load(folder)
     parts = load_engine_parts(
         folder,
@@ -72,14 +71,14 @@ def run(args: Namespace) -> int:
         step_tokens=args.step_tokens,
         threads=args.threads,
         gpu_path=args.gpu_path,
+        max_model_len=args.max_model_len,
+        max_num_seqs=args.max_num_seqs,
+        step_timeout_s=args.step_timeout_s,
     )
-    tool_format = args.tool_call_parser
-    if tool_format == "auto":
-        tool_format = detect_format(renderer.tokenizer)
-    elif tool_format == "none":
-        tool_format = None
+    parsers = args.tool_call_parser, args.reasoning_parser
+    style = ReplyStyle.of(folder, renderer, parts.runner, *parsers, not args.no_generation_config)
     names = tuple(args.served_model_name or [args.model])
-    model = LoadedModel(parts, renderer, names, not args.no_request_pins, tool_format)
+    model = LoadedModel(parts, renderer, names, not args.no_request_pins, style)
     uvloop.run(serve_worker(model, sock, settings))
     return 0
 

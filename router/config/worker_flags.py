@@ -12,6 +12,7 @@ from .setting_flags import add_shared_flag
 
 def add_worker_flags(parser: Parser) -> None:
     add_model_flag(parser)
+    parser.flag("--revision", "the hub revision of --model: a branch, a tag or a commit")
     parser.flag("--served-model-name", "the names that clients use (default: --model)", many=True, metavar="NAME")
     add_shared_flag(parser, "port", 8000)
     for name in ("host", "redis_url", "fleet", "log_level", "log_format", "tls_cert", "tls_key", "admin_token"):
@@ -26,8 +27,14 @@ def add_worker_flags(parser: Parser) -> None:
     parser.switch("--no-request-pins", "refuse `pin_prefix` in requests")
     parser.flag("--device", "auto, cpu, cuda or cuda:N", "auto")
     parser.flag("--gpu-path", "the fastest path to try on a GPU", "graphs", choices=["graphs", "triton", "torch"])
-    formats = ["auto", "hermes", "llama3_json", "none"]
+    formats = ["auto", "hermes", "llama3_json", "mistral", "none"]
     parser.flag("--tool-call-parser", "the format in which the model calls tools", "auto", choices=formats)
+    parser.flag("--reasoning-parser", "the format of the model's reasoning", "auto", choices=["auto", "think", "none"])
+    parser.switch("--no-generation-config", "take no sampling defaults from the model's generation_config.json")
+    parser.flag("--max-model-len", "the longest context, in tokens (default: the model's own)", type=whole(2))
+    parser.flag("--max-num-seqs", "the most requests that run at once", 256, type=whole(1, 4096))
+    hung = "a step that takes longer fails /health (default: 60, or 300 on a CPU)"
+    parser.flag("--step-timeout-s", hung, type=number(0.1))
     parser.flag("--threads", "CPU threads for the model (default: every core)", type=whole(1, 4096))
     parser.flag("--step-tokens", "the most tokens in one step (default: 8192, or 512 on a CPU)", type=whole(1))
     parser.flag("--drain-s", "after SIGTERM, how long running requests may take", 120.0, type=number(0))

@@ -91,8 +91,8 @@ class Engine:
 
     @property
     def failure(self) -> str | None:
-        """Why the step loop has stopped, or None while it runs."""
-        return self.loop.failure
+        """Why the step loop has stopped or hangs, or None while it runs."""
+        return self.loop.problem
 
     def abort(self, requests: list[Request]) -> None:
         self.loop.abort(requests)

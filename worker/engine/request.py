@@ -1,6 +1,7 @@
 """One prompt on its way through the scheduler, and what comes out."""
 
 from array import array
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
@@ -23,6 +24,13 @@ class PromptRecord(Struct, gc=False):
     cached_tokens: int | None = None  # once it has been admitted
 
 
+class Constraint(Struct):
+    """Keeps an output within a grammar."""
+
+    mask: bytes | None  # the tokens that may come next. None while `advance` works it out
+    advance: Callable[[int], bytes]  # takes the sampled token, and gives the next mask. It may be slow, or raise
+
+
 class Request:
     """One sequence in the scheduler: its tokens, its limits and its KV slots.
 
@@ -35,7 +43,9 @@ class Request:
         *,
         sampling: Sampling,
         max_tokens: int | None = None,
+        default_max_tokens: int | None = None,
         min_tokens: int = 0,
+        constraint: Constraint | None = None,
         stop_token_ids: frozenset[int] = frozenset(),
         pin: PinSpec | None = None,
         warming: bool = False,
@@ -45,7 +55,9 @@ class Request:
         self.prompt_tokens = len(chain.tokens)
         self.record = PromptRecord(self.prompt_tokens, array("Q", chain.hashes))
         self.sampling = sampling
-        self.max_tokens = max_tokens  # None: as many as fit
+        self.max_tokens = max_tokens  # None: as many as fit, up to the default
+        self.default_max_tokens = default_max_tokens
+        self.constraint = constraint
         self.stop_token_ids = stop_token_ids
         self.min_tokens = min_tokens
         self.may_stop_from = self.prompt_tokens + min_tokens  # the position of the first token that may be a stop token
@@ -67,6 +79,10 @@ class Request:
         self.arrival_s = 0.0
         self.end_tokens = 0  # the chain's length at which it stops
         self.finished = False
+
+    @property
+    def uncomputed_tokens(self) -> int:
+        return len(self.chain.tokens) - self.computed_tokens
 
 
 class Output(Struct, gc=False):

@@ -1,8 +1,10 @@
 """Decides what each step computes. Pure: time is passed in, and the step loop runs the model.
 
 A step has one token budget, shared by decode and chunked prefill. Blocks enter the cache when they are planned, and
-a request is admitted only once every prompt admitted before it is planned to its end, so requests that arrive
-together compute a shared prefix once.
+only one prompt at a time is partly planned, so requests that arrive together compute a shared prefix once.
+
+A prefill of several steps lets others pass if they fit in one step and share none of what it has left. They get a short
+step without it, and never two in a row. So a cache hit waits for one step of a cold prompt, and not for all of it.
 
 A request with a host hit is loading until its blocks are restored. While others run, a step restores no more tokens
 than it may compute, so a long hit delays only its own request.
@@ -42,6 +44,7 @@ class Limits(Struct, frozen=True):
     running_requests: int = 256
     waiting_requests: int = 4096
     pin_budget: float = 0.5
+    step_timeout_s: float = math.inf  # a step that takes longer counts as hung
 
 
 class Step(Struct):
@@ -51,6 +54,10 @@ class Step(Struct):
     sampled: list[Request]  # the request behind each token that the plan yields
     ended: list[Output]  # requests that ended without running
     tables: list[BlockTable] = []  # the table that each of `sampled` had when the step was planned
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.plan.chunks or self.plan.offloads or self.plan.restores or self.ended)
 
     def add_sampled(self, request: Request, table: BlockTable) -> None:
         request.row = len(self.sampled)
@@ -68,8 +75,9 @@ class Scheduler:
         self.hits = HitCounter(pool)
         self.preemptions = 0
         self._waiting = WaitingQueue(limits.step_tokens)
-        self._running: list[Request] = []
+        self._running: list[Request] = []  # only the last may be partly planned
         self._loading: list[Request] = []
+        self._was_passed = False  # whether the last step left out the long prefill
         self._prefills = 0
         self._prefill_tokens = 0
         self._prefill_s = 0.0
@@ -128,6 +136,7 @@ class Scheduler:
         budget = self.limits.step_tokens
         preemptions = self.preemptions
         size = self.pool.block_size
+        long_prefill = None
         for request in self._running:  # preemption shortens the list from its end
             if not budget:
                 break
@@ -135,8 +144,16 @@ class Scheduler:
             known_tokens = len(request.chain.tokens)
             if request.computed_tokens == known_tokens:
                 budget -= self._plan_ahead(step, request, request.table)
+            elif known_tokens - request.computed_tokens > budget:
+                long_prefill = request
+                break
             elif len(request.table.slots) * size >= known_tokens or self._make_room(request, now_s):
                 budget -= self._plan_chunk(step, request, budget, now_s)
+        if long_prefill:
+            self._was_passed = not self._was_passed and self._let_pass(step, long_prefill, budget, now_s)
+            if not self._was_passed:
+                self._plan_chunk(step, long_prefill, budget, now_s)
+            budget = 0
         # A step that had to preempt has no KV to spare for a new request.
         if preemptions == self.preemptions or not self._running:
             self._start_requests(step, budget, now_s)
@@ -163,6 +180,8 @@ class Scheduler:
                 self._count_prefill(request, now_s)
             if not known_tokens % size and known_tokens == request.computed_tokens:  # planned ahead, and fills a block
                 self.pool.store(table, request.chain, known_tokens // size, now_s)
+            if request.constraint:
+                request.constraint.mask = None
             output = Output(request, token)
             if logprobs:
                 output.logprobs = logprobs.get(row)
@@ -187,9 +206,41 @@ class Scheduler:
             else:
                 position += 1
 
+    def _let_pass(self, step: Step, prefill: Request, budget: int, now_s: float) -> bool:
+        """Plans the requests that may pass a long prefill, each to its end. Says whether there were any."""
+        left = budget
+        for request in [*self._loading, *self._waiting.short_ones(budget)]:
+            if request.table is None:
+                if not self._may_pass(request, prefill, left):
+                    continue
+                if self._is_batch_full or not self._admit(request, now_s):
+                    break
+                self._waiting.remove(request)
+                self._loading.append(request)
+            assert request.table is not None
+            hit_blocks = len(request.table.blocks)
+            self.pool.prepare(request.table, hit_blocks, most_restores=0)
+            if request.uncomputed_tokens <= left and request.table.ready_blocks >= hit_blocks:
+                self._loading.remove(request)
+                self._running.insert(-1, request)
+                left -= self._plan_chunk(step, request, left, now_s)
+        return left < budget
+
+    def _may_pass(self, request: Request, prefill: Request, budget: int) -> bool:
+        hit_blocks = self.pool.estimate_match(request.chain)
+        next_block = slice(hit_blocks, hit_blocks + 1)
+        shares = hit_blocks < len(request.chain.hashes) and (
+            request.chain.hashes[next_block] == prefill.chain.hashes[next_block]
+        )
+        return not shares and request.prompt_tokens - hit_blocks * self.pool.block_size <= budget
+
+    @property
+    def _is_batch_full(self) -> bool:
+        return len(self._running) + len(self._loading) >= self.limits.running_requests
+
     def _admit_next(self, step: Step, now_s: float) -> bool:
         """Gives the first waiting request its slots, which makes it a loading one."""
-        while self._waiting and len(self._running) + len(self._loading) < self.limits.running_requests:
+        while self._waiting and not self._is_batch_full:
             request = self._waiting.first
             if self._admit(request, now_s):
                 self._waiting.remove(request)
@@ -224,7 +275,10 @@ class Scheduler:
             raise RequestError(
                 f"{asked}, but the cache has room for {room_tokens} tokens{pinned}", code="context_length_exceeded"
             )
-        return wanted if request.max_tokens else min(self.limits.context_tokens, room_tokens + 1)
+        if request.max_tokens:
+            return wanted
+        most_tokens = min(self.limits.context_tokens, room_tokens + 1)
+        return min(most_tokens, request.prompt_tokens + (request.default_max_tokens or most_tokens))
 
     def _admit(self, request: Request, now_s: float) -> bool:
         size = self.pool.block_size
@@ -267,6 +321,11 @@ class Scheduler:
         table = request.table
         start = request.computed_tokens
         assert table is not None
+        mask = request.constraint.mask if request.constraint else None
+        if request.constraint and mask is None:  # the last token waits for it
+            budget = min(budget, request.uncomputed_tokens - 1)
+            if not budget:
+                return 0
         tokens = request.chain.tokens[start : start + budget]
         end = start + len(tokens)
         request.computed_tokens = end
@@ -274,7 +333,7 @@ class Scheduler:
             self.pool.prepare(table, -(-end // self.pool.block_size))
         if end == len(request.chain.tokens):
             sampling = request.sampling if end >= request.may_stop_from else request.early_sampling
-            step.plan.chunks.append(Chunk(tokens, start, table.slots, sampling, -1, request.history))
+            step.plan.chunks.append(Chunk(tokens, start, table.slots, sampling, -1, request.history, mask))
             step.add_sampled(request, table)
         else:
             step.plan.chunks.append(Chunk(tokens, start, table.slots, None))
@@ -286,10 +345,10 @@ class Scheduler:
     def _plan_ahead(self, step: Step, request: Request, table: BlockTable) -> int:
         """Plans a decode of the token that the uncommitted step is still sampling, and returns the budget used.
 
-        That token may turn out to end the request, so this preempts nobody.
+        That token may turn out to end the request, so this preempts nobody. A grammar needs the token itself.
         """
         start = request.computed_tokens
-        if start + 1 >= request.end_tokens:
+        if start + 1 >= request.end_tokens or request.constraint:
             return 0
         if start == len(table.slots) * self.pool.block_size and not self.pool.grow(table):
             return 0

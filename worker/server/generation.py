@@ -11,6 +11,7 @@ from ..cache.statistics import Hit
 from ..engine.request import Output, Request
 from .detokenizer import Detokenizer
 from .logprobs import ScoredToken
+from .reasoning import CLOSE_THOUGHT, OPEN_THOUGHT, ReasoningParser, Thinking
 from .served import ServedModel
 from .tool_calls import CLOSE_TAG, OPEN_TAG, CallDelta, ToolCallParser
 
@@ -24,10 +25,11 @@ class Decoding(Struct, frozen=True):
     skip_special_tokens: bool = True
     tool_names: Collection[str] = ()
     parallel_tool_calls: bool = True
+    thinking: Thinking = Thinking.OFF
 
 
 class Piece(Struct):
-    """What one token adds to choice number `index`: text, tool call deltas and logprobs. Any of them may be empty."""
+    """What one token adds to choice number `index`: reasoning, text, call deltas and logprobs. Any may be empty."""
 
     index: int
     text: str
@@ -36,10 +38,11 @@ class Piece(Struct):
     scored: list[ScoredToken] = []
     stop_string: str | None = None  # that ended the choice
     tokens: list[int] = []  # as sampled, a stop token included
+    reasoning: str = ""
 
 
 class _Choice:
-    """Turns one request's tokens into pieces: detokenizes, applies stop strings and finds tool calls."""
+    """Turns one request's tokens into pieces: detokenizes, applies stop strings, and finds reasoning and calls."""
 
     def __init__(self, index: int, model: ServedModel, request: Request, decoding: Decoding) -> None:
         tokenizer = model.renderer.tokenizer
@@ -47,13 +50,16 @@ class _Choice:
         self._chars = 0
         self._tokens_to_minimum = request.min_tokens
         self._parser = None
-        if decoding.tool_names and model.tool_format:
-            self._parser = ToolCallParser(model.tool_format, decoding.tool_names, decoding.parallel_tool_calls)
+        if decoding.tool_names and (tool_format := model.style.tool_format):
+            self._parser = ToolCallParser(tool_format, decoding.tool_names, decoding.parallel_tool_calls)
         self._detokenizer = Detokenizer(
             tokenizer, request.chain.tokens[-PROMPT_TAIL_TOKENS:], decoding.stop, decoding.skip_special_tokens
         )
         if self._parser:
             self._detokenizer.keep(tokenizer.token_id(OPEN_TAG), tokenizer.token_id(CLOSE_TAG))
+        self.reasoning = None if decoding.thinking is Thinking.OFF else ReasoningParser(decoding.thinking)
+        if self.reasoning:
+            self._detokenizer.keep(tokenizer.token_id(OPEN_THOUGHT), tokenizer.token_id(CLOSE_THOUGHT))
 
     def piece(self, output: Output) -> Piece:
         piece = Piece(self._index, "", output.finish_reason)
@@ -72,6 +78,8 @@ class _Choice:
             piece.stop_string = self._detokenizer.stop_string
         if piece.finish_reason:
             piece.text += self._detokenizer.flush()
+        if self.reasoning:
+            piece.reasoning, piece.text = self.reasoning.push(piece.text, last=piece.finish_reason is not None)
         if self._parser:
             piece.text, piece.calls = self._parser.push(piece.text, last=piece.finish_reason is not None)
             if self._parser.finished or (self._parser.calls and piece.finish_reason == "stop"):
@@ -87,6 +95,7 @@ class Generation:
         self.prompts = [request for request in requests if not request.repeat]
         self.tokenizer = model.renderer.tokenizer
         self.completion_tokens = 0
+        self.reasoning_tokens = 0
         self.most_hit_tokens: int | None = None  # what a prefill worker computed for this request is no hit
         self._model = model
         self._request_id = request_id
@@ -119,6 +128,7 @@ class Generation:
                     raise output.error
                 if output.token is not None:
                     self.completion_tokens += 1
+                    self.reasoning_tokens += choice.reasoning is not None and choice.reasoning.is_thinking
                 piece = choice.piece(output)
                 if piece.finish_reason:
                     del self._unfinished[output.request]

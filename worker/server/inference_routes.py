@@ -19,13 +19,15 @@ from ..protocol.feed import parse_count
 from ..rendering.chat import CHAT
 from . import messages_api, responses_api
 from .api_key import KeyRule
-from .generation import Decoding, Generation
+from .generation import PROMPT_TAIL_TOKENS, Decoding, Generation
 from .options import Options, parse_options, tool_names
+from .output_rules import output_rules
 from .peer_copies import PeerCopies
+from .reasoning import Thinking
 from .replies import CompletionReply, Reply
 from .response_store import ResponseStore
-from .served import MAX_BATCH_PROMPTS, ServedModel
-from .unsupported import refuse_strict_tools, refuse_unsupported
+from .served import MAX_BATCH_PROMPTS, ServedModel, end_token_ids
+from .unsupported import refuse_unsupported
 
 log = logging.getLogger("warmroute.worker")
 
@@ -33,7 +35,7 @@ MakeReply = Callable[[Generation, Options, str, str], Reply]  # also given the r
 
 DEFAULT_COMPLETION_TOKENS = 16
 WARNING = "x-warmroute-warning"
-_DROPS_TOOLS = "this model's chat template leaves tools out of the prompt, so the model cannot call them"
+_DROPS_TOOLS = "this model's chat template leaves tools out of the prompt, so the model does not know of them"
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -117,21 +119,22 @@ class InferenceRoutes:
         self, http: web.Request, body: dict[str, Any], make_reply: MakeReply, chat: bool = True
     ) -> web.StreamResponse:
         """`body` is a chat's or a completion's."""
-        options = parse_options(body)
+        options = parse_options(body, self._model.style.defaults)
         name = self._model.check_name(options.model)
         refuse_unsupported(body)
         if options.pin_prefix and not self._model.request_pins:
             raise RequestError("`pin_prefix` is switched off on this worker", status=403, param="pin_prefix")
         prompts = await self._model.prompts(body, chat)
-        if chat:
-            refuse_strict_tools(body)
         requests = await asyncio.to_thread(self._requests, prompts, options, chat)
+        thinking = self._thinking(body, prompts[0]) if chat else Thinking.OFF
+        await self._constrain(requests, body, chat, thinking)
         identity = request_id(http.headers)
         decoding = Decoding(
             stop=options.stop_strings,
             skip_special_tokens=options.skip_special_tokens is not False,
             tool_names=tool_names(body) if chat else (),
             parallel_tool_calls=options.parallel_tool_calls is not False,
+            thinking=thinking,
         )
         headers = self._warning(body) if chat else {}
         order = self._copies.order_in(http.headers) if len(prompts) == 1 else None
@@ -145,6 +148,26 @@ class InferenceRoutes:
                 return await _stream(http, generation, reply, headers)
             pieces = [piece async for piece in generation.pieces()]
             return json_reply(reply.whole(pieces), headers=reply.headers() | headers)
+
+    def _thinking(self, chat: dict[str, Any], prompt: "array[int]") -> Thinking:
+        if not self._model.style.reasons:
+            return Thinking.OFF
+        end = self._model.renderer.tokenizer.decode(prompt[-PROMPT_TAIL_TOKENS:].tolist(), skip_special_tokens=False)
+        thinking = Thinking.after(end)
+        return Thinking.OFF if thinking is Thinking.OPTIONAL and chat.get("continue_final_message") else thinking
+
+    async def _constrain(self, requests: list[Request], body: dict[str, Any], chat: bool, thinking: Thinking) -> None:
+        rules, style = output_rules(body, chat), self._model.style
+        if rules is None:
+            return
+        if style.grammars is None or (style.tool_format is None and rules.param == "tools"):
+            cause = "it has --tool-call-parser none" if style.grammars else "llguidance cannot read its tokenizer"
+            message = f"this worker cannot enforce `{rules.param}`, since {cause}"
+            raise RequestError(message, param=rules.param, code="unsupported_parameter")
+        constraints = await style.grammars.constraints(rules, thinking, len(requests))
+        for request, constraint in zip(requests, constraints, strict=True):
+            request.constraint = constraint
+            request.stop_token_ids |= end_token_ids(self._model.renderer, self._model.engine.runner)  # even if ignored
 
     def _warning(self, chat: dict[str, Any]) -> dict[str, str]:
         if not chat.get("tools") or self._model.shows_tools:
@@ -162,22 +185,23 @@ class InferenceRoutes:
             raise RequestError(f"`n` times the number of prompts may be at most {MAX_BATCH_PROMPTS}", param="n")
         if max(map(len, prompts)) >= engine.runner.max_context_tokens:
             choices = 1  # the scheduler refuses it, so it is not worth copying
-        stop_token_ids = frozenset(options.stop_token_ids or ())
+        stop_token_ids = frozenset(
+            each for each in options.stop_token_ids or () if 0 <= each < engine.runner.vocab_size
+        )
         if not options.ignore_eos:
-            stop_token_ids |= engine.runner.eos_token_ids
-            if self._model.renderer.eos_token_id is not None:
-                stop_token_ids |= {self._model.renderer.eos_token_id}
-        stop_token_ids = frozenset(token for token in stop_token_ids if 0 <= token < engine.runner.vocab_size)
+            stop_token_ids |= end_token_ids(self._model.renderer, engine.runner)
         max_tokens = (
             options.max_completion_tokens or options.max_tokens or (None if chat else DEFAULT_COMPLETION_TOKENS)
         )
         if (options.min_tokens or 0) > (max_tokens or engine.runner.max_context_tokens):
             raise RequestError("`min_tokens` must not be above `max_tokens`, or the context", param="min_tokens")
+        default_max_tokens = self._model.style.defaults.max_tokens
         return [
             Request(
                 engine.chain(tokens, options.cache_salt),
                 sampling=options.sampling(choice),
                 max_tokens=max_tokens,
+                default_max_tokens=default_max_tokens and max(default_max_tokens, options.min_tokens or 0),
                 min_tokens=options.min_tokens or 0,
                 stop_token_ids=stop_token_ids,
                 pin=None if choice else options.pin(len(tokens)),

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
+import os
 import socket
 import ssl
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +16,7 @@ from msgspec import Struct, field
 from prometheus_client import CollectorRegistry
 from yarl import URL
 
+from ..engine.engine import Engine
 from ..net.access import RotatingAdminRule
 from ..net.http import join_host_port, json_reply, metrics_reply, new_app, serving, stop_event
 from ..net.secret_files import Secret
@@ -33,6 +37,10 @@ from .served import LoadedModel, ServedModel
 from .weights_route import WeightsRoute
 
 log = logging.getLogger("warmroute.worker")
+
+SWITCH_INTERVAL_S = 0.0005  # how long a thread that renders a prompt may keep the step loop from the GIL
+GC_THRESHOLDS = 700, 10, 200  # a full collection for 1.5 million new objects, which is more than a cache has
+HANG_CHECK_S = 0.5
 
 
 class WorkerSettings(Struct, kw_only=True):
@@ -64,7 +72,7 @@ async def serve_worker(loaded: LoadedModel, sock: socket.socket, settings: Worke
     writer = RedisWriter(settings.redis_url, feed, settings.fleet) if settings.redis_url else None
     pins = PinRoutes(model)
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback(model.engine.close)
+        stack.callback(_close, model.engine)
         for pin in settings.pins:
             try:
                 await pins.add(pin)
@@ -73,6 +81,8 @@ async def serve_worker(loaded: LoadedModel, sock: socket.socket, settings: Worke
         app = build_app(model, feed, writer, pins, copies, settings)
         await stack.enter_async_context(settings.admin_token.following())
         await stack.enter_async_context(settings.api_key.following())
+        _shorten_pauses()
+        stack.callback(asyncio.create_task(_watch_for_hang(model.engine, stop)).cancel)
         await stack.enter_async_context(serving(app, sock, settings.drain_s, settings.tls))
         stack.callback(feed.close)
         log.info(
@@ -83,6 +93,33 @@ async def serve_worker(loaded: LoadedModel, sock: socket.socket, settings: Worke
             await stop.wait()
             if writing:
                 writing.cancel()
+
+
+def _shorten_pauses() -> None:
+    """A full collection stops every stream while it visits torch's objects and each cached block."""
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    gc.freeze()
+    gc.set_threshold(*GC_THRESHOLDS)
+
+
+async def _watch_for_hang(engine: Engine, stop: asyncio.Event) -> None:
+    """Logs a hung step. After SIGTERM it also ends the running requests, which the drain would wait for in vain."""
+    logged = None
+    while not engine.loop.failure:
+        problem = engine.failure
+        if problem and problem != logged:
+            log.error("%s", problem)
+        if problem and stop.is_set():
+            engine.loop.fail(problem)
+        logged = problem
+        await asyncio.sleep(HANG_CHECK_S)
+
+
+def _close(engine: Engine) -> None:
+    engine.close()
+    if not engine.loop.has_stopped:
+        log.error("a step has not ended, so the worker exits without waiting for it")
+        os._exit(1)  # an orderly exit would wait for the device
 
 
 def _announce(model: LoadedModel, sock: socket.socket, settings: WorkerSettings) -> Announcement:

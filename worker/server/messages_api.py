@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ..engines import OWN
-from ..net.fields import optional
+from ..net.fields import optional, required
 from ..protocol.errors import RequestError
 from ..rendering.chat import MESSAGES
 from .generation import Generation, Piece
@@ -12,23 +12,31 @@ from .options import Options
 from .replies import Reply, typed_event
 from .unsupported import refuse_unless_neutral
 
-_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {"mcp_servers": ([],), "container": (), "output_format": (), "n": (1,)}
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {"mcp_servers": ([],), "container": (), "n": (1,)}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
 def chat_of(body: dict[str, Any]) -> dict[str, Any]:
     """The chat that gives the same answer. The worker's own fields, such as `cache_salt`, stay as they are."""
     refuse_unless_neutral(body, _NEUTRAL_VALUES)
-    refuse_unless_neutral(optional(body, "output_config", dict) or {}, {"format": ()}, "output_config.")
+    form = optional(optional(body, "output_config", dict) or {}, "format", dict, "output_config")
+    form = form or optional(body, "output_format", dict)  # its name in the beta
     choice = optional(body, "tool_choice", dict) or {}
     return {
         **body,
         **OWN.chat.convert(MESSAGES, body, None),
         "stop": optional(body, "stop_sequences", list),
-        "tool_choice": choice.get("type"),
+        "tool_choice": _tool_choice(choice),
+        "response_format": {"type": form.get("type"), "json_schema": form} if form else None,
         "parallel_tool_calls": not choice.get("disable_parallel_tool_use"),
         "thinking": None,
     }
+
+
+def _tool_choice(choice: dict[str, Any]) -> object:
+    if choice.get("type") == "tool":
+        return {"type": "function", "function": {"name": required(choice, "name", str, "tool_choice")}}
+    return "required" if choice.get("type") == "any" else choice.get("type")
 
 
 class MessageReply(Reply):
@@ -43,10 +51,7 @@ class MessageReply(Reply):
     def whole(self, pieces: list[Piece]) -> dict[str, Any]:
         for piece in pieces:
             self.event(piece)
-        content = [
-            block | ({"text": "".join(parts)} if block["type"] == "text" else {"input": _arguments("".join(parts))})
-            for block, parts in zip(self._blocks, self._parts, strict=True)
-        ]
+        content = [_filled(block, "".join(parts)) for block, parts in zip(self._blocks, self._parts, strict=True)]
         return self._message(content, self._generation.completion_tokens)
 
     def preamble(self) -> bytes:
@@ -54,6 +59,10 @@ class MessageReply(Reply):
 
     def event(self, piece: Piece) -> bytes:
         events = []
+        if piece.reasoning:
+            if not self._blocks:
+                events.append(self._begin({"type": "thinking", "thinking": "", "signature": ""}))
+            events.append(self._extend("thinking_delta", "thinking", piece.reasoning))
         if piece.text:
             if not (self._blocks and self._blocks[-1]["type"] == "text"):
                 events.append(self._begin({"type": "text", "text": ""}))
@@ -101,6 +110,10 @@ class MessageReply(Reply):
             "cache_creation_input_tokens": 0,
             "output_tokens": output_tokens,
         }
+
+
+def _filled(block: dict[str, Any], text: str) -> dict[str, Any]:
+    return block | ({"input": _arguments(text)} if block["type"] == "tool_use" else {block["type"]: text})
 
 
 def _arguments(text: str) -> object:

@@ -45,7 +45,7 @@ class EngineMetrics(Collector):
         compute = self._engine.runner.compute
         gauges += [
             ("self_check_failures", "Faster paths given up at start-up.", len(compute.fallbacks)),
-            ("failed", "1 once the step loop has died.", self._engine.failure is not None),
+            ("failed", "1 once the step loop has died, or while a step hangs.", self._engine.failure is not None),
         ]
         if self._writer:
             gauges.append(("redis_up", "1 while the feed reaches Redis.", self._writer.problem is None))

@@ -2,6 +2,7 @@
 
 import secrets
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -9,9 +10,12 @@ from msgspec import Meta, Struct
 
 from ..cache.pins import PinSpec
 from ..engine.plan import Sampling
-from ..protocol.errors import RequestError
+from ..protocol.errors import RequestError, SetupError
 from ..protocol.pins import request_pin_ttl_s
+from ..rendering.chat import without_nulls
+from ..rendering.model_files import read_config
 
+_DEFAULTED = "temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty".split()
 _CHOICE_SEED_STRIDE = 0xD1B54A32D192ED03  # far from 1, so that the choices of neighbouring seeds differ
 
 Count = Annotated[int, Meta(ge=1)]
@@ -110,9 +114,28 @@ class Options(Struct, dict=True):
         return PinSpec(tokens, ttl_s=request_pin_ttl_s(self.pin_ttl_s))
 
 
-def parse_options(body: dict[str, Any]) -> Options:
+class Defaults(Struct, frozen=True):
+    """What a model's generation_config.json gives a request that does not say."""
+
+    sampling: dict[str, Any] = {}
+    max_tokens: int | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> "Defaults":
+        path = folder / "generation_config.json"
+        file = without_nulls(read_config(path))
+        sampling = {name: file[name] for name in _DEFAULTED if name in file}
+        try:
+            options = parse_options(sampling | {"max_tokens": file.get("max_new_tokens")})
+        except RequestError as error:
+            problem = error.message.removeprefix("invalid request: ")
+            raise SetupError(f"{path} is not valid: {problem}; --no-generation-config leaves it unread") from None
+        return cls(sampling, options.max_tokens)
+
+
+def parse_options(body: dict[str, Any], defaults: Defaults | None = None) -> Options:
     try:
-        return msgspec.convert(body, Options)
+        return msgspec.convert(defaults.sampling | without_nulls(body) if defaults else body, Options)
     except msgspec.ValidationError as error:
         param = str(error).partition("`$.")[2].rstrip("`") or None
         raise RequestError(f"invalid request: {error}", param=param) from None

@@ -89,6 +89,7 @@ class CompletionReply(Reply):
             joined.scored = [scored for piece in own for scored in piece.scored]
             joined.tokens = [token for piece in own for token in piece.tokens]
             message: dict[str, Any] = {"role": "assistant", "content": joined.text}
+            message |= _reasoning("".join(piece.reasoning for piece in own))
             if calls := _whole_calls([delta for piece in own for delta in piece.calls]):
                 message |= {"content": joined.text or None, "tool_calls": calls}
             choices.append(self._choice(joined, {"message": message} if self._chat else {"text": joined.text}))
@@ -103,11 +104,14 @@ class CompletionReply(Reply):
         return b"".join(self._chunk([self._choice(Piece(index, "", None), delta)]) for index in indexes)
 
     def event(self, piece: Piece) -> bytes:
-        if not (piece.text or piece.finish_reason or piece.calls or piece.scored or self._options.return_token_ids):
+        has_output = piece.text or piece.reasoning or piece.calls or piece.scored
+        if not (has_output or piece.finish_reason or self._options.return_token_ids):
             return b""
         if not self._chat:
             return self._chunk([self._choice(piece, {"text": piece.text})])
         delta: dict[str, Any] = {"content": piece.text} if piece.text else {}
+        if piece.reasoning:
+            delta |= _reasoning(piece.reasoning)
         if piece.calls:
             delta["tool_calls"] = [{"index": call.index} | _call(call) for call in piece.calls]
         return self._chunk([self._choice(piece, {"delta": delta})])
@@ -154,12 +158,15 @@ class CompletionReply(Reply):
     def _usage(self) -> dict[str, Any]:
         hit = self._generation.hit
         completion_tokens = self._generation.completion_tokens
-        return {
+        usage = {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": self._prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": hit.tokens, "cached_tokens_details": hit},
         }
+        if reasoning_tokens := self._generation.reasoning_tokens:
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
+        return usage
 
     def _sglext(self) -> dict[str, Any]:
         if not self._options.return_cached_tokens_details:
@@ -176,6 +183,11 @@ def _object_name(chat: bool, stream: bool) -> str:
     if not chat:
         return "text_completion"
     return "chat.completion.chunk" if stream else "chat.completion"
+
+
+def _reasoning(text: str) -> dict[str, str]:
+    """Under vLLM's name and SGLang's, since clients read one or the other."""
+    return {"reasoning": text, "reasoning_content": text} if text else {}
 
 
 def _call(delta: CallDelta) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..engines import OWN
-from ..net.fields import objects, optional
+from ..net.fields import objects, optional, required
 from ..protocol.errors import RequestError
 from ..rendering.chat import RESPONSES
 from ..rendering.response_items import Item
@@ -28,7 +28,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "logprobs": (False,),
     "n": (1,),
 }
-_NEUTRAL_TEXT: dict[str, tuple[object, ...]] = {"format": ({"type": "text"},), "verbosity": ("medium",)}
+_NEUTRAL_TEXT: dict[str, tuple[object, ...]] = {"verbosity": ("medium",)}
 # The members of a request that its response repeats, with their defaults.
 _ECHOED: dict[str, object] = {
     "instructions": None,
@@ -48,14 +48,26 @@ _ECHOED: dict[str, object] = {
 def chat_of(body: dict[str, Any], items: list[Item]) -> dict[str, Any]:
     """The chat that gives the same answer. `items` are the whole conversation, earlier responses included."""
     refuse_unless_neutral(body, _NEUTRAL_VALUES)
-    refuse_unless_neutral(optional(body, "text", dict) or {}, _NEUTRAL_TEXT, "text.")
+    text = optional(body, "text", dict) or {}
+    refuse_unless_neutral(text, _NEUTRAL_TEXT, "text.")
+    form = optional(text, "format", dict, "text")
+    choice = body.get("tool_choice")
+    if isinstance(choice, dict) and choice.get("type") in ("function", "custom"):
+        choice = {"type": "function", "function": {"name": required(choice, "name", str, "tool_choice")}}
     if "message.output_text.logprobs" in (optional(body, "include", list) or ()):
         refuse_unless_neutral(body, {"include": ()})
     max_tokens = body.get("max_output_tokens")
     if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
         raise RequestError("`max_output_tokens` must be a whole number above 0", param="max_output_tokens")
     chat = OWN.chat.convert(RESPONSES, body | {"input": items, "previous_response_id": None}, None)
-    return body | chat | {"max_tokens": max_tokens, "reasoning": None}
+    return {
+        **body,
+        **chat,
+        "max_tokens": max_tokens,
+        "reasoning": None,
+        "response_format": {"type": form.get("type"), "json_schema": form} if form else None,
+        "tool_choice": choice,
+    }
 
 
 class ResponseReply(Reply):
@@ -101,6 +113,12 @@ class ResponseReply(Reply):
 
     def event(self, piece: Piece) -> bytes:
         events = []
+        if piece.reasoning:
+            if not self._items:
+                events.append(self._begin({"id": _id("rs"), "type": "reasoning", "summary": [], "content": []}))
+                events.append(self._of_item("content_part.added", content_index=0, part=_reasoning_part("")))
+            self._parts.append(piece.reasoning)
+            events.append(self._of_item("reasoning_text.delta", content_index=0, delta=piece.reasoning))
         if piece.text:
             if not (self._items and self._items[-1]["type"] == "message"):
                 events.append(self._begin({"id": _id("msg"), "type": "message", "role": "assistant", "content": []}))
@@ -148,6 +166,10 @@ class ResponseReply(Reply):
             item["content"] = [_text_part(text)]
             events = self._of_item("output_text.done", content_index=0, text=text, logprobs=[])
             events += self._of_item("content_part.done", content_index=0, part=item["content"][0])
+        elif item["type"] == "reasoning":
+            item["content"] = [_reasoning_part(text)]
+            events = self._of_item("reasoning_text.done", content_index=0, text=text)
+            events += self._of_item("content_part.done", content_index=0, part=item["content"][0])
         elif item["type"] == "function_call":
             item["arguments"] = text
             events = self._of_item("function_call_arguments.done", name=item["name"], arguments=text)
@@ -168,7 +190,7 @@ class ResponseReply(Reply):
             "input_tokens": self._prompt_tokens,
             "input_tokens_details": {"cached_tokens": self._generation.hit.tokens},
             "output_tokens": output_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": self._generation.reasoning_tokens},
             "total_tokens": self._prompt_tokens + output_tokens,
         }
 
@@ -197,6 +219,10 @@ def _custom_input(arguments: str) -> str:
 
 def _text_part(text: str) -> dict[str, Any]:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def _reasoning_part(text: str) -> dict[str, Any]:
+    return {"type": "reasoning_text", "text": text}
 
 
 def _id(kind: str) -> str:

@@ -1,20 +1,75 @@
 """The model that a worker serves, as its routes see it."""
 
 import asyncio
+import logging
 from array import array
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from ..engine.engine import Engine, EngineParts
 from ..engine.loop import StepObserver
-from ..protocol.errors import RequestError
+from ..engine.plan import Runner
+from ..files.text_files import load_text
+from ..protocol.errors import RequestError, SetupError
 from ..protocol.hashing import unpack_tokens
 from ..rendering.renderer import Renderer
 from ..rendering.rules import OWN_RULES
 from .mailbox import Mailbox
+from .options import Defaults
+from .reasoning import CLOSE_THOUGHT
+from .tool_calls import detect_format
+
+if TYPE_CHECKING:
+    from .constraints import GrammarCompiler
+
+log = logging.getLogger("warmroute.worker")
 
 MAX_BATCH_PROMPTS = 1024
+
+
+class ReplyStyle(Struct, frozen=True):
+    """How a model is sampled, and how what it writes is read."""
+
+    tool_format: str | None = None
+    reasons: bool = False
+    defaults: Defaults = field(default_factory=Defaults)
+    grammars: "GrammarCompiler | None" = None  # None if the tokenizer allows no constrained output
+
+    @classmethod
+    def of(
+        cls,
+        folder: Path,
+        renderer: Renderer,
+        runner: Runner,
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
+        generation_config: bool = True,
+    ) -> "ReplyStyle":
+        from .constraints import GrammarCompiler  # benchmarks.gpu_check serves without llguidance
+
+        tool_format = {"auto": detect_format(renderer.tokenizer), "none": None}.get(tool_call_parser, tool_call_parser)
+        templates = renderer.chat_model(OWN_RULES).templates.values()
+        reasons = reasoning_parser == "think" or (
+            reasoning_parser == "auto" and any(each.mentions(CLOSE_THOUGHT) for each in templates)
+        )
+        defaults = Defaults.read(folder) if generation_config else Defaults()
+        if defaults != Defaults():
+            log.info("generation_config.json gives requests these defaults: %s", structs.asdict(defaults))
+        definition = load_text(folder / "tokenizer.json")
+        try:
+            ends = end_token_ids(renderer, runner)
+            grammars = GrammarCompiler(definition, renderer.tokenizer, runner.vocab_size, ends, tool_format)
+        except SetupError as error:
+            log.warning("requests for constrained output will be refused, since %s", error)
+            grammars = None
+        return cls(tool_format, reasons, defaults, grammars)
+
+
+def end_token_ids(renderer: Renderer, runner: Runner) -> frozenset[int]:
+    named = runner.eos_token_ids | {renderer.eos_token_id}
+    return frozenset(token for token in named if token is not None and 0 <= token < runner.vocab_size)
 
 
 class ServedModel(Struct):
@@ -24,7 +79,7 @@ class ServedModel(Struct):
     renderer: Renderer
     names: tuple[str, ...]
     request_pins: bool = True
-    tool_format: str | None = None
+    style: ReplyStyle = field(default_factory=ReplyStyle)
     mailbox: Mailbox = field(default_factory=Mailbox)
 
     @property
@@ -67,9 +122,9 @@ class LoadedModel(Struct):
     renderer: Renderer
     names: tuple[str, ...]
     request_pins: bool
-    tool_format: str | None
+    style: ReplyStyle
 
     def start(self, observer: StepObserver) -> ServedModel:
         engine = Engine(self.parts.runner, self.parts.pool, self.parts.limits, observer)
         renderer = self.renderer.within(self.parts.runner.max_context_tokens)
-        return ServedModel(engine, renderer, self.names, self.request_pins, self.tool_format)
+        return ServedModel(engine, renderer, self.names, self.request_pins, self.style)

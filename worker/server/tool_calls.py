@@ -1,7 +1,8 @@
 """Finds tool calls in a reply as its text arrives. A whole reply takes the same route, so it equals its stream.
 
 Hermes and Qwen write `<tool_call>{"name": ..., "arguments": {...}}</tool_call>` anywhere in a reply. Llama 3 makes the
-reply itself `{"name": ..., "parameters": {...}}`, with `;` between calls. Whatever turns out to be no call is text.
+reply itself `{"name": ..., "parameters": {...}}`, with `;` between calls. Mistral makes it `[TOOL_CALLS]` and a list of
+such objects. Whatever turns out to be no call is text.
 """
 
 import json
@@ -15,9 +16,11 @@ from ..rendering.tokenizer import Tokenizer
 
 HERMES = "hermes"
 LLAMA3 = "llama3_json"
+MISTRAL = "mistral"
 OPEN_TAG = "<tool_call>"
 CLOSE_TAG = "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
+MISTRAL_TAG = "[TOOL_CALLS]"
 
 _HEADER = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
@@ -35,8 +38,8 @@ class CallDelta(Struct):
 
 
 def detect_format(tokenizer: Tokenizer) -> str:
-    is_llama3 = tokenizer.token_id(PYTHON_TAG) is not None and tokenizer.token_id(OPEN_TAG) is None
-    return LLAMA3 if is_llama3 else HERMES
+    tags = {HERMES: OPEN_TAG, LLAMA3: PYTHON_TAG, MISTRAL: MISTRAL_TAG}
+    return next((name for name, tag in tags.items() if tokenizer.token_id(tag) is not None), HERMES)
 
 
 class _Nesting:
@@ -73,6 +76,7 @@ class ToolCallParser:
         self.calls = 0
         self._parallel = parallel
         self._hermes = call_format == HERMES
+        self._mistral = call_format == MISTRAL
         self._names = names
         self._state: Callable[[str], None] = self._in_text if self._hermes else self._before_object
         self._held: list[str] = []  # what may yet prove to belong to a call
@@ -116,8 +120,10 @@ class ToolCallParser:
                 self._release()
 
     def _before_object(self, char: str) -> None:
-        if not self._hermes and self._continues(PYTHON_TAG, char):
+        if not self._hermes and self._continues(MISTRAL_TAG if self._mistral else PYTHON_TAG, char):
             return
+        if self._partial == "[":  # it opens the list, and not the tag
+            self._partial = ""
         if self._partial or not (char.isspace() or char == "{"):
             self._release()
             self._in_text(char)
@@ -159,7 +165,7 @@ class ToolCallParser:
         if self._hermes and self._continues(CLOSE_TAG, char):
             if not self._partial:
                 self._held.clear()
-        elif self._partial or not (char.isspace() or char == ";"):
+        elif self._partial or not (char.isspace() or char in (",]" if self._mistral else ";")):
             unread = self._partial + char
             self._held = []
             self._partial = ""
@@ -182,7 +188,9 @@ class ToolCallParser:
         self._state = self._in_text
 
     def _begin_call(self, name: str, arguments: str, state: Callable[[str], None]) -> None:
-        self._deltas.append(CallDelta(self.calls, arguments, f"call_{uuid.uuid4().hex[:24]}", name))
+        digits = uuid.uuid4().hex
+        call_id = digits[:9] if self._mistral else f"call_{digits[:24]}"  # Mistral's templates take no other length
+        self._deltas.append(CallDelta(self.calls, arguments, call_id, name))
         self.calls += 1
         self._held = []
         self._state = state

@@ -17,7 +17,6 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "session_params": ({},),
     "extra_key": ("",),
     # Constraints on the output.
-    "response_format": ({}, {"type": "text"}),
     "structured_outputs": ({},),
     "structural_tag": (),
     "guided_json": (),
@@ -29,7 +28,6 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "ebnf": (),
     "bad_words": ([],),
     "allowed_token_ids": (),
-    "tool_choice": ("auto", "none"),
     "functions": ([],),
     "function_call": ("auto", "none"),
     # Sampling.
@@ -73,6 +71,10 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 }
 _ALTERNATIVES = {
     "extra_key": "`cache_salt`",
+    "functions": "`tools`",
+    "guided_json": "`response_format`",
+    "json_schema": "`response_format`",
+    "structured_outputs": "`response_format`",
     "input_ids": "token ids as the `prompt` of /v1/completions",
     "reasoning": "`reasoning_effort`",
     "return_tokens_as_token_ids": "`return_token_ids`",
@@ -96,15 +98,6 @@ def refuse_unsupported(body: dict[str, Any]) -> None:
     refuse_unless_neutral(body, _NEUTRAL_VALUES)
     if body.get("best_of") not in (None, 1, body.get("n")):
         raise _unsupported("best_of")
-
-
-def refuse_strict_tools(body: dict[str, Any]) -> None:
-    """`strict` promises arguments that fit their schema, which takes constrained decoding. For a rendered chat."""
-    if body.get("tool_choice") == "none":
-        return
-    for index, tool in enumerate(body.get("tools") or ()):
-        if tool["function"].get("strict"):
-            raise _unsupported(f"tools[{index}].function.strict")
 
 
 def _unsupported(name: str) -> RequestError:

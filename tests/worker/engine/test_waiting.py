@@ -1,4 +1,7 @@
-from tests.support.stepper import Stepper
+import pytest
+
+from tests.support.checked_runner import expected_output
+from tests.support.stepper import Stepper, output
 from tests.support.traffic import tokens
 from worker.cache.pins import PinSpec
 from worker.engine.waiting import MAX_DELAY_S
@@ -56,3 +59,51 @@ def test_a_step_matches_only_the_first_waiting_request():
     stepper.pool.match = lambda chain, limit: matched.append(chain) or match(chain, limit)
     stepper.step()
     assert matched == [waiting[0].chain]
+
+
+def during_a_cold_prefill(**options):
+    stepper = Stepper(block_size=16, step_tokens=512, **{"device_blocks": 1024} | options)
+    stepper.run(tokens(1, 1000))
+    cold = stepper.add(tokens(2, 4000))
+    stepper.step()
+    return stepper, cold
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("new_tokens", [0, 8, 500])
+def test_a_hit_passes_a_cold_prefill_and_those_that_wait_for_it(new_tokens, overlap):
+    stepper, cold = during_a_cold_prefill(overlap=overlap)
+    second_cold = stepper.add(tokens(3, 4000))
+    stepper.now_s += MAX_DELAY_S
+    prompt = tokens(1, 1000) + tokens(4, new_tokens)
+    hit = stepper.add(prompt, 3)
+    assert stepper.step().sampled == [hit]
+    assert served(stepper)[1:] == [hit, cold, second_cold]
+    assert output(hit) == expected_output(prompt, 3) and output(cold) == expected_output(tokens(2, 4000), 1)
+
+
+def test_a_hit_on_the_host_tier_passes_too():
+    stepper = Stepper(300, 300, 16, step_tokens=512)
+    for seed, count in ((1, 200), (5, 4790)):
+        stepper.run(tokens(seed, count))
+    stepper.add(tokens(2, 4000))
+    stepper.step()
+    hit = stepper.add(tokens(1, 200))
+    stepper.step()
+    stepper.step()
+    assert (hit.hit.host, output(hit)) == (192, expected_output(tokens(1, 200), 1))
+
+
+def test_a_stream_of_hits_leaves_a_cold_prefill_every_other_step():
+    stepper, cold = during_a_cold_prefill()
+    for seed in range(2 * 7):
+        stepper.add(tokens(1, 1000) + tokens(10 + seed, 4))
+        stepper.step()
+    assert cold.finished
+
+
+def test_a_request_does_not_pass_the_prefill_that_computes_its_prefix():
+    stepper, _ = during_a_cold_prefill()
+    stepper.add(tokens(2, 4000)[:800])
+    stepper.drain()
+    assert stepper.runner.computed_tokens == 1000 + 4000 + 16

@@ -1,12 +1,17 @@
 """One real worker, through its HTTP routes."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
+import anthropic
 import httpx
 import openai
+import pydantic
 import pytest
 import warmroute
 
+from tests.support import processes
 from tests.support.processes import Worker, http, wait_for
 from tests.support.traffic import cached, events, tokens, words
 
@@ -146,7 +151,7 @@ def test_max_completion_tokens_wins(client):
         ({"logit_bias": {"49152": 1}}, 400, "from 0 to 49151"),
         ({"logit_bias": {"-1": 1}}, 400, "token ids"),
         ({"logit_bias": {"1": 101}}, 400, "logit_bias"),
-        ({"response_format": {"type": "json_object"}}, 400, "`response_format`"),
+        ({"response_format": {"type": "regex"}}, 400, "`response_format.type`"),
         ({"tool_choice": "required"}, 400, "`tool_choice`"),
         ({"temperature": "hot"}, 400, "temperature"),
         ({"max_tokens": 0}, 400, "max_tokens"),
@@ -193,7 +198,6 @@ CHANGING_FIELDS = {
     "vllm_xargs": ({"a": 1}, {}),
     "moderation": ({"model": "m"}, None),
     "verbosity": ("low", "medium"),
-    "response_format": ({"type": "json_object"}, {"type": "text", "json_schema": None}),
 }
 
 
@@ -205,18 +209,75 @@ def test_a_field_that_changes_the_reply_is_refused_unless_it_is_neutral(worker, 
         assert (name, reply.status_code) == (name, 400)
         assert reply.json()["error"]["param"] == name and f"`{name}`" in reply.json()["error"]["message"]
     neutral = {name: value for name, (_, value) in CHANGING_FIELDS.items()}
+    neutral |= {"response_format": {"type": "text", "json_schema": None}}
     neutral |= {"separate_reasoning": True, "spaces_between_special_tokens": True, "priority": 1, "store": True}
     neutral |= {"parallel_tool_calls": False, "function_call": "auto", "metadata": {"a": "b"}, "best_of": 1}
     assert worker.post(path, body | neutral).json()["choices"] == worker.post(path, body).json()["choices"]
 
 
-def test_a_strict_tool_is_refused_unless_it_may_not_be_called(worker):
-    def chat(strict, **fields):
-        tools = [{"type": "function", "function": {"name": "find", "strict": strict}}]
-        return worker.post("/v1/chat/completions", CHAT | {"max_tokens": 1, "tools": tools} | fields)
+class Trip(pydantic.BaseModel):
+    city: Literal["Oslo", "東京"]
+    is_dry: bool
 
-    assert chat(True).json()["error"]["param"] == "tools[0].function.strict"
-    assert chat(False).status_code == chat(True, tool_choice="none").status_code == 200
+
+def test_a_model_with_random_weights_fills_a_schema_on_each_api(worker, client):
+    asked = {"model": "m", "messages": CHAT["messages"]}
+    choices = client.chat.completions.parse(**asked, response_format=Trip, n=3, extra_body={"ignore_eos": True}).choices
+    parsed = [choice.message.parsed for choice in choices]
+    parsed.append(client.responses.parse(model="m", input="Where?", text_format=Trip).output_parsed)
+    with anthropic.Anthropic(base_url=worker.url, api_key="none") as claude:
+        form = {"type": "json_schema", "schema": Trip.model_json_schema() | {"additionalProperties": False}}
+        [block] = claude.messages.create(**asked, max_tokens=99, output_config={"format": form}).content
+    assert [type(each) for each in [*parsed, Trip.model_validate_json(block.text)]] == [Trip] * 5
+
+
+def test_a_forced_call_is_made_on_each_api(worker, client):
+    asked, tool = {"model": "m", "messages": CHAT["messages"]}, openai.pydantic_function_tool(Trip)
+    schema = tool["function"]["parameters"]
+    with client.chat.completions.stream(
+        **asked, tools=[tool], tool_choice="required", parallel_tool_calls=False
+    ) as chat:
+        [choice] = chat.get_final_completion().choices
+    assert (choice.finish_reason, type(choice.message.tool_calls[0].function.parsed_arguments)) == ("tool_calls", Trip)
+    named = {"type": "function", "name": "Trip"}
+    [item] = client.responses.create(
+        model="m", input="Go", tools=[named | {"parameters": schema}], tool_choice=named
+    ).output
+    with anthropic.Anthropic(base_url=worker.url, api_key="none") as claude:
+        tools = [{"name": "Trip", "input_schema": schema}]
+        [block] = claude.messages.create(
+            **asked, max_tokens=200, tools=tools, tool_choice=named | {"type": "tool"}
+        ).content
+    assert Trip.model_validate_json(item.arguments) and Trip.model_validate(block.input)
+
+
+def test_the_context_and_the_batch_have_flags(tiny_model):
+    with Worker(tiny_model, "--max-model-len", 40, "--max-num-seqs", 1, "--cache-tokens", 256) as worker:
+        assert http.get(f"{worker.ready().url}/v1/models/m").json()["max_model_len"] == 40
+        assert "holds 40" in worker.post("/v1/completions", {"prompt": [5] * 30, "max_tokens": 11}).text
+        body = {"prompt": [5], "n": 2, "max_tokens": 3, "ignore_eos": True, "stream": True, "return_token_ids": True}
+        indexes = [event["choices"][0]["index"] for event in events(worker.post("/v1/completions", body))]
+        assert indexes == [0, 0, 0, 1, 1, 1]
+
+
+HANGS = """
+import sys, threading
+from router.cli.main import main
+from worker.engine import loop
+from worker.model.runner import ModelRunner
+loop.CLOSE_WAIT_S = 0.2
+ModelRunner.launch = lambda *_: threading.Event().wait()
+sys.exit(main())
+"""
+
+
+def test_a_hung_step_fails_health_and_sigterm_ends_the_worker(tiny_model, monkeypatch):
+    monkeypatch.setattr(processes, "WARMROUTE", [sys.executable, "-c", HANGS])
+    with Worker(tiny_model, "--step-timeout-s", 0.3) as worker, ThreadPoolExecutor() as threads:
+        reply = threads.submit(worker.ready().post, "/v1/chat/completions", CHAT)
+        wait_for(lambda: "hung" in http.get(f"{worker.url}/health").text)
+        worker.process.terminate()
+        assert (reply.result().status_code, worker.process.wait(30)) == (500, 1)
 
 
 def test_harmless_and_unknown_fields_are_ignored(worker):
