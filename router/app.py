@@ -21,6 +21,7 @@ from .admin.metrics import RouterMetrics
 from .admin.reports import Reports
 from .admin.rollout_routes import RolloutRoutes
 from .admin.routes import Admin
+from .admin.session_routes import SessionRoutes
 from .admin.status import StatusRoutes
 from .admin.usage_routes import UsageMetrics, UsageRoutes
 from .admin.weights_routes import WeightsRoutes
@@ -347,17 +348,28 @@ def _admin_app(app: App, front: FrontEnd, url: str) -> web.Application:
         UsageMetrics(app.meter, fleet, app.access_log),
     )
     rollout = RolloutRoutes(app.controller, fleet, app.live, app.state_file)
-    status = StatusRoutes(reports, app.log, fleet, pins, adapters, app.control, rollout.report, app.weights.report)
+    status = StatusRoutes(
+        reports,
+        app.log,
+        fleet,
+        pins,
+        adapters,
+        app.control,
+        rollout.report,
+        app.weights.report,
+        lambda: front.stats().refusals,
+    )
     admin = new_app()
     for part in (
         Admin(reports, metrics, core, app.preprocessor, app.readiness, pins, app.request_pins),
         CacheRoutes(fleet, app.control, app.log, app.recent_hashes),
         UsageRoutes(app.usage),
+        SessionRoutes(core.placer.sessions, core.tenants, fleet),
         WeightsRoutes(app.weights),
         rollout,
         status,
     ):
         admin.add_routes(part.routes(app.live.admin_rule))
-    app.run(status.history.run())
+    app.run(status.keep_history())
     app.run(status.estimator.run())
     return admin

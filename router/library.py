@@ -147,7 +147,7 @@ class EmbeddedRouter:
             choice = Choice(attempt, prepared, leg.url + path, dict(sent), body)
             yield choice
         except RequestError as error:
-            ending = Ending.of_status(error.status)
+            ending = Ending.of_error(error)
             raise
         finally:
             if choice:

@@ -84,3 +84,29 @@ groups:
         annotations:
           summary: No worker is ready, so every request gets 503
           runbook: docs/monitoring.md#no-worker
+
+      - alert: WarmrouteFailingRequests
+        expr: |
+          sum by (namespace, job) (rate(warmroute_requests_total{outcome=~"failed|broken"}[5m]))
+          / sum by (namespace, job) (rate(warmroute_requests_total{outcome=~"served|failed|broken"}[5m])) > 0.05
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 5% of requests fail
+          runbook: docs/monitoring.md#failing-requests
+
+      - alert: WarmrouteLongHold
+        expr: max by (namespace, job, model) (warmroute_weights_held) == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: A model's requests have been held for new weights for ten minutes
+          runbook: docs/monitoring.md#long-hold
+
+      - alert: WarmroutePausedConversations
+        expr: max by (namespace, job, model) (avg_over_time(warmroute_paused_conversations[5m])) >= 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The conversations of {{ $labels.model }} outgrow its caches, and take turns
+          runbook: docs/monitoring.md#paused-conversations

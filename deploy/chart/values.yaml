@@ -50,7 +50,7 @@ gateway:
   podLabels: {}
   podAnnotations: {}
   autoscaling: {enabled: false, minReplicas: 2, maxReplicas: 8, cpuPercent: 70}
-  picker:  # the endpoint picker, for Envoy, Istio or kgateway: see docs/gateway-api.md
+  picker:  # the endpoint picker, for Envoy, Istio or kgateway: see docs/gateway.md
     enabled: false
     proxies: []  # NetworkPolicy peers: Envoy's pods, which may then call the picker and the engines
 

@@ -54,9 +54,10 @@ class Promotion(OneRollout):
 
 
 class NamedWorker(Struct):
-    """`worker` is an id or a URL."""
+    """`worker` is an id or a URL. A `local` change holds in this router's memory only, and needs no Redis."""
 
     worker: str
+    local: bool = False
 
 
 class OneModel(Struct):

@@ -16,6 +16,7 @@ POLL_INTERVAL_S = 5.0
 TIMEOUT_S = 2.0
 ASKED_WORKERS = 16
 KEPT_READINGS = 60
+STEADY_READINGS = 13  # a minute's. An estimate from fewer swings widely
 MULTIPLES = ("1.5x", "2x", "4x")
 
 Reading = tuple[float, ...]  # a worker's tokens since its start: prompt, hit, and hit at each of `MULTIPLES`
@@ -26,6 +27,7 @@ class CacheEstimate(Struct):
 
     hit_rate: float
     estimated_hit_rate: dict[str, float]
+    period_s: float | None = None  # of the traffic that both cover. None: since the workers started
 
 
 class _Stats(Struct):
@@ -35,18 +37,19 @@ class _Stats(Struct):
 
 
 def estimate(readings: list[deque[Reading]]) -> CacheEstimate | None:
-    """Covers the tokens served between each worker's first and last reading. If there are none, it covers all."""
+    """Covers the tokens served between each worker's first and last reading. Until those are enough, it covers all."""
     recent = []
     for of_worker in readings:
         first, last = of_worker[0], of_worker[-1]
-        if last[0] > first[0]:
+        if last[0] > first[0] and len(of_worker) >= STEADY_READINGS:
             recent.append(tuple(after - before for before, after in zip(first, last, strict=True)))
     rows = recent or [of_worker[-1] for of_worker in readings]
     totals = [sum(column) for column in zip(*rows, strict=True)]
     if not totals or totals[0] <= 0:
         return None
     hit_rate, *larger = (tokens / totals[0] for tokens in totals[1:])
-    return CacheEstimate(hit_rate, dict(zip(MULTIPLES, larger, strict=True)))
+    period_s = POLL_INTERVAL_S * (max(map(len, readings)) - 1) if recent else None
+    return CacheEstimate(hit_rate, dict(zip(MULTIPLES, larger, strict=True)), period_s)
 
 
 class Estimator:

@@ -1,10 +1,11 @@
 """A placement and its outcome, as the JSON of `/explain` and `/requests/{id}`, and in words."""
 
+import math
 from typing import Any
 
 from ..telemetry.divergence import UNSTABLE_PROMPTS
 from ..telemetry.miss_attribution import CAUSES, Breakdown, Prediction, break_down
-from ..telemetry.request_log import Placement, Record
+from ..telemetry.request_log import UNSERVED, Placement, Record
 
 REASONS = {
     "cache_match": "it holds the longest cached prefix",
@@ -29,26 +30,38 @@ _CAUSES = {
     "partial_block": "partial block: only whole blocks of {size} tokens hit, and the last token is always computed",
     "unknown": "unknown: the worker gave no count of cached tokens",
 }
+_OUTCOMES = {
+    "served": "was served",
+    "refused": "was refused",
+    "failed": "failed",
+    "broken": "broke off in mid-reply",
+    "cancelled": "was given up by its client",
+}
 _WHY_PAUSED = "the caches have been thrashing, and none has room for its conversation"
 
 
-def explain_placement(placement: Placement, *, paused: bool) -> dict[str, Any]:
+def explain_placement(placement: Placement, *, paused: bool, max_tokens: float, room_tokens: float) -> dict[str, Any]:
+    """`room_tokens` is the longest request that any of the scored workers can hold."""
     prediction = placement.prediction
     expected = break_down(prediction, None, prediction.predicted_tokens)
     lines = _placement_lines(placement, "would go") + _breakdown_lines(placement, expected, "would be")
     if paused:
         lines.insert(0, f"It would first be paused: {_WHY_PAUSED}.")
-    fields = {"paused": paused, "missed_tokens": expected.missed_tokens, "explanation": lines}
+    overflow = _overflow_lines(placement, max_tokens, room_tokens)
+    lines = overflow + lines
+    fields = {"paused": paused, "fits": not overflow, "missed_tokens": expected.missed_tokens, "explanation": lines}
     return _placement_fields(placement) | fields
 
 
-def explain_record(record: Record, paused_for_s: float | None) -> dict[str, Any]:
+def explain_record(record: Record, paused_for_s: float | None, room_tokens: float) -> dict[str, Any]:
     """`paused_for_s` is None unless the request is paused now."""
     fields: dict[str, Any] = {
         name: getattr(record, name)
-        for name in "id path model tenant outcome status failed_on resumed held_s first_byte_s duration_s".split()
+        for name in "id path model tenant outcome status error failed_on resumed held_s first_byte_s duration_s".split()
     }
-    lines = [f"It failed on {worker}." for worker in record.failed_on]
+    lines = [_outcome_line(record), *(f"It failed on {worker}." for worker in record.failed_on)]
+    if record.placement and record.outcome in UNSERVED:
+        lines += _overflow_lines(record.placement, record.max_tokens, room_tokens)
     fields["paused"] = paused_for_s is not None
     fields["paused_s"] = paused_for_s or record.paused_s
     if paused_for_s is not None:
@@ -67,12 +80,32 @@ def explain_record(record: Record, paused_for_s: float | None) -> dict[str, Any]
             fields["missed_tokens"] = breakdown.missed_tokens
             fields["cached_tokens"] = breakdown.cached_tokens
             lines += _breakdown_lines(record.placement, breakdown, "were")
-    if record.outcome == "running":
-        lines.append("It is still running.")
-    elif record.outcome != "served":
-        status = f" (HTTP {record.status})" if record.status else ""
-        lines.append(f"Outcome: {record.outcome}{status}.")
     return fields | {"explanation": lines}
+
+
+def _outcome_line(record: Record) -> str:
+    """With the times that a clock showed."""
+    subject = f"The request for {record.model}" if record.model else "The request"
+    if record.outcome == "running":
+        return f"{subject} is still running."
+    line = f"{subject} {_OUTCOMES[record.outcome]}"
+    if record.outcome != "served" and record.status and record.status >= 400:
+        line += f" with HTTP {record.status}"
+    line += f" {'in' if record.outcome == 'served' else 'after'} {record.duration_s:.2f} s"
+    if record.streamed and record.first_byte_s is not None:
+        line += f", and its first token took {record.first_byte_s:.2f} s"
+    return f"{line}: {record.error.rstrip('.')}." if record.error else f"{line}."
+
+
+def _overflow_lines(placement: Placement, max_tokens: float, room_tokens: float) -> list[str]:
+    tokens = placement.prediction.prompt_tokens
+    output_tokens = 1 if max_tokens == math.inf else int(max_tokens)
+    if not placement.rendered or placement.prompts != 1 or tokens + output_tokens <= room_tokens:
+        return []
+    return [
+        f"No worker can hold it: its {tokens:,} tokens and {output_tokens:,} of output exceed the largest context or "
+        f"cache, of {room_tokens:,.0f}. Expect a worker to refuse it."
+    ]
 
 
 def _placement_fields(placement: Placement) -> dict[str, Any]:
@@ -85,6 +118,7 @@ def _placement_fields(placement: Placement) -> dict[str, Any]:
         "predicted_tokens": placement.prediction.predicted_tokens,
         "best_tokens": placement.prediction.best_tokens,
         "rendered": placement.rendered,
+        "prefill_weight": placement.prefill_weight,
         "workers": placement.workers,
         "divergence": placement.divergence,
     }
@@ -100,6 +134,10 @@ def _placement_lines(placement: Placement, verb: str) -> list[str]:
         lines.append(f"That worker only computes the prompt, and {placement.chosen} decodes the reply.")
     if not placement.rendered:
         lines.append("The router could not tokenize it, so it matched on text and its counts are estimates.")
+    lines.append(
+        "Each worker's score is a weighted cost, and not a time. The lowest is best, and "
+        f"prefill counts {placement.prefill_weight:.3g} times, since it delays others too."
+    )
     for candidate in sorted(placement.workers, key=lambda candidate: candidate.cost_s):
         held = f"{candidate.cached_tokens} tokens cached"
         if candidate.copied_tokens:
@@ -108,9 +146,9 @@ def _placement_lines(placement: Placement, verb: str) -> list[str]:
             held += f", {host_tokens} of them in host memory"
         if unconfirmed := candidate.cached_tokens - candidate.confirmed_tokens:
             held += f", {unconfirmed} of them unconfirmed"
-        terms = ", ".join(f"{name} {seconds:.3f}" for name, seconds in candidate.terms_s.items())
+        terms = ", ".join(f"{name} {term:.3f}" for name, term in candidate.terms_s.items())
         lines.append(
-            f"  {candidate.id}: {held}; {candidate.in_flight} in flight; cost {candidate.cost_s:.3f} s ({terms})"
+            f"  {candidate.id}: {held}; {candidate.in_flight} in flight; score {candidate.cost_s:.3f} ({terms})"
         )
     return lines
 

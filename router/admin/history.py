@@ -1,7 +1,5 @@
 """Hit rate and time to first token over the last ten minutes, sampled from the request log, off the request path."""
 
-import asyncio
-import time
 from collections import deque
 
 from msgspec import Struct
@@ -38,11 +36,6 @@ class History:
         self._log = log
         self._totals = deque([self._read(now_s)], maxlen=SMOOTHED_STEPS + 1)
         self._ttfts_s: deque[list[float]] = deque(maxlen=SMOOTHED_STEPS)
-
-    async def run(self) -> None:
-        while True:
-            await asyncio.sleep(STEP_S)
-            self.sample(time.monotonic(), time.time())
 
     def sample(self, now_s: float, at: float) -> None:
         self._totals.append(self._read(now_s))

@@ -31,14 +31,14 @@ def worker_notices(workers: list[dict[str, Any]]) -> Iterator[Notice]:
     if not workers:
         text = "Start one, or check --worker-urls, --redis-url or the fleet file. Until then, requests get 503."
         yield Notice("no_worker", "warning", "No worker has been found", text)
-    elif not any(worker["state"] == "ready" for worker in workers):
+    elif not any(worker["state"] in ("ready", "starting", "warming") for worker in workers):
         yield Notice("no_worker", "fault" if down else "warning", "No worker is ready", "Requests get 503.")
     if down:
         title = f"{len(down):,} of {len(workers):,} workers {'is' if len(down) == 1 else 'are'} down"
-        yield Notice("workers_down", "fault", title, f"{_named(down)} failed the health check.")
+        yield Notice("workers_down", "fault", title, f"{named(down)} failed the health check.")
     if paused:
         title = f"{len(paused):,} of {len(workers):,} workers {'is' if len(paused) == 1 else 'are'} paused or asleep"
-        yield Notice("workers_paused", "warning", title, f"No request goes to {_named(paused)} until that ends.")
+        yield Notice("workers_paused", "warning", title, f"No request goes to {named(paused)} until that ends.")
     if troubled:
         title = "A worker has a problem" if len(troubled) == 1 else f"{len(troubled):,} workers have problems"
         text = f"{troubled[0]['id']}: {troubled[0]['problems'][0]}. Run warmroute doctor for remedies."
@@ -49,13 +49,13 @@ def setup_notices(members: Collection[Member]) -> Iterator[Notice]:
     keyed = [member.view.id for member in members if member.needs_key]
     if keyed:
         text = (
-            f"The router cannot list the models of {_named(keyed)}, so a request may go to a worker of another model. "
+            f"The router cannot list the models of {named(keyed)}, so a request may go to a worker of another model. "
             "Give it the workers' key as --worker-api-key."
         )
         yield Notice("worker_key", "warning", "Workers want an API key", text)
     shared_ids = sorted({member.naming.name for member in members if member.naming.problem})
     if shared_ids:
-        text = f"More than one worker is called {_named(shared_ids)}. Give each its own --id."
+        text = f"More than one worker is called {named(shared_ids)}. Give each its own --id."
         yield Notice("duplicate_id", "warning", "Workers share an id", text)
 
 
@@ -92,6 +92,13 @@ def admission_notices(stats: dict[str, Any]) -> Iterator[Notice]:
             yield Notice("admission", "warning", title, text)
 
 
+def drain_notices(local_drains: Collection[str]) -> Iterator[Notice]:
+    if local_drains:
+        workers = named(sorted(local_drains))
+        text = f"Other routers still use {workers}, and a restart ends the drain. Drain again without --local."
+        yield Notice("local_drain", "warning", "A drain holds on this router only", text)
+
+
 def policy_notices(stats: dict[str, Any]) -> Iterator[Notice]:
     for policy, requests in stats["sessions_over_policy"].items():
         text = (
@@ -106,7 +113,7 @@ def priority_notices(stats: dict[str, Any], members: Collection[Member]) -> Iter
     unbounded = [view.id for view in views if not (view.kv_cache.capacity_tokens or view.max_concurrent)]
     if stats["unqueued_priorities"] and unbounded:
         text = (
-            f"The capacity of {_named(unbounded)} is unknown, so no request waits at the router, where priorities "
+            f"The capacity of {named(unbounded)} is unknown, so no request waits at the router, where priorities "
             "apply. Set --worker-max-concurrent, or the pool's max_concurrent, to what one engine runs at once."
         )
         yield Notice("priority", "warning", "Priorities have no effect", text)
@@ -124,7 +131,7 @@ def hold_notices(all_weights: list[dict[str, Any]], at: float) -> Iterator[Notic
         yield Notice("hold", "warning", f"{weights['model'] or 'The model'} is held for new weights", text)
     for weights in [each for each in all_weights if each["failed"]][:MAX_NAMED]:
         text = (
-            f"No request goes to {_named(list(weights['failed']))}. Mend that, and update or release the weights again."
+            f"No request goes to {named(list(weights['failed']))}. Mend that, and update or release the weights again."
         )
         yield Notice("weights", "fault", "An update of weights failed on some workers", text)
 
@@ -145,7 +152,7 @@ def pin_notices(pins: list[PinStatus]) -> Iterator[Notice]:
     short = [pin for pin in pins if pin.actual < pin.replicas]
     if short:
         title = "A pin is short of replicas" if len(short) == 1 else f"{len(short):,} pins are short of replicas"
-        text = _named([f"{pin.name} is on {pin.actual} of {pin.replicas} workers" for pin in short])
+        text = named([f"{pin.name} is on {pin.actual} of {pin.replicas} workers" for pin in short])
         yield Notice("pins", "warning", title, f"{text}.")
 
 
@@ -172,12 +179,18 @@ def rollout_notices(rollout: dict[str, Any], at: float) -> Iterator[Notice]:
 def _gain_from_more_cache(stats: dict[str, Any], estimate: CacheEstimate | None) -> str:
     if estimate:
         rates = ", ".join(f"{rate:.0%} at {multiple}" for multiple, rate in estimate.estimated_hit_rate.items())
-        return f"By the workers' estimate, more cache would take the hit rate from {estimate.hit_rate:.0%} to {rates}."
+        period = (
+            "since they started" if estimate.period_s is None else f"over the last {estimate.period_s / 60:.0f} min"
+        )
+        return (
+            f"By the workers' estimate for their traffic {period}, "
+            f"more cache would take the hit rate from {estimate.hit_rate:.0%} to {rates}."
+        )
     share = stats["missed_tokens"].evicted / max(1, stats["prompt_tokens"])
-    return f"More cache would add up to {100 * share:.0f} points to the hit rate."
+    return f"More cache would add up to {100 * share:.0f} points to the hit rate since this router started."
 
 
-def _named(names: list[str]) -> str:
+def named(names: list[str]) -> str:
     listed = ", ".join(names[:MAX_NAMED])
     if len(names) > MAX_NAMED:
         return f"{listed} and {len(names) - MAX_NAMED:,} more"

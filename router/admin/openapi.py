@@ -12,6 +12,7 @@ from worker.protocol.pins import NamedPin
 from ..warmup.pins import PinStatus
 from . import bodies, replies
 from .cache_routes import BlockPage, FleetCache, RequestBlocks
+from .session_routes import SessionList, Unbound
 from .usage_routes import UsageReply
 
 JSON = "application/json"
@@ -28,7 +29,7 @@ class _Operation(NamedTuple):
 
 _PARAMETERS = {
     "id": "the id; for a worker, its URL works too",
-    "name": "the pin's name",
+    "name": "the pin's or the session's name",
     "worker": "a worker's id",
     "tenant": "a tenant's name",
     "model": "a model's name",
@@ -71,6 +72,8 @@ _OPERATIONS = {
     "GET /pins": _Operation("The fleet's pins, and those that requests have made", replies.Pins),
     "POST /pins": _Operation("Pin a prefix", PinStatus, NamedPin),
     "DELETE /pins/{name}": _Operation("Remove a pin; safe to repeat", replies.Unpinned),
+    "GET /sessions": _Operation("The sticky sessions, and their workers", SessionList),
+    "DELETE /sessions/{name}": _Operation("End a session; safe to repeat", Unbound, query=("tenant", "model")),
     "GET /weights": _Operation("Each model's version of weights, and any hold", replies.AllWeights),
     "POST /weights/hold": _Operation("Hold a model's requests for new weights", replies.ModelWeights, bodies.NewHold),
     "POST /weights/release": _Operation("Empty the caches, and end the hold", replies.ModelWeights, bodies.Release),

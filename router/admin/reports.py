@@ -1,5 +1,6 @@
 """The JSON of `/stats` and `/workers`."""
 
+import math
 import time
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..prompts.preprocessor import Preprocessor
 from ..scheduling.drift import CAUSES
 from ..scheduling.prefill import DEFAULT_TOKEN_S
 from ..scheduling.shadow import Observation, Shadow
+from ..telemetry.request_log import Placement
 from .conversations import count_conversations
 
 
@@ -47,6 +49,7 @@ class Reports:
             "predicted_tokens": misses.predicted_tokens,
             "best_tokens": misses.best_tokens,
             "hit_rate": misses.hit_rate,
+            "counted_tokens": misses.total.prompt_tokens - misses.total.missed_tokens.unknown,
             "thrashing": misses.thrashing(time.monotonic()),
             "unstable_prefixes": log.divergences.unstable(),
             "requests": log.outcomes,
@@ -66,6 +69,16 @@ class Reports:
             "observed": _observed_fields(self._shadow.total) if self._shadow else None,
         }
 
+    @property
+    def needs_key(self) -> bool:
+        return self._dispatcher.tenants.guarded
+
+    def room_tokens(self, placement: Placement | None) -> float:
+        """The longest request that any of these workers can hold, as far as they say."""
+        ids = {each.id for each in placement.workers} if placement else set()
+        members = [member for member in self._fleet.members.values() if member.view.id in ids]
+        return max(map(_room_tokens, members), default=math.inf)
+
     def workers(self) -> list[dict[str, Any]]:
         dispatcher = self._dispatcher
         return [
@@ -74,6 +87,11 @@ class Reports:
             )
             for member in self._fleet.members.values()
         ]
+
+
+def _room_tokens(member: Member) -> float:
+    capacity_tokens = member.view.kv_cache.capacity_tokens or math.inf
+    return min(member.listed.context_tokens, capacity_tokens + 1)  # the last token needs no KV
 
 
 def _observed_fields(total: Observation) -> dict[str, Any]:

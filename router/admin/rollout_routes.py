@@ -6,7 +6,7 @@ from typing import Any
 from aiohttp import web
 
 from worker.net.access import AdminRule
-from worker.net.fields import required
+from worker.net.fields import optional, required
 from worker.net.http import json_reply, query_number, read_object
 from worker.protocol.errors import RequestError
 
@@ -133,5 +133,6 @@ class RolloutRoutes:
         return json_reply(await self._operations.set_paused(body.model, paused))
 
     async def _drain(self, drained: bool, request: web.Request) -> web.Response:
-        worker = required(await read_object(request), "worker", str)
-        return json_reply({"workers": await self._operations.drain(worker, drained), "drained": drained})
+        body = await read_object(request)
+        worker, is_local = required(body, "worker", str), optional(body, "local", bool) is True
+        return json_reply({"workers": await self._operations.drain(worker, drained, is_local), "drained": drained})

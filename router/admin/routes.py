@@ -1,6 +1,7 @@
 """The admin port's routes."""
 
 import asyncio
+import difflib
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +29,8 @@ from ..warmup.request_pins import RequestPins
 from .explanation import explain_placement, explain_record
 from .openapi import openapi_document
 from .reports import Reports
+
+_PROMPT_FIELDS = ("messages", "prompt", "input")
 
 
 class Admin:
@@ -84,6 +87,7 @@ class Admin:
         body = await read_body(request)
         await asyncio.to_thread(check_json_size, body, self._preprocessor.rules.limits.max_body_bytes)
         fields = await asyncio.to_thread(parse_object, body)
+        _require_prompt(fields)
         path = request.query.get("path") or likely_path(fields)
         if path not in MATCHED_PATHS:
             raise RequestError(f"path must be one of {', '.join(MATCHED_PATHS)}", param="path")
@@ -95,7 +99,11 @@ class Admin:
         now_s = time.monotonic()
         decision = self._dispatcher.explain(tokenized, path, only_id, now_s)
         decision, paused = self._dispatcher.queue.admission.preview(tokenized, decision, now_s)
-        report = explain_placement(self._dispatcher.log.describe(decision, every_worker=True), paused=paused)
+        placement = self._dispatcher.log.describe(decision, every_worker=True)
+        room_tokens = self._reports.room_tokens(placement)
+        report = explain_placement(
+            placement, paused=paused, max_tokens=tokenized.traits.max_tokens, room_tokens=room_tokens
+        )
         if only_id:
             seen = decision.chosen.match.request
             report["token_ids"] = list(unpack_tokens(seen.prompts[0])[: seen.true_tokens]) if seen.rendered else None
@@ -116,7 +124,7 @@ class Admin:
     async def _request(self, request: web.Request) -> web.Response:
         record = self._dispatcher.log.find(request.match_info["id"])
         paused_for_s = self._dispatcher.queue.admission.paused_for_s(record.id, time.monotonic())
-        return json_reply(explain_record(record, paused_for_s))
+        return json_reply(explain_record(record, paused_for_s, self._reports.room_tokens(record.placement)))
 
     async def _list_pins(self, _: web.Request) -> web.Response:
         return json_reply({"pins": [*self._pins.statuses(), *await self._request_pins.statuses()]})
@@ -128,3 +136,12 @@ class Admin:
         name = request.match_info["name"]
         pins = self._request_pins if name.startswith(REQUEST_PIN_PREFIX) else self._pins
         return json_reply({"name": name, "removed": await pins.remove(name)})
+
+
+def _require_prompt(fields: dict[str, Any]) -> None:
+    if fields.keys().isdisjoint((*_PROMPT_FIELDS, "prompt_embeds", "previous_response_id")):
+        message = "the body has no `messages`, `prompt` or `input`"
+        for name in list(fields)[:100]:
+            if near := difflib.get_close_matches(name[:100].lower(), _PROMPT_FIELDS, n=1, cutoff=0.8):
+                raise RequestError(f"{message}; did you mean `{near[0]}` for `{name[:100]}`?", param=near[0])
+        raise RequestError(message, param="prompt")

@@ -1,8 +1,9 @@
 """The status page, and `/status`: everything that the page and `warmroute status` show, in one reply."""
 
+import asyncio
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from aiohttp import web
@@ -17,12 +18,13 @@ from ..telemetry.request_log import Record, RequestLog
 from ..warmup.adapters import AdapterKeeper
 from ..warmup.pins import PinKeeper
 from .cache_estimate import Estimator
-from .history import History
+from .history import STEP_S, History
 from .notices import (
     adapter_notices,
     admission_notices,
     batch_notices,
     cache_notices,
+    drain_notices,
     hold_notices,
     pin_notices,
     policy_fault_notices,
@@ -34,6 +36,7 @@ from .notices import (
 )
 from .page import page_reply
 from .reports import Reports
+from .service import ServiceWatch
 
 SHOWN_REQUESTS = 25
 
@@ -51,8 +54,10 @@ class StatusRoutes:
         control: Control,
         rollout: Callable[[], dict[str, Any]],
         weights: Callable[[], list[dict[str, Any]]],
+        early_refusals: Callable[[], Mapping[str, int]],
     ) -> None:
-        self.history = History(log, time.monotonic())
+        self._history = History(log, time.monotonic())
+        self._watch = ServiceWatch(log, early_refusals, time.monotonic())
         self.estimator = Estimator(fleet, log.misses, control)
         self._reports = reports
         self._log = log
@@ -83,6 +88,12 @@ class StatusRoutes:
             web.get("/adapters", admin.guard(self._list_adapters)),
         ]
 
+    async def keep_history(self) -> None:
+        while True:
+            await asyncio.sleep(STEP_S)
+            self._history.sample(time.monotonic(), time.time())
+            self._watch.sample(time.monotonic())
+
     async def _list_adapters(self, _: web.Request) -> web.Response:
         return json_reply({"adapters": self._adapters.statuses()})
 
@@ -96,7 +107,10 @@ class StatusRoutes:
         adapters = self._adapters.statuses()
         rollout = self._rollout()
         weights = self._weights()
+        service = self._watch.service(workers, weights, stats["queue_length"])
         notices = (
+            *service.notices(),
+            *drain_notices(self._fleet.local_drains),
             *hold_notices(weights, at),
             *worker_notices(workers),
             *setup_notices(self._fleet.members.values()),
@@ -113,11 +127,13 @@ class StatusRoutes:
         recent = itertools.islice(reversed(self._log.recent.values()), SHOWN_REQUESTS)
         report = {
             "url": self._reports.url,
+            "needs_key": self._reports.needs_key,
             "at": at,
+            "service": service,
             "notices": sorted(notices, key=lambda notice: notice.level != "fault"),  # faults first
             "stats": stats,
             "cache_estimate": estimate,
-            "history": list(self.history.points),
+            "history": list(self._history.points),
             "workers": workers,
             "pins": pins,
             "adapters": adapters,
@@ -143,6 +159,7 @@ def _request_fields(record: Record, now_s: float) -> dict[str, Any]:
         "model": record.model,
         "outcome": record.outcome,
         "status": record.status,
+        "error": record.error,
         "worker": placement.chosen if placement else None,
         "reason": placement.reason if placement else None,
         "prompt_tokens": prompt_tokens,

@@ -30,7 +30,9 @@ def given_token(flag: str, value: str | None, file: str | None) -> str | None:
     """A value wins over a file, so that a flag overrides the file that a pod's variables name."""
     from worker.net.secret_files import Secret
 
-    return value or Secret.from_flags(flag, None, file).value
+    if value and not (value.isascii() and value.strip().isprintable()):
+        raise SetupError(f"{flag} must be printable ASCII, as a router's own token is; look for curly quotes")
+    return value.strip() if value else Secret.from_flags(flag, None, file).value
 
 
 def call(args: Namespace, method: str, path: str, body: object = None, timeout_s: float = TIMEOUT_S) -> Any:

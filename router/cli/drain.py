@@ -12,6 +12,8 @@ POLL_S = 0.3
 
 def add_worker_argument(parser: Parser) -> None:
     parser.add_argument("worker", metavar="WORKER", help="its id or URL")
+    text = "on this router alone, until it restarts; works while Redis is down"
+    parser.add_argument("--local", action="store_true", help=text)
     add_admin_client_flags(parser)
 
 
@@ -21,11 +23,11 @@ def configure(parser: Parser) -> None:
 
 
 def run(args: Namespace) -> int:
-    report = call(args, "POST", "/drain", {"worker": args.worker})
+    report = call(args, "POST", "/drain", {"worker": args.worker, "local": args.local})
     while args.wait and _in_flight(args, report["workers"]):
         time.sleep(POLL_S)
     state = "drained" if args.wait else "draining"
-    text = f"{', '.join(report['workers'])}: {state}."
+    text = f"{', '.join(report['workers'])}: {state}{', on this router alone' if args.local else ''}."
     print(json.dumps(report) if args.json else printable(text))
     return 0
 

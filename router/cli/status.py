@@ -1,5 +1,6 @@
 """Show the fleet: its workers, hit rate, pins, rollout and recent requests."""
 
+import contextlib
 import json
 import sys
 import time
@@ -11,7 +12,7 @@ from worker.protocol.errors import SetupError
 
 from ..config.flag_parser import Parser
 from ..config.flag_types import number
-from .admin_client import add_admin_client_flags, call
+from .admin_client import RefusalError, add_admin_client_flags, call
 
 
 def configure(parser: Parser) -> None:
@@ -26,7 +27,7 @@ def run(args: Namespace) -> int:
 
     from .status_text import status_text
 
-    reports = _readings(args, call(args, "GET", "/status"))
+    reports = _readings(args, _read(args))
     console = Console(highlight=False, force_terminal=sys.stdout.isatty(), soft_wrap=True)
     charts = console.is_terminal and console.encoding == "utf-8"
     if args.json:
@@ -42,12 +43,21 @@ def run(args: Namespace) -> int:
     return 0
 
 
+def _read(args: Namespace) -> dict[str, Any]:
+    """With several routers, the text also shows their usage, which is the one count that they add up."""
+    report: dict[str, Any] = call(args, "GET", "/status")
+    if not args.json and report["stats"]["routers"] > 1 and report["stats"]["redis"] != "down":
+        with contextlib.suppress(RefusalError, SetupError):
+            report |= call(args, "GET", "/usage")
+    return report
+
+
 def _readings(args: Namespace, first: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """With --watch, a failed reading is shown and the next is tried, since the router may be restarting."""
     yield first
     while args.watch:
         time.sleep(args.interval_s)
         try:
-            yield call(args, "GET", "/status")
+            yield _read(args)
         except SetupError as error:
             yield {"error": str(error)}

@@ -13,7 +13,9 @@ Fields = dict[str, Any]
 SHOWN_REQUESTS = 5
 TREND_POINTS = 40
 _NONE = "-"
+_FILE_DIFFERS = ", which is not what this router's fleet file says. The next edit of that file replaces it"
 _LEVELS = "▁▂▃▄▅▆▇█"
+_SERVICE_COLOURS = {"serving": "green", "idle": "green", "failing": "red", "no_worker": "red"}
 _COLOURS = {
     **dict.fromkeys(("ready", "exact", "served"), "green"),
     **dict.fromkeys(("starting", "warming", "paused", "draining", "partial", "refused", "warning"), "yellow"),
@@ -25,7 +27,8 @@ def status_text(report: Fields, most_workers: int | None, *, charts: bool) -> Te
     if "error" in report:
         return Text(printable(report["error"]), "red")
     parts = (
-        _notices(report["notices"]),
+        _service(report.get("service")),
+        _notices([each for each in report["notices"] if each["kind"] != "requests"]),
         _summary(report, charts),
         _rollout(report["rollout"]),
         _workers(report["workers"], most_workers),
@@ -34,6 +37,12 @@ def status_text(report: Fields, most_workers: int | None, *, charts: bool) -> Te
     )
     paragraphs = [list(part) for part in parts]
     return Text("\n\n").join(Text("\n").join(lines) for lines in paragraphs if lines)
+
+
+def _service(service: Fields | None) -> Iterator[Text]:
+    if service:
+        colour = _SERVICE_COLOURS.get(service["state"], "yellow")
+        yield Text.assemble((f"{service['title']}. ", f"bold {colour}"), printable(service["text"]))
 
 
 def _notices(notices: list[Fields]) -> Iterator[Text]:
@@ -49,13 +58,16 @@ def _summary(report: Fields, charts: bool) -> Iterator[Text]:
     now = history[-1] if history else {}
     ready = sum(each["state"] == "ready" for each in workers)
     in_flight = sum(each["in_flight"] for each in workers)
-    ended = "".join(f", {count:,} {outcome}" for outcome, count in stats["requests"].items())
+    ended = ", ".join(f"{count:,} {outcome}" for outcome, count in stats["requests"].items())
     missed = ", ".join(f"{tokens:,} {cause}" for cause, tokens in stats["missed_tokens"].items() if tokens)
-    hits = f"{_percent(stats['hit_rate'])} of {stats['prompt_tokens']:,} tokens, {_percent(now.get('hit_rate'))} lately"
-    waits = f"p50 {_seconds(now.get('ttft_p50_s'))}, p90 {_seconds(now.get('ttft_p90_s'))}"
+    counted_tokens = stats["prompt_tokens"] - stats["missed_tokens"]["unknown"]
+    hits = f"{_percent(stats['hit_rate'])} of {counted_tokens:,} counted prompt tokens since this router started"
+    waits = "no stream has ended in the last 20 s"
+    if now.get("ttft_p50_s") is not None:
+        waits = f"p50 {_seconds(now['ttft_p50_s'])}, p90 {_seconds(now['ttft_p90_s'])}, of streams in the last 20 s"
     yield _labelled("Router", f"{report['url']}, {ready:,} of {len(workers):,} workers ready, Redis {stats['redis']}")
-    load = f"{now.get('requests_per_s', 0):g} a second, {in_flight:,} in flight, {stats['queue_length']:,} queued"
-    yield _labelled("Requests", load + ended)
+    yield _labelled("Requests", f"{in_flight:,} in flight, {stats['queue_length']:,} queued")
+    yield _labelled("", f"{ended or 'none'} since this router started")
     for model, counts in stats.get("conversations", {}).items():
         if counts["cache_demand_ratio"] is not None:
             shown = f"{counts['resident']:,} conversations resident, {counts['paused']:,} paused"
@@ -68,14 +80,20 @@ def _summary(report: Fields, charts: bool) -> Iterator[Text]:
     if splits := stats.get("splits"):
         yield _labelled("Prefill", ", ".join(f"{count:,} {result}" for result, count in splits.items()))
     yield _labelled("Hit rate", hits + (_sparkline(history, "hit_rate", 1.0) if charts else ""))
+    if prompt_tokens := sum(row["prompt_tokens"] for row in report.get("usage", ())):
+        share = _percent(sum(row["cached_tokens"] for row in report["usage"]) / prompt_tokens)
+        yield _labelled(
+            "", f"{share} of {prompt_tokens:,} on all {stats['routers']} routers, since usage was first kept"
+        )
     yield _labelled("First token", waits + (_sparkline(history, "ttft_p50_s") if charts else ""))
-    yield _labelled("Missed", missed or "nothing")
+    yield _labelled("Missed", f"{missed} tokens since this router started" if missed else "nothing")
 
 
 def _rollout(rollout: Fields) -> Iterator[Text]:
     if rollout["revision"] is not None:
         target = f", rolling out {rollout['target']}" if rollout["target"] else ""
-        yield _labelled("Revision", f"{rollout['revision']}{target}")
+        differs = rollout["file_differs"] and not target
+        yield _labelled("Revision", f"{rollout['revision']}{target}{_FILE_DIFFERS if differs else ''}")
     for model in rollout["models"]:
         yield _labelled("", f"{model['model']}: {model['percent']:g}% moved; {model['message']}")
 
@@ -102,7 +120,11 @@ def _pins(pins: list[Fields]) -> list[Text]:
 
 def _requests(requests: list[Fields]) -> list[Text]:
     fields = ("id", "outcome", "worker", "reason", "prompt_tokens", "cached_tokens")
-    return _table("REQUEST,OUTCOME,WORKER,REASON,TOKENS,CACHED", [[each[k] for k in fields] for each in requests])
+    lines = _table("REQUEST,OUTCOME,WORKER,REASON,TOKENS,CACHED", [[each[k] for k in fields] for each in requests])
+    shown = lines[:1]
+    for request, line in zip(requests, lines[1:], strict=True):
+        shown += [line, Text(f"  {printable(request['error'])}", "yellow")] if request.get("error") else [line]
+    return shown
 
 
 def _table(headings: str, rows: Sequence[Sequence[object]]) -> list[Text]:

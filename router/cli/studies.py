@@ -136,7 +136,7 @@ def show(args: Namespace, study: "Study", document: dict[str, Any], remarks: lis
     from ..tools.simulator.report import render
 
     heading = f"{'Simulated' if study.simulated else 'Measured'}: {study.trace_name}, {study.setting}"
-    lines = [heading, "", *aligned(study.table()), "", *study.notes(), *remarks]
+    lines = [heading, "", *aligned(study.table()), "", *filter(None, [study.verdict()]), *study.notes(), *remarks]
     publish(args, document, lines, lambda: render(study))
 
 

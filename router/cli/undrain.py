@@ -10,6 +10,6 @@ configure = add_worker_argument
 
 
 def run(args: Namespace) -> int:
-    report = call(args, "POST", "/undrain", {"worker": args.worker})
+    report = call(args, "POST", "/undrain", {"worker": args.worker, "local": args.local})
     print(json.dumps(report) if args.json else printable(f"{', '.join(report['workers'])}: no longer drained."))
     return 0

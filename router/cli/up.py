@@ -34,8 +34,10 @@ def configure(parser: Parser) -> None:
     from ..config.worker_flags import add_cache_flags, add_model_flag
 
     parser.add_argument("file", metavar="FILE", nargs="?", type=Path, help="a fleet file, in place of the next two")
+    parser.add_argument("--config", metavar="FILE", dest="named_file", type=Path, help="the same as FILE")
     parser.flag("--workers", "how many workers to start", 2, type=whole(1, 256))
     add_model_flag(parser)
+    parser.flag("--worker-port", "the first worker's port; the next follow it (default: any)", type=whole(1, 65000))
     parser.flag("--served-model-name", "the names that clients use (default: --model)", many=True, metavar="NAME")
     add_router_flags(parser, for_up=True)
     add_cache_flags(parser)
@@ -57,6 +59,9 @@ def run(args: Namespace) -> int:
     from ..settings import read_settings
     from .router_process import addresses, open_ports, prepare_process
 
+    if args.file and args.named_file:
+        raise SetupError("give the fleet file once: as FILE, or with --config")
+    args.file = args.file or args.named_file
     if args.file and args.given & {"workers", "model", "served_model_name"}:
         raise SetupError(
             "a fleet file names its own models and workers: leave out --model, --served-model-name and --workers"
@@ -75,7 +80,7 @@ def run(args: Namespace) -> int:
     if settings.fleet:
         flags.append(f"--fleet={settings.fleet}")
     secrets = {"WARMROUTE_REDIS_URL": settings.redis_url, "WARMROUTE_ADMIN_TOKEN": settings.worker_admin_token}
-    context.local = LocalWorkers(flags, {name: value for name, value in secrets.items() if value})
+    context.local = LocalWorkers(flags, {name: value for name, value in secrets.items() if value}, args.worker_port)
 
     async def serve() -> None:
         stop = stop_event()

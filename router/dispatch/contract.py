@@ -22,6 +22,7 @@ from ..telemetry.request_log import Outcome
 from ..telemetry.trace_context import TraceContext
 
 ABORTED = "weights_update"
+MAX_ERROR_CHARS = 300
 
 
 class NoRetryError(RequestError):
@@ -95,6 +96,13 @@ class Ending(Struct):
     status: int | None = None
     resumed: int = 0  # how often its stream went on after a break
     own_fault: bool = False  # it met an exception in the router
+    error: str | None = None  # what its client was told, if the router itself ended it
+
+    @classmethod
+    def of_error(cls, error: RequestError) -> "Ending":
+        ending = cls.of_status(error.status)
+        ending.error = error.message[:MAX_ERROR_CHARS]
+        return ending
 
     @classmethod
     def of_status(cls, status: int) -> "Ending":

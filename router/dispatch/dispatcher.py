@@ -80,8 +80,8 @@ class Dispatcher:
         try:
             self.tenants.enter(tenant, now_s)
         except RequestError as error:
-            record.outcome = Ending.of_status(error.status).outcome
-            record.status = error.status
+            ending = Ending.of_error(error)
+            record.outcome, record.status, record.error = ending.outcome, ending.status, ending.error
             record.rate_limited = error.status == 429
             self.log.close(record, None, now_s)
             raise

@@ -12,10 +12,10 @@ from ..scheduling.queue import Placed, QueueEntry
 from ..scheduling.request import TokenizedRequest
 from ..scheduling.tenants import Caller
 from ..scheduling.worker_view import RANK_HEADER, WorkerView
-from ..telemetry.request_log import Record
+from ..telemetry.request_log import UNSERVED, Record
 from .attempt import Attempt
 from .charges import charge_of
-from .contract import AbortedError, Breakage, Ending, Facts, NoRetryError
+from .contract import MAX_ERROR_CHARS, AbortedError, Breakage, Ending, Facts, NoRetryError
 from .restrictions import Restrictions, home_unready
 from .retry_rule import RetryRule
 from .splitting import Splitting
@@ -76,6 +76,7 @@ class Request:
         record.priority = traits.priority
         record.streamed = traits.streamed
         record.rendered = tokenized.rendered
+        record.max_tokens = traits.max_tokens
         record.names_session = traits.session is not None and not traits.strict
 
     def let_in(self, tokenized: TokenizedRequest, now_s: float) -> None:
@@ -158,6 +159,8 @@ class Request:
         record.outcome = ending.outcome
         record.status = ending.status
         record.resumed = ending.resumed
+        if ending.outcome in UNSERVED:
+            record.error = _error_of(ending, last)
         dispatcher.log.close(record, last.facts.usage if last and last.facts else None, now_s)
         self._attempts.clear()  # each refers to this list, and the collector is slow to find cycles
 
@@ -258,6 +261,14 @@ class Request:
         if route and route.role_of(self._attempts[-1].worker) == "new":
             return [worker for worker in workers if route.role_of(worker) != "new"] or workers
         return workers
+
+
+def _error_of(ending: Ending, last: Attempt | None) -> str:
+    """A worker's own message is left out, since it may quote the prompt."""
+    of_worker = None
+    if last and last.facts and (last.problem or not ending.error):
+        of_worker = f"{last.worker.id}: {(last.problem or f'HTTP {last.facts.status}')[:MAX_ERROR_CHARS]}"
+    return "; ".join(filter(None, (ending.error, of_worker)))
 
 
 def _final_error(workers: int, breakage: Breakage | None, tokenized: TokenizedRequest) -> NoRetryError:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Mapping
 import aiohttp
 import msgspec
 
+from worker.net.http import join_host_port
 from worker.net.timeouts import running_timeout
 
 CONTROL_FAULTS = (aiohttp.ClientError, OSError, TimeoutError)
@@ -31,6 +32,8 @@ class RefusedError(Exception):
 def describe(error: BaseException) -> str:
     if isinstance(error, TimeoutError):
         return "no answer in time"
+    if isinstance(error, aiohttp.ClientConnectorError) and type(error.os_error) is ConnectionRefusedError:
+        return f"nothing listens at {join_host_port(error.host, error.port or 80)}"
     return str(error) or type(error).__name__
 
 

@@ -34,6 +34,7 @@ class Fleet:
         self.routes: dict[str, Route] = {}
         self._placer = placer
         self._drained: set[str] = set()
+        self.local_drains: set[str] = set()  # which only this process knows of
         self._weights: dict[str, Weights] = {}
         self._routes_of: dict[Member, list[Route]] = {}
         self._by_url: dict[str, list[Member]] = {}
@@ -162,6 +163,12 @@ class Fleet:
             route.forget_candidates()
         self.regroup_soon()
 
+    def drain_locally(self, worker_ids: list[str], drained: bool) -> None:
+        before = self.local_drains
+        self.local_drains = before.union(worker_ids) if drained else before.difference(worker_ids)
+        if self.local_drains != before:
+            self.regroup()
+
     def set_routes(self, routes: dict[str, Route], drained: set[str]) -> None:
         """`drained` has worker ids. Call `regroup` once members have been added and removed to match."""
         self.routes = routes
@@ -188,7 +195,7 @@ class Fleet:
         by_address: dict[str, list[Member]] = {}
         self._by_url = {}
         for member in self.members.values():
-            member.apply_drains(self._drained)
+            member.apply_drains(self._drained | self.local_drains if self.local_drains else self._drained)
             member.apply_weights(self._weights.get(member.pool.model))
             by_address.setdefault(member.address, []).append(member)
             self._by_url.setdefault(member.url, []).append(member)

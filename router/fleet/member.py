@@ -76,7 +76,15 @@ class Member:
     @property
     def shown_state(self) -> ShownState:
         state = self._lifecycle.shown_state(self._presence)
+        if state == "down" and self._is_loading:
+            return "starting"
         return "down" if state == "ready" and not self.usable else state
+
+    @property
+    def _is_loading(self) -> bool:
+        """It has never answered, and whoever started it says that it is still on its way."""
+        is_awaited = self._presence is Presence.UNREADY or (self.pool.spec.local and not self.pool.fatal_error)
+        return bool(is_awaited) and not self.has_served
 
     @property
     def usable(self) -> bool:
@@ -195,7 +203,12 @@ class Member:
 
     @property
     def problems(self) -> list[str]:
-        found = [self._health_problem, self._refusal_problem, self.weights.problem, self.naming.problem]
+        found = [
+            None if self._is_loading else self._health_problem,
+            self._refusal_problem,
+            self.weights.problem,
+            self.naming.problem,
+        ]
         if not self.serves(self.pool.model or None):
             found.append(f"it serves {', '.join(self.models or ())}, and not {self.pool.model}")
         found += [self.tokens.problem, self.feed_problem, self._coverage_problem, self._warmup_problem]

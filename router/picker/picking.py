@@ -218,7 +218,7 @@ class _Picking:
         return rest
 
     async def _refuse(self, error: RequestError) -> None:
-        self._ending = Ending("broken", self._ending.status) if self._is_sent else Ending.of_status(error.status)
+        self._ending = Ending("broken", self._ending.status) if self._is_sent else Ending.of_error(error)
         if self._rules.settings.reply_headers:
             error.headers[REQUEST_ID] = self._arrival.id
         await self._channel.answer(error.status, error.headers, error.body(self._arrival.path))

@@ -176,7 +176,7 @@ class Proxy:
 
     def _end_with(self, error: RequestError, exchange: Exchange, request: HttpRequest, arrival: Arrival) -> None:
         if request.open and not exchange.break_off(error):
-            exchange.ending = Ending.of_status(error.status)
+            exchange.ending = Ending.of_error(error)
             self._refuse(request, arrival, error)
         exchange.ending.own_fault = error.code == OWN_FAULT
 

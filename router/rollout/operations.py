@@ -136,15 +136,23 @@ class Operations:
         found_in = members[0].pool.spec if members else None
         return await self._edit_workers(lambda models: without_worker(models, name, urls, found_in))
 
-    async def drain(self, worker: str, drained: bool) -> list[str]:
+    async def drain(self, worker: str, drained: bool, is_local: bool = False) -> list[str]:
         """`worker` is an id or a URL. An engine's own id stands for all its ranks."""
         members = [member for member in self._fleet.members.values() if member.is_called(worker)]
         ids = [member.view.id for member in members]
-        if not ids and (drained or worker not in self._controller.state.drained):
+        if not ids and (drained or worker not in (*self._controller.state.drained, *self._fleet.local_drains)):
             raise RequestError(f"no worker has the id or URL {worker!r}: see /workers", status=404, param="worker")
         ids = ids or [worker]  # a drained worker that has left the fleet can still be undrained
         changed = ids if drained else [*ids, *(each for member in members for each in member.naming.ids)]
-        await self._controller.change(partial(changes.set_drained, worker_ids=changed, drained=drained))
+        if is_local and not drained and set(changed).intersection(self._controller.state.drained):
+            raise RequestError(f"{worker!r} is drained on every router, which --local cannot undo", status=409)
+        if not is_local:
+            try:
+                await self._controller.change(partial(changes.set_drained, worker_ids=changed, drained=drained))
+            except RequestError as error:
+                error.message += "; with --local, a drain holds on this router alone" if drained else ""
+                raise
+        self._fleet.drain_locally(changed, drained and is_local)
         return ids
 
     async def _revise(self, step: Callable[[State], State], dry_run: bool = False) -> dict[str, Any]:

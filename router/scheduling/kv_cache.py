@@ -85,6 +85,10 @@ class KvCacheState:
     def cached_blocks(self) -> int:
         return max(0, self.index.blocks - self.checkpoints) if self.index else len(self.speculative.presumed)
 
+    def has_unused(self, tokens: int) -> bool:
+        """Whether it is known to take so many more tokens without evicting."""
+        return self.cached_blocks * self.block_size + tokens <= self.capacity_tokens
+
     @property
     def _trusted_index(self) -> BlockIndex | None:
         return self.index if self.comparable and not self.drift.cause else None

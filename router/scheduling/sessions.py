@@ -43,7 +43,14 @@ class Sessions:
 
     def home(self, key: int | None, now_s: float) -> str | None:
         binding = self._live(key, now_s) if key is not None else None
-        return binding.worker_id if binding else None
+        return (binding.worker_id or None) if binding else None
+
+    def unbind(self, key: int, now_s: float) -> bool:
+        """A move to no worker, which the other routers take as they do any move. Says whether it had one."""
+        was_bound = self.home(key, now_s) is not None
+        if was_bound:
+            self.bind(key, "", now_s)
+        return was_bound
 
     def bind(self, key: int, worker_id: str, now_s: float) -> None:
         old = self._live(key, now_s)

@@ -38,7 +38,7 @@ class Prediction(Struct):
 
 
 class Misses(Struct):
-    """Missed prompt tokens, by cause. docs/diagnosis.md defines the causes."""
+    """Missed prompt tokens, by cause. docs/troubleshooting.md defines the causes."""
 
     new: int = 0
     evicted: int = 0

@@ -1,6 +1,7 @@
 """The request log: a record of each recent request, and counters and miss attribution over all requests."""
 
 import logging
+import math
 from bisect import bisect_left
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Sequence
@@ -29,6 +30,7 @@ SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 
 OUTPUT_TOKEN_BUCKETS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
 
 Outcome = Literal["running", "served", "refused", "failed", "broken", "cancelled"]
+UNSERVED = ("refused", "failed", "broken")
 Split = Literal["split", "unsplit", "fallback"]
 
 
@@ -62,11 +64,13 @@ class CandidateRecord(Struct):
     def of(cls, candidate: Candidate) -> "CandidateRecord":
         match = candidate.match
         worker = candidate.worker
+        # On a cache with room, that term only spreads new blocks over the fleet, as the weight of prefill does.
+        eviction_s = 0.0 if worker.kv_cache.has_unused(match.request.tokens - match.tokens) else candidate.eviction_s
         terms_s = {
             "queue": candidate.queue_s,
-            "prefill": candidate.prefill_s,
+            "prefill": candidate.prefill_s + (candidate.eviction_s - eviction_s),
             "decode": candidate.decode_s,
-            "eviction": candidate.eviction_s,
+            "eviction": eviction_s,
         }
         if match.source or match.is_received:
             terms_s["transfer"] = match.transfer_s
@@ -98,6 +102,8 @@ class Placement(Struct):
     skips_cache: bool = False
     prefill_worker: str | None = None  # if `chosen` only decodes. The reason and the prediction are then of this one
     copied_from: str | None = None
+    prefill_weight: float = 1.0
+    prompts: int = 1
 
 
 class Charge(Struct, frozen=True):
@@ -127,6 +133,8 @@ class Record(Struct):
     outcome: Outcome = "running"
     own_fault: bool = False
     status: int | None = None
+    error: str | None = None  # why it was not served
+    max_tokens: float = math.inf
     held_s: float = 0.0  # in the router's queue
     paused_s: float = 0.0  # the part of that in which admission had paused its conversation
     first_byte_s: float | None = None  # since arrival, as is `duration_s`
@@ -156,6 +164,7 @@ class RequestLog:
         self.divergences = Divergences()
         self.recent: OrderedDict[str, Record] = OrderedDict()
         self.outcomes: Counter[str] = Counter()
+        self.latest: dict[Outcome, Record] = {}  # the last request that ended in each way
         self.reasons: Counter[str] = Counter()
         self.splits: Counter[str] = Counter()
         self.sessions_over_policy: Counter[str] = Counter()  # requests that a session placed, by baseline policy
@@ -183,7 +192,10 @@ class RequestLog:
         bare_id = request_id.removeprefix("chatcmpl-").removeprefix("cmpl-").removeprefix("msg_")
         record = self.recent.get(request_id) or self.recent.get(bare_id)
         if record is None:
-            raise RequestError(f"no recent request on this router has the id {request_id!r}", status=404)
+            message = f"no recent request on this router has the id {request_id[:200]!r}"
+            if (routers := len(self._placer.replicas)) > 1:
+                message += f"; each of the fleet's {routers} routers knows only its own, so ask them all"
+            raise RequestError(message, status=404)
         return record
 
     def describe(self, decision: Decision, *, remember: bool = False, every_worker: bool = False) -> Placement:
@@ -215,6 +227,8 @@ class RequestLog:
             divergence=divergence,
             skips_cache=decision.chosen.match.request.traits.skips_cache,
             copied_from=source.id if source else None,
+            prefill_weight=self._placer.prefill_weight.value,
+            prompts=len(decision.chosen.match.request.prompts),
         )
 
     def close(self, record: Record, usage: Usage | None, now_s: float) -> None:
@@ -231,6 +245,7 @@ class RequestLog:
     def _count(self, record: Record, usage: Usage) -> None:
         assert record.duration_s is not None
         self.outcomes[record.outcome] += 1
+        self.latest[record.outcome] = record
         self.retries += len(record.failed_on)
         self.resumed += record.resumed
         self.own_faults += record.own_fault

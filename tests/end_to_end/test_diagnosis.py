@@ -52,6 +52,17 @@ def test_only_cycling_more_than_fits_is_thrash_and_the_estimate_holds(single):
     assert later["estimated_hit_rate"]["2x"] == pytest.approx(doubled["hit_rate"], abs=0.05)
 
 
+def test_only_a_full_cache_shows_a_cost_of_eviction(single):
+    router, worker = single("--cache-tokens", 4 * 64 + 16)
+    evictions = []
+    for seed in range(6):
+        router.caught_up(worker)
+        [candidate] = router.record(router.complete(tokens(seed, CHAT_TOKENS)))["workers"]
+        assert sum(candidate["terms_s"].values()) == pytest.approx(candidate["cost_s"])
+        evictions.append(candidate["terms_s"]["eviction"] > 0)
+    assert evictions == [False] * 4 + [True] * 2
+
+
 def test_unique_prompts_an_overloaded_worker_and_a_stale_index_read_differently(start, tiny_model):
     workers = [start(Worker(tiny_model)) for _ in range(2)]
     router = start(Router("--worker-urls", *(worker.url for worker in workers), "--model", tiny_model)).ready(2)

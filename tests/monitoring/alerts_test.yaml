@@ -145,3 +145,66 @@ tests:
             exp_annotations:
               summary: No worker is ready, so every request gets 503
               runbook: docs/monitoring.md#no-worker
+
+  - name: failures fire, and refusals or a rare failure do not
+    interval: 1m
+    input_series:
+      - {series: 'warmroute_requests_total{job="bad",outcome="served"}', values: 0+90x10}
+      - {series: 'warmroute_requests_total{job="bad",outcome="broken"}', values: 0+10x10}
+      - {series: 'warmroute_requests_total{job="fine",outcome="served"}', values: 0+99x10}
+      - {series: 'warmroute_requests_total{job="fine",outcome="failed"}', values: 0+1x10}
+      - {series: 'warmroute_requests_total{job="fine",outcome="refused"}', values: 0+50x10}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: WarmrouteFailingRequests}
+      - eval_time: 6m
+        alertname: WarmrouteFailingRequests
+        exp_alerts:
+          - exp_labels: {job: bad, severity: critical}
+            exp_annotations:
+              summary: Over 5% of requests fail
+              runbook: docs/monitoring.md#failing-requests
+
+  - name: a hold fires once it lasts
+    interval: 1m
+    input_series:
+      - {series: 'warmroute_weights_held{job="bad",model="m"}', values: 1x12}
+      - {series: 'warmroute_weights_held{job="short",model="m"}', values: 1x5 0 1x6}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: WarmrouteLongHold}
+      - eval_time: 11m
+        alertname: WarmrouteLongHold
+        exp_alerts:
+          - exp_labels: {job: bad, model: m, severity: critical}
+            exp_annotations:
+              summary: A model's requests have been held for new weights for ten minutes
+              runbook: docs/monitoring.md#long-hold
+
+  - name: lasting pauses fire, and a burst does not
+    interval: 1m
+    input_series:
+      - {series: 'warmroute_paused_conversations{job="bad",model="m"}', values: 4x8 0 4x8}
+      - {series: 'warmroute_paused_conversations{job="burst",model="m"}', values: 9x3 0x14}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: WarmroutePausedConversations}
+      - eval_time: 17m
+        alertname: WarmroutePausedConversations
+        exp_alerts:
+          - exp_labels: {job: bad, model: m, severity: warning}
+            exp_annotations:
+              summary: The conversations of m outgrow its caches, and take turns
+              runbook: docs/monitoring.md#paused-conversations
+
+  - name: an adapter that stays short fires
+    interval: 1m
+    input_series:
+      - {series: 'warmroute_adapter_replicas_wanted{job="bad",adapter="sql"}', values: 2x12}
+      - {series: 'warmroute_adapter_replicas_actual{job="bad",adapter="sql"}', values: 1x12}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: WarmrouteLostAdapter}
+      - eval_time: 11m
+        alertname: WarmrouteLostAdapter
+        exp_alerts:
+          - exp_labels: {job: bad, adapter: sql, severity: warning}
+            exp_annotations:
+              summary: The adapter sql is 1 short of its replicas
+              runbook: docs/monitoring.md#lost-adapter

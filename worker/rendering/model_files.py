@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -100,19 +101,21 @@ def read_config(path: Path) -> dict[str, Any]:
 def _download(name: str, weights: bool, revision: str | None) -> Path:
     # Imported here because it is slow, and every command reads DEFAULT_MODEL.
     from huggingface_hub import constants, errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     needed = [*_NEEDED_FILES, *(_WORKER_FILES if weights else ())]
 
     def snapshot(*, cached: bool) -> Path:
-        return Path(
-            snapshot_download(
+        # Only weights take long enough for a progress bar, and a log is no place for one.
+        with contextlib.nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
+            folder = snapshot_download(
                 name,
                 revision=revision,
                 allow_patterns=needed if cached else [*needed, *_OPTIONAL_FILES],
                 ignore_patterns=list(_DUPLICATE_WEIGHTS),
                 local_files_only=cached,
             )
-        )
+        return Path(folder)
 
     try:
         return snapshot(cached=False)

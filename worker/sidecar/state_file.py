@@ -1,4 +1,4 @@
-"""The file that carries one rank's map across a restart of the sidecar. `docs/sidecar.md` gives its format."""
+"""The file that carries one rank's map across a restart of the sidecar. `docs/api.md` gives its format."""
 
 import os
 import stat

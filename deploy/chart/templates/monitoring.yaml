@@ -2,9 +2,9 @@
 {{- if not .Values.gateway.enabled }}{{ fail "prometheusRule watches the gateway's metrics: set gateway.enabled" }}{{ end }}
 {{- $metadata := include "warmroute.metadata" (list . "" "admin") | fromYaml }}
 {{- /* Each metric is kept to this release, so that two releases do not raise each other's alerts. */}}
-{{- $own := printf "${1}{namespace=%q,service=\"%s-admin\"}" .Release.Namespace (include "warmroute.name" .) }}
+{{- $own := printf "${1}{namespace=%q,service=\"%s-admin\",${3}}" .Release.Namespace (include "warmroute.name" .) }}
 {{- $rules := .Files.Get "alerts.yaml" | fromYaml }}
-{{- range $rules.groups }}{{ range .rules }}{{ $_ := set . "expr" (regexReplaceAll "(warmroute_\\w+)" .expr $own) }}{{ end }}{{ end }}
+{{- range $rules.groups }}{{ range .rules }}{{ $_ := set . "expr" (regexReplaceAll "(warmroute_\\w+)(\\{([^}]*)\\})?" .expr $own | replace ",}" "}") }}{{ end }}{{ end }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata: {{ merge $metadata (dict "labels" (.Values.prometheusRule.labels | default dict)) | toJson }}

@@ -7,7 +7,10 @@ from importlib.resources import files
 
 from aiohttp import web
 
-_SCRIPTS = ("elements.js", "charts.js", "workers.js", "sections.js", "explanation.js", "main.js")  # in one scope
+# They share one scope.
+_SCRIPTS = [
+    f"{name}.js" for name in "elements charts service workers requests sections pasted explanation main".split()
+]
 
 
 def page_reply(status: int) -> web.Response:

@@ -3,7 +3,7 @@
 const MARGIN = { left: 46, right: 4, top: 6, bottom: 20 };
 const CHARTS = {
   hit: {
-    series: [{ field: "hit_rate", label: "over 20 s", colour: "cached" }],
+    series: [{ field: "hit_rate", label: "of tokens", colour: "cached" }],
     format: percent,
     top: () => 1,
     absent: "Drawn once workers report cached tokens.",

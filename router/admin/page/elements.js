@@ -42,10 +42,14 @@ function seconds(value) {
   return `${+value.toFixed(value < 10 ? 2 : 0)} s`;
 }
 
-function ago(age) {
-  if (age < 100) return `${Math.max(0, Math.round(age))} s ago`;
-  return age < 6000 ? `${Math.round(age / 60)} min ago` : `${Math.round(age / 3600)} h ago`;
+function duration(span) {
+  if (span < 100) return `${Math.max(0, Math.round(span))} s`;
+  if (span < 6000) return `${Math.round(span / 60)} min`;
+  return span < 172800 ? `${Math.round(span / 3600)} h` : `${Math.round(span / 86400)} days`;
 }
+
+const ago = (age) => `${duration(age)} ago`;
+const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 const tone = (name) => ({ "--tone": `var(--${name})` });
 const pill = (text, kind) => el(`span.pill.${kind}`, {}, text);
@@ -61,11 +65,21 @@ function bar(share, colour) {
 
 const meter = (text, share, colour) => el("span.meter", {}, el("span", {}, text), bar(share, colour));
 
-/** Each column is a heading, a function from an item to its cell, and its classes: "number" is aligned
- * right, and "minor" is left out of a narrow window. */
+/** Each column is a heading, a function from an item to its cell, and "number" if it is aligned right.
+ * A narrow window shows each row as a block, in which a cell is labelled with its heading. */
 function table(columns, items, rowsOf = (row) => row) {
-  const cell = (tag, kind, content) => el(kind ? `${tag}.${kind}` : tag, {}, content);
-  const row = (item) => el("tr", {}, columns.map(([, content, kind]) => cell("td", kind, content(item))));
+  const cell = (tag, kind, content, attributes = {}) => el(kind ? `${tag}.${kind}` : tag, attributes, content);
+  const cells = (item) => columns.map(([heading, content, kind]) => cell("td", kind, content(item), { "data-label": heading }));
   const headings = el("tr", {}, columns.map(([heading, , kind]) => cell("th", kind, heading)));
-  return el("table", {}, el("thead", {}, headings), el("tbody", {}, items.flatMap((item) => rowsOf(row(item), item))));
+  const rows = items.flatMap((item) => rowsOf(el("tr", {}, cells(item)), item));
+  return el("table", {}, el("thead", {}, headings), el("tbody", {}, rows));
+}
+
+/** Rows of text under an item's row. */
+const remarks = (texts, columns) => texts.map((text) => el("tr.problem", {}, el("td.warn", { colspan: columns.length }, text)));
+
+/** A card that is left out while it has nothing to say. */
+function showCard(id, children) {
+  $(`${id}-card`).hidden = !children.length;
+  show(id, children);
 }

@@ -1,11 +1,13 @@
 // Polls the router, asks for its token, and handles the controls.
 
 const POLL_MS = 2000;
+const USAGE_MS = 6000;
 const TIMEOUT_MS = 10000;
 const TOKEN_KEY = "warmroute.v1.token";
 const THEME_KEY = "warmroute.v1.theme";
 let latest = null;
 let paused = false;
+let usageDue = 0;
 
 /** A browser may forbid storage. The page then forgets when it is reloaded. */
 function storage(name) {
@@ -21,8 +23,13 @@ async function call(path, body) {
   // A header holds bytes, and the router compares those of UTF-8.
   const bytes = String.fromCharCode(...new TextEncoder().encode(tab[TOKEN_KEY] ?? ""));
   const headers = bytes ? { Authorization: `Bearer ${bytes}` } : {};
-  const reply = await fetch(path, { method: body ? "POST" : "GET", headers, body, signal: AbortSignal.timeout(TIMEOUT_MS) });
-  const report = await reply.json();
+  let reply, report;
+  try {
+    reply = await fetch(path, { method: body ? "POST" : "GET", headers, body, signal: AbortSignal.timeout(TIMEOUT_MS) });
+    report = await reply.json();
+  } catch {
+    throw new Error("The router does not answer.");
+  }
   if (!reply.ok) throw Object.assign(new Error(report.error.message), { status: reply.status });
   return report;
 }
@@ -36,10 +43,11 @@ function draw() {
   $("fleet").hidden = false;
   $("fleet").classList.remove("outdated");
   const { routers, redis } = latest.stats;
-  const facts = [`${latest.url}/v1`, routers > 1 && `one of ${routers} routers`, redis !== "off" && `Redis ${redis}`];
+  const facts = [`${inferenceUrl(latest)}/v1`, routers > 1 && `one of ${routers} routers`, redis !== "off" && `Redis ${redis}`];
   show("address", facts.filter(Boolean).join(" · "));
   show("trouble");
-  for (const part of [showNotices, showFigures, showCauses, showRequests, showPins, showRollout]) part(latest);
+  for (const part of [showService, showExample, showFigures, showCauses, showRequests]) part(latest);
+  for (const part of [showPins, showRollout, showConversations, showMoved, showWeights]) part(latest);
   showWorkers(latest.workers);
   drawCharts();
 }
@@ -67,12 +75,21 @@ async function refresh() {
   } catch (error) {
     return error.status === 401 ? askForToken() : showOutage(error);
   }
-  if (!paused) draw();
+  if (paused) return;
+  draw();
+  if (Date.now() >= usageDue) refreshUsage();
+}
+
+/** Apart from the rest, since it comes from Redis. */
+async function refreshUsage() {
+  usageDue = Date.now() + USAGE_MS;
+  const report = await call("usage").catch((error) => error.status === 503 && { usage: null });
+  if (report && !paused) showUsage(report.usage);
 }
 
 async function poll() {
   try {
-    if (!paused && !document.hidden && $("login").hidden) await refresh();
+    if (!paused && !document.hidden && ($("login").hidden || tab[TOKEN_KEY])) await refresh();
   } finally {
     setTimeout(poll, POLL_MS);
   }
@@ -85,17 +102,13 @@ function setPaused(value) {
   else refresh();
 }
 
-/** Plain text stands for a user's message to the first ready worker's model. */
-function requestBody(text) {
-  const model = latest.workers.find((worker) => worker.state === "ready")?.model ?? undefined;
-  return /^[{[]/.test(text) ? text : JSON.stringify({ model, messages: [{ role: "user", content: text }] });
-}
-
 async function explainBody(event) {
   event.preventDefault();
   show("try-error");
   try {
-    showExplanation("Where it would go", await call("explain", requestBody($("body").value.trim())));
+    const { body, path, isMessage } = readPasted($("body").value.trim(), readyModel(latest));
+    const report = await call(path ? `explain?path=${path}` : "explain", body);
+    showExplanation(isMessage ? "Where this would go, as a user's message" : "Where this request would go", report);
   } catch (error) {
     show("try-error", error.message);
   }
@@ -135,6 +148,8 @@ $("pause").addEventListener("click", () => setPaused(!paused));
 $("try").addEventListener("submit", explainBody);
 $("requests").addEventListener("click", explainRequest);
 $("close").addEventListener("click", () => $("dialog").close());
+$("copy").addEventListener("click", copyExample);
+watchRequests();
 systemDark.addEventListener("change", showTheme);
 watchCharts(drawCharts);
 watchWorkers(() => showWorkers(latest.workers));

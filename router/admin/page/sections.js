@@ -3,37 +3,34 @@
 const CAUSES = {
   new: "not seen lately",
   evicted: "more cache would help",
-  elsewhere: "on a busier worker",
+  elsewhere: "another worker had it",
   stale: "the index was wrong",
   partial_block: "the prompt's end",
   unknown: "no count was given",
 };
-const OUTCOMES = { served: "good", running: "busy", refused: "warn", cancelled: "quiet", failed: "bad", broken: "bad" };
 const SHOWN_REVISIONS = 3;
+const SHOWN_USAGE = 12;
+const points = (share) => `${+(100 * share).toFixed(1)} points`;
+const GATES = {
+  error_rate: ["Error rate, new minus old", points],
+  ttft_ratio: ["Time to first token, new over old", (ratio) => `${+ratio.toFixed(2)} times`],
+  hit_rate_drop: ["Hit rate, old minus new", points],
+};
 
-function showNotices({ notices }) {
-  const kind = ({ level }) => (level === "fault" ? "bad" : "warn");
-  const words = { bad: "Degraded", warn: "Needs attention" };
-  show("notices", notices.map((each) => notice(kind(each), each.title, each.text)));
-  show("health", notices.length ? pill(words[kind(notices[0])], kind(notices[0])) : pill("Healthy", "good"));
-}
-
-function showFigures({ stats, workers, history }) {
+function showFigures({ stats, workers, history, service }) {
   const now = history.at(-1) ?? {};
-  const sum = (values) => values.reduce((total, value) => total + value, 0);
   const ready = workers.filter((worker) => worker.state === "ready").length;
   const exact = workers.filter((worker) => worker.index === "exact").length;
-  const ended = sum(Object.values(stats.requests));
-  const failed = (stats.requests.failed ?? 0) + (stats.requests.broken ?? 0);
   const observed = stats.observed?.cache_aware_hit_rate;
-  const basis = observed == null ? `of ${short(stats.prompt_tokens)} prompt tokens` : `cache_aware: ${percent(observed)}`;
+  const basis = `of ${short(stats.counted_tokens)} counted tokens${observed == null ? "" : `; cache_aware: ${percent(observed)}`}`;
+  const p90 = now.ttft_p90_s == null ? "no stream has ended" : `p50 of streams; p90 ${seconds(now.ttft_p90_s)}`;
   const figure = (title, value, note) => el("div.card.figure", {}, el("h2", {}, title), el("b", {}, value), quiet(note));
   show(
     "figures",
     figure("Hit rate since start", percent(stats.hit_rate), basis),
-    figure("First token, p50", seconds(now.ttft_p50_s), now.ttft_p90_s == null ? "no recent stream" : `p90 ${seconds(now.ttft_p90_s)}`),
-    figure("Requests a second", short(now.requests_per_s ?? 0), `${short(ended)} so far, ${short(failed)} failed`),
-    figure("In flight", whole(sum(workers.map((worker) => worker.in_flight))), `${whole(stats.queue_length)} more in the queue`),
+    figure("First token, last 20 s", seconds(now.ttft_p50_s), p90),
+    figure("Served, last minute", short(service.served), `${short(service.failed)} failed, ${short(service.refused)} refused`),
+    figure("In flight now", whole(sum(workers.map((worker) => worker.in_flight))), `${whole(stats.queue_length)} more in the queue`),
     figure("Workers ready", `${whole(ready)} of ${whole(workers.length)}`, `${whole(exact)} with an exact index`),
   );
 }
@@ -45,29 +42,55 @@ function showCauses({ stats }) {
     const label = el("span", {}, `${spaced(cause)} `, quiet(meaning));
     return el(tokens ? "div.cause" : "div.cause.none", {}, label, bar(tokens / missed, cause), el("span", {}, short(tokens)));
   };
-  show("missed", `${short(missed)} in all`);
+  show("missed", `${short(missed)} since start`);
   show("causes", Object.entries(CAUSES).map(row));
 }
 
-function showRequests({ requests }) {
-  // The list holds still under a pointer or the keyboard, or its rows would run away from both.
-  const pointed = matchMedia("(hover: hover)").matches && $("requests").querySelector("table:hover");
-  const held = Boolean(pointed || $("requests").querySelector(":focus-visible") || $("dialog").open);
-  show("held", held ? "Held while you choose" : requests.length ? "Choose one to see why" : "");
-  if (held) return;
-  const cached = ({ cached_tokens: hit, prompt_tokens: all }) =>
-    hit == null || !all ? quiet(NONE) : meter(percent(hit / all), hit / all, "cached");
+const fact = (label, value) => el("div.row", {}, el("span", {}, label), value);
+
+/** `usage` is null while it cannot be read. */
+function showUsage(usage) {
+  const rows = (usage ?? []).toSorted((a, b) => b.prompt_tokens - a.prompt_tokens).slice(0, SHOWN_USAGE);
+  const count = (field) => (row) => whole(row[field]);
   const columns = [
-    ["Request", ({ id }) => el("button.link.name.mono", { type: "button", "data-request": id, title: id }, id)],
-    ["Outcome", ({ outcome, status }) => pill(status >= 400 ? `${outcome} ${status}` : outcome, OUTCOMES[outcome])],
-    ["Worker", (request) => el("span.mono", {}, named(request.worker ?? NONE))],
-    ["Reason", (request) => spaced(request.reason ?? NONE), "minor"],
-    ["Tokens", (request) => (request.prompt_tokens ? whole(request.prompt_tokens) : NONE), "number.minor"],
-    ["Cached", cached],
-    ["First token", (request) => seconds(request.ttft_s), "number"],
-    ["Arrived", (request) => quiet(ago(request.age_s)), "number"],
+    ["Tenant", (row) => named(row.tenant ?? NONE)],
+    ["Model", (row) => named(row.model ?? NONE)],
+    ["Requests", count("requests"), "number"],
+    ["Prompt tokens", count("prompt_tokens"), "number"],
+    ["Cached", cachedShare],
+    ["Output tokens", count("output_tokens"), "number"],
+    ["Estimated requests", count("estimated_requests"), "number"],
+    ["Over a limit", count("rate_limited_requests"), "number"],
   ];
-  show("requests", requests.length ? table(columns, requests) : empty("No request has come yet."));
+  const part = usage?.length > rows.length ? `The ${rows.length} largest of ${whole(usage.length)}. ` : "";
+  show("usage-note", `${part}All routers, since usage was first kept`);
+  showCard("usage", usage === null ? [empty("It cannot be read while Redis fails.")] : rows.length ? [table(columns, rows)] : []);
+}
+
+function showConversations({ stats }) {
+  const known = Object.entries(stats.conversations).filter(([, each]) => each.cache_demand_ratio != null && each.needed_tokens);
+  const row = ([model, { resident, paused, cache_demand_ratio: demand }]) => [
+    fact(model, pill(`${whole(paused)} paused`, paused ? "warn" : "quiet")),
+    el("p.quiet", {}, `${whole(resident)} are running or expected back. All need ${percent(demand)} of the cache.`),
+  ];
+  showCard("conversations", known.flatMap(row));
+}
+
+function showMoved({ stats: { splits }, workers }) {
+  const total = (field) => sum(workers.map((worker) => worker.load?.[field] ?? 0));
+  const requests = Object.entries(splits).map(([result, count]) => `${whole(count)} ${result}`);
+  const copies = `${whole(total("copies"))} copies of ${short(total("copy_tokens"))} tokens, ${whole(total("failed_copies"))} failed`;
+  const lines = [
+    requests.length > 0 && `Prefill: ${requests.join(", ")}, since this router started.`,
+    workers.some((worker) => worker.copies) && `Prefixes: ${copies}, since the workers started.`,
+  ];
+  showCard("moved", lines.filter(Boolean).map((line) => el("p", {}, line)));
+}
+
+function showWeights({ weights, at }) {
+  const state = (each) => (each.held ? pill(`held for ${duration(at - each.held_since)}`, "warn") : pill("serving", "good"));
+  const label = (each) => [each.model ?? "The model", " ", quiet(each.version ?? "")];
+  showCard("weights", weights.filter((each) => each.held || each.version).map((each) => fact(label(each), state(each))));
 }
 
 function showPins({ pins }) {
@@ -76,7 +99,7 @@ function showPins({ pins }) {
     const facts = [
       pin.tokens && `${whole(pin.tokens)} tokens`,
       pin.best_effort && `kept warm, ${percent(pin.residency)} cached`,
-      pin.expires_in_s != null && `ends in ${seconds(pin.expires_in_s)}`,
+      pin.expires_in_s != null && `ends in ${duration(pin.expires_in_s)}`,
     ];
     const label = el("span", {}, `${pin.name} `, quiet(facts.filter(Boolean).join(" · ")));
     return el("div", {}, el("div.row", {}, label, count), pin.problem && el("p.quiet.warn", {}, pin.problem));
@@ -86,8 +109,10 @@ function showPins({ pins }) {
 
 function rolloutProgress(model) {
   const gates = Object.entries(model.gates).filter(([, gate]) => gate.value != null);
-  const verdict = ([name, { value, limit }]) =>
-    el(value > limit ? "p.quiet.bad" : "p.quiet", {}, `${spaced(name)} ${+value.toFixed(3)}, limit ${limit}`);
+  const verdict = ([name, { value, limit }]) => {
+    const [label, format] = GATES[name];
+    return el(value > limit ? "p.quiet.bad" : "p.quiet", {}, `${label}: ${format(value)}; the limit is ${format(limit)}`);
+  };
   const moved = `${model.percent}% moved, step ${model.step} of ${model.steps.length}`;
   const heading = el("div.row", {}, el("span", {}, model.model), quiet(moved));
   return el("div", {}, heading, bar(model.percent / 100, "elsewhere"), el("p.quiet", {}, model.message), gates.map(verdict));
@@ -104,5 +129,6 @@ function showRollout({ rollout, at }) {
   };
   const shares = rollout.pools.map((pool) => `${pool.name} ${pool.ready_workers}/${pool.workers}`);
   const revisions = rollout.history.slice(-SHOWN_REVISIONS).reverse().flatMap(revision);
-  show("rollout", revisions, el("p.quiet", {}, `Ready by pool: ${shares.join(" · ")}`));
+  const differs = rollout.file_differs && !rollout.target && el("p.quiet.warn", {}, "This router's fleet file differs, and its next edit replaces this revision.");
+  show("rollout", revisions, differs, el("p.quiet", {}, `Ready by pool: ${shares.join(" · ")}`));
 }

@@ -1,12 +1,13 @@
 // The table of workers: those in trouble first, a page at a time, so that a large fleet costs what a small one does.
 
 const PAGE_WORKERS = 20;
-const STATES = { ready: "good", starting: "busy", warming: "busy", paused: "warn", draining: "warn", down: "bad" };
+const STATES = { ready: "good", starting: "busy", warming: "busy", paused: "warn", draining: "warn", ejected: "warn", down: "bad" };
 const INDEXES = { exact: "good", partial: "warn", approximate: "quiet" };
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 let workerPage = 0;
 
 const urgency = (worker) => (worker.state === "down" ? 3 : worker.problems.length ? 2 : +(worker.state !== "ready"));
+const stateOf = (worker) => (worker.breaker === "open" && worker.state === "ready" ? "ejected" : worker.state);
 const requestsOn = (worker) => worker.in_flight + worker.other_in_flight;
 
 function cacheFill(worker) {
@@ -20,19 +21,21 @@ function workerColumns(workers) {
   const feeds = { redis: " over Redis", http: " over HTTP" };
   return [
     ["Worker", (worker) => el("span.mono", {}, named(worker.id))],
-    ["State", (w) => (w.breaker === "open" && w.state === "ready" ? pill("ejected", "warn") : pill(w.state, STATES[w.state]))],
-    ["Model", (worker) => named(worker.model ?? NONE), "minor"],
-    ["Pool", (worker) => named(worker.pool), "minor"],
+    ["State", (worker) => pill(stateOf(worker), STATES[stateOf(worker)])],
+    ["Model", (worker) => named(worker.model ?? NONE)],
+    ["Pool", (worker) => named(worker.pool)],
+    ...(workers.some((worker) => worker.role !== "both") ? [["Role", (worker) => worker.role]] : []),
     ["In flight", (worker) => meter(whole(requestsOn(worker)), requestsOn(worker) / busiest, "elsewhere")],
     ["Cache fill", cacheFill],
-    ["Capacity", (worker) => (worker.capacity_tokens ? `${short(worker.capacity_tokens)} tokens` : NONE), "minor"],
+    ["Capacity", (worker) => (worker.capacity_tokens ? `${short(worker.capacity_tokens)} tokens` : NONE)],
     ["Index", (worker) => [pill(worker.index, INDEXES[worker.index]), quiet(feeds[worker.feed])]],
   ];
 }
 
 function showWorkers(workers) {
   const words = $("filter").value.toLowerCase().split(/\s+/);
-  const text = (worker) => [worker.id, worker.model, worker.pool, worker.state, worker.index].join(" ").toLowerCase();
+  const shownOf = (worker) => [worker.id, worker.model, worker.pool, worker.role, stateOf(worker), worker.index, worker.feed];
+  const text = (worker) => [...shownOf(worker), ...worker.problems].join(" ").toLowerCase();
   const found = workers.filter((worker) => words.every((word) => text(worker).includes(word)));
   found.sort((a, b) => urgency(b) - urgency(a) || byName(a.id, b.id));
   const pages = Math.ceil(found.length / PAGE_WORKERS);
@@ -40,10 +43,7 @@ function showWorkers(workers) {
   const start = workerPage * PAGE_WORKERS;
   const shown = found.slice(start, start + PAGE_WORKERS);
   const columns = workerColumns(workers);
-  const withProblems = (row, worker) => [
-    row,
-    ...worker.problems.map((problem) => el("tr.problem", {}, el("td.warn", { colspan: columns.length }, problem))),
-  ];
+  const withProblems = (row, worker) => [row, ...remarks(worker.problems, columns)];
   const absent = workers.length ? "No worker matches the filter." : "Workers are listed here as the router finds them.";
   show("workers", shown.length ? table(columns, shown, withProblems) : empty(absent));
   show("range", `${whole(start + 1)}–${whole(start + shown.length)} of ${whole(found.length)}`);

@@ -35,9 +35,11 @@ class LocalWorkers:
     `flags` go to every worker. Secrets go in `variables`, where other users cannot read them.
     """
 
-    def __init__(self, flags: list[str], variables: dict[str, str]) -> None:
+    def __init__(self, flags: list[str], variables: dict[str, str], first_port: int | None = None) -> None:
         self.stopping = False  # whether the router is stopping, so that no request is left to wait for
         self._flags = flags
+        self._first_port = first_port
+        self._urls: set[str] = set()  # of the workers that run
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("WARMROUTE_")}
         self._variables = inherited | variables
         self._pools: set[Pool] = set()
@@ -57,15 +59,15 @@ class LocalWorkers:
                 running: dict[str, asyncio.Task[None]] = {}
                 while pool.spec.local:
                     while len(running) < pool.spec.local.workers:
-                        url = _free_url()
+                        url = self._take_url()
                         running[url] = tasks.create_task(self._keep(pool, folder, url))
                     while len(running) > pool.spec.local.workers:
                         _, newest = running.popitem()
                         newest.cancel()
                     pool.report(dict.fromkeys(running, Presence.READY), None)
                     await asyncio.sleep(INTERVAL_S)
-        except SetupError as error:
-            pool.fatal_error = str(error)
+        except* SetupError as errors:
+            pool.fatal_error = str(errors.exceptions[0])
         finally:
             self._pools.discard(pool)
 
@@ -91,6 +93,21 @@ class LocalWorkers:
                 await asyncio.sleep(RESTART_DELAY_S)
         finally:
             self._worker_indexes.discard(worker_index)
+            self._urls.discard(url)
+
+    def _take_url(self) -> str:
+        if self._first_port is None:
+            return _free_url()
+        urls = (f"http://127.0.0.1:{port}" for port in itertools.count(self._first_port))
+        url = next(each for each in urls if each not in self._urls)
+        try:
+            socket.create_server(("127.0.0.1", int(url.rpartition(":")[2]))).close()
+        except OSError as error:  # or the router would take whatever listens there for its worker
+            raise SetupError(
+                f"a worker cannot listen at {url} ({error.strerror}): give another --worker-port"
+            ) from None
+        self._urls.add(url)
+        return url
 
     async def _run_once(self, command: list[str]) -> int:
         process = await asyncio.create_subprocess_exec(

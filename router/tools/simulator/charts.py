@@ -68,15 +68,25 @@ def line_chart(series: list[Series], x: Axis, y: Axis, x_title: str) -> str:
         _, top = place((0, tick))
         parts.append(f'<path class="grid" d="M{LEFT} {top}H{RIGHT}"/>')
         parts.append(_text(LEFT - 7, top + 4, y.label(tick), "end"))
-    for each in reversed(series):  # the first lies on top
-        places = [place(point) for point in each.points]
+    drawn = [(each, [place(point) for point in each.points]) for each in series]
+    for index, (each, places) in reversed(list(enumerate(drawn))):  # the first lies on top
         title = f"<title>{escape(each.name)}</title>"
+        covers = sum(_is_hidden_by(places, above) for _, above in drawn[:index])  # it is drawn wider for each
         if len(places) == 1:
-            parts.append(f'<circle class="{each.style}" cx="{places[0][0]}" cy="{places[0][1]}" r="5">{title}</circle>')
+            left, top = places[0]
+            parts.append(f'<circle class="{each.style}" cx="{left}" cy="{top}" r="{5 + 3 * covers}">{title}</circle>')
         elif places:
             path = " ".join(f"{left},{top}" for left, top in places)
-            parts.append(f'<polyline class="{each.style}" points="{path}">{title}</polyline>')
+            width = 2 + 4 * covers
+            parts.append(f'<polyline class="{each.style}" stroke-width="{width}" points="{path}">{title}</polyline>')
     return _svg(WIDTH, HEIGHT, x_title, parts)
+
+
+def _is_hidden_by(places: list[Point], above: list[Point]) -> bool:
+    """Whether most of a line, or a dot, lies under another."""
+    near = 5 if len(places) == 1 else 1.5
+    covered = sum(math.dist(one, other) < near for one, other in zip(places, above, strict=False))
+    return len(places) == len(above) and covered > 0.8 * len(places)
 
 
 def heat_map(style: str, rows: dict[str, list[float]], notes: list[str], end_label: str) -> str:

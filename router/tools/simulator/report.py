@@ -12,6 +12,7 @@ from .charts import Axis, Point, Series, heat_map, line_chart, linear_axis, log_
 from .results import Run, Served, Study, distinct_tokens, hit_rate, pooled_hit_rate
 from .sizing import Sizing
 
+COLOURS = 5
 CURVE_POINTS = 200
 TIME_BINS = 40
 HEAT_CELLS = 2000
@@ -43,6 +44,7 @@ h3 { margin: 0 0 6px; font-size: 14px; overflow-wrap: anywhere }
 h1 small { margin-left: 10px; padding: 2px 10px; border: 1px solid var(--soft); border-radius: 12px; font-size: 13px;
   vertical-align: middle; white-space: nowrap; }
 p { margin: 4px 0 12px; color: var(--soft); font-size: 14px }
+.verdict { color: var(--ink); font-size: 16px; font-weight: 600 }
 main { display: grid; gap: 16px; grid-template-columns: repeat(auto-fit, minmax(min(100%, 440px), 1fr)); }
 section { padding: 16px 18px; background: var(--card); border: 1px solid var(--rule); border-radius: 10px; }
 .wide { grid-column: 1 / -1; overflow-x: auto }
@@ -57,7 +59,7 @@ i { display: inline-block; width: 10px; height: 10px; margin-right: 6px; border-
 .bar { display: flex; height: 26px; border-radius: 4px; overflow: hidden; }
 .bar span { background: var(--c); color: #0c1015; font-size: 12px; line-height: 26px; text-align: center; }
 svg { display: block; width: 100% } text { fill: var(--soft); font-size: 11.5px } .grid { stroke: var(--rule) }
-polyline { fill: none; stroke: var(--c); stroke-width: 2; stroke-linejoin: round; }
+polyline { fill: none; stroke: var(--c); stroke-linejoin: round; }
 polyline.pooled { stroke-dasharray: 5 4 } circle { fill: var(--c); stroke: var(--card) }
 .cells { fill: var(--c); shape-rendering: crispEdges } .empty { fill: var(--rule); opacity: .5 }
 """
@@ -119,7 +121,7 @@ def _page(title: str, kind: str, setting: str, sections: list[str]) -> str:
 
 def _styled(study: Study) -> Iterator[tuple[str, str, Run]]:
     """Each run, after the CSS class of its colour and its name."""
-    return ((f"s{index}", name, run) for index, (name, run) in enumerate(study.runs.items()))
+    return ((f"s{index % COLOURS}", name, run) for index, (name, run) in enumerate(study.runs.items()))
 
 
 def _section(title: str, caption: str, content: str = "", *, wide: bool = False) -> str:
@@ -142,11 +144,13 @@ def _chart(series: list[Series], x: Axis, y: Axis, x_title: str) -> str:
 def _summary(study: Study) -> str:
     heading, *rows = study.table()
     lines = ["".join(f"<th>{cell}</th>" for cell in heading)]
-    for (style, _, _), (name, *cells) in zip(_styled(study), rows, strict=True):
-        lines.append("".join(f"<td>{cell}</td>" for cell in [_swatch(style, name), *cells]))
+    styles = {name: style for style, name, _ in _styled(study)}
+    for name, *cells in rows:
+        lines.append("".join(f"<td>{cell}</td>" for cell in [_swatch(styles[name], name), *cells]))
+    verdict = f'<p class="verdict">{escape(text)}</p>' if (text := study.verdict()) else ""
     notes = "".join(f"<p>{escape(note)}</p>" for note in study.notes())
     caption = "TTFT is the time to first token. Times run from a request's arrival, so time held at a router counts."
-    return _section("Summary", caption, _table(lines) + notes, wide=True)
+    return _section("Summary", caption, verdict + _table(lines) + notes, wide=True)
 
 
 def _ttft_distribution(study: Study) -> str:

@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from ...telemetry.miss_attribution import Misses
 from .trace import Trace
 
+TIE = 1.02  # times within this factor of each other count as equal
 COLUMNS = {
     "hit_rate": "hit rate",
     "ttft_mean_s": "mean TTFT",
@@ -98,14 +99,43 @@ class Study(Struct):
         return self.fleet_cache_tokens is not None
 
     def table(self) -> list[list[str]]:
-        """A heading, and then a row for each run."""
+        """A heading, and then a row for each run, the best first."""
         has_sessions = any(run.session_turns for run in self.runs.values())
         columns = COLUMNS | SESSION_COLUMNS if has_sessions else COLUMNS
         rows = [["policy" if self.simulated else "endpoint", *columns.values()]]
-        for name, run in self.runs.items():
-            document = run.document()
+        for name, document in self._ranked():
             rows.append([name, *(cell(key, document[key]) for key in columns)])
         return rows
+
+    def verdict(self) -> str | None:
+        """Which run is best, and by how much. None for a single run."""
+        ranked = [(name, document) for name, document in self._ranked() if document["completed"]]
+        if len(ranked) < 2:
+            return None
+        (best, ours), (second, theirs) = ranked[:2]
+        if ours["failed"] < theirs["failed"]:
+            return f"{best} is best: {ours['failed']:,} requests failed, against {theirs['failed']:,} with {second}."
+        best_s, second_s = ours["ttft_mean_s"], theirs["ttft_mean_s"]
+        tied = [
+            name for name, each in ranked if each["failed"] == ours["failed"] and each["ttft_mean_s"] <= best_s * TIE
+        ]
+        if len(tied) > 1:
+            return f"No clear winner: the mean times to first token of {', '.join(tied)} are within {TIE - 1:.0%}."
+        verdict = (
+            f"{best} is best: its mean time to first token is {best_s:.3f} s, "
+            f"{1 - best_s / second_s:.0%} below the {second_s:.3f} s of {second}."
+        )
+        quickest, other = min(ranked, key=lambda each: each[1]["latency_mean_s"])
+        if other["latency_mean_s"] * TIE < ours["latency_mean_s"]:
+            verdict += (
+                f" But {quickest} has a mean latency {1 - other['latency_mean_s'] / ours['latency_mean_s']:.0%} lower."
+            )
+        return verdict
+
+    def _ranked(self) -> list[tuple[str, dict[str, Any]]]:
+        """Failures come first in the order, since the times leave those requests out."""
+        documents = [(name, run.document()) for name, run in self.runs.items()]
+        return sorted(documents, key=lambda each: (each[1]["failed"], each[1]["ttft_mean_s"] or 0))
 
     def notes(self) -> list[str]:
         """What the table's figures leave out."""

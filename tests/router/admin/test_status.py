@@ -19,6 +19,7 @@ from aiohttp import web
 from router.admin.cache_estimate import CacheEstimate, estimate
 from router.admin.history import KEPT_POINTS, SMOOTHED_STEPS, STEP_S, History
 from router.admin.notices import rollout_notices
+from router.admin.service import ServiceWatch
 from router.cli.main import main
 from router.replication.revisions import BY_OPERATOR, Entry
 from router.scheduling.placer import Placer
@@ -129,10 +130,11 @@ async def test_thrash_comes_with_the_workers_estimate_weighted_by_their_traffic(
     assert "from 30% to 60% at 1.5x" in notice["text"]
 
 
-def test_the_estimate_is_of_recent_traffic_once_there_is_any():
-    busy = [(9000, 8000, 8000, 8000, 8000), (9100, 8020, 8030, 8050, 8090)]
+def test_the_estimate_is_of_recent_traffic_once_that_is_a_minute_long():
+    busy = [(9000, 8000, 8000, 8000, 8000)] * 12 + [(9100, 8020, 8030, 8050, 8090)]
     idle = [(500, 0, 0, 0, 0)] * 2
-    assert estimate([busy, idle]) == CacheEstimate(0.2, {"1.5x": 0.3, "2x": 0.5, "4x": 0.9})
+    assert estimate([busy, idle]) == CacheEstimate(0.2, {"1.5x": 0.3, "2x": 0.5, "4x": 0.9}, 60)
+    assert estimate([busy[-2:], idle]).period_s is None
 
 
 def replying(document):
@@ -168,7 +170,7 @@ async def test_status_in_a_pipe_is_plain_text_with_the_down_worker_first(enter, 
     reply = await router.post({"model": "m", "prompt": "one two"})
     text = await status(router, capsys)
     assert text.isascii() and "\x1b" not in text
-    assert text.startswith("FAULT: 1 of 2 workers is down. zed failed")
+    assert text.startswith("Serving. ") and "\nFAULT: 1 of 2 workers is down. zed failed" in text
     assert re.search(r"^WORKER .*\nzed +down .*\n(  .*\n)+\[red\]w\\x1b\[2J +ready", text, re.M)
     assert re.search(f"^{reply.headers['x-request-id']} +served .* 100 +0$", text, re.M)
     [shown] = [each for each in json.loads(await status(router, capsys, "--json"))["workers"] if each["id"] == NAME]
@@ -207,3 +209,41 @@ async def test_a_watch_redraws_a_terminal_outlasts_the_router_and_restores_the_s
     assert await watch.wait() == 130
     os.close(ours)
     os.close(theirs)
+
+
+async def test_requests_that_fail_behind_a_passing_health_check_come_first_with_their_cause(fleet, capsys):
+    router, worker = await fleet()
+    assert (await router.admin("/status"))["service"]["state"] == "idle"
+    refused = await router.post({"model": "other", "prompt": "one"})
+    assert "is not served here" in (await router.admin("/status"))["service"]["text"]
+    [line] = (await router.admin(f"/requests/{refused.headers['x-request-id']}"))["explanation"]
+    assert re.match(r"The request for other was refused with HTTP 404 after .* s: .*not served here", line)
+
+    async def fail(_):
+        return web.json_response({"error": {"message": "a secret prompt"}}, status=500)
+
+    worker.answer = fail
+    await router.post({"model": "m", "prompt": "one"})
+    report = await router.admin("/status")
+    assert [report["service"][each] for each in ("state", "served", "failed", "refused")] == ["failing", 0, 1, 1]
+    assert (report["notices"][0]["kind"], report["notices"][0]["level"]) == ("requests", "fault")
+    text = await status(router, capsys)
+    assert re.match(f"Requests are failing.* The latest: {worker.id}: HTTP 500", text) and "secret" not in text
+
+
+def test_the_service_is_judged_by_the_last_minute_and_a_failure_outlasts_the_traffic():
+    log, ready = RequestLog(Placer("cache_aware")), [{"id": "w", "state": "ready", "in_flight": 0}]
+    watch, seen = ServiceWatch(log, dict, 0), []
+    for period, outcomes in enumerate([["served"] * 30 + ["failed"], ["served", "broken"], [], ["served"], []]):
+        for number, outcome in enumerate(outcomes):
+            log_request(log, outcome=outcome, now_s=120 * period + number)
+        watch.sample(120 * period + 40)
+        seen.append(watch.service(ready, [], 0).title)
+    assert seen == ["Serving", "Some requests are failing", "The last request failed", "Serving", "Ready"]
+
+
+async def test_a_hit_rate_is_of_the_tokens_that_were_counted(fleet, capsys):
+    router, _ = await fleet()
+    for cached_tokens in [None] * 9 + [80]:
+        log_request(router.app.log, cached_tokens=cached_tokens)
+    assert "80% of 100 counted prompt tokens since this router started" in await status(router, capsys)

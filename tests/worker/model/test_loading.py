@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.tiny_models import write_tiny_model
+from worker.model.config import read_config
 from worker.model.devices import choose_device, choose_dtype
 from worker.model.loading import load_runner
 from worker.protocol.errors import SetupError

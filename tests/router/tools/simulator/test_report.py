@@ -52,3 +52,23 @@ def test_a_live_run_without_counts_claims_no_hit_rate():
 def test_a_run_that_served_nothing_has_only_its_summary():
     page = Page(render(Study("t", generate("chat", 3), "", {"url": Run([], {"timeout": 3}, [], None)}, None)))
     assert ("table" in page.tags, "svg" in page.tags) == (True, False)
+
+
+def one_request(ttft_s, latency_s=5.0, failed=0):
+    return Run([Served(0.0, ttft_s, latency_s, 10, 0, "w")], {"timeout": failed} if failed else {}, ["w"], None)
+
+
+@pytest.mark.parametrize(
+    ("other", "order", "verdict"),
+    [
+        (one_request(0.5), "ba", "b is best: its mean time to first token is 0.500 s, 50% below the 1.000 s of a."),
+        (one_request(0.5, latency_s=10.0), "ba", "But a has a mean latency 50% lower."),
+        (one_request(0.99), "ba", "No clear winner"),
+        (one_request(0.1, failed=1), "ab", "a is best: 0 requests failed, against 1 with b."),
+    ],
+)
+def test_the_best_run_comes_first_and_the_verdict_says_by_how_much(other, order, verdict):
+    study = Study("t", generate("chat", 3), "", {"a": one_request(1.0), "b": other}, None)
+    assert "".join(row[0] for row in study.table()[1:]) == order
+    assert verdict in study.verdict()
+    assert verdict in "".join(Page(render(study)).texts)
