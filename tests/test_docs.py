@@ -5,6 +5,7 @@ import contextlib
 import doctest
 import re
 import shlex
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -52,8 +53,9 @@ def test_the_configuration_page_is_current():
 
 
 def test_the_reference_has_every_flag_and_no_other():
-    pages = ("commands.md", "configuration.md", "simulator.md", "batch.md", "compare.md")
+    pages = ("api.md", "configuration.md", "simulator.md", "batch.md")
     reference = "".join((ROOT / "docs" / page).read_text() for page in pages)
+    reference += section("migrating.md", "The flags of `compare`")
     assert set(re.findall(r"--[a-z][a-z0-9-]+", reference)) == set(flags(build_parser()))
 
 
@@ -70,6 +72,12 @@ def test_links_lead_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert not broken, "\n".join(broken)
+
+
+def test_no_page_has_a_heading_twice():
+    """A link could reach only the first."""
+    headings = [(page.name, name) for page in PAGES if page.parent.name == "docs" for name in anchors(page)]
+    assert [heading for heading, count in Counter(headings).items() if count > 1] == []
 
 
 def filled(command):
@@ -92,12 +100,14 @@ def test_every_fleet_file_in_the_manual_is_valid(tmp_path, monkeypatch):
     for example in examples:
         for name in re.findall(r"\$\{(\w+)\}", example):
             monkeypatch.setenv(name, "redis://127.0.0.1" if "REDIS" in name else name)
+        for name in re.findall(r"\$\{file:(.*?)\}", example):
+            (tmp_path / name).write_text(f"key-in-{name}")
         (file := tmp_path / "fleet.yaml").write_text(example)
         assert main(["check", str(file)]) == 0
 
 
 def test_the_reference_has_every_command():
-    reference = "".join((ROOT / "docs" / page).read_text() for page in ("commands.md", "simulator.md"))
+    reference = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "simulator.md"))
     assert [name for name in COMMANDS if not re.search(rf"`(warmroute )?{name}\b", reference)] == []
 
 
@@ -133,7 +143,7 @@ FORWARDED_ROUTES = [f"{method} {path}" for method, paths in FORWARDED.items() fo
     ],
 )
 def test_the_reference_has_every_route_and_no_other(heading, routes):
-    assert {route for names, _ in first_cells("routes.md", heading) for route in names} == set(routes)
+    assert {route for names, _ in first_cells("api.md", heading) for route in names} == set(routes)
 
 
 def documented_metrics(heading):

@@ -38,7 +38,7 @@ class TenantSpec(Section, frozen=True):
         Count | None, Setting("[its quota](tenants.md#quotas) of prompt and output tokens, over all routers")
     ] = None
     max_priority: Annotated[
-        PriorityName, Setting("the highest [priority](placement.md#the-queue) that its requests get")
+        PriorityName, Setting("the highest [priority](how-it-works.md#the-queue) that its requests get")
     ] = "interactive"
 
 

@@ -39,7 +39,7 @@ class Limits(Struct, frozen=True):
     connect_timeout_s: Annotated[
         Timeout,
         Setting(
-            "the [timeout](faults.md) for connecting to a worker",
+            "the [timeout](failures.md) for connecting to a worker",
             key="limits.connect_timeout_s",
             flag="--connect-timeout-s",
         ),
@@ -67,7 +67,7 @@ class QueueLimits(Struct, frozen=True):
         int,
         Meta(ge=0),
         Setting(
-            "the most requests in [the queue](placement.md#the-queue)", key="limits.queue_size", flag="--queue-size"
+            "the most requests in [the queue](how-it-works.md#the-queue)", key="limits.queue_size", flag="--queue-size"
         ),
     ] = 4096
     wait_s: Annotated[
@@ -79,7 +79,7 @@ class QueueLimits(Struct, frozen=True):
     max_pause_s: Annotated[
         Seconds,
         Setting(
-            "the longest that [admission](placement.md#admission) keeps a conversation waiting; 0 turns it off",
+            "the longest that [admission](how-it-works.md#admission) keeps a conversation waiting; 0 turns it off",
             key="limits.max_pause_s",
             flag="--max-pause-s",
         ),

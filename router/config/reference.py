@@ -15,8 +15,9 @@ INTRODUCTION = f"""\
 
 <!-- Written by `make reference` from the fields in router/config. Change those, and not this page. -->
 
-Every setting of `warmroute router` and `warmroute up`, and every key of [the fleet file](fleet-file.md), which starts
-with `version: {FILE_VERSION}`. The workers' and the other commands' flags are under [commands](commands.md).
+Every setting of `warmroute router` and `warmroute up`, and every key of [the fleet file](rollouts.md#the-fleet-file),
+which starts with `version: {FILE_VERSION}`. The workers' and the other commands' flags are under
+[commands](api.md#commands).
 
 ## Router settings
 
@@ -26,7 +27,7 @@ separates several values by commas. Names that end in `_s` or `-s` are seconds.
 
 | Note | Means |
 |---|---|
-| restart | A change in the file takes effect at the next start. Any other key does so at [a reload](rollouts.md) |
+| restart | A change in the file takes effect at the next start. Any other key does so as soon as the file is saved |
 | not empty | An empty value, as from an empty Secret, is an error, since it would open a port or join two fleets |
 | not `up` | `warmroute up` does not take the flag or read its variable. It does read the key, if there is one |"""
 

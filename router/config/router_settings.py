@@ -112,7 +112,8 @@ class RouterSettings(Struct, kw_only=True):
     picker_port: Annotated[
         ListenPort | None,
         Setting(
-            "the port of [the endpoint picker](gateway-api.md) for Envoy, which needs the extra `picker`",
+            "the port of [the endpoint picker](gateway.md#behind-envoy-istio-or-kgateway) for Envoy, which needs "
+            "the extra `picker`",
             key="listen.picker_port",
             flag="--picker-port",
             metavar="PORT",
@@ -135,7 +136,8 @@ class RouterSettings(Struct, kw_only=True):
     fleet_file: Annotated[
         Path | None,
         Setting(
-            "a [fleet file](fleet-file.md); `up` takes one as its argument",
+            "a [fleet file](rollouts.md#the-fleet-file); `up` takes this flag or the file as its argument, but not "
+            "the variable",
             flag="--config",
             metavar="FILE",
             router_only=True,
@@ -144,7 +146,7 @@ class RouterSettings(Struct, kw_only=True):
     redis_url: Annotated[
         str | None,
         Setting(
-            "the Redis that carries [feeds](feed.md), leases and shared state, such as `redis://127.0.0.1:6379/0`",
+            "the Redis that carries [feeds](api.md#the-feed), leases and shared state, such as `redis://127.0.0.1:6379/0`",
             format=Format.REDIS_URL,
             key="redis.url",
             flag="--redis-url",
@@ -155,8 +157,8 @@ class RouterSettings(Struct, kw_only=True):
     fleet: Annotated[
         Annotated[str, Meta(min_length=1, max_length=64)] | None,
         Setting(
-            "a name that [keeps this fleet apart](state.md#several-fleets-on-one-redis) from others on one Redis; its "
-            "routers, workers and sidecars all need it",
+            "a name that [keeps this fleet apart](gateway.md#several-fleets-on-one-redis) from others on one Redis; "
+            "its routers, workers and sidecars all need it",
             format=Format.FLEET_NAME,
             key="fleet",
             flag="--fleet",
@@ -168,7 +170,7 @@ class RouterSettings(Struct, kw_only=True):
     state_dir: Annotated[
         Path | None,
         Setting(
-            "where [revisions, pins and drains](state.md) are kept",
+            "where [revisions, pins and drains](failures.md#what-a-router-keeps) are kept",
             "under `$XDG_STATE_HOME/warmroute`",
             flag="--state-dir",
             metavar="DIR",
@@ -220,7 +222,7 @@ class RouterSettings(Struct, kw_only=True):
     feed_port: Annotated[
         Port | None,
         Setting(
-            "the port of a [sidecar](sidecar.md) on each worker's host",
+            "the port of a [sidecar](engines.md) on each worker's host",
             "from the lease",
             flag="--feed-port",
             metavar="PORT",
@@ -252,7 +254,7 @@ class RouterSettings(Struct, kw_only=True):
     chat_template: Annotated[
         str | None,
         Setting(
-            "the [template that the engines were given](rendering.md): a file, or its text",
+            "the [template that the engines were given](engines.md#tokens-must-agree): a file, or its text",
             "the model's own",
             flag="--chat-template",
             metavar="TEMPLATE",
@@ -262,7 +264,7 @@ class RouterSettings(Struct, kw_only=True):
     tokenizer: Annotated[
         TokenizerMode | None,
         Setting(
-            "[who makes the tokens](rendering.md#who-makes-the-tokens); `auto` checks the router's against each "
+            "[who makes the tokens](engines.md#who-makes-the-tokens); `auto` checks the router's against each "
             "engine's. It overrides each model's own setting",
             "auto",
             flag="--tokenizer",
@@ -279,8 +281,8 @@ class RouterSettings(Struct, kw_only=True):
     policy: Annotated[
         str,
         Setting(
-            f"how to [choose a worker](placement.md): {', '.join(OUR_POLICIES)}, or "
-            "[your own policy](python.md#your-own-policy), as `MODULE:CLASS` or by a name from `policies` or an entry "
+            f"how to [choose a worker](how-it-works.md): {', '.join(OUR_POLICIES)}, or "
+            "[your own policy](api.md#your-own-policy), as `MODULE:CLASS` or by a name from `policies` or an entry "
             "point. It overrides each model's own setting",
             format=Format.POLICY,
             flag="--policy",
@@ -289,7 +291,7 @@ class RouterSettings(Struct, kw_only=True):
     policies: Annotated[
         dict[str, str],
         Setting(
-            "[your own policies](python.md#your-own-policy), each as `NAME: MODULE:CLASS`. A model's `policy` may then "
+            "[your own policies](api.md#your-own-policy), each as `NAME: MODULE:CLASS`. A model's `policy` may then "
             "be such a name",
             key="policies",
         ),
@@ -298,7 +300,7 @@ class RouterSettings(Struct, kw_only=True):
         bool,
         Setting(
             "route by `--policy` (default: least_load), and "
-            "[report what `cache_aware` would add](placement.md#try-it-on-your-traffic)",
+            "[report what `cache_aware` would add](migrating.md#try-it-on-your-own-traffic)",
             flag="--observe",
         ),
     ] = False
@@ -331,7 +333,8 @@ class RouterSettings(Struct, kw_only=True):
     stream_usage: Annotated[
         bool | None,
         Setting(
-            "[ask for usage](router.md#stock-engines) on every stream, unseen by a client that did not",
+            "[ask for usage](engines.md#what-the-router-does-for-these-engines) on every stream, unseen by a client "
+            "that did not",
             "of vLLM, SGLang and warmroute's worker",
             key="workers.stream_usage",
             flag="--stream-usage",
@@ -352,7 +355,7 @@ class RouterSettings(Struct, kw_only=True):
     resume_streams: Annotated[
         bool,
         Setting(
-            "[continue a broken stream](faults.md#resuming-a-stream) on another worker, where that is safe",
+            "[continue a broken stream](failures.md#resuming-a-stream) on another worker, where that is safe",
             key="workers.resume_streams",
             flag="--resume-streams",
         ),
@@ -386,7 +389,7 @@ class RouterSettings(Struct, kw_only=True):
     sessions_enabled: Annotated[
         bool,
         Setting(
-            "let requests name [sessions](sessions.md). Without them, the policy places every request",
+            "let requests name [sessions](gateway.md#sessions). Without them, the policy places every request",
             key="sessions.enabled",
             off_flag="--no-sessions",
         ),
@@ -395,7 +398,7 @@ class RouterSettings(Struct, kw_only=True):
         tuple[str, ...],
         Setting(
             "what names a session: `header:NAME`, `body:NAME` or `cookie:NAME`, in order",
-            "[eight common ones](sessions.md)",
+            "[eight common ones](gateway.md#sessions)",
             Format.SESSION_SOURCE,
             key="sessions.sources",
             flag="--session-sources",
@@ -458,7 +461,7 @@ class RouterSettings(Struct, kw_only=True):
     record_trace: Annotated[
         Path | None,
         Setting(
-            "append the traffic to this file [as a trace](placement.md#try-it-on-your-traffic), without its text",
+            "append the traffic to this file [as a trace](migrating.md#try-it-on-your-own-traffic), without its text",
             flag="--record-trace",
             metavar="FILE",
         ),

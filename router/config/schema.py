@@ -65,7 +65,7 @@ class KubernetesSource(Section, frozen=True):
     inference_pool: Annotated[
         Name | None,
         Setting(
-            "the name of [an InferencePool](gateway-api.md#find-workers-by-an-inferencepool)", format=Format.HOST_NAME
+            "the name of [an InferencePool](kubernetes.md#find-workers-by-an-inferencepool)", format=Format.HOST_NAME
         ),
     ] = None
 
@@ -77,7 +77,7 @@ class LocalSource(Section, frozen=True):
     args: Annotated[
         tuple[str, ...],
         Setting(
-            "further [flags of `warmroute worker`](commands.md#servers), other than `--model`, "
+            "further [flags of `warmroute worker`](api.md#servers), other than `--model`, "
             "`--served-model-name`, `--host` and `--port`",
             format=Format.SHELL_WORD,
         ),
@@ -110,13 +110,13 @@ class PoolSpec(Section, frozen=True):
     dns: Annotated[
         DnsSource | None,
         Setting(
-            "[the addresses of a name](fleet-file.md#dns). Short form: `dns: NAME:PORT`", short_form=("name", "port")
+            "[the addresses of a name](rollouts.md#pools). Short form: `dns: NAME:PORT`", short_form=("name", "port")
         ),
     ] = None
     kubernetes: Annotated[
         KubernetesSource | None,
         Setting(
-            "[a service's endpoints](fleet-file.md#kubernetes). Short form: `kubernetes: SERVICE`",
+            "[a service's endpoints](kubernetes.md#how-routers-find-pods). Short form: `kubernetes: SERVICE`",
             short_form=("service",),
         ),
     ] = None
@@ -130,7 +130,7 @@ class PoolSpec(Section, frozen=True):
         ),
     ] = None
     size: Annotated[Count | None, Setting("how many workers the pool's whole share needs", "all that are found")] = None
-    feed_port: Annotated[Port | None, Setting("the port of a [sidecar](sidecar.md) on each worker's host")] = None
+    feed_port: Annotated[Port | None, Setting("the port of a [sidecar](engines.md) on each worker's host")] = None
     source: Annotated[
         str | None,
         Setting("for a pool that runs other weights", "the model's", Format.MODEL_SOURCE),
@@ -143,7 +143,7 @@ class PoolSpec(Section, frozen=True):
         Count | None,
         Setting(
             "the most requests on each worker, from all routers. For engines whose capacity is unknown, so that "
-            "the rest wait in [the queue](placement.md#the-queue), where priorities and fairness apply"
+            "the rest wait in [the queue](how-it-works.md#the-queue), where priorities and fairness apply"
         ),
     ] = None
     role: Annotated[
@@ -206,7 +206,7 @@ _PIN_FIELDS = {
     "ttl_s": Setting("when it lapses, counted from the revision that added or last changed it", "never"),
     "model": Setting("not needed; it cannot name another model", "the one that lists the pin"),
     "replicas": Setting("how many workers hold it"),
-    "tenants": Setting("[whom it is kept for](pins.md#with-tenants)", "those that have lately sent its prefix"),
+    "tenants": Setting("[whom it is kept for](cache.md#with-tenants)", "those that have lately sent its prefix"),
 }
 
 
@@ -232,33 +232,37 @@ class ModelSpec(Section, frozen=True, kw_only=True):
     tokenizer: Annotated[
         TokenizerMode | None,
         Setting(
-            "[who makes the tokens](rendering.md#who-makes-the-tokens); `auto` checks the router's against each "
-            "engine's",
+            "[who makes the tokens](engines.md#who-makes-the-tokens); `auto` checks the router's against each engine's",
             "auto",
         ),
     ] = None
     policy: Annotated[
         str | None,
         Setting(
-            f"how to [choose a worker](placement.md): {', '.join(OUR_POLICIES)}, or the name of "
-            "[your own policy](python.md#your-own-policy), from `policies` or an entry point",
+            f"how to [choose a worker](how-it-works.md): {', '.join(OUR_POLICIES)}, or the name of "
+            "[your own policy](api.md#your-own-policy), from `policies` or an entry point",
             DEFAULT_POLICY,
             Format.POLICY,
         ),
     ] = None
     pools: Annotated[
-        tuple[PoolSpec, ...], Setting("the [groups of workers](fleet-file.md#pools) that serve the model; at least one")
+        tuple[PoolSpec, ...], Setting("the [groups of workers](rollouts.md#pools) that serve the model; at least one")
     ]
     pins: Annotated[
-        tuple[NamedPin, ...], Setting("[prefixes to keep cached](pins.md), across the fleet", members=_PIN_FIELDS)
+        tuple[NamedPin, ...],
+        Setting("[prefixes to keep cached](cache.md#pin-a-prefix), across the fleet", members=_PIN_FIELDS),
     ] = ()
-    rollout: Annotated[RolloutSpec, Setting("[how traffic moves](rollouts.md) to new pools")] = RolloutSpec()
-    adapters: Annotated[tuple[AdapterSpec, ...], Setting("[LoRA adapters](fleet-file.md#adapters) to keep loaded")] = ()
+    rollout: Annotated[RolloutSpec, Setting("[how traffic moves](rollouts.md#roll-out-a-pool) to new pools")] = (
+        RolloutSpec()
+    )
+    adapters: Annotated[
+        tuple[AdapterSpec, ...], Setting("[LoRA adapters](engines.md#lora-adapters) to keep loaded")
+    ] = ()
     wait_for_workers_s: Annotated[
         Seconds,
         Setting(
             "how long a request waits while the model has no ready worker, as when it "
-            "[scales from zero](fleet-file.md#scaling-from-zero)"
+            "[scales from zero](kubernetes.md#scaling-from-zero)"
         ),
     ] = 0.0
     kv_transfer: Annotated[

@@ -8,7 +8,6 @@ import pytest
 
 from tests.support.manual import ROOT, Reader, blocks, lines
 from tests.support.processes import http, wait_for
-from tests.support.rollouts import model, pool, write_fleet
 from tests.support.traffic import words
 from tests.support.zmq_engine import ZmqEngine
 
@@ -49,58 +48,93 @@ def test_a_session_keeps_its_worker_across_two_routers(gateway):
 def test_the_session_example(gateway):
     body = {"model": "chat", "max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}
     (gateway.folder / "turn.json").write_text(json.dumps(body))
-    assert json.loads(gateway.run(blocks("sessions.md", "sh")[0]))["object"] == "chat.completion"
+    assert json.loads(gateway.run(blocks("gateway.md", "sh", "Sessions")[0]))["object"] == "chat.completion"
 
 
 def test_the_pin_example(gateway):
     (gateway.folder / "support.txt").write_text(words("support", 60))
-    assert re.search(r"support\b.*\b2\b.*\b2\b", gateway.run(blocks("pins.md", "sh")[0]))
+    assert re.search(r"support\b.*\b2\b.*\b2\b", gateway.run(blocks("cache.md", "sh")[0]))
+
+
+def test_the_explain_example(gateway):
+    assert "would go to" in gateway.run(blocks("troubleshooting.md", "sh")[0])
+
+
+def test_the_drain_example(gateway):
+    drain, undrain = lines(blocks("rollouts.md", "sh", "Drain a worker")[0])
+    gateway.run(drain)
+    assert "draining" in gateway.run("warmroute status")
+    gateway.run(undrain)
+    ready(gateway, 2)
 
 
 def test_the_status_example(gateway):
     *text, document = gateway.run(blocks("monitoring.md", "sh")[0]).splitlines()
     assert "2 of 2 workers ready" in "".join(text)
-    reference = next(line for line in (ROOT / "docs/routes.md").read_text().splitlines() if "`GET /status`" in line)
+    reference = next(line for line in (ROOT / "docs/api.md").read_text().splitlines() if "`GET /status`" in line)
     assert [field for field in json.loads(document) if f"`{field}`" not in reference] == []
 
 
 def test_the_check_example_prints_what_the_manual_shows(reader):
-    (reader.folder / "fleet.yaml").write_text(blocks("fleet-file.md", "yaml")[0].replace("urls:", "url:"))
-    command, shown = lines(blocks("fleet-file.md", "console")[0])
+    (reader.folder / "fleet.yaml").write_text(blocks("rollouts.md", "yaml")[0].replace("urls:", "url:"))
+    command, shown = lines(blocks("rollouts.md", "console")[0])
     assert shown in reader.run(command.removeprefix("$ ") + " 2>&1", status=1)
 
 
-@pytest.mark.parametrize("example", [0, 1])
-def test_the_router_examples(reader, example):
-    reader.serve("redis-server --bind 127.0.0.1 --port 6379 --save ''")
-    for port in (8001, 8002):
-        reader.serve(f"warmroute worker --port {port} --threads 1 --redis-url redis://127.0.0.1:6379")
-    reader.serve(lines(blocks("router.md", "sh")[0])[example])
+def test_the_quickstart(reader):
+    reader.serve(lines(blocks("quickstart.md", "sh", "Start a fleet")[0])[0])
     ready(reader, 2)
-    assert "FAULT" not in reader.run("warmroute doctor")
+    output = reader.run(blocks("quickstart.md", "sh", "See a cache hit")[0])
+    assert re.findall(r"x-warmroute-reason: (\S+)", output)[0] == "cold"
+    assert re.findall(r"x-warmroute-predicted-tokens: (\S+)", output) == ["0", "32"]
 
 
-@pytest.mark.parametrize(("example", "dialect"), [(0, "vllm"), (1, "sglang")])
-def test_the_sidecar_guide(reader, start, tiny_model, example, dialect):
-    """A stand-in takes the engine's place. `make test-vllm` has a real one."""
-    engine, examples = start(ZmqEngine(dialect, model=tiny_model, binds=False)), blocks("sidecar.md", "sh")
-    for port, address in ((8000, engine.url), (5557, engine.events), (5657, engine.replay)):
-        reader.ports[port] = int(address.rpartition(":")[2])
-    *_, router, doctor = lines(examples[0])
-    reader.serve(f"{lines(examples[example])[1]} --state-dir .")
-    wait_for(lambda: all(publisher.subscribed() for publisher in engine.publishers))
+@pytest.mark.parametrize(("heading", "dialect"), [("vLLM", "vllm"), ("SGLang", "sglang")])
+def test_the_engines_guide(reader, start, tiny_model, heading, dialect):
+    """Stand-ins take the engines' places. `make test-vllm` has real ones."""
+    _, _, *sidecars, router, doctor = lines(blocks("engines.md", "sh")[0])
+    assert lines(blocks("engines.md", "sh", heading)[0]).count(sidecars[0].replace("vllm", dialect)) == 1
+    for sidecar in sidecars:
+        engine = start(ZmqEngine(dialect, model=tiny_model, binds=False))
+        for flag, address in (("engine-url", engine.url), ("events", engine.events), ("replay", engine.replay)):
+            reader.ports[int(re.search(rf"--{flag} \S+:(\d+)", sidecar)[1])] = int(address.rpartition(":")[2])
+        reader.serve(f"{sidecar.replace('vllm', dialect)} --state-dir .")
+        wait_for(lambda: all(publisher.subscribed() for publisher in engine.publishers))  # noqa: B023
     reader.serve(router)
-    ready(reader, 1)
-    assert "its index is exact" in reader.run(doctor)
+    ready(reader, 2)
+    assert reader.run(doctor).count("its index is exact") == 2
+
+
+def serve_stand_ins(reader, start, ports):
+    for port in ports:
+        reader.ports[port] = int(start(ZmqEngine(name="chat")).url.rpartition(":")[2])
 
 
 def test_the_rollout_guide(reader, start):
-    for name, file in (("blue", "fleet.yaml"), ("green", "next.yaml")):
-        rules = {"steps": [100], "step_s": 0.1, "gates": {"min_samples": 0}}
-        write_fleet(reader.folder / file, model(pool(name, start(ZmqEngine())), rollout=rules))
-    reader.serve(re.search(r"`(warmroute router .*?)`", (ROOT / "docs/rollouts.md").read_text())[1])
-    ready(reader, 1)
-    assert "Revision 2 is complete" in reader.run(blocks("rollouts.md", "sh")[0])
+    serve_stand_ins(reader, start, (8001, 8002, 8003, 8004))
+    reader.save("fleet.yaml", blocks("rollouts.md", "yaml")[0])
+    following = blocks("rollouts.md", "yaml", "Roll out a pool")[0]
+    reader.save(
+        "next.yaml", following.replace("step_s: 60", "step_s: 0.1").replace("min_samples: 20", "min_samples: 0")
+    )
+    reader.serve(re.search(r": `(warmroute router .*?)`", (ROOT / "docs/rollouts.md").read_text())[1])
+    ready(reader, 2)
+    assert "Revision 2 is complete" in reader.run(blocks("rollouts.md", "sh", "Roll out a pool")[0])
+    reader.run(blocks("rollouts.md", "sh", "Go back")[0])
+    [pool] = http.get(f"{reader.url(29000)}/fleet").json()["models"][0]["pools"]
+    assert pool["urls"] == [reader.url(8001), reader.url(8002)]
+
+
+def test_the_tenants_guide(reader, start, monkeypatch):
+    monkeypatch.setenv("SUPPORT_KEY", "the-key-of-support")
+    serve_stand_ins(reader, start, (8001, 8002))
+    make_key, *rest = lines(blocks("tenants.md", "sh")[0])
+    reader.run(make_key)
+    reader.save("fleet.yaml", blocks("tenants.md", "yaml")[0])
+    reader.serve("warmroute router --config fleet.yaml")
+    wait_for(lambda: http.get(f"{reader.url(29000)}/readiness").is_success)
+    assert '"id":"chat"' in reader.run("\n".join(rest)).replace(" ", "")
+    assert http.get(f"{reader.url(30000)}/v1/models").status_code == 401
 
 
 @pytest.mark.timeout(600)

@@ -1,10 +1,12 @@
-"""The recipes of docs/frameworks.md, run as they are printed, with the real frameworks against `warmroute up`."""
+"""The recipes of docs/quickstart.md, run as they are printed, with the real frameworks against `warmroute up`."""
 
 import json
 import os
 import re
 import subprocess
 
+import anthropic
+import openai
 import pytest
 
 from tests.support.manual import ROOT
@@ -25,8 +27,8 @@ def up(smollm2, tmp_path_factory):
 
 
 def recipe(heading, up):
-    page = (ROOT / "docs/frameworks.md").read_text()
-    code = re.search(rf"^## {heading}\n.*?```\w+\n(.*?)```", page, re.M | re.S)[1]
+    page = (ROOT / "docs/quickstart.md").read_text()
+    code = re.search(rf"^### {heading}\n.*?```\w+\n(.*?)```", page, re.M | re.S)[1]
     return code.replace("http://127.0.0.1:30000", up.url).replace("http://127.0.0.1:29000", up.admin_url)
 
 
@@ -48,6 +50,64 @@ def test_a_second_run_hits_in_its_session(up, heading):
     request = second_request(up, earlier)
     assert (request["reason"], request["cached_tokens"] > 0) == ("session", True)
     assert int(done.stdout.split()[-1]) == request["cached_tokens"]
+
+
+def test_a_second_turn_reports_a_hit_in_each_makers_sdk(up):
+    def question(api):
+        return {"role": "user", "content": f"I use {api}. " + "Tell me about the rivers of France. " * 4}
+
+    more = {"role": "user", "content": "And of Spain?"}
+    client = openai.OpenAI(base_url=f"{up.url}/v1", api_key="none")
+    first = client.chat.completions.create(model="smol", messages=[question("chat")], max_tokens=8)
+    turns = [question("chat"), first.choices[0].message, more]
+    second = client.chat.completions.create(model="smol", messages=turns, max_tokens=8)
+    assert second.usage.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens - 16
+
+    first = client.responses.create(model="smol", input=[question("Responses")], max_output_tokens=16)
+    second = client.responses.create(model="smol", input=[more], previous_response_id=first.id, max_output_tokens=16)
+    assert second.usage.input_tokens_details.cached_tokens > first.usage.input_tokens - 16
+
+    messages = anthropic.Anthropic(base_url=up.url, api_key="none").messages
+    first = messages.create(model="smol", messages=[question("Messages")], max_tokens=8)
+    turns = [question("Messages"), {"role": "assistant", "content": first.content}, more]
+    second = messages.create(model="smol", messages=turns, max_tokens=8)
+    assert second.usage.cache_read_input_tokens > first.usage.input_tokens + first.usage.cache_read_input_tokens - 16
+
+
+STRUCTURED = """
+from typing import Literal
+from pydantic import BaseModel, Field
+
+class River(BaseModel):
+    name: str = Field(max_length=12)
+    continent: Literal["Africa", "Europe"]
+"""
+USES = {
+    "LangChain": """
+for method in ("json_schema", "function_calling"):
+    river = chat.with_structured_output(River, method=method).invoke("Describe the Seine as JSON.")
+    assert isinstance(river, River), river
+""",
+    "The Agents SDK": """
+river = agents.Runner.run_sync(agent.clone(output_type=River), "Describe the Seine as JSON.").final_output
+assert isinstance(river, River), river
+
+@agents.function_tool
+def look_up(river: River) -> str:
+    return f"found in {river.continent}"
+
+forced = agents.ModelSettings(max_tokens=64, temperature=0, tool_choice="required", parallel_tool_calls=False)
+caller = agent.clone(tools=[look_up], model_settings=forced, tool_use_behavior="stop_on_first_tool")
+assert agents.Runner.run_sync(caller, "Where is the Seine?").final_output.startswith("found in ")
+""",
+}
+
+
+@pytest.mark.parametrize("heading", USES)
+def test_structured_output_and_forced_calls_parse(up, heading):
+    command = [TOOLS / "clients/bin/python", "-c", recipe(heading, up) + STRUCTURED + USES[heading]]
+    done = subprocess.run(command, capture_output=True, text=True, env=OFFLINE)
+    assert done.returncode == 0, done.stderr
 
 
 def test_litellms_proxy_passes_the_session_and_the_priority(up, start, tmp_path):

@@ -11,12 +11,15 @@ from tests.support.processes import Process, free_port
 from worker.rendering.model_files import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-_PORT = re.compile(r"\b(?:3000\d|2900\d|800\d|63[78]\d|5[56]57)\b")
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+_PORT = re.compile(r"\b(?:3000\d|2900\d|800\d|63[78]\d|5[5-8]57)\b")
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
+def blocks(page, language, heading=None):
+    """A page's examples in one language, from a heading on."""
+    text = (ROOT / "docs" / page).read_text()
+    start = text.index(f"# {heading}\n") if heading else 0
+    return re.findall(rf"^```{language}\n(.*?)^```", text[start:], re.M | re.S)
 
 
 def lines(block):
@@ -31,6 +34,9 @@ class Reader:
 
     def url(self, port):
         return f"http://127.0.0.1:{self.ports[port]}"
+
+    def save(self, name, text):
+        (self.folder / name).write_text(self._local(text))
 
     def serve(self, line):
         """Starts a server, which takes the ports and the model that the line leaves out from variables."""

@@ -18,7 +18,7 @@ LOGIN = f"warmroute:{quote(PASSWORD, safe='')}@"
 
 def documented_acl():
     """The rules of the server's user, and of the Sentinels'."""
-    page = (Path(__file__).parents[2] / "docs/redis.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/gateway.md").read_text()
     return [rules.split() for rules in re.findall(r"^ACL SETUSER warmroute on >PASSWORD (.*)$", page, re.M)]
 
 
