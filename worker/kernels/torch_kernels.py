@@ -24,8 +24,7 @@ class TorchKernels:
     """`Kernels` in plain torch. It groups the step's sequences by shape once, for all layers."""
 
     def __init__(self, cache: Tensor, paging: Paging, batch: Batch, heads: int) -> None:
-        _, _, _, self._block_size, kv_heads, head_dim = cache.shape
-        self._rows = cache.view(-1, kv_heads, head_dim)
+        self._layer_rows = _layer_rows(cache)
         self._heads = heads
         self._new_slots = upload(_slots(cache, paging, paging.token_chunks, paging.positions), cache.device)
         in_place = cache.is_cpu and cache.dtype == torch.float32
@@ -46,23 +45,24 @@ class TorchKernels:
         return residual.mul(scale).mul_(norm.weight)
 
     def gate(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=1)
+        size = gate_up.shape[1] // 2
+        gate, up = gate_up.split_with_sizes((size, size), 1)
         return silu(gate).mul_(up)
 
     def write(self, layer: int, qkv: Tensor, rotation: Rotation, head_norm: Norm | None) -> Tensor:
-        _, kv_heads, head_dim = self._rows.shape
+        key_rows, value_rows = self._layer_rows[layer]
+        _, kv_heads, head_dim = key_rows.shape
         qk, values = qkv.split_with_sizes((self._heads + kv_heads, kv_heads), 1)
         if head_norm is not None:
             qk = rms_norm(qk, [head_dim], eps=head_norm.eps) * head_norm.weight
         rotated = qk.roll(head_dim // 2, 2).mul_(rotation.sin).addcmul_(qk, rotation.cos)
         queries, keys = rotated.split_with_sizes((self._heads, kv_heads), 1)
-        key_rows, value_rows = self._layer_rows(layer)
         key_rows.index_copy_(0, self._new_slots, keys)
         value_rows.index_copy_(0, self._new_slots, values)
         return queries
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
-        key_rows, value_rows = self._layer_rows(layer)
+        key_rows, value_rows = self._layer_rows[layer]
         if len(self._groups) == 1:
             return self._groups[0].attend(queries, key_rows, value_rows)
         attended = queries.new_empty(queries.shape)
@@ -71,9 +71,13 @@ class TorchKernels:
             attended.index_copy_(0, group.tokens, part)
         return attended
 
-    def _layer_rows(self, layer: int) -> tuple[Tensor, Tensor]:
-        """A layer's keys and values as `[rows, kv_heads, head_dim]` views, in which a token always has one slot."""
-        return self._rows[2 * layer * self._block_size :], self._rows[(2 * layer + 1) * self._block_size :]
+
+def _layer_rows(cache: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each layer's keys and values as `[rows, kv_heads, head_dim]` views, in which a token always has one slot."""
+    _, layers, _, block_size, kv_heads, head_dim = cache.shape
+    rows = cache.view(-1, kv_heads, head_dim)
+    views = rows.unfold(0, len(rows) - (2 * layers - 1) * block_size, block_size).movedim(3, 1).unbind()
+    return list(zip(views[::2], views[1::2], strict=True))
 
 
 @lru_cache(maxsize=8)

@@ -53,7 +53,8 @@ class Linear:
     def __call__(self, hidden: Tensor) -> Tensor:
         product: Tensor
         if self.route == "fbgemm":
-            product = torch.ops.quantized.linear_dynamic_fp16.default(hidden, self._weight)
+            # `op` skips a search of the arguments for tracing's fakes, which costs a fortieth of a decode step.
+            product = torch.ops.quantized.linear_dynamic_fp16.default.op(hidden, self._weight)
         elif self.route == "onednn":
             product = torch.ops.mkldnn._linear_pointwise.default(hidden, self._weight, self._bias, "none", [], "")
         else:
