@@ -135,8 +135,8 @@ def _placement_lines(placement: Placement, verb: str) -> list[str]:
     if not placement.rendered:
         lines.append("The router could not tokenize it, so it matched on text and its counts are estimates.")
     lines.append(
-        "Each worker's score is a weighted cost, and not a time. The lowest is best, and "
-        f"prefill counts {placement.prefill_weight:.3g} times, since it delays others too."
+        "Each worker's score is a weighted cost, and not a time. The lowest is best. "
+        f"A second of prefill weighs as much as {placement.prefill_weight:.3g} of waiting, since it delays others too."
     )
     for candidate in sorted(placement.workers, key=lambda candidate: candidate.cost_s):
         held = f"{candidate.cached_tokens} tokens cached"

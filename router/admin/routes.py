@@ -104,18 +104,21 @@ class Admin:
         report = explain_placement(
             placement, paused=paused, max_tokens=tokenized.traits.max_tokens, room_tokens=room_tokens
         )
+        report["explanation"] += self._isolation_lines(caller.tenant)
         if only_id:
             seen = decision.chosen.match.request
             report["token_ids"] = list(unpack_tokens(seen.prompts[0])[: seen.true_tokens]) if seen.rendered else None
         return json_reply(report)
 
     def _sender(self, named: str | None, fields: dict[str, Any]) -> Caller:
-        """The tenant to explain a request for. A body that has a tenant's salt already gets no second one."""
+        """The tenant to explain a request for; an empty name is none. A body with a tenant's salt gets no second."""
         tenants = self._dispatcher.tenants
+        if named and tenants.names is not None and named not in tenants.names:
+            near = difflib.get_close_matches(named[:100], tenants.names, n=1)
+            hint = f"; did you mean {near[0]!r}?" if near else ""
+            raise RequestError(f"no tenant with a key is called {named[:100]!r}{hint}", status=404, param="tenant")
         has_salt = str(fields.get("cache_salt")).startswith(SALT_PREFIX)
-        tenant = named
-        if not tenant and not has_salt:
-            tenant = tenants.sole_name
+        tenant = tenants.sole_name if named is None and not has_salt else named
         return Caller(tenant, may_pin=True, isolated=tenants.isolated) if tenant else ANYONE
 
     async def _stats(self, _: web.Request) -> web.Response:
@@ -124,7 +127,17 @@ class Admin:
     async def _request(self, request: web.Request) -> web.Response:
         record = self._dispatcher.log.find(request.match_info["id"])
         paused_for_s = self._dispatcher.queue.admission.paused_for_s(record.id, time.monotonic())
-        return json_reply(explain_record(record, paused_for_s, self._reports.room_tokens(record.placement)))
+        report = explain_record(record, paused_for_s, self._reports.room_tokens(record.placement))
+        if record.placement:
+            report["explanation"] += self._isolation_lines(record.tenant)
+        return json_reply(report)
+
+    def _isolation_lines(self, tenant: str) -> list[str]:
+        if not self._dispatcher.tenants.keeps_several_apart:
+            return []
+        if not tenant:
+            return ["This is for no tenant. Each has a cache of its own, so name the sender, as with --tenant."]
+        return [f"This is for the tenant {tenant}. Tenants share no cache, so what only others have sent is new to it."]
 
     async def _list_pins(self, _: web.Request) -> web.Response:
         return json_reply({"pins": [*self._pins.statuses(), *await self._request_pins.statuses()]})

@@ -55,6 +55,8 @@ class ServiceWatch:
             f"In the last minute, this router served {served:,} request{'s' * (served != 1)}; "
             f"{failed:,} failed, and {counts[2]:,} {'was' if counts[2] == 1 else 'were'} refused."
         )
+        if early and outcomes["refused"]:
+            tally += f" Of the refusals, {early.total():,} came before the body was read, and are not listed."
         if not any(worker["state"] == "ready" for worker in workers):
             if coming := [worker["id"] for worker in workers if worker["state"] in ("starting", "warming")]:
                 return Service(

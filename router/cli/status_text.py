@@ -13,7 +13,7 @@ Fields = dict[str, Any]
 SHOWN_REQUESTS = 5
 TREND_POINTS = 40
 _NONE = "-"
-_FILE_DIFFERS = ", which is not what this router's fleet file says. The next edit of that file replaces it"
+_FILE_DIFFERS = ", which is not what this router's fleet file says. An edit of its models replaces it"
 _LEVELS = "▁▂▃▄▅▆▇█"
 _SERVICE_COLOURS = {"serving": "green", "idle": "green", "failing": "red", "no_worker": "red"}
 _COLOURS = {
@@ -70,7 +70,7 @@ def _summary(report: Fields, charts: bool) -> Iterator[Text]:
     yield _labelled("", f"{ended or 'none'} since this router started")
     for model, counts in stats.get("conversations", {}).items():
         if counts["cache_demand_ratio"] is not None:
-            shown = f"{counts['resident']:,} conversations resident, {counts['paused']:,} paused"
+            shown = f"{counts['resident']:,} conversations running, {counts['paused']:,} paused"
             yield _labelled(
                 "Admission", f"{shown}, needing {_percent(counts['cache_demand_ratio'])} of {model}'s cache"
             )

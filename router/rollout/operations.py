@@ -48,7 +48,8 @@ class Operations:
             revision, base = state.revision(entry.revision), state.revision(entry.base)
             lines = None
             if revision and (base or entry.revision == 1):
-                lines = describe_changes(base.models if base else (), revision.models)
+                before = base.models if base else ()
+                lines = describe_changes(before, revision.models, with_steps=entry.origin != "rollback")
             fields = {name: getattr(entry, name) for name in entry.__struct_fields__}
             described.append(fields | {"kept": revision is not None, "changes": lines})
         return described

@@ -1,6 +1,6 @@
 """The output of `warmroute plan`: what applying a fleet file would change, in words."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import asdict
 
@@ -50,11 +50,20 @@ def _pool_changes(old: ModelSpec, new: ModelSpec) -> list[str]:
             lines.append(f"remove {_pool_words(pool)}, which has {transition.before:.0%} of the traffic")
         elif earlier is None:
             lines.append(f"add {_pool_words(pool)}, for {transition.after:.0%} of the traffic")
+            lines += _tokenizer_changes(pools_of(old), pool)
         else:
             lines += [f"pool {pool.name}: {line}" for line in _setting_changes(earlier, pool, "weight")]
             if transition.role != "kept":
                 lines.append(f"pool {pool.name}: from {transition.before:.0%} to {transition.after:.0%} of the traffic")
     return lines
+
+
+def _tokenizer_changes(old_pools: Collection[PoolSpec], added: PoolSpec) -> Iterator[str]:
+    """Where a new pool's model files are like no old pool's."""
+    for name in ("source", "revision", "chat_template"):
+        before, after = [getattr(pool, name) for pool in old_pools], getattr(added, name)
+        if before and after not in before:
+            yield f"pool {added.name}: {name}: {_shown(before[0])} -> {_shown(after)}"
 
 
 def _named_changes(

@@ -61,7 +61,7 @@ class WorkerView:
     """One worker as scheduling sees it: its cache, its load from every sender, and its speed."""
 
     # A decision reads these of every worker. As slots they lie in one cache line, and not across a large dict.
-    __slots__ = ("__dict__", "busy_s", "requests", "token_s")
+    __slots__ = ("__dict__", "__weakref__", "busy_s", "requests", "token_s")
 
     def __init__(self, worker_id: str, url: str = "") -> None:
         self.id = worker_id

@@ -121,6 +121,7 @@ def test_the_rollout_guide(reader, start):
     ready(reader, 2)
     assert "Revision 2 is complete" in reader.run(blocks("rollouts.md", "sh", "Roll out a pool")[0])
     reader.run(blocks("rollouts.md", "sh", "Go back")[0])
+    assert reader.run("warmroute history").count("move the traffic in steps") == 1
     [pool] = http.get(f"{reader.url(29000)}/fleet").json()["models"][0]["pools"]
     assert pool["urls"] == [reader.url(8001), reader.url(8002)]
 

@@ -129,6 +129,6 @@ function showRollout({ rollout, at }) {
   };
   const shares = rollout.pools.map((pool) => `${pool.name} ${pool.ready_workers}/${pool.workers}`);
   const revisions = rollout.history.slice(-SHOWN_REVISIONS).reverse().flatMap(revision);
-  const differs = rollout.file_differs && !rollout.target && el("p.quiet.warn", {}, "This router's fleet file differs, and its next edit replaces this revision.");
+  const differs = rollout.file_differs && !rollout.target && el("p.quiet.warn", {}, "This router's fleet file differs, and an edit of its models replaces this revision.");
   show("rollout", revisions, differs, el("p.quiet", {}, `Ready by pool: ${shares.join(" · ")}`));
 }

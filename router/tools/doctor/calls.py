@@ -48,6 +48,7 @@ class Worker(Struct):
     feed: str | None = None
     rank: int = 0
     ranks: int = 1
+    model: str | None = None  # that its pool is for
     models: list[str] = []
     block_size: int | None = None
     capacity_tokens: int | None = None
@@ -62,6 +63,11 @@ class Worker(Struct):
     @property
     def profile(self) -> EngineProfile:
         return profile_of(self.engine)
+
+    @property
+    def is_misnamed(self) -> bool:
+        """Whether the fleet file has it under a model that it does not serve."""
+        return bool(self.model and self.models and {self.model, self.model.partition(":")[0]}.isdisjoint(self.models))
 
     @property
     def needs_partner(self) -> bool:
@@ -120,7 +126,9 @@ class Calls:
         return self._admin("/stats", Stats)
 
     def explain(self, worker: Worker, path: str, body: dict[str, Any]) -> Prediction:
-        return self._admin(f"/explain?{httpx.QueryParams(worker=worker.id, path=path)}", Prediction, body)
+        """For no tenant, since the doctor's prompts go straight to the worker, with no tenant's salt."""
+        query = httpx.QueryParams(worker=worker.id, path=path, tenant="")
+        return self._admin(f"/explain?{query}", Prediction, body)
 
     def tokenize(self, worker: Worker, body: dict[str, Any]) -> list[int]:
         try:

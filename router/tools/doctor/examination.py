@@ -42,7 +42,8 @@ def examine(calls: Calls, url: str | None, model: str | None) -> Iterator[Findin
     with ThreadPoolExecutor(_WORKERS_AT_ONCE) as pool:
         for findings in pool.map(findings_of, workers):
             yield from findings
-    for name in dict.fromkeys(_model_of(worker, model) for worker in workers if worker.state == "ready"):
+    serving = [worker for worker in workers if worker.state == "ready" and not worker.is_misnamed]
+    for name in dict.fromkeys(_model_of(worker, model) for worker in serving):
         yield check_route(calls, url or _reachable(stats.url, calls.access.admin_url), name)
 
 
@@ -52,6 +53,10 @@ def _examine_worker(calls: Calls, worker: Worker, model: str | None, stats: Stat
         return [Finding("fault", "health", detail, f"start it, and check that the router can reach {worker.url}")]
     if worker.state != "ready":
         return [Finding("skipped", "health", f"it is {worker.state}")]
+    if worker.is_misnamed:
+        detail = f"it serves {', '.join(worker.models)}, and the fleet file calls its model {worker.model}"
+        remedy = f"correct `name` in the fleet file, or start it with --served-model-name {worker.model}"
+        return [Finding("fault", "health", detail, remedy)]
     health = Finding("ok", "health", f"it is ready, and runs {worker.engine or worker.profile.title}")
     probed: list[Finding] = []
     try:

@@ -17,7 +17,7 @@ def check_feed(worker: Worker, redis: str) -> Finding:
     events = publish_events(worker.engine)
     if not worker.feed and not worker.feed_url and not worker.profile.publishes_feed:
         remedy = f"{events}; then give the router the sidecar's --feed-port"
-        detail = problems or "it has none, so it is matched approximately, from what was sent to it"
+        detail = "; ".join(["it has none, so it is matched approximately, from what was sent to it", *worker.problems])
         return Finding("warning", "feed", detail, f"for exact matching, {remedy}")
     if not worker.feed:
         source = f"its sidecar runs at {worker.feed_url}" if worker.feed_url else "the router can reach it"

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from router.cli.main import main
 from tests.support.processes import Router, Worker, free_port, wait_for
+from tests.support.rollouts import model, pool, write_fleet
 from tests.support.stand_in import StandIn, live_router
 from tests.support.zmq_engine import Sidecar, ZmqEngine
 
@@ -145,6 +146,25 @@ def test_a_wrong_flag_is_one_line_and_status_2(fleet, capsys):
     ]:
         assert main(["doctor", *flags]) == 2
         assert complaint in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("keys", [["a:key"], ["a:key", "b:other"]])
+def test_a_fleet_with_tenants_passes(doctor, start, smollm2, keys):
+    sidecar = start(Sidecar(start(ZmqEngine(model=smollm2)))).ready()
+    router = start(Router("--worker-urls", sidecar.url, "--model", smollm2, "--api-keys", *keys)).ready()
+    status, checks = doctor(router, "--tenant-key", "key")
+    assert (status, having("fault", checks)) == (0, set())
+    assert len([key for key in having("ok", checks) if key[1] == "probe"]) == 1
+
+
+def test_a_wrong_name_in_the_fleet_file_is_the_only_fault(doctor, start, tmp_path):
+    engine = start(ZmqEngine())
+    write_fleet(file := tmp_path / "fleet.yaml", model(pool("blue", engine), name="chat"))
+    router = start(Router("--config", file))
+    wait_for(lambda: router.workers()[engine.id]["state"] == "ready")
+    _, checks = doctor(router)
+    assert having("fault", checks) == {(engine.id, "health")}
+    assert "--served-model-name chat" in checks[engine.id, "health"]["remedy"]
 
 
 def test_streams_without_usage_are_a_fault_once_they_have_cost_counts(fleet, doctor, start, smollm2):
