@@ -40,11 +40,19 @@ _OUTCOMES = {
 _WHY_PAUSED = "the caches have been thrashing, and none has room for its conversation"
 
 
-def explain_placement(placement: Placement, *, paused: bool, max_tokens: float, room_tokens: float) -> dict[str, Any]:
-    """`room_tokens` is the longest request that any of the scored workers can hold."""
+def explain_placement(
+    placement: Placement, *, paused: bool, max_tokens: float, room_tokens: float, apart: str | None = None
+) -> dict[str, Any]:
+    """`room_tokens` is the longest request that any of the scored workers can hold.
+
+    `apart` is the sender, where several tenants have caches of their own; it is empty if none was named.
+    """
     prediction = placement.prediction
     expected = break_down(prediction, None, prediction.predicted_tokens)
-    lines = _placement_lines(placement, "would go") + _breakdown_lines(placement, expected, "would be")
+    lines = _placement_lines(placement, "would go") + _breakdown_lines(placement, expected, "would be", apart)
+    lines += _score_lines(placement)
+    if apart == "":
+        lines.insert(0, "This is for no tenant. Each has a cache of its own, so name the sender, as with --tenant.")
     if paused:
         lines.insert(0, f"It would first be paused: {_WHY_PAUSED}.")
     overflow = _overflow_lines(placement, max_tokens, room_tokens)
@@ -53,8 +61,8 @@ def explain_placement(placement: Placement, *, paused: bool, max_tokens: float, 
     return _placement_fields(placement) | fields
 
 
-def explain_record(record: Record, paused_for_s: float | None, room_tokens: float) -> dict[str, Any]:
-    """`paused_for_s` is None unless the request is paused now."""
+def explain_record(record: Record, paused_for_s: float | None, room_tokens: float, apart: str | None) -> dict[str, Any]:
+    """`paused_for_s` is None unless the request is paused now. The last two are as for `explain_placement`."""
     fields: dict[str, Any] = {
         name: getattr(record, name)
         for name in "id path model tenant outcome status error failed_on resumed held_s first_byte_s duration_s".split()
@@ -79,7 +87,8 @@ def explain_record(record: Record, paused_for_s: float | None, room_tokens: floa
             fields["prompt_tokens"] = breakdown.prompt_tokens
             fields["missed_tokens"] = breakdown.missed_tokens
             fields["cached_tokens"] = breakdown.cached_tokens
-            lines += _breakdown_lines(record.placement, breakdown, "were")
+            lines += _breakdown_lines(record.placement, breakdown, "were", apart)
+        lines += _score_lines(record.placement)
     return fields | {"explanation": lines}
 
 
@@ -134,10 +143,14 @@ def _placement_lines(placement: Placement, verb: str) -> list[str]:
         lines.append(f"That worker only computes the prompt, and {placement.chosen} decodes the reply.")
     if not placement.rendered:
         lines.append("The router could not tokenize it, so it matched on text and its counts are estimates.")
-    lines.append(
-        "Each worker's score is a weighted cost, and not a time. The lowest is best. "
-        f"A second of prefill weighs as much as {placement.prefill_weight:.3g} of waiting, since it delays others too."
-    )
+    return lines
+
+
+def _score_lines(placement: Placement) -> list[str]:
+    lines = [
+        "Each worker's score is a weighted cost, and not a time. The lowest is best. Prefill delays other requests "
+        f"too, so its seconds are multiplied by {placement.prefill_weight:.3g}."
+    ]
     for candidate in sorted(placement.workers, key=lambda candidate: candidate.cost_s):
         held = f"{candidate.cached_tokens} tokens cached"
         if candidate.copied_tokens:
@@ -153,7 +166,7 @@ def _placement_lines(placement: Placement, verb: str) -> list[str]:
     return lines
 
 
-def _breakdown_lines(placement: Placement, breakdown: Breakdown, verb: str) -> list[str]:
+def _breakdown_lines(placement: Placement, breakdown: Breakdown, verb: str, apart: str | None) -> list[str]:
     missed_tokens = breakdown.prompt_tokens - breakdown.cached_tokens
     if breakdown.missed_tokens.unknown:
         lines = ["Its hit was not reported:"]
@@ -161,7 +174,14 @@ def _breakdown_lines(placement: Placement, breakdown: Breakdown, verb: str) -> l
         lines = [f"{breakdown.cached_tokens} tokens {verb} served from the cache, and {missed_tokens} missed:"]
     for cause in CAUSES:
         if tokens := getattr(breakdown.missed_tokens, cause):
-            lines.append(f"  {tokens} {_CAUSES[cause].format(size=placement.block_size)}")
+            whose = f" for the tenant {apart}, and tenants share no cache" if apart and cause == "new" else ""
+            lines.append(f"  {tokens} {_CAUSES[cause].format(size=placement.block_size)}{whose}")
+    is_guessed = any(each.id == placement.chosen and each.index == "approximate" for each in placement.workers)
+    if is_guessed and breakdown.missed_tokens.stale:
+        lines.append(
+            f"The router only guesses this worker's cache, in blocks of {placement.block_size}. The engine may have "
+            "evicted them, or have larger blocks, of which a short prompt fills none. A sidecar would tell."
+        )
     if unusable_tokens := _unusable_tokens(placement.prediction, breakdown):
         lines.append(
             f"The worker held {unusable_tokens} of the missed tokens and could not use them. A hybrid model resumes "

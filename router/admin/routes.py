@@ -102,9 +102,12 @@ class Admin:
         placement = self._dispatcher.log.describe(decision, every_worker=True)
         room_tokens = self._reports.room_tokens(placement)
         report = explain_placement(
-            placement, paused=paused, max_tokens=tokenized.traits.max_tokens, room_tokens=room_tokens
+            placement,
+            paused=paused,
+            max_tokens=tokenized.traits.max_tokens,
+            room_tokens=room_tokens,
+            apart=self._apart(caller.tenant),
         )
-        report["explanation"] += self._isolation_lines(caller.tenant)
         if only_id:
             seen = decision.chosen.match.request
             report["token_ids"] = list(unpack_tokens(seen.prompts[0])[: seen.true_tokens]) if seen.rendered else None
@@ -127,17 +130,11 @@ class Admin:
     async def _request(self, request: web.Request) -> web.Response:
         record = self._dispatcher.log.find(request.match_info["id"])
         paused_for_s = self._dispatcher.queue.admission.paused_for_s(record.id, time.monotonic())
-        report = explain_record(record, paused_for_s, self._reports.room_tokens(record.placement))
-        if record.placement:
-            report["explanation"] += self._isolation_lines(record.tenant)
-        return json_reply(report)
+        room_tokens = self._reports.room_tokens(record.placement)
+        return json_reply(explain_record(record, paused_for_s, room_tokens, self._apart(record.tenant)))
 
-    def _isolation_lines(self, tenant: str) -> list[str]:
-        if not self._dispatcher.tenants.keeps_several_apart:
-            return []
-        if not tenant:
-            return ["This is for no tenant. Each has a cache of its own, so name the sender, as with --tenant."]
-        return [f"This is for the tenant {tenant}. Tenants share no cache, so what only others have sent is new to it."]
+    def _apart(self, tenant: str) -> str | None:
+        return tenant if self._dispatcher.tenants.keeps_several_apart else None
 
     async def _list_pins(self, _: web.Request) -> web.Response:
         return json_reply({"pins": [*self._pins.statuses(), *await self._request_pins.statuses()]})

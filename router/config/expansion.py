@@ -71,5 +71,6 @@ def _variable(reference: str) -> str:
         return value
     if default is None:
         state = "empty" if name in os.environ else "not set"
-        raise SetupError(f"the variable {name} is {state}; set it, or write ${{{name}:-default}}")
+        remedy = "set it before the start, or use ${file:PATH}, which a running router can read"
+        raise SetupError(f"the variable {name} is {state}; {remedy}")
     return default

@@ -91,7 +91,7 @@ def judge(
             return verdict("wait", f"the hit rate cannot be compared, since the {side} pools {_NO_COUNTS}")
     if has_traffic and rules.steps[progress.step - 1] < 100 and _lacks_baseline(new, old, limits.min_samples):
         return verdict("wait", "waiting for traffic: the old pools have served too few like requests to compare")
-    return verdict("advance", "the gates hold")
+    return verdict("advance", "the last step passed its gates" if has_traffic else "the new workers are ready")
 
 
 def _failure(new: CanaryMetrics, gates: dict[str, Gate], min_samples: int, step_is_over: bool) -> str | None:

@@ -95,7 +95,7 @@ def test_the_engines_guide(reader, start, tiny_model, heading, dialect):
     _, _, *sidecars, router, doctor = lines(blocks("engines.md", "sh")[0])
     assert lines(blocks("engines.md", "sh", heading)[0]).count(sidecars[0].replace("vllm", dialect)) == 1
     for sidecar in sidecars:
-        engine = start(ZmqEngine(dialect, model=tiny_model, binds=False))
+        engine = start(ZmqEngine(dialect, model=tiny_model, name=str(tiny_model), binds=False))
         for flag, address in (("engine-url", engine.url), ("events", engine.events), ("replay", engine.replay)):
             reader.ports[int(re.search(rf"--{flag} \S+:(\d+)", sidecar)[1])] = int(address.rpartition(":")[2])
         reader.serve(f"{sidecar.replace('vllm', dialect)} --state-dir .")
@@ -103,6 +103,8 @@ def test_the_engines_guide(reader, start, tiny_model, heading, dialect):
     reader.serve(router)
     ready(reader, 2)
     assert reader.run(doctor).count("its index is exact") == 2
+    first, second = re.findall(r'"cached_tokens": ?(\d+)', reader.run(blocks("engines.md", "sh")[1]))
+    assert int(first) == 0 < int(second)
 
 
 def serve_stand_ins(reader, start, ports):
@@ -126,15 +128,14 @@ def test_the_rollout_guide(reader, start):
     assert pool["urls"] == [reader.url(8001), reader.url(8002)]
 
 
-def test_the_tenants_guide(reader, start, monkeypatch):
-    monkeypatch.setenv("SUPPORT_KEY", "the-key-of-support")
+def test_the_tenants_guide(reader, start):
     serve_stand_ins(reader, start, (8001, 8002))
-    make_key, *rest = lines(blocks("tenants.md", "sh")[0])
-    reader.run(make_key)
+    make_keys, use_one = blocks("tenants.md", "sh")
+    reader.run(make_keys)
     reader.save("fleet.yaml", blocks("tenants.md", "yaml")[0])
     reader.serve("warmroute router --config fleet.yaml")
     wait_for(lambda: http.get(f"{reader.url(29000)}/readiness").is_success)
-    assert '"id":"chat"' in reader.run("\n".join(rest)).replace(" ", "")
+    assert '"id":"chat"' in reader.run(use_one).replace(" ", "")
     assert http.get(f"{reader.url(30000)}/v1/models").status_code == 401
 
 

@@ -72,7 +72,9 @@ def test_two_models_and_two_tenants_are_installed(cluster, namespace, custom_kin
         each["spec"]["template"]["metadata"]["labels"]["team"] for each in of_kind(objects, "Deployment").values()
     )
     rules = of_kind(objects, "PrometheusRule")["warmroute"]["spec"]["groups"][0]["rules"]
-    assert all(f'{{namespace="{namespace}",service="warmroute-admin"}}' in rule["expr"] for rule in rules)
+    selectors = [found for rule in rules for found in re.findall(r"warmroute_\w+(\{.*?\})?", rule["expr"])]
+    assert all(each.startswith(f'{{namespace="{namespace}",service="warmroute-admin"') for each in selectors)
+    assert any(each.endswith(',outcome=~"failed|broken"}') for each in selectors)
 
 
 def test_volumes_labels_keys_in_variables_a_route_and_the_picker(

@@ -98,8 +98,8 @@ def test_a_guess_at_anothers_prompt_gets_no_answer_and_pins_are_hit(start, tiny_
     assert [hit(each | session, secret) for each in (A, B)] == [(0, 0, "cold")] * 2
     assert hit(A, secret)[0] > 0
     assert router.cli("explain", json.dumps({"prompt": secret}), "--tenant", "a", "--json").stdout.count("cache_match")
-    explain = ("explain", json.dumps({"prompt": secret}))
-    assert "for the tenant b. Tenants share no cache" in router.cli(*explain, "--tenant", "b").stdout
+    explain = ("explain", json.dumps({"prompt": words(6, 100)}))
+    assert "for the tenant b, and tenants share no cache" in router.cli(*explain, "--tenant", "b").stdout
     assert "name the sender" in router.cli(*explain).stdout
     assert "no tenant with a key is called 'aa'; did you mean 'a'?" in router.cli(*explain, "--tenant", "aa").stderr
 

@@ -93,7 +93,8 @@ class Rank:
             elif step is Signal.LOST:
                 self._invalidate(None)
             else:
-                log.info("rank %d: the engine has restarted, so its cache is empty", self.number)
+                if len(self.mirror.blocks):  # a first contact looks like a restart too
+                    log.info("rank %d: the engine has restarted, so its cache is empty", self.number)
                 self.mirror = Mirror(self._settings.rules)
                 self.churn = Churn()
                 self._needs_new_epoch = True

@@ -83,6 +83,10 @@ class Stats(Struct):
     missed_tokens: dict[str, int]
 
 
+class _Rollout(Struct):
+    file_error: str | None = None
+
+
 class Prediction(Struct):
     """The router's `/explain`, for one worker."""
 
@@ -124,6 +128,9 @@ class Calls:
 
     def stats(self) -> Stats:
         return self._admin("/stats", Stats)
+
+    def file_error(self) -> str | None:
+        return self._admin("/rollout", _Rollout).file_error
 
     def explain(self, worker: Worker, path: str, body: dict[str, Any]) -> Prediction:
         """For no tenant, since the doctor's prompts go straight to the worker, with no tenant's salt."""

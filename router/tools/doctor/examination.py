@@ -11,7 +11,7 @@ from worker.protocol.errors import SetupError
 from .calls import CallError, Calls, Stats, Worker
 from .findings import Finding
 from .probe import check_counts, check_probe, check_route, check_streams, send_probe
-from .reports import check_blocks, check_drift, check_feed, check_redis
+from .reports import check_blocks, check_drift, check_feed, check_file, check_redis
 from .roles import check_role
 from .tokens import check_tokens
 
@@ -23,6 +23,7 @@ def examine(calls: Calls, url: str | None, model: str | None) -> Iterator[Findin
     try:
         stats = calls.stats()
         workers = calls.workers()
+        file_error = calls.file_error()
     except CallError as error:
         raise SetupError(f"{error}: set --admin-url to a router of this release") from None
     served = sorted({name for worker in workers for name in worker.models})
@@ -31,6 +32,7 @@ def examine(calls: Calls, url: str | None, model: str | None) -> Iterator[Findin
     if model:
         workers = [worker for worker in workers if not worker.models or model in worker.models]
     yield check_redis(stats.redis)
+    yield from check_file(file_error)
     if not workers:
         remedy = "name them with the router's --worker-urls, or give them and the router the same --redis-url"
         yield Finding("fault", "workers", "the router has none", remedy)

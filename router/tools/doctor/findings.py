@@ -31,7 +31,7 @@ def start_with(purpose: Callable[[LaunchFlags], str], engine: str | None) -> str
 def publish_events(engine: str | None) -> str:
     """An engine connects to a loopback endpoint, so its sidecar must bind it."""
     sidecar = "warmroute sidecar --events tcp://127.0.0.1:5557 --events-bind --replay tcp://127.0.0.1:5657"
-    return f"{start_with(attrgetter('events'), engine)}, and run `{sidecar}` on the same host"
+    return f"{start_with(attrgetter('events'), engine)}, and run `{sidecar}` on the same host, with its --engine-url"
 
 
 COUNT_FLAGS = attrgetter("counts")

@@ -1,5 +1,7 @@
 """The checks that need only what the router reports: Redis, and each worker's feed, block size and drift."""
 
+from collections.abc import Iterator
+
 from ...scheduling.drift import CAUSES
 from .calls import Worker
 from .findings import BLOCK_FLAGS, METRIC_FLAGS, Finding, publish_events, start_with
@@ -12,11 +14,16 @@ def check_redis(redis: str) -> Finding:
     return Finding("ok", "redis", "none is set, so feeds come over HTTP" if redis == "off" else "the router uses it")
 
 
+def check_file(error: str | None) -> Iterator[Finding]:
+    if error:
+        yield Finding("fault", "file", f"the router's fleet file was not applied: {error}", "correct it, and save it")
+
+
 def check_feed(worker: Worker, redis: str) -> Finding:
     problems = "; ".join(worker.problems)
     events = publish_events(worker.engine)
     if not worker.feed and not worker.feed_url and not worker.profile.publishes_feed:
-        remedy = f"{events}; then give the router the sidecar's --feed-port"
+        remedy = f"{events}; then put the sidecar's URL in place of this worker's, as docs/engines.md shows"
         detail = "; ".join(["it has none, so it is matched approximately, from what was sent to it", *worker.problems])
         return Finding("warning", "feed", detail, f"for exact matching, {remedy}")
     if not worker.feed:

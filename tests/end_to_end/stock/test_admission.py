@@ -83,5 +83,5 @@ async def test_replicas_admit_together_and_operators_see_it(start, redis, smollm
         agents.stopping = True
     record = router.get(f"/requests/{request_id}")
     assert (record["outcome"], record["paused"], record["paused_s"] > 1) == ("served", False, True)
-    assert record["explanation"][0].startswith("It was paused for")
+    assert record["explanation"][1].startswith("It was paused for")
     wait_for(lambda: not any(metric(each, "paused_conversations") for each in routers))

@@ -132,5 +132,5 @@ def test_without_speculation_one_block_short_is_drift():
 def test_the_explanation_says_what_was_held_and_could_not_be_used():
     prediction = Prediction.of(Limited(FOLLOWED).decide(SECOND), 0)
     placement = Placement("A", "cold", "cache_aware", True, 16, prediction, [], None)
-    lines = explain_placement(placement, paused=False)["explanation"]
-    assert lines[-1].startswith("The worker held 1024 of the missed tokens and could not use them")
+    lines = explain_placement(placement, paused=False, max_tokens=1, room_tokens=1 << 20)["explanation"]
+    assert any(line.startswith("The worker held 1024 of the missed tokens and could not use them") for line in lines)

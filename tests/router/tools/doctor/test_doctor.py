@@ -157,7 +157,7 @@ def test_a_fleet_with_tenants_passes(doctor, start, smollm2, keys):
     assert len([key for key in having("ok", checks) if key[1] == "probe"]) == 1
 
 
-def test_a_wrong_name_in_the_fleet_file_is_the_only_fault(doctor, start, tmp_path):
+def test_a_wrong_name_in_the_fleet_file_and_a_refused_edit_are_named(doctor, start, tmp_path):
     engine = start(ZmqEngine())
     write_fleet(file := tmp_path / "fleet.yaml", model(pool("blue", engine), name="chat"))
     router = start(Router("--config", file))
@@ -165,6 +165,9 @@ def test_a_wrong_name_in_the_fleet_file_is_the_only_fault(doctor, start, tmp_pat
     _, checks = doctor(router)
     assert having("fault", checks) == {(engine.id, "health")}
     assert "--served-model-name chat" in checks[engine.id, "health"]["remedy"]
+    write_fleet(file, model(pool("blue", engine), name="${UNSET_IN_TESTS}"))
+    wait_for(lambda: router.get("/rollout")["file_error"])
+    assert "UNSET_IN_TESTS is not set" in doctor(router)[1][None, "file"]["detail"]
 
 
 def test_streams_without_usage_are_a_fault_once_they_have_cost_counts(fleet, doctor, start, smollm2):
