@@ -15,7 +15,7 @@ run: $(VENV)/.runs
 	$(BIN)/warmroute up $(ARGS)
 
 # These run in a second process, on the core that the others leave idle while they wait for their servers.
-SECOND := $(addprefix tests/,worker/cache worker/engine worker/kernels worker/model router/scheduling seeds promises router/facade router/rollout router/tools router/cli)
+SECOND := $(addprefix tests/,worker router/scheduling router/dispatch router/prompts seeds promises router/facade router/rollout router/tools router/cli)
 test: $(VENV)/.tests redis
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
