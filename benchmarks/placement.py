@@ -257,6 +257,8 @@ def eviction(bench):
             bench.check(f"{name} host tier", tiered, "hit_rate", CHAT_HOST_HIT_RATE)
             bench.check_served(f"{name} host tier", tiered)
             bench.check(name, ours(), "hit_rate", CHAT_HIT_RATE)
+            lru = bench.start(regime, engine="warmroute", eviction="lru")()
+            bench.check(name, ours(), "hit_rate", lru["hit_rate"], "with LRU")
         else:
             lru = bench.start(regime, engine="warmroute", eviction="lru")()
             for key in ("hit_rate", "ttft_mean_s"):

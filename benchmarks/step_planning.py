@@ -1,6 +1,8 @@
 """The CPU that the step loop spends on a step of 256 running requests, beyond the model.
 
-The shipped loop, scheduler, runner and graph buffers run overlapped, as on a GPU, and outputs go to an event loop.
+The shipped loop, scheduler, runner, graph buffers and split planner run overlapped, as on a GPU, and outputs go to an
+event loop.
+
 Only the model is absent: its forward pass does nothing, and its logits are for a vocabulary of eight. The target is
 for greedy steps: a random draw adds arithmetic that runs here on the same thread, and on a GPU is device work.
 """
@@ -17,13 +19,15 @@ from msgspec.structs import replace
 
 from benchmarks.gpu_check import SMALL
 from tests.support.traffic import tokens
+from tests.worker.kernels.test_tiling import H100
 from worker.cache.blocks import TokenChain
 from worker.cache.pool import BlockPool
 from worker.engine.engine import Engine
 from worker.engine.plan import Sampling
 from worker.engine.request import Request
 from worker.engine.scheduler import Limits
-from worker.model.graphs import DecodeGraphs
+from worker.kernels.triton_kernels import TritonKernels
+from worker.model.graphs import Buckets, StepGraphs
 from worker.model.kv_memory import KVMemory
 from worker.model.runner import ModelRunner
 from worker.server.mailbox import Mailbox
@@ -36,6 +40,7 @@ RUNS, TARGET_S = 5, 1e-3
 class NoModel:
     config = replace(SMALL, layers=1, head_dim=2, vocab_size=8)
     device, dtype = torch.device("cpu"), torch.float32
+    weights_digest = 0
 
     def __init__(self):
         self.full_steps_s = []  # the step loop's CPU clock at each step that decodes for every request
@@ -50,15 +55,15 @@ class NoModel:
         return hidden
 
 
-def no_kernels(*_):
-    return None
+# Plans the attention's splits for an H100. No kernel is launched, since the model never calls one.
+KERNELS = partial(TritonKernels, H100)
 
 
 async def seconds_per_step(sampling):
     model = NoModel()
     memory = KVMemory(model, BLOCK_SIZE, BLOCKS)
-    graphs = DecodeGraphs(model, memory, no_kernels, lambda run: run, (RUNNING - 1, RUNNING))
-    runner = ModelRunner(model, memory, no_kernels, graphs=graphs, threads=1)
+    graphs = StepGraphs(model, memory, KERNELS, lambda run: run, Buckets((RUNNING - 1, RUNNING), ()))
+    runner = ModelRunner(model, memory, KERNELS, graphs=graphs, threads=1)
     runner.overlaps = True
     engine = Engine(runner, BlockPool(BLOCK_SIZE, BLOCKS), Limits(8192, 8192, RUNNING))
     chains = [TokenChain(tokens(seed, PROMPT_TOKENS + seed), BLOCK_SIZE) for seed in range(RUNNING)]

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from pathlib import Path
 
 import httpx
@@ -16,9 +17,17 @@ WARMROUTE = [sys.executable, "-P", "-m", "router.cli"]
 http = httpx.Client(timeout=120, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
+_LATEST_PORTS = deque(maxlen=256)
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Not one that was lately given, whose server may not have bound it yet."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        if port not in _LATEST_PORTS:
+            _LATEST_PORTS.append(port)
+            return port
 
 
 def wait_for(condition, timeout_s=30):
