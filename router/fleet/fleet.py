@@ -194,8 +194,9 @@ class Fleet:
         settle_names(self.members.values())
         by_address: dict[str, list[Member]] = {}
         self._by_url = {}
+        drained = self._drained | self.local_drains
         for member in self.members.values():
-            member.apply_drains(self._drained | self.local_drains if self.local_drains else self._drained)
+            member.apply_drains(drained)
             member.apply_weights(self._weights.get(member.pool.model))
             by_address.setdefault(member.address, []).append(member)
             self._by_url.setdefault(member.url, []).append(member)
